@@ -1,0 +1,28 @@
+// Command protodeps writes the .proto files that Airlock's own import into a
+// folder. It prints them from the descriptors of the Go modules in go.mod, so
+// they match the code that is linked and buf needs no registry.
+package main
+
+import (
+	"log"
+	"os"
+
+	"buf.build/gen/go/bufbuild/protovalidate/protocolbuffers/go/buf/validate"
+	"github.com/jhump/protoreflect/v2/protoprint"
+	"google.golang.org/genproto/googleapis/api/annotations"
+	"google.golang.org/protobuf/reflect/protoreflect"
+)
+
+func main() {
+	if len(os.Args) != 2 {
+		log.Fatal("usage: protodeps FOLDER")
+	}
+	files := []protoreflect.FileDescriptor{
+		annotations.File_google_api_annotations_proto,
+		annotations.File_google_api_http_proto,
+		validate.File_buf_validate_validate_proto,
+	}
+	if err := new(protoprint.Printer).PrintProtosToFileSystem(files, os.Args[1]); err != nil {
+		log.Fatal(err)
+	}
+}
