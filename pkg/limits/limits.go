@@ -1,0 +1,31 @@
+// Package limits holds the bounds that more than one part must agree on. Bounds
+// on single fields are in the .proto files, and docs/limits.md lists them all.
+package limits
+
+const (
+	// RequestBytes bounds one request message, or one JSON body.
+	RequestBytes = 4 << 20
+	// ResponseBytes bounds one answer, and so what a guest can make us hold.
+	ResponseBytes = 9 << 20
+	// HeaderBytes bounds a call's headers.
+	HeaderBytes = 64 << 10
+	// EnvBytes bounds the names and values of a set of variables together.
+	EnvBytes = 512 << 10
+	// ArgumentBytes is Linux's bound on one argument or variable.
+	ArgumentBytes = 128<<10 - 1
+	// PathBytes is Linux's bound on a path.
+	PathBytes = 4095
+	// IdempotencyKeyBytes bounds an idempotency key.
+	IdempotencyKeyBytes = 255
+
+	// ChunkBytes is the most data that we put into one message of a stream.
+	ChunkBytes = 128 << 10
+	// StreamWindowBytes is how much of a stream each hop buffers. It is fixed,
+	// because gRPC would otherwise grow it to 16 MiB.
+	StreamWindowBytes = 1 << 20
+	// GuestWindowBytes is how much of a stream the agent buffers, out of the
+	// guest's own memory.
+	GuestWindowBytes = 256 << 10
+	// ConnWindowBytes is the same for all of a connection's streams in flight.
+	ConnWindowBytes = 8 << 20
+)
