@@ -1,0 +1,123 @@
+// Package boot turns a bare kernel into an ordinary Linux machine.
+package boot
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/airlock/airlock/pkg/guest"
+)
+
+type mount struct {
+	source, target, kind string
+	flags                uintptr
+	options              string
+}
+
+func mountAll(mounts ...mount) error {
+	for _, m := range mounts {
+		if err := os.MkdirAll(m.target, 0o755); err != nil {
+			return err
+		}
+		if err := unix.Mount(m.source, m.target, m.kind, m.flags, m.options); err != nil {
+			return fmt.Errorf("mount %s on %s: %w", m.source, m.target, err)
+		}
+	}
+	return nil
+}
+
+// Filesystems leaves the initramfs for the template's image, under an overlay
+// that keeps its writes on the sandbox's own disk.
+func Filesystems() error {
+	if err := mountAll(mount{"devtmpfs", "/dev", "devtmpfs", unix.MS_NOSUID, "mode=755"}); err != nil {
+		return err
+	}
+	if err := loadBootModules(); err != nil {
+		return err
+	}
+	disks, err := findDisks()
+	if err != nil {
+		return err
+	}
+	if err := mountAll(
+		mount{disks[""], "/image", "ext4", unix.MS_RDONLY, ""},
+		// The inode tables are holes. Zeroing them would fill the host's disk.
+		mount{disks[guest.DiskLabel], "/disk", "ext4", unix.MS_NOATIME, "noinit_itable,no_prefetch_block_bitmaps"},
+	); err != nil {
+		return err
+	}
+	if err := errors.Join(os.MkdirAll("/disk/upper", 0o755), os.MkdirAll("/disk/work", 0o755)); err != nil {
+		return err
+	}
+	if err := mountAll(
+		// redirect_dir lets the image's folders be renamed.
+		mount{"overlay", "/new", "overlay", unix.MS_NOATIME, "lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on"},
+		mount{"/dev", "/new/dev", "", unix.MS_MOVE, ""},
+	); err != nil {
+		return err
+	}
+	if err := errors.Join(unix.Chdir("/new"), unix.Mount(".", "/", "", unix.MS_MOVE, ""), unix.Chroot("."), unix.Chdir("/")); err != nil {
+		return fmt.Errorf("switch root: %w", err)
+	}
+	return furnish(disks[guest.ModulesLabel])
+}
+
+func loadBootModules() error {
+	dir := "/" + guest.BootModulesDir
+	entries, err := os.ReadDir(dir)
+	if err != nil {
+		return err
+	}
+	for _, e := range entries {
+		module, err := os.ReadFile(filepath.Join(dir, e.Name()))
+		if err != nil {
+			return err
+		}
+		if err := unix.InitModule(module, ""); err != nil {
+			return fmt.Errorf("load %s: %w", e.Name(), err)
+		}
+	}
+	return os.RemoveAll(dir)
+}
+
+// findDisks maps labels to devices, with "" for the image. VMMs differ in how
+// they order disks.
+func findDisks() (map[string]string, error) {
+	disks := map[string]string{}
+	for _, device := range []string{"/dev/vda", "/dev/vdb", "/dev/vdc"} {
+		label, err := readLabel(device)
+		for deadline := time.Now().Add(10 * time.Second); err != nil && time.Now().Before(deadline); {
+			time.Sleep(10 * time.Millisecond)
+			label, err = readLabel(device)
+		}
+		if err != nil {
+			return nil, err
+		}
+		if label != guest.DiskLabel && label != guest.ModulesLabel {
+			label = ""
+		}
+		disks[label] = device
+	}
+	if len(disks) != 3 {
+		return nil, fmt.Errorf("want an image, a modules disk and a writable disk, found %q", disks)
+	}
+	return disks, nil
+}
+
+func readLabel(device string) (string, error) {
+	const offset = 1024 + 0x78 // In ext4's superblock.
+	f, err := os.Open(device)
+	if err != nil {
+		return "", err
+	}
+	defer f.Close()
+	label := make([]byte, 16)
+	_, err = f.ReadAt(label, offset)
+	return string(bytes.TrimRight(label, "\x00")), err
+}

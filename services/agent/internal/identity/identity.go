@@ -1,0 +1,92 @@
+// Package identity makes a restored guest differ from the other clones of its
+// snapshot.
+package identity
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"os"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/airlock/airlock/pkg/api/agentv1"
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/guest"
+	"github.com/airlock/airlock/pkg/rawtext"
+	"github.com/airlock/airlock/services/agent/internal/process"
+)
+
+// Service implements the agent's own RPCs.
+type Service struct {
+	agentv1.UnimplementedAgentServiceServer
+	Processes *process.Service
+}
+
+// Ping implements agentv1.AgentServiceServer.
+func (s *Service) Ping(context.Context, *agentv1.PingRequest) (*agentv1.PingResponse, error) {
+	return &agentv1.PingResponse{Protocol: guest.Protocol}, nil
+}
+
+// Configure implements agentv1.AgentServiceServer.
+func (s *Service) Configure(_ context.Context, req *agentv1.ConfigureRequest) (*agentv1.ConfigureResponse, error) {
+	env, err := rawtext.DecodeEnv(req.Env)
+	if err != nil {
+		return nil, apierr.Invalid.New("env: %v", err)
+	}
+	now := unix.NsecToTimespec(req.UnixNanos)
+	if err := errors.Join(
+		unix.ClockSettime(unix.CLOCK_REALTIME, &now),
+		reseed(req.Entropy),
+		unix.Sethostname([]byte(req.Hostname)),
+		overwrite("/etc/machine-id", req.MachineId+"\n"),
+		overwrite("/etc/hostname", req.Hostname+"\n"),
+		overwrite("/etc/hosts", "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n127.0.1.1\t"+req.Hostname+"\n"),
+	); err != nil {
+		return nil, apierr.Internal.New("%v", err)
+	}
+	s.Processes.Configure(env, req.Epoch, req.ForgetProcesses)
+	return &agentv1.ConfigureResponse{}, nil
+}
+
+// overwrite writes in place, since truncating to nothing first would make ext4
+// flush the file and double the cost of a claim.
+func overwrite(path, text string) error {
+	fd, err := unix.Open(path, unix.O_WRONLY|unix.O_CREAT|unix.O_CLOEXEC, 0o644)
+	if err != nil {
+		return &os.PathError{Op: "open", Path: path, Err: err}
+	}
+	defer unix.Close(fd)
+	var st unix.Stat_t
+	if _, err = unix.Write(fd, []byte(text)); err == nil {
+		err = unix.Fstat(fd, &st)
+	}
+	if err == nil && st.Size > int64(len(text)) {
+		err = unix.Ftruncate(fd, int64(len(text)))
+	}
+	if err != nil {
+		return &os.PathError{Op: "write", Path: path, Err: err}
+	}
+	return nil
+}
+
+// reseed mixes entropy into the kernel's pool, and has the generator take it up
+// at once rather than within a minute.
+func reseed(entropy []byte) error {
+	fd, err := unix.Open("/dev/urandom", unix.O_WRONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return fmt.Errorf("open /dev/urandom: %w", err)
+	}
+	defer unix.Close(fd)
+	info := binary.NativeEndian.AppendUint32(nil, uint32(len(entropy)*8))
+	info = append(binary.NativeEndian.AppendUint32(info, uint32(len(entropy))), entropy...)
+	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), unix.RNDADDENTROPY, uintptr(unsafe.Pointer(&info[0]))); errno != 0 {
+		return fmt.Errorf("add entropy: %w", errno)
+	}
+	if err := unix.IoctlSetInt(fd, unix.RNDRESEEDCRNG, 0); err != nil {
+		return fmt.Errorf("reseed: %w", err)
+	}
+	return nil
+}

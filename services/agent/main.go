@@ -1,0 +1,52 @@
+// Command airlock-agent is PID 1 of every guest. It sets the machine up, then
+// runs commands and moves files for the host.
+package main
+
+import (
+	"fmt"
+	"log"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"google.golang.org/grpc"
+
+	"github.com/airlock/airlock/pkg/api/agentv1"
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/limits"
+	"github.com/airlock/airlock/services/agent/internal/boot"
+	"github.com/airlock/airlock/services/agent/internal/identity"
+	"github.com/airlock/airlock/services/agent/internal/process"
+)
+
+func main() {
+	log.SetFlags(0)
+	log.SetPrefix("airlock-agent: ")
+	if os.Getpid() != 1 {
+		log.Fatal("this program only runs as the init of a sandbox; start one with `airlock run`")
+	}
+	// Its exit panics the kernel, and the host reports the console.
+	log.Fatal(run())
+}
+
+func run() error {
+	// A stray `kill 1` must not end the machine. Ignoring the signals outright
+	// would be inherited by every command.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM, syscall.SIGABRT, syscall.SIGPIPE)
+
+	if err := boot.Filesystems(); err != nil {
+		return fmt.Errorf("set up filesystems: %w", err)
+	}
+	processes, err := process.NewService()
+	if err != nil {
+		return fmt.Errorf("set up cgroups: %w", err)
+	}
+	listener, err := boot.Network()
+	if err != nil {
+		return fmt.Errorf("set up the network: %w", err)
+	}
+	server := grpc.NewServer(append(limits.ServerOptions(), grpc.StaticStreamWindowSize(limits.GuestWindowBytes))...)
+	agentv1.RegisterAgentServiceServer(server, &identity.Service{Processes: processes})
+	airlockv1.RegisterProcessServiceServer(server, processes)
+	return server.Serve(listener)
+}
