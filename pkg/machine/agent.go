@@ -1,0 +1,122 @@
+package machine
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/connectivity"
+	"google.golang.org/grpc/credentials/insecure"
+
+	"github.com/airlock/airlock/pkg/api/agentv1"
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/limits"
+	"github.com/airlock/airlock/pkg/vmnet"
+)
+
+// agentLine is the gRPC connection to a guest. It needs no credentials: nothing
+// else is in the namespace.
+type agentLine struct {
+	net  *vmnet.Namespace
+	conn *grpc.ClientConn
+}
+
+func newAgentLine(ns *vmnet.Namespace) (l *agentLine, err error) {
+	l = &agentLine{net: ns}
+	l.conn, err = grpc.NewClient("passthrough:///agent", append(limits.DialOptions(),
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithContextDialer(l.dial),
+		grpc.WithConnectParams(grpc.ConnectParams{
+			Backoff:           backoff.Config{BaseDelay: 20 * time.Millisecond, Multiplier: 1.2, MaxDelay: time.Second},
+			MinConnectTimeout: 30 * time.Second,
+		}),
+		grpc.WithIdleTimeout(0),
+		grpc.WithDisableRetry(),
+	)...)
+	return l, err
+}
+
+// dial starts over rather than waiting out TCP's back-off, since a guest that
+// is booting or waking drops the first packets.
+func (l *agentLine) dial(ctx context.Context, _ string) (net.Conn, error) {
+	for patience := 50 * time.Millisecond; ; patience = min(patience*5/4, 2*time.Second) {
+		attempt, cancel := context.WithTimeout(ctx, patience)
+		conn, err := l.net.DialAgent(attempt)
+		timedOut := attempt.Err() != nil || os.IsTimeout(err)
+		cancel()
+		if err == nil || !timedOut || ctx.Err() != nil {
+			return conn, err
+		}
+	}
+}
+
+func (l *agentLine) closed() bool { return l.conn.GetState() == connectivity.Shutdown }
+
+// untilDone ends ctx when the VM ends, which no connection to it would notice.
+func (m *Machine) untilDone(ctx context.Context) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	go func() {
+		select {
+		case <-m.vm.Process().Done():
+			cancel(errors.New("the VM ended"))
+		case <-ctx.Done():
+		}
+	}()
+	return ctx, func() { cancel(nil) }
+}
+
+// AwaitAgent waits until the agent answers.
+func (m *Machine) AwaitAgent(ctx context.Context) error {
+	ctx, cancel := m.untilDone(ctx)
+	defer cancel()
+	if _, err := agentv1.NewAgentServiceClient(m.Agent()).Ping(ctx, &agentv1.PingRequest{}, grpc.WaitForReady(true)); err != nil {
+		return fmt.Errorf("the guest's agent did not answer: %w", cmp.Or(context.Cause(ctx), err))
+	}
+	return nil
+}
+
+// Identity is what sets a guest apart from the other clones of its origin.
+type Identity struct {
+	Hostname string
+	Env      map[string]string
+	Epoch    int32
+}
+
+// Configure gives the guest an identity, the host's time, fresh entropy and a
+// new machine id, and has it forget the commands that warmed it.
+func (m *Machine) Configure(ctx context.Context, id Identity) error {
+	ctx, cancel := m.untilDone(ctx)
+	defer cancel()
+	random := make([]byte, 16+32)
+	rand.Read(random)
+	_, err := agentv1.NewAgentServiceClient(m.Agent()).Configure(ctx, &agentv1.ConfigureRequest{
+		UnixNanos: time.Now().UnixNano(), MachineId: hex.EncodeToString(random[:16]), Entropy: random[16:],
+		Hostname: id.Hostname, Env: id.Env, Epoch: id.Epoch, ForgetProcesses: true,
+	}, grpc.WaitForReady(true))
+	if err != nil {
+		return fmt.Errorf("configure the guest: %w", cmp.Or(context.Cause(ctx), err))
+	}
+	return nil
+}
+
+// Exec runs a command of the host's own, which must succeed, and returns its output.
+func (m *Machine) Exec(ctx context.Context, req *airlockv1.ExecRequest) (string, error) {
+	ctx, cancel := m.untilDone(ctx)
+	defer cancel()
+	resp, err := airlockv1.NewProcessServiceClient(m.Agent()).Exec(ctx, req, grpc.WaitForReady(true))
+	if err != nil {
+		return "", cmp.Or(context.Cause(ctx), err)
+	}
+	if resp.ExitCode != 0 {
+		return resp.Stdout, fmt.Errorf("exit status %d: %.500q", resp.ExitCode, resp.Stderr)
+	}
+	return resp.Stdout, nil
+}

@@ -1,0 +1,139 @@
+// Package machine puts together all that one VM needs on a host (a user, a
+// folder, a cgroup, a network, a console and a line to its agent) and takes it
+// apart again. It works alike on every driver.
+package machine
+
+import (
+	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/airlock/airlock/pkg/atomicfile"
+	"github.com/airlock/airlock/pkg/cgroup"
+	"github.com/airlock/airlock/pkg/confine"
+	"github.com/airlock/airlock/pkg/vmm"
+)
+
+// reservedUsers are left, at the start of a block, to the other services.
+const reservedUsers = 16
+
+// Host runs the machines whose state is in one folder.
+type Host struct {
+	driver  vmm.Driver
+	dir     string
+	cgroups cgroup.Group
+	lock    *os.File
+
+	mu      sync.Mutex
+	users   map[int]bool
+	lastUID int
+}
+
+// CgroupName is the cgroup that holds the machines of the host in dir, which
+// must be an absolute path without links.
+func CgroupName(dir string) string {
+	return fmt.Sprintf("airlock-%x", sha256.Sum256([]byte(dir)))[:24]
+}
+
+// OpenHost takes dir for this process. Call Recover or Clear next, to deal with
+// what an earlier one left. A nil driver serves for Clear alone.
+func OpenHost(ctx context.Context, dir string, driver vmm.Driver) (*Host, error) {
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return nil, err
+	}
+	dir, err := filepath.Abs(dir)
+	if err == nil {
+		dir, err = filepath.EvalSymlinks(dir)
+	}
+	if err != nil {
+		return nil, err
+	}
+	h := &Host{driver: driver, dir: dir, users: map[int]bool{}}
+	if h.cgroups, err = cgroup.Top(CgroupName(dir)); err != nil {
+		return nil, err
+	}
+	// A predecessor that was killed may take a moment to let go.
+	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
+	defer cancel()
+	if h.lock, err = atomicfile.Lock(ctx, filepath.Join(dir, "lock"), func() {}); err != nil {
+		return nil, err
+	}
+	if err := h.cgroups.CreateParent(); err != nil {
+		h.lock.Close()
+		return nil, err
+	}
+	return h, nil
+}
+
+// Driver is the VMM that the host's machines run on.
+func (h *Host) Driver() vmm.Driver { return h.driver }
+
+// Close gives up the folder, and leaves the machines running.
+func (h *Host) Close() error { return h.lock.Close() }
+
+// Clear destroys every machine, including those of earlier processes, and
+// closes the host.
+func (h *Host) Clear() error {
+	var err error
+	for _, name := range h.names() {
+		err = errors.Join(err, h.remove(name))
+	}
+	return errors.Join(err, h.cgroups.Destroy(), h.Close())
+}
+
+// names lists the machines that have left any trace.
+func (h *Host) names() []string {
+	names := h.cgroups.Children()
+	entries, _ := os.ReadDir(h.dir)
+	for _, e := range entries {
+		if e.IsDir() {
+			names = append(names, e.Name())
+		}
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
+}
+
+// remove ends a machine's processes, and with them its namespaces and mounts.
+func (h *Host) remove(name string) error {
+	if err := h.cgroups.Child(name).Destroy(); err != nil {
+		return err
+	}
+	return os.RemoveAll(filepath.Join(h.dir, name))
+}
+
+// takeUser picks the user after the last one picked, so that none is reused soon.
+func (h *Host) takeUser() (int, error) {
+	const count = confine.UsersPerBlock - reservedUsers
+	first := confine.UserBlock(h.dir) + reservedUsers
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for range count {
+		h.lastUID = (h.lastUID + 1) % count
+		if uid := first + h.lastUID; !h.users[uid] {
+			h.users[uid] = true
+			return uid, nil
+		}
+	}
+	return 0, errors.New("no user id is free for another VM")
+}
+
+func (h *Host) setUserTaken(uid int, taken bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if taken {
+		h.users[uid] = true
+	} else {
+		delete(h.users, uid)
+	}
+}
+
+func newName() string { return strings.ToLower(rand.Text()[:12]) }

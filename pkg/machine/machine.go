@@ -1,0 +1,167 @@
+package machine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"google.golang.org/grpc"
+
+	"github.com/airlock/airlock/pkg/sparse"
+	"github.com/airlock/airlock/pkg/vmm"
+)
+
+// The files of a saved machine.
+const (
+	stateFile  = "state"
+	memoryFile = "memory"
+	diskFile   = "disk"
+)
+
+// Machine is one VM and all that it holds on the host.
+type Machine struct {
+	host *Host
+	name string
+	spec vmm.Spec
+	// baseMemory is the file that it was restored from, if it was.
+	baseMemory string
+	console    *console
+	vm         vmm.VM
+	agent      *agentLine
+
+	done   chan struct{}
+	reason string
+
+	destroyMu sync.Mutex
+	destroyed bool
+}
+
+func (h *Host) newMachine(name string, uid int) *Machine {
+	return &Machine{
+		host: h, name: name, done: make(chan struct{}),
+		spec: vmm.Spec{Dir: filepath.Join(h.dir, name), UID: uid, Cgroup: h.cgroups.Child(name)},
+	}
+}
+
+func (m *Machine) diskPath() string { return filepath.Join(m.spec.Dir, diskFile) }
+
+func (m *Machine) attach(vm vmm.VM) (err error) {
+	m.vm = vm
+	if m.agent, err = newAgentLine(m.spec.Net); err != nil {
+		return err
+	}
+	go m.watch()
+	return nil
+}
+
+// VM is the machine's VM.
+func (m *Machine) VM() vmm.VM { return m.vm }
+
+// Spec says what the machine holds on the host.
+func (m *Machine) Spec() vmm.Spec { return m.spec }
+
+// Agent is the connection to the guest's agent. All that it answers is untrusted.
+func (m *Machine) Agent() *grpc.ClientConn { return m.agent.conn }
+
+// Foreground gives the machine its fair share of the CPU.
+func (m *Machine) Foreground() error { return m.spec.Cgroup.SetBackground(false) }
+
+// Done is closed once the VM has ended. Calls to the agent hang until Destroy.
+func (m *Machine) Done() <-chan struct{} { return m.done }
+
+// Ended reports whether Done is closed.
+func (m *Machine) Ended() bool {
+	select {
+	case <-m.done:
+		return true
+	default:
+		return false
+	}
+}
+
+// Reason says why the VM ended, once Done is closed.
+func (m *Machine) Reason() string { return m.reason }
+
+// Console is the end of the guest's console, as valid UTF-8.
+func (m *Machine) Console() string {
+	if m.console == nil {
+		return ""
+	}
+	return m.console.text()
+}
+
+// Save writes a paused machine's devices, memory and disk into an empty folder,
+// and returns the parts of memory that differ from what it started with.
+func (m *Machine) Save(ctx context.Context, dir string) (changed []sparse.Extent, err error) {
+	path := filepath.Join(dir, memoryFile)
+	if m.baseMemory != "" {
+		if err := sparse.Copy(path, m.baseMemory); err != nil {
+			return nil, err
+		}
+	}
+	memory, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { err = errors.Join(err, memory.Close()) }()
+	if err := memory.Truncate(m.spec.MemoryBytes()); err != nil {
+		return nil, err
+	}
+	if changed, err = m.vm.Snapshot(ctx, filepath.Join(dir, stateFile), memory); err != nil {
+		return nil, fmt.Errorf("snapshot the VM: %w", err)
+	}
+	// Each clone's VMM is another user. It is the folders above that keep others out.
+	return changed, errors.Join(
+		memory.Chmod(0o444),
+		os.Chmod(filepath.Join(dir, stateFile), 0o444),
+		sparse.Copy(filepath.Join(dir, diskFile), m.diskPath()),
+	)
+}
+
+// Destroy ends the VM and removes all that it held. It may be called again,
+// and then retries what failed.
+func (m *Machine) Destroy() error {
+	m.destroyMu.Lock()
+	defer m.destroyMu.Unlock()
+	if m.destroyed {
+		return nil
+	}
+	if m.vm != nil {
+		m.vm.Kill()
+	}
+	if m.spec.Console != nil {
+		m.spec.Console.Close()
+	}
+	if m.agent != nil {
+		<-m.done
+	}
+	if m.console != nil {
+		m.console.drain()
+	}
+	m.Release()
+	if err := m.host.remove(m.name); err != nil {
+		return err
+	}
+	m.host.setUserTaken(m.spec.UID, false)
+	m.destroyed = true
+	return nil
+}
+
+// Release closes our handles on the machine, and leaves it running.
+func (m *Machine) Release() {
+	if m.vm != nil {
+		m.vm.Release()
+	}
+	if m.agent != nil {
+		m.agent.conn.Close()
+	}
+	if m.console != nil {
+		m.console.pipe.Close()
+	}
+	if m.spec.Net != nil {
+		m.spec.Net.Close()
+	}
+}

@@ -1,0 +1,140 @@
+package machine
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/airlock/airlock/pkg/atomicfile"
+	"github.com/airlock/airlock/pkg/confine"
+	"github.com/airlock/airlock/pkg/vmnet"
+)
+
+const (
+	recordFile   = "machine.json"
+	recordFormat = 1
+)
+
+type record struct {
+	Format     int             `json:"format"`
+	VMM        string          `json:"vmm"`
+	UID        int             `json:"uid"`
+	CPUs       int             `json:"cpus"`
+	MemoryMiB  int             `json:"memory_mib"`
+	BaseMemory string          `json:"base_memory"`
+	Owner      json.RawMessage `json:"owner"`
+}
+
+// Keep marks the machine as worth recovering, and says whose it is. The record
+// is not synced, since the VM would not outlive the host either.
+func (m *Machine) Keep(owner any) error {
+	raw, err := json.Marshal(owner)
+	if err != nil {
+		return err
+	}
+	data, err := json.Marshal(record{
+		Format: recordFormat, VMM: m.host.driver.Info().Name, UID: m.spec.UID,
+		CPUs: m.spec.CPUs, MemoryMiB: m.spec.MemoryMiB, BaseMemory: m.baseMemory, Owner: raw,
+	})
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(filepath.Join(m.spec.Dir, recordFile), data, 0o600)
+}
+
+// Recovered is a machine that an earlier process kept.
+type Recovered struct {
+	// Owner is what was passed to Keep.
+	Owner json.RawMessage
+	// Machine is nil if the VM has ended meanwhile.
+	Machine *Machine
+}
+
+// Recover adopts the machines that were kept, and destroys all others. It fails
+// rather than destroy a kept VM that is still alive.
+func (h *Host) Recover(ctx context.Context) ([]Recovered, error) {
+	var found []Recovered
+	for _, name := range h.names() {
+		var r record
+		unreadable := atomicfile.ReadJSON(filepath.Join(h.dir, name, recordFile), recordFormat, &r)
+		pids, err := h.cgroups.Child(name).PIDs()
+		if err != nil {
+			return nil, err
+		}
+		// A record that is missing or cut short was never acknowledged to anyone.
+		_, cutShort := errors.AsType[*json.SyntaxError](unreadable)
+		if unreadable != nil && len(pids) > 0 && !cutShort && !errors.Is(unreadable, fs.ErrNotExist) {
+			return nil, unreadable
+		}
+		var m *Machine
+		if unreadable == nil {
+			if m, err = h.adopt(ctx, name, r, pids); err != nil {
+				return nil, fmt.Errorf("adopt the VM in %s: %w", filepath.Join(h.dir, name), err)
+			}
+			found = append(found, Recovered{Owner: r.Owner, Machine: m})
+		}
+		if m == nil {
+			if err := h.remove(name); err != nil {
+				return nil, err
+			}
+		}
+	}
+	return found, nil
+}
+
+// adopt returns no machine and no error for a VM that has ended.
+func (h *Host) adopt(ctx context.Context, name string, r record, pids []int) (*Machine, error) {
+	process := findVMM(pids, r.UID)
+	if process == nil {
+		return nil, nil
+	}
+	if have := h.driver.Info().Name; r.VMM != have {
+		return nil, fmt.Errorf("it runs on %s, not on %s; delete its sandbox before changing the VMM", r.VMM, have)
+	}
+	m := h.newMachine(name, r.UID)
+	m.spec.CPUs, m.spec.MemoryMiB, m.baseMemory = r.CPUs, r.MemoryMiB, r.BaseMemory
+	err := m.reconnect(ctx, process)
+	if err == nil {
+		h.setUserTaken(r.UID, true)
+		return m, nil
+	}
+	m.Release()
+	select {
+	case <-process.Done():
+		return nil, nil
+	case <-time.After(time.Second):
+		return nil, err
+	}
+}
+
+// findVMM passes over the kernel threads that KVM puts in a VM's cgroup.
+func findVMM(pids []int, uid int) *confine.Process {
+	for _, pid := range pids {
+		status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+		if bytes.Contains(status, fmt.Appendf(nil, "\nUid:\t%d\t", uid)) {
+			process, _ := confine.Find(pid)
+			return process
+		}
+	}
+	return nil
+}
+
+func (m *Machine) reconnect(ctx context.Context, process *confine.Process) (err error) {
+	if m.spec.Net, err = vmnet.Of(process.PID()); err != nil {
+		return err
+	}
+	if m.console, err = openConsole(m.spec.Dir); err != nil {
+		return err
+	}
+	vm, err := m.host.driver.Adopt(ctx, m.spec, process)
+	if err != nil {
+		return err
+	}
+	return m.attach(vm)
+}

@@ -1,0 +1,123 @@
+package machine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"github.com/airlock/airlock/pkg/cgroup"
+	"github.com/airlock/airlock/pkg/guest"
+	"github.com/airlock/airlock/pkg/image"
+	"github.com/airlock/airlock/pkg/sparse"
+	"github.com/airlock/airlock/pkg/vmm"
+	"github.com/airlock/airlock/pkg/vmnet"
+)
+
+// Hardware is a machine's size and its read-only disks.
+type Hardware struct {
+	CPUs, MemoryMiB, DiskMiB int
+	// Root is the template's image, and Modules the kernel's.
+	Root, Modules string
+}
+
+// Boot starts a machine with an empty disk, and waits for its agent.
+func (h *Host) Boot(ctx context.Context, hw Hardware, kernel vmm.Kernel) (*Machine, error) {
+	return h.start(hw, func(m *Machine) (err error) {
+		if err := image.MakeDisk(ctx, m.diskPath(), guest.DiskLabel, hw.DiskMiB); err != nil {
+			return err
+		}
+		return m.run(ctx, func() (vmm.VM, error) { return h.driver.Boot(ctx, m.spec, kernel) })
+	})
+}
+
+// Restore starts a machine from a folder that Save wrote, and waits for its
+// agent. A background machine yields the CPU to others until Foreground.
+func (h *Host) Restore(ctx context.Context, hw Hardware, saved string, background bool) (*Machine, error) {
+	return h.start(hw, func(m *Machine) error {
+		m.baseMemory = filepath.Join(saved, memoryFile)
+		if err := sparse.Copy(m.diskPath(), filepath.Join(saved, diskFile)); err != nil {
+			return err
+		}
+		if err := m.spec.Cgroup.SetBackground(background); err != nil {
+			return err
+		}
+		return m.run(ctx, func() (vmm.VM, error) {
+			return h.driver.Restore(ctx, m.spec, vmm.Image{State: filepath.Join(saved, stateFile), Memory: m.baseMemory})
+		})
+	})
+}
+
+// start furnishes a machine and launches it. On failure nothing of it is left.
+func (h *Host) start(hw Hardware, launch func(*Machine) error) (*Machine, error) {
+	uid, err := h.takeUser()
+	if err != nil {
+		return nil, err
+	}
+	m := h.newMachine(newName(), uid)
+	m.spec.CPUs, m.spec.MemoryMiB = hw.CPUs, hw.MemoryMiB
+	m.spec.Disks = []vmm.Disk{{Path: hw.Root}, {Path: hw.Modules}, {Path: m.diskPath(), Writable: true}}
+	if err = m.furnish(); err == nil {
+		err = launch(m)
+	}
+	if err != nil {
+		cleanup := m.Destroy()
+		return nil, errors.Join(&StartError{Cause: err, Console: m.Console()}, cleanup)
+	}
+	return m, nil
+}
+
+// StartError is why a machine did not come up.
+type StartError struct {
+	Cause   error
+	Console string
+}
+
+func (e *StartError) Error() string {
+	if e.Console == "" {
+		return e.Cause.Error()
+	}
+	const shown = 2000
+	return fmt.Sprintf("%v; the console ends: %q", e.Cause, e.Console[max(0, len(e.Console)-shown):])
+}
+
+func (e *StartError) Unwrap() error { return e.Cause }
+
+func (m *Machine) furnish() (err error) {
+	if err := os.Mkdir(m.spec.Dir, 0o700); err != nil {
+		return err
+	}
+	// Page tables and the VMM's bookkeeping grow with the guest.
+	memoryMiB := m.spec.MemoryMiB + m.spec.MemoryMiB/64 + m.host.driver.Info().OverheadMiB
+	if err := m.spec.Cgroup.Create(cgroup.Limits{
+		MilliCPUs:   m.spec.CPUs*1000 + 500, // The extra half serves the devices.
+		MemoryBytes: int64(memoryMiB) << 20,
+		Threads:     256 + m.spec.CPUs,
+	}); err != nil {
+		return err
+	}
+	if m.spec.Net, err = vmnet.New(m.spec.UID); err != nil {
+		return err
+	}
+	m.console, m.spec.Console, err = newConsole(m.spec.Dir)
+	return err
+}
+
+func (m *Machine) run(ctx context.Context, launch func() (vmm.VM, error)) error {
+	if err := os.Chown(m.diskPath(), m.spec.UID, m.spec.UID); err != nil {
+		return err
+	}
+	vm, err := launch()
+	m.spec.Console.Close()
+	if err != nil {
+		return err
+	}
+	if err := m.attach(vm); err != nil {
+		return err
+	}
+	if err := vm.Resume(ctx); err != nil {
+		return err
+	}
+	return m.AwaitAgent(ctx)
+}

@@ -1,0 +1,196 @@
+// Package origin boots each template once per size, and keeps the result for
+// sandboxes to be restored from.
+package origin
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/airlock/airlock/pkg/atomicfile"
+	"github.com/airlock/airlock/pkg/guestkit"
+	"github.com/airlock/airlock/pkg/machine"
+	"github.com/airlock/airlock/pkg/shape"
+	"github.com/airlock/airlock/pkg/vmm"
+)
+
+const (
+	manifestFile   = "origin.json"
+	manifestFormat = 1
+	// maxOrigins bounds the disk that callers can take by asking for odd sizes.
+	// The one used longest ago gives way.
+	maxOrigins = 32
+)
+
+// Template is what a sandbox's root and variables come from.
+type Template struct {
+	Digest string
+	Env    map[string]string
+	image  string
+}
+
+type manifest struct {
+	Format int         `json:"format"`
+	Shape  shape.Shape `json:"shape"`
+}
+
+// Store keeps the origins of one host.
+type Store struct {
+	dir       string
+	host      *machine.Host
+	kit       *guestkit.Kit
+	kernel    vmm.Kernel
+	templates map[string]Template
+	// platform is all that an origin depends on besides its shape and template.
+	platform string
+
+	mu      sync.Mutex
+	origins map[shape.Shape]*origin
+}
+
+type origin struct {
+	dir string
+	// turn is held while it is being made.
+	turn chan struct{}
+	// The rest is guarded by Store.mu.
+	ready    bool
+	users    int
+	lastUsed time.Time
+}
+
+// Open loads the origins in dir, and removes those that this host would no
+// longer make, as after an upgrade. VMs that run from them are not affected.
+func Open(dir string, host *machine.Host, kit *guestkit.Kit) (*Store, error) {
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return nil, err
+	}
+	s := &Store{
+		dir: dir, host: host, kit: kit, origins: map[shape.Shape]*origin{},
+		templates: map[string]Template{"base": {Digest: kit.Base.Digest, Env: map[string]string{"LANG": "C.UTF-8"}, image: kit.Base.Path}},
+		platform:  fmt.Sprint(kit.BootDigest, host.Driver().Info(), hostIdentity()),
+	}
+	entries, err := os.ReadDir(dir)
+	if err != nil {
+		return nil, err
+	}
+	for _, e := range entries {
+		var m manifest
+		path := filepath.Join(dir, e.Name())
+		if atomicfile.ReadJSON(filepath.Join(path, manifestFile), manifestFormat, &m) == nil && s.newOrigin(m.Shape).dir == path {
+			s.origins[m.Shape] = s.newOrigin(m.Shape)
+			s.origins[m.Shape].ready = true
+		} else if err := os.RemoveAll(path); err != nil {
+			return nil, err
+		}
+	}
+	s.kernel, err = kit.Boot(dir)
+	return s, err
+}
+
+// hostIdentity is the CPU and kernel, which a saved CPU state is bound to.
+func hostIdentity() string {
+	release, _ := os.ReadFile("/proc/sys/kernel/osrelease")
+	cpuinfo, _ := os.ReadFile("/proc/cpuinfo")
+	first, _, _ := strings.Cut(string(cpuinfo), "\n\n")
+	identity := string(release)
+	for line := range strings.Lines(first) {
+		if strings.HasPrefix(line, "model") || strings.HasPrefix(line, "flags") {
+			identity += line
+		}
+	}
+	return identity
+}
+
+func (s *Store) newOrigin(sh shape.Shape) *origin {
+	key := sha256.Sum256(fmt.Append(nil, s.platform, sh, s.templates[sh.Template].Digest))
+	return &origin{dir: filepath.Join(s.dir, fmt.Sprintf("%.8x", key)), turn: make(chan struct{}, 1)}
+}
+
+// Templates returns the templates by name. The map must not be changed.
+func (s *Store) Templates() map[string]Template { return s.templates }
+
+// Ready lists the shapes that can be restored without a boot.
+func (s *Store) Ready() []shape.Shape {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	var shapes []shape.Shape
+	for sh, o := range s.origins {
+		if o.ready {
+			shapes = append(shapes, sh)
+		}
+	}
+	return shapes
+}
+
+// Clone restores a running machine from a shape's origin. If there is none yet
+// it is made first, once however many ask.
+func (s *Store) Clone(ctx context.Context, sh shape.Shape, background bool) (*machine.Machine, error) {
+	template, ok := s.templates[sh.Template]
+	if !ok {
+		return nil, fmt.Errorf("this worker has no template %q", sh.Template)
+	}
+	hw := s.kit.Hardware(int(sh.CPUs), int(sh.MemoryMiB), int(sh.DiskMiB))
+	hw.Root = template.image
+
+	o := s.acquire(sh)
+	defer s.release(sh, o)
+	if err := s.ensure(ctx, o, sh, hw); err != nil {
+		return nil, fmt.Errorf("boot the template %q: %w", sh.Template, err)
+	}
+	return s.host.Restore(ctx, hw, o.dir, background)
+}
+
+func (s *Store) acquire(sh shape.Shape) *origin {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.origins[sh] == nil {
+		s.origins[sh] = s.newOrigin(sh)
+	}
+	o := s.origins[sh]
+	o.users++
+	o.lastUsed = time.Now()
+	return o
+}
+
+func (s *Store) release(sh shape.Shape, o *origin) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if o.users--; o.users == 0 && !o.ready {
+		delete(s.origins, sh)
+	}
+	if len(s.origins) <= maxOrigins {
+		return
+	}
+	idle := slices.DeleteFunc(slices.Collect(maps.Keys(s.origins)), func(sh shape.Shape) bool { return s.origins[sh].users > 0 })
+	if len(idle) > 0 {
+		oldest := slices.MinFunc(idle, func(a, b shape.Shape) int { return s.origins[a].lastUsed.Compare(s.origins[b].lastUsed) })
+		_ = os.RemoveAll(s.origins[oldest].dir) // The next Open tries again.
+		delete(s.origins, oldest)
+	}
+}
+
+func (s *Store) ensure(ctx context.Context, o *origin, sh shape.Shape, hw machine.Hardware) error {
+	select {
+	case o.turn <- struct{}{}:
+		defer func() { <-o.turn }()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	_, err := os.Stat(filepath.Join(o.dir, manifestFile))
+	if errors.Is(err, fs.ErrNotExist) {
+		err = s.make(ctx, o.dir, sh, hw)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	o.ready = err == nil
+	return err
+}

@@ -1,0 +1,126 @@
+// Package vmmtest is the one suite that every driver passes, on real VMs.
+package vmmtest
+
+import (
+	"context"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/guestkit"
+	"github.com/airlock/airlock/pkg/machine"
+	"github.com/airlock/airlock/pkg/sparse"
+)
+
+// patience is for events that must come. The lab is slow.
+const patience = 5 * time.Minute
+
+type suite struct {
+	kit *guestkit.Kit
+	hw  machine.Hardware
+	dir string
+	// origin is a saved machine with the file /root/origin.
+	origin string
+}
+
+// Run tests the kit's driver.
+func Run(t *testing.T, kit *guestkit.Kit) {
+	s := &suite{kit: kit, hw: kit.Hardware(1, 256, 128), dir: t.TempDir()}
+	if !t.Run("BootAndSave", s.bootAndSave) {
+		return
+	}
+	t.Run("PauseAndResume", s.pauseAndResume)
+	t.Run("ClonesAreApart", s.clonesAreApart)
+	t.Run("SnapshotsHoldEveryChangeSinceTheLoad", s.snapshotsAccumulate)
+	t.Run("InterruptedSnapshotSpoilsNothing", s.interruptedSnapshot)
+	t.Run("Confinement", s.confinement)
+	t.Run("ControlLinkIsOneWay", s.controlLink)
+	t.Run("Adoption", s.adoption)
+	t.Run("Endings", s.endings)
+	t.Run("FailedStartLeavesNothing", s.failedStart)
+}
+
+func must[T any](v T, err error) func(*testing.T) T {
+	return func(t *testing.T) T {
+		t.Helper()
+		check(t, err)
+		return v
+	}
+}
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func bounded(t *testing.T) context.Context {
+	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	t.Cleanup(cancel)
+	return ctx
+}
+
+// newHost has a comma and a space in its path, which VMMs' options trip over.
+func (s *suite) newHost(t *testing.T) (*machine.Host, string) {
+	t.Helper()
+	dir := filepath.Join(t.TempDir(), "machines, here")
+	host := must(machine.OpenHost(t.Context(), dir, s.kit.Driver))(t)
+	t.Cleanup(func() {
+		host.Close()
+		check(t, must(machine.OpenHost(context.Background(), dir, nil))(t).Clear())
+	})
+	return host, dir
+}
+
+func (s *suite) restore(t *testing.T, saved string) *machine.Machine {
+	t.Helper()
+	host, _ := s.newHost(t)
+	m := must(host.Restore(bounded(t), s.hw, saved, false))(t)
+	t.Cleanup(func() { check(t, m.Destroy()) })
+	return m
+}
+
+func sh(t *testing.T, m *machine.Machine, script string) string {
+	t.Helper()
+	out, err := m.Exec(bounded(t), &airlockv1.ExecRequest{Command: script})
+	if err != nil {
+		t.Fatalf("%s: %v\nconsole:\n%s", script, err, m.Console())
+	}
+	return strings.TrimSpace(out)
+}
+
+func want(t *testing.T, m *machine.Machine, script, output string) {
+	t.Helper()
+	if got := sh(t, m, script); got != output {
+		t.Errorf("%s printed %q, want %q", script, got, output)
+	}
+}
+
+// save returns a new folder with the machine, which carries on, and how many
+// bytes of its memory had changed.
+func save(t *testing.T, m *machine.Machine, dir string) (changed int64) {
+	t.Helper()
+	check(t, os.MkdirAll(dir, 0o700))
+	check(t, m.VM().Pause(bounded(t)))
+	for _, e := range must(m.Save(bounded(t), dir))(t) {
+		if e.Offset%sparse.PageSize != 0 || e.Length%sparse.PageSize != 0 {
+			t.Errorf("the extent %v is not of whole pages", e)
+		}
+		changed += e.Length
+	}
+	check(t, m.VM().Resume(bounded(t)))
+	return changed
+}
+
+func awaitEnd(t *testing.T, m *machine.Machine) {
+	t.Helper()
+	select {
+	case <-m.Done():
+	case <-time.After(patience):
+		t.Fatalf("the VM did not end; console:\n%s", m.Console())
+	}
+}
