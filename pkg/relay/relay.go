@@ -1,0 +1,154 @@
+// Package relay passes the calls of a gRPC service on to another server, so
+// that gateway and worker need no code for each method.
+package relay
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+
+	"google.golang.org/grpc"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/reflect/protoregistry"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/apierr"
+)
+
+// InSandbox lists the services that a guest's agent answers. The first message
+// of each of their calls has a sandbox_id.
+var InSandbox = []protoreflect.ServiceDescriptor{
+	airlockv1.File_airlock_v1_process_proto.Services().Get(0),
+}
+
+// Call is an incoming call whose first message has arrived.
+type Call struct {
+	Method protoreflect.MethodDescriptor
+	First  proto.Message
+
+	stream  grpc.ServerStream
+	in, out protoreflect.MessageType
+}
+
+// Register has server hand every call of the services to handle.
+func Register(server *grpc.Server, handle func(context.Context, *Call) error, services ...protoreflect.ServiceDescriptor) {
+	for _, service := range services {
+		desc := &grpc.ServiceDesc{ServiceName: string(service.FullName()), Metadata: service.ParentFile().Path()}
+		for i := range service.Methods().Len() {
+			method := service.Methods().Get(i)
+			in, out := messageType(method.Input()), messageType(method.Output())
+			// On the wire a unary call is a stream of one message each way. It is
+			// declared as a stream so that the server's stream interceptor sees it.
+			desc.Streams = append(desc.Streams, grpc.StreamDesc{
+				StreamName: string(method.Name()), ClientStreams: method.IsStreamingClient(), ServerStreams: true,
+				Handler: func(_ any, stream grpc.ServerStream) error {
+					call := &Call{Method: method, First: in.New().Interface(), stream: stream, in: in, out: out}
+					if err := stream.RecvMsg(call.First); errors.Is(err, io.EOF) {
+						return apierr.Invalid.New("the call ended before its first message")
+					} else if err != nil {
+						return err
+					}
+					return handle(stream.Context(), call)
+				},
+			})
+		}
+		server.RegisterService(desc, nil)
+	}
+}
+
+func messageType(d protoreflect.MessageDescriptor) protoreflect.MessageType {
+	t, err := protoregistry.GlobalTypes.FindMessageByName(d.FullName())
+	if err != nil {
+		panic(err) // A generated file registers its own imports.
+	}
+	return t
+}
+
+// SandboxID is the sandbox that a call of an InSandbox service is for.
+func (c *Call) SandboxID() string {
+	return c.First.(interface{ GetSandboxId() string }).GetSandboxId()
+}
+
+// Accept tells the caller of a client stream to send the rest.
+func (c *Call) Accept() error {
+	if !c.Method.IsStreamingClient() {
+		return nil
+	}
+	return c.stream.SendHeader(nil)
+}
+
+// Hop says how to forward a call.
+type Hop struct {
+	Conn grpc.ClientConnInterface
+	// AwaitAccept holds a client stream's later messages back until the server
+	// has called Accept. So a call that it refuses can be forwarded elsewhere.
+	AwaitAccept bool
+	// Check may refuse each of those messages.
+	Check func(proto.Message) error
+}
+
+// Forward makes the call on another server, and relays it to its end.
+func (c *Call) Forward(ctx context.Context, hop Hop) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	desc := &grpc.StreamDesc{ClientStreams: c.Method.IsStreamingClient(), ServerStreams: c.Method.IsStreamingServer()}
+	next, err := hop.Conn.NewStream(ctx, desc, fmt.Sprintf("/%s/%s", c.Method.Parent().FullName(), c.Method.Name()))
+	if err != nil {
+		return &NotSentError{err}
+	}
+	// When sending fails, receiving says why.
+	if next.SendMsg(c.First) == nil && desc.ClientStreams && (!hop.AwaitAccept || accepted(next)) {
+		go func() {
+			// A broken upload must reach the server as broken, not as complete.
+			if err := c.forwardRequests(next, hop.Check); err != nil {
+				cancel(err)
+			}
+		}()
+	}
+	for {
+		reply := c.out.New().Interface()
+		if err := next.RecvMsg(reply); errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			if cause := context.Cause(ctx); apierr.Refused(cause) {
+				return cause
+			}
+			return err
+		}
+		if err := c.stream.SendMsg(reply); err != nil || !desc.ServerStreams {
+			return err
+		}
+	}
+}
+
+func accepted(next grpc.ClientStream) bool {
+	header, err := next.Header()
+	return err == nil && header != nil
+}
+
+func (c *Call) forwardRequests(next grpc.ClientStream, check func(proto.Message) error) error {
+	for {
+		req := c.in.New().Interface()
+		err := c.stream.RecvMsg(req)
+		if errors.Is(err, io.EOF) {
+			return next.CloseSend()
+		}
+		if err == nil && check != nil {
+			err = check(req)
+		}
+		if err != nil {
+			return err
+		}
+		if next.SendMsg(req) != nil {
+			return nil //nolint:nilerr // The server has answered, and receiving says how.
+		}
+	}
+}
+
+// NotSentError means that the other server never got the call.
+type NotSentError struct{ Cause error }
+
+func (e *NotSentError) Error() string { return e.Cause.Error() }
+func (e *NotSentError) Unwrap() error { return e.Cause }

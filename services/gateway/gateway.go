@@ -1,0 +1,113 @@
+// Package gateway is the API's front door, for gRPC and HTTP on one port. It
+// authenticates, checks and routes, and keeps nothing that it cannot ask for
+// again. Calls into a sandbox go straight to its worker.
+package gateway
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"net"
+	"sync/atomic"
+	"time"
+
+	"buf.build/go/protovalidate"
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/health"
+	"google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/reflection"
+	"google.golang.org/grpc/test/bufconn"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/daemon"
+	"github.com/airlock/airlock/pkg/limits"
+	"github.com/airlock/airlock/pkg/mtls"
+	"github.com/airlock/airlock/pkg/relay"
+	"github.com/airlock/airlock/pkg/settings"
+	"github.com/airlock/airlock/services/gateway/internal/httpapi"
+)
+
+type gateway struct {
+	scheduler *grpc.ClientConn
+	keys      *keys
+	routes    *routes
+	validator protovalidate.Validator
+	calls     atomic.Int32
+}
+
+// Run serves until ctx ends.
+func Run(ctx context.Context) error {
+	schedulerAddress, err1 := settings.Required("AIRLOCK_SCHEDULER_ADDRESS")
+	identity, err2 := mtls.FromEnv()
+	validator, err3 := newValidator()
+	if err := errors.Join(err1, err2, err3); err != nil {
+		return err
+	}
+	scheduler, err := identity.Dial(schedulerAddress, mtls.Scheduler)
+	if err != nil {
+		return err
+	}
+	defer scheduler.Close()
+	directory := fleetv1.NewDirectoryServiceClient(scheduler)
+	g := &gateway{scheduler: scheduler, keys: newKeys(directory), routes: newRoutes(directory, identity), validator: validator}
+	defer g.routes.close()
+
+	listener, err := daemon.Listen(ctx, settings.Listen())
+	if err != nil {
+		return err
+	}
+	slog.Info("serving", "address", listener.Addr())
+	return g.serve(ctx, listener)
+}
+
+// serve has HTTP requests make gRPC calls in memory, so that both kinds of
+// caller meet the very same checks.
+func (g *gateway) serve(ctx context.Context, listener net.Listener) error {
+	server := g.newGRPCServer()
+	inMemory := bufconn.Listen(limits.StreamWindowBytes)
+	self, err := grpc.NewClient("passthrough:///gateway", append(limits.DialOptions(),
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return inMemory.DialContext(ctx) }),
+	)...)
+	if err != nil {
+		return err
+	}
+	defer self.Close()
+	handler, err := httpapi.New(ctx, self, g.admitHTTP)
+	if err != nil {
+		return err
+	}
+
+	grpcListener, httpListener := split(listener)
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return daemon.Serve(ctx, server, grpcListener) })
+	group.Go(func() error { return daemon.Serve(ctx, server, inMemory) })
+	group.Go(func() error { return httpapi.Serve(ctx, handler, httpListener) })
+	return group.Wait()
+}
+
+func (g *gateway) newGRPCServer() *grpc.Server {
+	server := grpc.NewServer(append(limits.ServerOptions(),
+		grpc.StreamInterceptor(g.guard),
+		grpc.ConnectionTimeout(greetingDeadline),
+		// A reader that has vanished must not hold its process back for ever.
+		grpc.KeepaliveParams(keepalive.ServerParameters{Time: time.Minute, Timeout: 10 * time.Minute}),
+		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 10 * time.Second, PermitWithoutStream: true}),
+		grpc.UnknownServiceHandler(func(_ any, stream grpc.ServerStream) error {
+			method, _ := grpc.MethodFromServerStream(stream)
+			return apierr.WrongMethod.New("this server has no method %q", method)
+		}),
+	)...)
+	// Health's are the only unary handlers, and need no key. All else passes guard.
+	grpc_health_v1.RegisterHealthServer(server, health.NewServer())
+	reflection.Register(server)
+	relay.Register(server, g.checked(g.toScheduler), airlockv1.File_airlock_v1_sandbox_proto.Services().Get(0))
+	relay.Register(server, g.checked(operatorsOnly(g.toScheduler)), airlockv1.File_airlock_v1_pool_proto.Services().Get(0))
+	relay.Register(server, g.checked(g.toWorker), relay.InSandbox...)
+	return server
+}

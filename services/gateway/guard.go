@@ -1,0 +1,102 @@
+package gateway
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"net/http"
+	"strings"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/status"
+
+	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/limits"
+	"github.com/airlock/airlock/pkg/relay"
+	"github.com/airlock/airlock/pkg/rpcmeta"
+)
+
+const maxCalls = 20_000
+
+type callerKey struct{}
+
+func callerOf(ctx context.Context) *fleetv1.AuthenticateResponse {
+	return ctx.Value(callerKey{}).(*fleetv1.AuthenticateResponse)
+}
+
+type admittedStream struct {
+	grpc.ServerStream
+	ctx context.Context
+}
+
+func (s admittedStream) Context() context.Context { return s.ctx }
+
+// guard stands before every call. It reads no message of a stranger's.
+func (g *gateway) guard(server any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
+	if info.FullMethod == grpc_health_v1.Health_Watch_FullMethodName {
+		return handler(server, stream)
+	}
+	ctx := stream.Context()
+	caller, err := g.admit(ctx, rpcmeta.Get(ctx, "authorization"), rpcmeta.Get(ctx, rpcmeta.IdempotencyKey))
+	if err != nil {
+		return err
+	}
+	defer g.calls.Add(-1)
+	if g.calls.Add(1) > maxCalls {
+		return apierr.LimitReached.New("the gateway has %d calls in progress; try again shortly", maxCalls)
+	}
+	return publicError(ctx, info.FullMethod, handler(server, admittedStream{stream, context.WithValue(ctx, callerKey{}, caller)}))
+}
+
+// admitHTTP keeps strangers from learning even which routes and bodies are valid.
+func (g *gateway) admitHTTP(r *http.Request) error {
+	_, err := g.admit(r.Context(), r.Header.Get("Authorization"), r.Header.Get(rpcmeta.IdempotencyKey))
+	return err
+}
+
+func (g *gateway) admit(ctx context.Context, authorization, idempotencyKey string) (*fleetv1.AuthenticateResponse, error) {
+	scheme, key, _ := strings.Cut(authorization, " ")
+	if key = strings.TrimSpace(key); key == "" || !strings.EqualFold(scheme, "Bearer") {
+		return nil, apierr.Unauthenticated.New("send an API key as `Authorization: Bearer KEY`; on the stack's machine, `airlock env` prints one")
+	}
+	caller, err := g.keys.check(ctx, key)
+	if err != nil {
+		return nil, err
+	}
+	if len(idempotencyKey) > limits.IdempotencyKeyBytes || strings.ContainsFunc(idempotencyKey, func(r rune) bool { return r < ' ' || r > '~' }) {
+		return nil, apierr.Invalid.New("an idempotency key is at most %d characters of printable ASCII", limits.IdempotencyKeyBytes)
+	}
+	return caller, nil
+}
+
+type handler = func(context.Context, *relay.Call) error
+
+func operatorsOnly(next handler) handler {
+	return func(ctx context.Context, call *relay.Call) error {
+		if !callerOf(ctx).Operator {
+			return apierr.Forbidden.New("%s needs an operator's key", call.Method.Name())
+		}
+		return next(ctx, call)
+	}
+}
+
+// publicError lets through only what was written for callers.
+func publicError(ctx context.Context, method string, err error) error {
+	if _, public := apierr.KindOf(err); err == nil || public {
+		return err
+	}
+	if errors.Is(ctx.Err(), context.Canceled) {
+		return status.FromContextError(ctx.Err()).Err()
+	}
+	if ctx.Err() != nil || status.Code(err) == codes.DeadlineExceeded {
+		return apierr.DeadlineExceeded.New("the call's deadline passed; what it began goes on, and the same idempotency key rejoins it")
+	}
+	slog.Warn("a call broke off", "method", method, "error", err)
+	if _, notSent := errors.AsType[*relay.NotSentError](err); notSent {
+		return apierr.Unavailable.New("a service behind the gateway is not running; try again")
+	}
+	return apierr.Interrupted.New("the call broke off, and may or may not have had its effect; try again with the same idempotency key")
+}

@@ -1,0 +1,124 @@
+// Package httpapi translates HTTP into calls of the gRPC API. JSON routes are
+// generated; those that stream are written here.
+package httpapi
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net"
+	"net/http"
+	"strings"
+	"time"
+
+	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/protobuf/encoding/protojson"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/daemon"
+	"github.com/airlock/airlock/pkg/limits"
+	"github.com/airlock/airlock/pkg/rpcmeta"
+	rest "github.com/airlock/airlock/services/gateway/internal/rest"
+)
+
+var toJSON = protojson.MarshalOptions{UseProtoNames: true, EmitUnpopulated: true}
+
+type api struct {
+	processes airlockv1.ProcessServiceClient
+}
+
+// New returns the handler. Only /healthz answers a request that admit refuses.
+func New(ctx context.Context, conn *grpc.ClientConn, admit func(*http.Request) error) (http.Handler, error) {
+	a := &api{processes: airlockv1.NewProcessServiceClient(conn)}
+	generated := runtime.NewServeMux(
+		runtime.WithMarshalerOption(runtime.MIMEWildcard, &runtime.JSONPb{MarshalOptions: toJSON}),
+		runtime.WithErrorHandler(func(_ context.Context, _ *runtime.ServeMux, _ runtime.Marshaler, w http.ResponseWriter, _ *http.Request, err error) {
+			writeError(w, err)
+		}),
+		runtime.WithRoutingErrorHandler(refuseRoute),
+		runtime.WithIncomingHeaderMatcher(func(name string) (string, bool) { return name, strings.EqualFold(name, rpcmeta.IdempotencyKey) }),
+		runtime.WithOutgoingHeaderMatcher(func(string) (string, bool) { return "", false }),
+		runtime.SetQueryParameterParser(strictQuery{}),
+		// Or a POST without a JSON content type, as curl sends, could count as a GET.
+		runtime.WithDisablePathLengthFallback(),
+	)
+	if err := errors.Join(
+		rest.RegisterSandboxServiceHandler(ctx, generated, conn),
+		rest.RegisterProcessServiceHandler(ctx, generated, conn),
+		rest.RegisterPoolServiceHandler(ctx, generated, conn),
+	); err != nil {
+		return nil, err
+	}
+
+	mux := http.NewServeMux()
+	mux.Handle("/", handlerFunc(func(w http.ResponseWriter, r *http.Request) error {
+		if err := bufferJSON(w, r); err != nil {
+			return err
+		}
+		generated.ServeHTTP(w, r)
+		return nil
+	}))
+	a.addStreams(mux)
+
+	return handlerFunc(func(w http.ResponseWriter, r *http.Request) error {
+		w.Header().Set("X-Content-Type-Options", "nosniff")
+		if r.URL.Path == "/healthz" {
+			w.Header().Set("Content-Type", "application/json")
+			_, _ = io.WriteString(w, `{"status":"SERVING"}`+"\n")
+			return nil
+		}
+		if err := admit(r); err != nil {
+			return err
+		}
+		mux.ServeHTTP(w, r)
+		return nil
+	}), nil
+}
+
+// handlerFunc may return an error only before it has begun its answer.
+type handlerFunc func(http.ResponseWriter, *http.Request) error
+
+func (f handlerFunc) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if err := f(w, r); err != nil {
+		writeError(w, err)
+	}
+}
+
+func refuseRoute(_ context.Context, _ *runtime.ServeMux, _ runtime.Marshaler, w http.ResponseWriter, r *http.Request, status int) {
+	if status == http.StatusMethodNotAllowed {
+		writeError(w, apierr.WrongMethod.New("%q does not take %s; docs/api.md lists the routes", r.URL.Path, r.Method))
+		return
+	}
+	writeError(w, apierr.NoRoute.New("there is no route %q; docs/api.md lists them", r.URL.Path))
+}
+
+// outgoing is the context for the gRPC call that a request stands for.
+func outgoing(r *http.Request) context.Context {
+	md := metadata.Pairs("authorization", r.Header.Get("Authorization"))
+	if key := r.Header.Get(rpcmeta.IdempotencyKey); key != "" {
+		md.Set(rpcmeta.IdempotencyKey, key)
+	}
+	return metadata.NewOutgoingContext(r.Context(), md)
+}
+
+// Serve runs handler until ctx ends.
+func Serve(ctx context.Context, handler http.Handler, listener net.Listener) error {
+	server := &http.Server{Handler: handler, ReadHeaderTimeout: 30 * time.Second, IdleTimeout: 5 * time.Minute, MaxHeaderBytes: limits.HeaderBytes}
+	served := make(chan error, 1)
+	go func() { served <- server.Serve(listener) }()
+	select {
+	case err := <-served:
+		if ctx.Err() == nil {
+			return err
+		}
+	case <-ctx.Done():
+	}
+	grace, cancel := context.WithTimeout(context.WithoutCancel(ctx), daemon.Grace)
+	defer cancel()
+	_ = server.Shutdown(grace)
+	_ = server.Close()
+	return nil
+}

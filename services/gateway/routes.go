@@ -1,0 +1,105 @@
+package gateway
+
+import (
+	"context"
+	"log/slog"
+	"sync"
+
+	"google.golang.org/grpc"
+
+	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/mtls"
+)
+
+// maxRoutes bounds the cache. A route that is dropped costs one lookup.
+const maxRoutes = 200_000
+
+// routes remembers where sandboxes are. An entry needs no expiry, since a worker
+// refuses a call for a placement that it does not hold.
+type routes struct {
+	directory fleetv1.DirectoryServiceClient
+	identity  *mtls.Identity
+
+	mu      sync.Mutex
+	known   map[sandboxKey]route
+	workers map[string]workerLine
+}
+
+type sandboxKey struct{ tenant, id string }
+
+type route struct {
+	conn       *grpc.ClientConn
+	generation int64
+}
+
+type workerLine struct {
+	address string
+	conn    *grpc.ClientConn
+}
+
+func newRoutes(directory fleetv1.DirectoryServiceClient, identity *mtls.Identity) *routes {
+	return &routes{directory: directory, identity: identity, known: map[sandboxKey]route{}, workers: map[string]workerLine{}}
+}
+
+func (r *routes) get(ctx context.Context, key sandboxKey) (route, error) {
+	r.mu.Lock()
+	found, ok := r.known[key]
+	r.mu.Unlock()
+	if ok {
+		return found, nil
+	}
+	return r.refresh(ctx, key)
+}
+
+// refresh asks the scheduler. If that is down, what was known stays known.
+func (r *routes) refresh(ctx context.Context, key sandboxKey) (route, error) {
+	ctx, cancel := context.WithTimeout(ctx, lookupDeadline)
+	defer cancel()
+	at, err := r.directory.Locate(ctx, &fleetv1.LocateRequest{Tenant: key.tenant, SandboxId: key.id})
+	if apierr.Refused(err) {
+		r.forget(key)
+		return route{}, err
+	}
+	if err != nil {
+		slog.Warn("a sandbox was not located", "sandbox", key.id, "error", err)
+		return route{}, apierr.Unavailable.New("the sandbox cannot be located while the scheduler or its database is down; try again")
+	}
+
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	line := r.workers[at.Worker]
+	if line.address != at.Address {
+		conn, err := r.identity.Dial(at.Address, mtls.Worker)
+		if err != nil {
+			return route{}, err
+		}
+		if line.conn != nil {
+			line.conn.Close()
+		}
+		line = workerLine{at.Address, conn}
+		r.workers[at.Worker] = line
+	}
+	for other := range r.known {
+		if len(r.known) < maxRoutes {
+			break
+		}
+		delete(r.known, other)
+	}
+	r.known[key] = route{line.conn, at.Generation}
+	return r.known[key], nil
+}
+
+func (r *routes) forget(key sandboxKey) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	delete(r.known, key)
+}
+
+func (r *routes) close() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, line := range r.workers {
+		line.conn.Close()
+	}
+}

@@ -1,0 +1,111 @@
+package gateway
+
+import (
+	"errors"
+	"io"
+	"log/slog"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+const (
+	maxConnections = 20_000
+	// greetingDeadline is how long a new connection may stay silent.
+	greetingDeadline = 30 * time.Second
+	// http2Greeting starts an HTTP/2 connection, and no HTTP/1 request.
+	http2Greeting = "PRI "
+)
+
+// split sorts connections into HTTP/2, for gRPC's own server, and the rest. gRPC
+// can also run under net/http, but there it buffers uploads without bound.
+// Closing either listener closes both.
+func split(listener net.Listener) (grpcSide, httpSide net.Listener) {
+	closed := make(chan struct{})
+	h2, h1 := &branch{listener, make(chan net.Conn), closed}, &branch{listener, make(chan net.Conn), closed}
+	go func() {
+		defer close(closed)
+		var open atomic.Int32
+		for {
+			conn, err := listener.Accept()
+			switch {
+			case errors.Is(err, net.ErrClosed):
+				return
+			case err != nil:
+				slog.Warn("a connection was not accepted", "error", err)
+				time.Sleep(100 * time.Millisecond)
+			case open.Load() >= maxConnections:
+				conn.Close()
+			default:
+				open.Add(1)
+				go sort(&sniffedConn{Conn: conn, release: sync.OnceFunc(func() { open.Add(-1) })}, h2, h1)
+			}
+		}
+	}()
+	return h2, h1
+}
+
+func sort(conn *sniffedConn, h2, h1 *branch) {
+	head := make([]byte, len(http2Greeting))
+	_ = conn.SetReadDeadline(time.Now().Add(greetingDeadline))
+	_, err := io.ReadFull(conn, head)
+	if errors.Join(err, conn.SetReadDeadline(time.Time{})) != nil {
+		conn.Close()
+		return
+	}
+	conn.head = head
+	to := h1
+	if string(head) == http2Greeting {
+		to = h2
+	}
+	select {
+	case to.conns <- conn:
+	case <-to.closed:
+		conn.Close()
+	}
+}
+
+type branch struct {
+	net.Listener
+	conns  chan net.Conn
+	closed chan struct{}
+}
+
+func (b *branch) Accept() (net.Conn, error) {
+	select {
+	case conn := <-b.conns:
+		return conn, nil
+	case <-b.closed:
+		return nil, net.ErrClosed
+	}
+}
+
+// sniffedConn gives back the bytes that were read to sort it.
+type sniffedConn struct {
+	net.Conn
+	head    []byte
+	release func()
+}
+
+func (c *sniffedConn) Read(p []byte) (int, error) {
+	if len(c.head) == 0 {
+		return c.Conn.Read(p)
+	}
+	n := copy(p, c.head)
+	c.head = c.head[n:]
+	return n, nil
+}
+
+// CloseWrite lets net/http deliver its refusal of a body that is still arriving.
+func (c *sniffedConn) CloseWrite() error {
+	if tcp, ok := c.Conn.(*net.TCPConn); ok {
+		return tcp.CloseWrite()
+	}
+	return nil
+}
+
+func (c *sniffedConn) Close() error {
+	c.release()
+	return c.Conn.Close()
+}

@@ -1,0 +1,2 @@
+// Package db is what sqlc makes of the scheduler's named queries.
+package db

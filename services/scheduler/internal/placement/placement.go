@@ -1,0 +1,66 @@
+// Package placement chooses workers. It does no I/O: a view of the fleet goes
+// in, and an order of preference comes out. The view may be stale, so it is the
+// database that has the last word on capacity.
+package placement
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/airlock/airlock/pkg/shape"
+)
+
+// Resources is an amount of capacity.
+type Resources struct{ CPUs, MemoryMiB, Sandboxes int32 }
+
+// With returns r after adding a sandbox.
+func (r Resources) With(s shape.Shape) Resources {
+	return Resources{r.CPUs + s.CPUs, r.MemoryMiB + s.MemoryMiB, r.Sandboxes + 1}
+}
+
+func (r Resources) within(limit Resources) bool {
+	return r.CPUs <= limit.CPUs && r.MemoryMiB <= limit.MemoryMiB && r.Sandboxes <= limit.Sandboxes
+}
+
+// Worker is what is known of one worker, with regard to one shape.
+type Worker struct {
+	Name           string
+	Capacity, Used Resources
+	HasTemplate    bool
+	HasOrigin      bool
+	HasWarmVM      bool
+}
+
+// CouldHold reports whether the worker could run the shape if it were empty.
+func (w Worker) CouldHold(s shape.Shape) bool {
+	return w.HasTemplate && Resources{}.With(s).within(w.Capacity)
+}
+
+// Rank lists the workers that could hold the shape, best first: with room, then
+// with a warm VM, then with an origin, then the least loaded. Those that seem
+// full come last, since they may have emptied meanwhile.
+func Rank(fleet []Worker, s shape.Shape) []Worker {
+	ranked := slices.DeleteFunc(slices.Clone(fleet), func(w Worker) bool { return !w.CouldHold(s) })
+	load := func(w Worker) float64 { return float64(w.Used.MemoryMiB) / float64(w.Capacity.MemoryMiB) }
+	slices.SortFunc(ranked, func(a, b Worker) int {
+		return cmp.Or(
+			trueFirst(a.Used.With(s).within(a.Capacity), b.Used.With(s).within(b.Capacity)),
+			trueFirst(a.HasWarmVM, b.HasWarmVM),
+			trueFirst(a.HasOrigin, b.HasOrigin),
+			cmp.Compare(load(a), load(b)),
+			cmp.Compare(a.Name, b.Name),
+		)
+	})
+	return ranked
+}
+
+func trueFirst(a, b bool) int {
+	switch {
+	case a == b:
+		return 0
+	case a:
+		return -1
+	default:
+		return 1
+	}
+}

@@ -1,0 +1,74 @@
+package scheduler
+
+import (
+	"context"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/rpcmeta"
+	"github.com/airlock/airlock/pkg/shape"
+	"github.com/airlock/airlock/services/scheduler/internal/db"
+)
+
+// maxPools is below the number of origins that a worker keeps.
+const maxPools = 24
+
+func poolShape(p db.Pool) shape.Shape {
+	return shape.Shape{Template: p.Template, CPUs: p.Cpus, MemoryMiB: p.MemoryMib, DiskMiB: p.DiskMib}
+}
+
+func (s *scheduler) describePool(sh shape.Shape, size int32) *airlockv1.Pool {
+	pool := &airlockv1.Pool{Template: sh.Template, Cpus: sh.CPUs, MemoryMib: sh.MemoryMiB, DiskMib: sh.DiskMiB, Size: size}
+	pool.Ready, pool.Problem = s.fleet.poolState(sh)
+	return pool
+}
+
+func (s *scheduler) SetPool(ctx context.Context, req *airlockv1.SetPoolRequest) (*airlockv1.Pool, error) {
+	sh := shapeOf(req)
+	// A pool that no worker can hold any longer can still be removed.
+	if _, err := s.fleet.candidates(ctx, sh); err != nil && (req.GetSize() > 0 || apierr.NoTemplate.Has(err)) {
+		return nil, err
+	}
+	resp := new(airlockv1.Pool)
+	defer s.bus.RollCall()
+	return resp, s.mutate(ctx, req, resp, func(q *db.Queries) (proto.Message, error) {
+		if err := q.PoolSet(ctx, db.PoolSetParams{
+			Template: sh.Template, Cpus: sh.CPUs, MemoryMib: sh.MemoryMiB, DiskMib: sh.DiskMiB,
+			Size: req.GetSize(), TenantID: rpcmeta.Get(ctx, rpcmeta.Tenant),
+		}); err != nil {
+			return nil, err
+		}
+		if err := q.PoolPrune(ctx); err != nil {
+			return nil, err
+		}
+		all, err := q.PoolList(ctx)
+		if len(all) > maxPools && req.GetSize() > 0 {
+			err = apierr.LimitReached.New("there are %d pools already; set one's size to 0 first", maxPools)
+		}
+		return s.describePool(sh, req.GetSize()), err
+	})
+}
+
+func (s *scheduler) ListPools(ctx context.Context, _ *airlockv1.ListPoolsRequest) (*airlockv1.ListPoolsResponse, error) {
+	rows, err := s.db.PoolList(ctx)
+	resp := new(airlockv1.ListPoolsResponse)
+	for _, row := range rows {
+		resp.Pools = append(resp.Pools, s.describePool(poolShape(row), row.Size))
+	}
+	return resp, err
+}
+
+func (s *scheduler) wantedPools(ctx context.Context) (*fleetv1.ReportReply, error) {
+	rows, err := s.db.PoolList(ctx)
+	if err != nil {
+		return nil, err
+	}
+	reply := new(fleetv1.ReportReply)
+	for _, row := range rows {
+		reply.Pools = append(reply.Pools, &fleetv1.ReportReply_Pool{Shape: poolShape(row).Proto(), Size: row.Size})
+	}
+	return reply, nil
+}

@@ -1,0 +1,140 @@
+package scheduler
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/daemon"
+	"github.com/airlock/airlock/services/scheduler/internal/db"
+	"github.com/airlock/airlock/services/scheduler/internal/placement"
+)
+
+const (
+	keyLife = 24 * time.Hour
+	// deletedRowLife is above keyLife, since a create's key points at its row.
+	deletedRowLife = 7 * 24 * time.Hour
+)
+
+// hear takes in a worker's report. Without the database it says nothing, and the
+// worker carries on as it was.
+func (s *scheduler) hear(report *fleetv1.Report) *fleetv1.ReportReply {
+	ctx, cancel := context.WithTimeout(s.life, queryDeadline)
+	defer cancel()
+	var reply *fleetv1.ReportReply
+	err := s.register(ctx, report)
+	if err == nil {
+		err = s.reconcile(ctx, report)
+	}
+	if err == nil {
+		reply, err = s.wantedPools(ctx)
+	}
+	if err != nil && s.life.Err() == nil {
+		slog.Warn("a report was not handled", "worker", report.Worker, "error", err)
+	}
+	return reply
+}
+
+// register writes only on a change, since creates queue on the worker's row.
+func (s *scheduler) register(ctx context.Context, r *fleetv1.Report) error {
+	want := db.WorkerRegisterParams{Name: r.Worker, Address: r.Address, Cpus: r.Capacity.GetCpus(), MemoryMib: r.Capacity.GetMemoryMib(), Sandboxes: r.Capacity.GetSandboxes()}
+	w, err := s.db.WorkerGet(ctx, r.Worker)
+	if err != nil && !errors.Is(err, pgx.ErrNoRows) {
+		return err
+	}
+	if want != (db.WorkerRegisterParams{Name: w.Name, Address: w.Address, Cpus: w.Cpus, MemoryMib: w.MemoryMib, Sandboxes: w.Sandboxes}) {
+		if err := s.db.WorkerRegister(ctx, want); err != nil {
+			return err
+		}
+	}
+	s.fleet.update(r, placement.Resources{CPUs: w.UsedCpus, MemoryMiB: w.UsedMemoryMib, Sandboxes: w.UsedSandboxes})
+	return nil
+}
+
+// reconcile starts whatever brings a worker and the record together. Rows are
+// written before orders go out and read after the report was made, so a reported
+// sandbox without a row is truly unknown.
+func (s *scheduler) reconcile(ctx context.Context, report *fleetv1.Report) error {
+	reported, ids := map[stay]fleetv1.SandboxStatus_Phase{}, []string{}
+	for _, status := range report.Sandboxes {
+		reported[stay{status.SandboxId, report.Worker, status.Generation}] = status.Phase
+		ids = append(ids, status.SandboxId)
+	}
+	rows, err := s.db.SandboxListForWorker(ctx, db.SandboxListForWorkerParams{Worker: report.Worker, Reported: ids})
+	if err != nil {
+		return err
+	}
+	for _, row := range rows {
+		if row.Worker != report.Worker {
+			continue
+		}
+		p := stay{row.ID, row.Worker, row.Generation}
+		phase := reported[p]
+		delete(reported, p)
+		if err := s.repair(ctx, row, p, phase); err != nil {
+			return err
+		}
+	}
+	for p, phase := range reported {
+		if phase == fleetv1.SandboxStatus_RUNNING {
+			s.quarantine(p)
+		}
+	}
+	return nil
+}
+
+func (s *scheduler) repair(ctx context.Context, row db.SandboxListForWorkerRow, p stay, phase fleetv1.SandboxStatus_Phase) error {
+	switch row.State {
+	case db.SandboxStateCreating:
+		if !row.Settled {
+			return nil // Its caller's scheduler is still at it.
+		}
+		full, err := s.db.SandboxGet(ctx, db.SandboxGetParams{ID: row.ID, TenantID: row.TenantID})
+		if err == nil && full.State == db.SandboxStateCreating {
+			s.startSandbox(full)
+		}
+		return err
+	case db.SandboxStateRunning:
+		if phase != fleetv1.SandboxStatus_RUNNING {
+			s.confirmLoss(p)
+		}
+	case db.SandboxStateDeleting, db.SandboxStateDeleted, db.SandboxStateFailed:
+		s.destroySandbox(p)
+	}
+	return nil
+}
+
+// keepHouse deletes sandboxes at their deadline, and prunes old rows.
+func (s *scheduler) keepHouse(ctx context.Context) {
+	var pruned time.Time
+	for daemon.Sleep(ctx, time.Second) {
+		now := time.Now()
+		err := s.expire(ctx, now)
+		if now.Sub(pruned) > 10*time.Minute {
+			pruned, err = now, errors.Join(err, s.prune(ctx, now))
+		}
+		if err != nil && ctx.Err() == nil {
+			slog.Warn("housekeeping failed", "error", err)
+		}
+	}
+}
+
+func (s *scheduler) expire(ctx context.Context, now time.Time) error {
+	ctx, cancel := context.WithTimeout(ctx, queryDeadline)
+	defer cancel()
+	rows, err := s.db.SandboxMarkExpired(ctx, now)
+	for _, row := range rows {
+		s.destroySandbox(stay{row.ID, row.Worker, row.Generation})
+	}
+	return err
+}
+
+func (s *scheduler) prune(ctx context.Context, now time.Time) error {
+	ctx, cancel := context.WithTimeout(ctx, time.Minute)
+	defer cancel()
+	return errors.Join(s.db.IdempotencyKeyPrune(ctx, now.Add(-keyLife)), s.db.SandboxPrune(ctx, now.Add(-deletedRowLife)))
+}

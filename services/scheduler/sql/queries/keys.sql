@@ -1,0 +1,18 @@
+-- name: APIKeyGet :one
+SELECT tenant_id, operator FROM api_keys WHERE sha256 = @sha256;
+
+-- name: APIKeyAddOperator :exec
+INSERT INTO api_keys (sha256, tenant_id, operator) VALUES (@sha256, 'default', true) ON CONFLICT DO NOTHING;
+
+-- name: IdempotencyKeyGet :one
+SELECT * FROM idempotency_keys WHERE tenant_id = @tenant_id AND key = @key;
+
+-- name: IdempotencyKeyClaim :execrows
+-- It waits for a transaction that is claiming the same key.
+INSERT INTO idempotency_keys (tenant_id, key, fingerprint) VALUES (@tenant_id, @key, @fingerprint) ON CONFLICT DO NOTHING;
+
+-- name: IdempotencyKeyAnswer :exec
+UPDATE idempotency_keys SET response = @response WHERE tenant_id = @tenant_id AND key = @key;
+
+-- name: IdempotencyKeyPrune :exec
+DELETE FROM idempotency_keys WHERE create_time < @before;

@@ -1,0 +1,65 @@
+package worker
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/bus"
+	"github.com/airlock/airlock/pkg/settings"
+)
+
+const (
+	// Agents mostly wait, so vCPUs are overcommitted. Memory is not.
+	vCPUsPerCore        = 32
+	memoryPercent       = 85
+	defaultMaxSandboxes = 1000
+)
+
+type config struct {
+	name, dir       string
+	listen, address string
+	natsURL         string
+	capacity        *fleetv1.Report_Capacity
+}
+
+// Capacity reads what the worker may hand out.
+func Capacity() (*fleetv1.Report_Capacity, error) {
+	var info unix.Sysinfo_t
+	if err := unix.Sysinfo(&info); err != nil {
+		return nil, err
+	}
+	c := new(fleetv1.Report_Capacity)
+	var errs [3]error
+	c.Cpus, errs[0] = settings.Count("AIRLOCK_WORKER_CPUS", int32(runtime.NumCPU()*vCPUsPerCore))
+	c.MemoryMib, errs[1] = settings.MiB("AIRLOCK_WORKER_MEMORY", int32(info.Totalram>>20*memoryPercent/100))
+	c.Sandboxes, errs[2] = settings.Count("AIRLOCK_WORKER_SANDBOXES", defaultMaxSandboxes)
+	return c, errors.Join(errs[:]...)
+}
+
+// Dir is where the worker of a home keeps its VMs and origins.
+func Dir(home string) string { return filepath.Join(home, "worker") }
+
+func configFromEnv() (config, error) {
+	hostname, _ := os.Hostname()
+	hostname, _, _ = strings.Cut(hostname, ".")
+	c := config{name: cmp.Or(os.Getenv("AIRLOCK_WORKER_NAME"), hostname), address: os.Getenv("AIRLOCK_WORKER_ADDRESS")}
+	var home string
+	var errs [5]error
+	home, errs[0] = settings.Home()
+	c.dir = Dir(home)
+	c.listen, errs[1] = settings.Required("AIRLOCK_WORKER_LISTEN")
+	c.natsURL, errs[2] = settings.Required("AIRLOCK_NATS_URL")
+	c.capacity, errs[3] = Capacity()
+	if !bus.WorkerName.MatchString(c.name) {
+		errs[4] = fmt.Errorf("AIRLOCK_WORKER_NAME=%s: want up to 63 letters, digits, '-' and '_'", c.name)
+	}
+	return c, errors.Join(errs[:]...)
+}

@@ -1,0 +1,193 @@
+package worker
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/daemon"
+	"github.com/airlock/airlock/pkg/machine"
+	"github.com/airlock/airlock/pkg/origin"
+	"github.com/airlock/airlock/pkg/rawtext"
+	"github.com/airlock/airlock/pkg/shape"
+)
+
+const (
+	// refillDelay lets a claim's first command go before the refill that it caused.
+	refillDelay = 100 * time.Millisecond
+	// retryDelay spaces the attempts to fill a pool that has failed.
+	retryDelay = 10 * time.Second
+)
+
+// pools keeps warm VMs in the memory that sandboxes leave free. VMs only ever
+// leave a pool, so no tenant gets one that another has touched.
+type pools struct {
+	origins  *origin.Store
+	wake     daemon.Nudge
+	reportUp daemon.Nudge
+
+	mu sync.Mutex
+	// freeMiB is the capacity less that of sandboxes and warm VMs. It is negative
+	// until the warm VMs that must give way have gone.
+	freeMiB int32
+	pools   map[shape.Shape]*pool
+}
+
+type pool struct {
+	size    int
+	ready   []*machine.Machine
+	problem string
+	retryAt time.Time
+}
+
+func newPools(origins *origin.Store, capacityMiB int32, reportUp daemon.Nudge) *pools {
+	return &pools{origins: origins, wake: daemon.NewNudge(), reportUp: reportUp, freeMiB: capacityMiB, pools: map[shape.Shape]*pool{}}
+}
+
+// reserve counts a sandbox's memory, and giveBack undoes that.
+func (ps *pools) reserve(mib int32) { ps.giveBack(-mib) }
+
+func (ps *pools) giveBack(mib int32) {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	ps.freeMiB += mib
+	ps.wake.Send()
+}
+
+func (ps *pools) setSizes(sizes map[shape.Shape]int) {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	for sh := range sizes {
+		if ps.pools[sh] == nil {
+			ps.pools[sh] = new(pool)
+		}
+	}
+	for sh, p := range ps.pools {
+		p.size = sizes[sh]
+	}
+	ps.wake.Send()
+}
+
+// take returns a paused VM, or nil.
+func (ps *pools) take(sh shape.Shape) *machine.Machine {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	p := ps.pools[sh]
+	if p == nil || len(p.ready) == 0 {
+		return nil
+	}
+	ps.wake.Send()
+	return ps.remove(sh, 0)
+}
+
+func (ps *pools) remove(sh shape.Shape, i int) *machine.Machine {
+	p := ps.pools[sh]
+	m := p.ready[i]
+	p.ready = slices.Delete(p.ready, i, i+1)
+	ps.freeMiB += sh.MemoryMiB
+	return m
+}
+
+// run makes one VM at a time, so that refilling never takes more than a core.
+func (ps *pools) run(ctx context.Context) {
+	for ctx.Err() == nil {
+		ps.trim()
+		if sh, ok := ps.neediest(); ok {
+			ps.fill(ctx, sh)
+			continue
+		}
+		select {
+		case <-ps.wake:
+			daemon.Sleep(ctx, refillDelay)
+		case <-ctx.Done():
+		}
+	}
+	ps.setSizes(nil)
+	ps.trim()
+}
+
+// trim destroys the VMs that have died, are not wanted or must make room.
+func (ps *pools) trim() {
+	for m := ps.surplus(); m != nil; m = ps.surplus() {
+		if err := m.Destroy(); err != nil {
+			slog.Error("a pooled VM was not cleaned up", "error", err)
+		}
+		ps.reportUp.Send()
+	}
+}
+
+func (ps *pools) surplus() *machine.Machine {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	maps.DeleteFunc(ps.pools, func(_ shape.Shape, p *pool) bool { return p.size == 0 && len(p.ready) == 0 })
+	for sh, p := range ps.pools {
+		for i, m := range p.ready {
+			if i >= p.size || ps.freeMiB < 0 || m.Ended() {
+				return ps.remove(sh, i)
+			}
+		}
+	}
+	return nil
+}
+
+// neediest picks the emptiest pool that has room for one more.
+func (ps *pools) neediest() (best shape.Shape, found bool) {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	for sh, p := range ps.pools {
+		wants := len(p.ready) < p.size && sh.MemoryMiB <= ps.freeMiB && time.Now().After(p.retryAt)
+		if wants && (!found || len(p.ready) < len(ps.pools[best].ready)) {
+			best, found = sh, true
+		}
+	}
+	return best, found
+}
+
+func (ps *pools) fill(ctx context.Context, sh shape.Shape) {
+	m, err := ps.warm(ctx, sh)
+	defer ps.reportUp.Send()
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	p := ps.pools[sh] // Only this goroutine deletes pools.
+	if err != nil {
+		if ctx.Err() == nil {
+			slog.Error("a pool was not filled", "shape", sh, "error", err)
+		}
+		p.problem, p.retryAt = rawtext.Encode(err.Error()), time.Now().Add(retryDelay)
+		return
+	}
+	p.ready, p.problem = append(p.ready, m), ""
+	ps.freeMiB -= sh.MemoryMiB
+}
+
+func (ps *pools) warm(ctx context.Context, sh shape.Shape) (*machine.Machine, error) {
+	ctx, cancel := context.WithTimeout(ctx, startDeadline)
+	defer cancel()
+	m, err := ps.origins.Clone(ctx, sh, true)
+	if err != nil {
+		return nil, err
+	}
+	if err := errors.Join(origin.Warm(ctx, m), m.Foreground()); err != nil {
+		return nil, errors.Join(err, m.Destroy())
+	}
+	return m, nil
+}
+
+func (ps *pools) report() []*fleetv1.Report_Pool {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	var report []*fleetv1.Report_Pool
+	for sh, p := range ps.pools {
+		problem := p.problem
+		if problem == "" && len(p.ready) < p.size && sh.MemoryMiB > ps.freeMiB {
+			problem = "the worker has no free memory for more"
+		}
+		report = append(report, &fleetv1.Report_Pool{Shape: sh.Proto(), Ready: int32(len(p.ready)), Problem: problem})
+	}
+	return report
+}

@@ -1,0 +1,85 @@
+package worker
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strconv"
+
+	"google.golang.org/grpc/status"
+
+	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/relay"
+	"github.com/airlock/airlock/pkg/rpcmeta"
+)
+
+// maxCalls bounds the calls in progress to one sandbox, and so the memory that
+// it can tie up in us and in its agent.
+const maxCalls = 1024
+
+// guestErrors are those that an agent may give. With others, a hostile guest
+// could pose as the platform.
+var guestErrors = []apierr.Kind{
+	apierr.Invalid, apierr.TooLarge, apierr.NoProcess, apierr.WrongState, apierr.KeyReused,
+	apierr.OutOfRange, apierr.LimitReached, apierr.Internal,
+}
+
+// relay passes a gateway's call to the sandbox's agent.
+func (w *worker) relay(ctx context.Context, call *relay.Call) error {
+	generation, _ := strconv.ParseInt(rpcmeta.Get(ctx, rpcmeta.Generation), 10, 64)
+	p := placement{call.SandboxID(), generation}
+	w.mu.Lock()
+	s := w.sandboxes[p.ID]
+	w.mu.Unlock()
+	if s == nil || s.placement != p || s.Tenant != rpcmeta.Get(ctx, rpcmeta.Tenant) {
+		return apierr.StaleRoute.New("worker %s does not hold sandbox %s", w.config.name, p.ID)
+	}
+	if why := w.whyNotRunning(s); why != "" {
+		return apierr.StaleRoute.New("sandbox %s is not running: %s", s.ID, why)
+	}
+	defer s.calls.Add(-1)
+	if s.calls.Add(1) > maxCalls {
+		return apierr.LimitReached.New("sandbox %s has %d calls in progress; let some finish", s.ID, maxCalls)
+	}
+	if err := call.Accept(); err != nil {
+		return err
+	}
+	return w.explain(ctx, s, call.Forward(rpcmeta.Onward(ctx), relay.Hop{Conn: s.machine.Agent()}))
+}
+
+func (w *worker) whyNotRunning(s *sandbox) string {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	switch s.phase {
+	case fleetv1.SandboxStatus_RUNNING:
+		return ""
+	case fleetv1.SandboxStatus_STARTING:
+		return "it is being created"
+	case fleetv1.SandboxStatus_QUARANTINED:
+		return "it was paused because the record did not know it"
+	}
+	if s.failure != nil {
+		return s.failure.Reason
+	}
+	return "it was deleted"
+}
+
+func (w *worker) explain(ctx context.Context, s *sandbox, err error) error {
+	if err == nil {
+		return nil
+	}
+	if ctx.Err() != nil {
+		return status.FromContextError(ctx.Err()).Err()
+	}
+	if kind, _ := apierr.KindOf(err); slices.Contains(guestErrors, kind) {
+		return kind.New("%s", apierr.Message(err))
+	}
+	if why := w.whyNotRunning(s); why != "" {
+		return apierr.SandboxEnded.New("sandbox %s ended during the call: %s", s.ID, why)
+	}
+	if _, notSent := errors.AsType[*relay.NotSentError](err); notSent {
+		return apierr.Unavailable.New("the agent of sandbox %s cannot be reached; try again, or delete the sandbox", s.ID)
+	}
+	return apierr.Interrupted.New("the call to the agent of sandbox %s broke off: %q", s.ID, apierr.Message(err))
+}
