@@ -1,0 +1,75 @@
+# `make run` starts Airlock, and `make test` tests it. Both install what they need.
+
+BIN ?= bin
+# Tests use programs of their own, so they replace none that a stack is running.
+TEST_BIN := $(CURDIR)/.build/test-bin
+# Runs a command as root, through sudo if need be.
+AS_ROOT := '$(CURDIR)/tools/setup/as-root'
+
+export CGO_ENABLED := 0
+GO_BUILD := go build -trimpath -ldflags='-s -w'
+# The generators and the linter are pinned in modules of their own, which keeps
+# their dependencies out of ours.
+tool = go tool -modfile=tools/pins/$(1)/go.mod
+
+.PHONY: build run setup test-setup test test-full fuzz lab bench generate lint clean
+.NOTPARALLEL:
+
+build:
+	$(GO_BUILD) -o '$(BIN)/' ./tools/airlock ./tools/airlockd
+	$(GO_BUILD) -o '$(BIN)/airlock-agent' ./services/agent
+
+setup:
+	@tools/setup/packages
+
+run: setup build
+	@tools/setup/first-run '$(BIN)/airlock'
+
+test-setup: setup
+	@$(MAKE) --no-print-directory build BIN='$(TEST_BIN)'
+	@$(AS_ROOT) '$(TEST_BIN)/airlockd' prepare
+
+# Packages run one at a time, since those with VMs want every core.
+GO_TEST = AIRLOCK_TEST_BIN='$(TEST_BIN)' go test -exec "$(AS_ROOT)" -count=1 -p 1
+PACKAGES ?= ./...
+
+test: test-setup
+	$(GO_TEST) -timeout 20m $(TEST_FLAGS) $(PACKAGES)
+
+test-full: test-setup
+	AIRLOCK_TEST_FULL=1 $(GO_TEST) -timeout 90m $(TEST_FLAGS) $(PACKAGES)
+	@$(MAKE) --no-print-directory fuzz
+
+FUZZ_TIME ?= 5s
+fuzz:
+	@set -e; git grep --untracked -o '^func Fuzz\w*' -- '*_test.go' | while IFS=': ' read -r file _ name; do \
+		echo "$$name"; go test "./$$(dirname "$$file")" -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZ_TIME); done
+
+LAB_VMM ?= firecracker
+lab: setup
+	@$(MAKE) --no-print-directory build BIN=.build/lab/bin
+	go build -o .build/lab/lab ./tools/lab
+	go test -c -o .build/lab/driver.test ./pkg/vmm/$(LAB_VMM)
+	go test -c -o .build/lab/e2e.test ./e2e
+	$(AS_ROOT) .build/lab/lab -firecracker '$(FIRECRACKER_DIR)' -vmm '$(LAB_VMM)' -run '$(RUN)' \
+		-bin .build/lab/bin .build/lab/driver.test .build/lab/e2e.test
+
+bench: test-setup
+	go build -o '$(TEST_BIN)/bench' ./tools/bench
+	$(AS_ROOT) '$(TEST_BIN)/bench' $(BENCH_FLAGS)
+
+.build/protodeps: go.mod tools/protodeps/main.go
+	rm -rf $@ && go run ./tools/protodeps $@
+
+generate: .build/protodeps
+	$(call tool,buf) buf format -w proto
+	$(call tool,buf) buf generate
+	$(call tool,sqlc) sqlc generate -f services/scheduler/sqlc.yaml
+
+lint: .build/protodeps
+	$(call tool,buf) buf lint
+	$(call tool,lint) golangci-lint run
+	GOOS=darwin GOARCH=arm64 go build -o /dev/null ./tools/airlock
+
+clean:
+	rm -rf bin .build

@@ -1,0 +1,157 @@
+// Package client is Airlock's Go client: the generated gRPC services, ready to
+// call, and helpers for what takes more than one call.
+//
+//	c, err := client.FromEnv()
+//	sb, err := c.CreateSandbox(ctx, &airlockv1.CreateSandboxRequest{})
+//	out, err := c.Exec(ctx, &airlockv1.ExecRequest{SandboxId: sb.Id, Command: "uname -r"})
+//
+// Package apierr tells its errors apart.
+package client
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"iter"
+	"net"
+	"net/url"
+	"os"
+	"strings"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/home"
+	"github.com/airlock/airlock/pkg/limits"
+	"github.com/airlock/airlock/pkg/rpcmeta"
+	"github.com/airlock/airlock/pkg/settings"
+)
+
+// Client calls one Airlock server. It is safe for concurrent use.
+type Client struct {
+	airlockv1.SandboxServiceClient
+	airlockv1.ProcessServiceClient
+	airlockv1.PoolServiceClient
+
+	conn *grpc.ClientConn
+	url  string
+}
+
+// FromEnv uses AIRLOCK_URL and AIRLOCK_API_KEY, or else the local stack in
+// AIRLOCK_HOME. The local key is never sent to another server.
+func FromEnv() (*Client, error) {
+	serverURL, key := os.Getenv("AIRLOCK_URL"), os.Getenv("AIRLOCK_API_KEY")
+	if serverURL != "" && key != "" {
+		return New(serverURL, key)
+	}
+	dir, err := settings.Home()
+	if err != nil {
+		return nil, err
+	}
+	local, err := home.ReadAccess(dir)
+	if serverURL != "" && serverURL != local.URL {
+		return nil, errors.New("AIRLOCK_URL is set, so AIRLOCK_API_KEY must be too")
+	}
+	if err != nil {
+		return nil, err
+	}
+	return New(local.URL, cmp.Or(key, local.APIKey))
+}
+
+// New makes a client for a URL such as http://127.0.0.1:7700. It connects on
+// first use.
+func New(serverURL, apiKey string) (*Client, error) {
+	address, secure, err := parseURL(serverURL)
+	if err != nil {
+		return nil, err
+	}
+	transport := insecure.NewCredentials()
+	if secure {
+		transport = credentials.NewTLS(&tls.Config{MinVersion: tls.VersionTLS12})
+	}
+	conn, err := grpc.NewClient(address, append(limits.DialOptions(),
+		grpc.WithTransportCredentials(transport),
+		grpc.WithPerRPCCredentials(bearer(strings.TrimSpace(apiKey))),
+		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: time.Minute}),
+		grpc.WithUnaryInterceptor(retry),
+	)...)
+	if err != nil {
+		return nil, err
+	}
+	return &Client{
+		SandboxServiceClient: airlockv1.NewSandboxServiceClient(conn),
+		ProcessServiceClient: airlockv1.NewProcessServiceClient(conn),
+		PoolServiceClient:    airlockv1.NewPoolServiceClient(conn),
+		conn:                 conn, url: serverURL,
+	}, nil
+}
+
+func parseURL(text string) (address string, secure bool, err error) {
+	if text = strings.TrimSpace(text); !strings.Contains(text, "://") {
+		text = "http://" + text
+	}
+	u, err := url.Parse(text)
+	if err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" || strings.Trim(u.Path, "/") != "" {
+		return "", false, fmt.Errorf("%q is not a server's URL; write one like http://127.0.0.1:7700", text)
+	}
+	port := map[string]string{"http": "80", "https": "443"}[u.Scheme]
+	return net.JoinHostPort(u.Hostname(), cmp.Or(u.Port(), port)), u.Scheme == "https", nil
+}
+
+// URL is the server's.
+func (c *Client) URL() string { return c.url }
+
+// Close ends the connection, and all calls on it.
+func (c *Client) Close() error { return c.conn.Close() }
+
+type bearer string
+
+func (b bearer) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
+	return map[string]string{"authorization": "Bearer " + string(b)}, nil
+}
+
+func (bearer) RequireTransportSecurity() bool { return false }
+
+// WithIdempotencyKey makes the call with ctx safe to repeat, even from another
+// process. Without it, each call gets a random key for its own retries.
+func WithIdempotencyKey(ctx context.Context, key string) context.Context {
+	return metadata.AppendToOutgoingContext(ctx, rpcmeta.IdempotencyKey, key)
+}
+
+// Sandboxes lists all the sandboxes that match, page by page.
+func (c *Client) Sandboxes(ctx context.Context, req *airlockv1.ListSandboxesRequest) iter.Seq2[*airlockv1.Sandbox, error] {
+	return pages(func(token string) ([]*airlockv1.Sandbox, string, error) {
+		page := proto.CloneOf(req)
+		page.PageToken = token
+		resp, err := c.ListSandboxes(ctx, page)
+		return resp.GetSandboxes(), resp.GetNextPageToken(), err
+	})
+}
+
+func pages[T any](fetch func(token string) (items []*T, next string, err error)) iter.Seq2[*T, error] {
+	return func(yield func(*T, error) bool) {
+		for token := ""; ; {
+			items, next, err := fetch(token)
+			if err != nil {
+				yield(nil, err)
+				return
+			}
+			for _, item := range items {
+				if !yield(item, nil) {
+					return
+				}
+			}
+			if token = next; token == "" {
+				return
+			}
+		}
+	}
+}

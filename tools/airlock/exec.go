@@ -1,0 +1,143 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/client"
+	"github.com/airlock/airlock/pkg/rawtext"
+)
+
+// execution is a command to run, as the flags describe it.
+type execution struct {
+	req      airlockv1.StreamExecRequest
+	terminal bool
+}
+
+func (e *execution) addFlags(flags *pflag.FlagSet) {
+	flags.BoolVarP(&e.req.OpenStdin, "interactive", "i", false, "pass standard input on")
+	flags.BoolVarP(&e.terminal, "tty", "t", false, "run on a terminal")
+	flags.Var(durationFlag(&e.req.Timeout), "timeout", "kill the command and all that it started after this long")
+	e.addPlaceFlags(flags)
+}
+
+func (e *execution) addPlaceFlags(flags *pflag.FlagSet) {
+	flags.StringVarP(&e.req.Cwd, "cwd", "w", "", "the `folder` to run in (default the user's home)")
+	flags.StringVarP(&e.req.User, "user", "u", "", "the `user` to run as (default root)")
+}
+
+// complete fills in what the flags could not.
+func (e *execution) complete(sandbox string, argv []string) {
+	r := &e.req
+	r.SandboxId, r.Argv, r.Cwd, r.User = rawtext.Encode(sandbox), encodeAll(argv), rawtext.Encode(r.Cwd), rawtext.Encode(r.User)
+	if e.terminal {
+		r.Terminal = terminalSize()
+	}
+}
+
+func (e *execution) run(ctx context.Context, c *client.Client) error {
+	s := &session{client: c, sandbox: e.req.SandboxId, input: e.req.OpenStdin, forwardSignals: true}
+	return s.run(ctx, func(ctx context.Context, streams client.Streams) (*airlockv1.Exit, error) {
+		return c.Run(ctx, &e.req, streams)
+	})
+}
+
+// wantCommand checks for n arguments and then a command.
+func wantCommand(n int) cobra.PositionalArgs {
+	return func(cmd *cobra.Command, args []string) error {
+		if dash := cmd.ArgsLenAtDash(); len(args) <= n || dash >= 0 && dash < n {
+			return usageError(cmd, errors.New("an argument is missing"))
+		}
+		return nil
+	}
+}
+
+func execCommand() *cobra.Command {
+	var e execution
+	var detach bool
+	cmd := &cobra.Command{
+		Use: "exec ID [flags] -- CMD...", Short: "Run a command in a sandbox, and exit with its status", Args: wantCommand(1),
+		Example: "  airlock exec $id -- uname -a\n  airlock exec $id --timeout 30s -- bash -c 'make && make test'\n  airlock exec $id -i -- python3 - <script.py",
+		RunE: withClient(func(ctx context.Context, c *client.Client, args []string) error {
+			e.complete(args[0], args[1:])
+			if !detach {
+				return e.run(ctx, c)
+			}
+			r := &e.req
+			p, err := c.StartProcess(ctx, &airlockv1.StartProcessRequest{
+				SandboxId: r.SandboxId, Argv: r.Argv, Env: r.Env, Cwd: r.Cwd, User: r.User, Timeout: r.Timeout, OpenStdin: r.OpenStdin, Terminal: r.Terminal,
+			})
+			if err != nil {
+				return err
+			}
+			if p.Pid == 0 { // It could not be run, and its output says why.
+				return attach(ctx, c, &airlockv1.AttachProcessRequest{SandboxId: r.SandboxId, ProcessId: p.Id}, false)
+			}
+			_, err = fmt.Println(printable(p.Id, false))
+			return err
+		}),
+	}
+	e.addFlags(cmd.Flags())
+	envFlag(cmd.Flags(), &e.req.Env)
+	cmd.Flags().BoolVarP(&detach, "detach", "d", false, "print the process's id and return at once")
+	return cmd
+}
+
+func shellCommand() *cobra.Command {
+	var e execution
+	cmd := &cobra.Command{
+		Use: "shell ID", Short: "Open a login shell in a sandbox", Args: wantArgs(1),
+		RunE: withClient(func(ctx context.Context, c *client.Client, args []string) error {
+			// Like ssh, it takes a terminal only if it is given one.
+			e.terminal = isTerminal(os.Stdin)
+			e.req.Command, e.req.OpenStdin = `exec "$0" -l`, true
+			e.complete(args[0], nil)
+			return e.run(ctx, c)
+		}),
+	}
+	e.addPlaceFlags(cmd.Flags())
+	envFlag(cmd.Flags(), &e.req.Env)
+	return cmd
+}
+
+func runCommand() *cobra.Command {
+	var e execution
+	req := new(airlockv1.CreateSandboxRequest)
+	cmd := &cobra.Command{
+		Use: "run [flags] -- CMD...", Short: "Run a command in a new sandbox, delete it, and exit with the command's status", Args: wantCommand(0),
+		Example: "  airlock run -- python3 -c 'print(6 * 7)'\n  airlock run -it --memory 1G -- bash",
+		RunE: withClient(func(ctx context.Context, c *client.Client, args []string) error {
+			// Whatever ends us, short of SIGKILL, the sandbox goes too.
+			early := make(chan os.Signal, 1)
+			signal.Notify(early, endingSignals...)
+			sb, err := create(ctx, c, req)
+			if err != nil {
+				return err
+			}
+			defer func() {
+				if _, err := c.DeleteSandbox(ctx, &airlockv1.DeleteSandboxRequest{Id: sb.Id}); err != nil && !apierr.NoSandbox.Has(err) {
+					complain(fmt.Errorf("sandbox %s was not deleted: %w", sb.Id, err))
+				}
+			}()
+			select {
+			case sig := <-early:
+				return statusOf(sig)
+			default:
+			}
+			e.complete(sb.Id, args)
+			return e.run(ctx, c)
+		}),
+	}
+	cmd.Flags().SetInterspersed(false)
+	createFlags(cmd.Flags(), req)
+	e.addFlags(cmd.Flags())
+	return cmd
+}

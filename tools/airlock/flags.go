@@ -1,0 +1,115 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+	"unicode/utf8"
+
+	"github.com/spf13/pflag"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/rawtext"
+	"github.com/airlock/airlock/pkg/settings"
+)
+
+// setter is a flag that writes straight into a request.
+type setter struct {
+	kind string
+	set  func(string) error
+}
+
+func (s setter) Set(text string) error { return s.set(text) }
+func (s setter) Type() string          { return s.kind }
+func (setter) String() string          { return "" }
+
+func sizeFlags(flags *pflag.FlagSet, cpus, memory, disk **int32) {
+	flags.Var(setter{"N", func(text string) error {
+		n, err := strconv.ParseInt(text, 10, 32)
+		if *cpus = new(int32(n)); err != nil {
+			return errors.New("want a whole number")
+		}
+		return nil
+	}}, "cpus", "virtual CPUs (default 1)")
+	size := func(into **int32) setter {
+		return setter{"SIZE", func(text string) error {
+			mib, err := settings.ParseMiB(text)
+			*into = &mib
+			return err
+		}}
+	}
+	flags.Var(size(memory), "memory", "memory (default 512M)")
+	flags.Var(size(disk), "disk", "writable disk (default 8G)")
+}
+
+func createFlags(flags *pflag.FlagSet, req *airlockv1.CreateSandboxRequest) {
+	flags.StringVar(&req.Template, "template", "", "the `name` of the template to start from (default base)")
+	sizeFlags(flags, &req.Cpus, &req.MemoryMib, &req.DiskMib)
+	envFlag(flags, &req.Env)
+	req.Labels = map[string]string{}
+	flags.VarP(setter{"K=V", func(text string) error {
+		key, value, ok := strings.Cut(text, "=")
+		if req.Labels[key] = value; !ok || !utf8.ValidString(text) {
+			return errors.New("want KEY=VALUE")
+		}
+		return nil
+	}}, "label", "l", "a label to find it by; may be repeated")
+	flags.Var(durationFlag(&req.Ttl), "ttl", "delete it after this long, such as 90s, 30m or 2d (default never)")
+}
+
+func envFlag(flags *pflag.FlagSet, into *map[string]string) {
+	*into = map[string]string{}
+	flags.VarP(setter{"K=V", func(text string) error {
+		name, value, ok := strings.Cut(text, "=")
+		if !ok {
+			if value, ok = os.LookupEnv(name); !ok {
+				return fmt.Errorf("want NAME=VALUE, or the name of a variable that is set here")
+			}
+		}
+		(*into)[rawtext.Encode(name)] = rawtext.Encode(value)
+		return nil
+	}}, "env", "e", "a variable; NAME alone passes on its value here; may be repeated")
+}
+
+func durationFlag(into **durationpb.Duration) setter {
+	return setter{"DURATION", func(text string) error {
+		d, err := parseDuration(text)
+		if *into = nil; d > 0 {
+			*into = durationpb.New(d)
+		}
+		return err
+	}}
+}
+
+// parseDuration reads Go's forms, days, bare seconds as timeout(1) does, and
+// "never", which gives zero.
+func parseDuration(text string) (time.Duration, error) {
+	if text == "never" {
+		return 0, nil
+	}
+	number, isDays := strings.CutSuffix(text, "d")
+	d, err := time.ParseDuration(text)
+	if _, notNumber := strconv.ParseFloat(number, 64); notNumber == nil {
+		if d, err = time.ParseDuration(number + "s"); isDays && d < 10_000*time.Second {
+			d *= 24 * 60 * 60
+		} else if isDays {
+			d = 0
+		}
+	}
+	if err != nil || d <= 0 {
+		return 0, errors.New("want a duration above zero, such as 90s, 30m or 2d, or never")
+	}
+	return d, nil
+}
+
+func encodeAll(texts []string) []string {
+	encoded := make([]string, len(texts))
+	for i, text := range texts {
+		encoded[i] = rawtext.Encode(text)
+	}
+	return encoded
+}

@@ -1,0 +1,171 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/client"
+	"github.com/airlock/airlock/pkg/rawtext"
+)
+
+func createCommand() *cobra.Command {
+	req := new(airlockv1.CreateSandboxRequest)
+	cmd := &cobra.Command{
+		Use: "create", Short: "Create a sandbox and print its id", Args: wantArgs(0),
+		Example: "  id=$(airlock create --memory 1G --ttl 1h)",
+		RunE: withClient(func(ctx context.Context, c *client.Client, _ []string) error {
+			sb, err := create(ctx, c, req)
+			if err == nil {
+				_, err = fmt.Println(sb.Id)
+			}
+			return err
+		}),
+	}
+	createFlags(cmd.Flags(), req)
+	return cmd
+}
+
+func create(ctx context.Context, c *client.Client, req *airlockv1.CreateSandboxRequest) (*airlockv1.Sandbox, error) {
+	if isTerminal(os.Stderr) {
+		defer time.AfterFunc(2*time.Second, func() {
+			fmt.Fprintln(os.Stderr, "airlock: still creating; the first sandbox of a size takes a boot")
+		}).Stop()
+	}
+	return c.CreateSandbox(ctx, req)
+}
+
+func listSandboxes(ctx context.Context, c *client.Client, labels []string) (all []*airlockv1.Sandbox, err error) {
+	for sb, err := range c.Sandboxes(ctx, &airlockv1.ListSandboxesRequest{Label: encodeAll(labels), PageSize: 1000}) {
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, sb)
+	}
+	return all, nil
+}
+
+func showLabels(labels map[string]string) string {
+	var pairs []string
+	for _, key := range slices.Sorted(maps.Keys(labels)) {
+		pairs = append(pairs, key+"="+labels[key])
+	}
+	return strings.Join(pairs, ",")
+}
+
+func listCommand() *cobra.Command {
+	var labels []string
+	var inJSON bool
+	cmd := &cobra.Command{
+		Use: "ls", Short: "List sandboxes", Args: wantArgs(0),
+		RunE: withClient(func(ctx context.Context, c *client.Client, _ []string) error {
+			all, err := listSandboxes(ctx, c, labels)
+			if err != nil {
+				return err
+			}
+			return printList(all, inJSON, "ID STATE TEMPLATE CPUS MEMORY AGE LABELS", func(sb *airlockv1.Sandbox) []any {
+				return []any{sb.Id, showState(sb.State), sb.Template, sb.Cpus, showMiB(sb.MemoryMib), showAge(sb.CreateTime), showLabels(sb.Labels)}
+			})
+		}),
+	}
+	cmd.Flags().StringArrayVarP(&labels, "label", "l", nil, "only those with the label `K=V`; may be repeated")
+	cmd.Flags().BoolVar(&inJSON, "json", false, "print JSON")
+	return cmd
+}
+
+func getCommand() *cobra.Command {
+	var inJSON bool
+	cmd := &cobra.Command{
+		Use: "get ID", Short: "Show one sandbox", Args: wantArgs(1),
+		RunE: withClient(func(ctx context.Context, c *client.Client, args []string) error {
+			sb, err := c.GetSandbox(ctx, &airlockv1.GetSandboxRequest{Id: rawtext.Encode(args[0])})
+			if err != nil {
+				return err
+			}
+			if inJSON {
+				return printJSON(asJSON{sb})
+			}
+			printSandbox(sb)
+			return nil
+		}),
+	}
+	cmd.Flags().BoolVar(&inJSON, "json", false, "print JSON")
+	return cmd
+}
+
+func printSandbox(sb *airlockv1.Sandbox) {
+	line := func(name string, value any) { fmt.Printf("%-10s%s\n", name+":", printable(fmt.Sprint(value), false)) }
+	line("id", sb.Id)
+	line("state", showState(sb.State))
+	line("template", sb.Template)
+	line("size", fmt.Sprintf("%d vCPU, %s of memory, %s of disk", sb.Cpus, showMiB(sb.MemoryMib), showMiB(sb.DiskMib)))
+	line("worker", sb.Worker)
+	line("vmm", sb.Vmm+map[bool]string{true: " (emulated)"}[sb.Emulated])
+	line("pool hit", sb.PoolHit)
+	line("created", sb.CreateTime.AsTime().Format(time.RFC3339))
+	if sb.ExpireTime != nil {
+		line("expires", sb.ExpireTime.AsTime().Format(time.RFC3339))
+	}
+	if len(sb.Labels) > 0 {
+		line("labels", showLabels(sb.Labels))
+	}
+	if sb.Failure != nil {
+		line("reason", sb.Failure.Reason)
+		fmt.Printf("console:\n%s\n", printable(strings.TrimSpace(sb.Failure.Console), true))
+	}
+}
+
+func removeCommand() *cobra.Command {
+	var labels []string
+	cmd := &cobra.Command{
+		Use: "rm (ID... | --label K=V)", Short: "Delete sandboxes",
+		Args: func(cmd *cobra.Command, ids []string) error {
+			if (len(ids) == 0) == (len(labels) == 0) {
+				return usageError(cmd, errors.New("give either ids or --label"))
+			}
+			return nil
+		},
+		RunE: withClient(func(ctx context.Context, c *client.Client, ids []string) error {
+			if len(labels) > 0 {
+				all, err := listSandboxes(ctx, c, labels)
+				if err != nil {
+					return err
+				}
+				for _, sb := range all {
+					ids = append(ids, sb.Id)
+				}
+			}
+			return removeAll(ctx, c, encodeAll(ids), len(labels) > 0)
+		}),
+	}
+	cmd.Flags().StringArrayVarP(&labels, "label", "l", nil, "all those with the label `K=V`; may be repeated")
+	return cmd
+}
+
+// removeAll carries on past a failure.
+func removeAll(ctx context.Context, c *client.Client, ids []string, mayBeGone bool) error {
+	var group errgroup.Group
+	group.SetLimit(8)
+	slices.Sort(ids)
+	for _, id := range slices.Compact(ids) {
+		group.Go(func() error {
+			_, err := c.DeleteSandbox(ctx, &airlockv1.DeleteSandboxRequest{Id: id})
+			if err == nil || mayBeGone && apierr.NoSandbox.Has(err) {
+				return nil
+			}
+			complain(err)
+			return exitStatus(exitFailure)
+		})
+	}
+	return group.Wait()
+}

@@ -1,0 +1,73 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"runtime"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/airlock/airlock/pkg/home"
+	"github.com/airlock/airlock/pkg/settings"
+)
+
+func stackCommands() []*cobra.Command {
+	up := &cobra.Command{Use: "up", Short: "Run the whole stack on this machine", Args: wantArgs(0), RunE: handToDaemon}
+	up.Flags().BoolP("detach", "d", false, "leave it running in the background")
+	doctor := &cobra.Command{Use: "doctor", Short: "Check what this machine needs to run the stack", Args: wantArgs(0), RunE: handToDaemon}
+	doctor.Flags().Bool("json", false, "print JSON")
+	return []*cobra.Command{
+		up, doctor,
+		{Use: "down", Short: "Stop the local stack, and end its sandboxes", Args: wantArgs(0), RunE: handToDaemon},
+		{Use: "env", Short: "Print export lines for calling the local stack", Example: `  eval "$(airlock env)"`, Args: wantArgs(0), RunE: printEnv},
+	}
+}
+
+// handToDaemon becomes airlockd, which has all that only builds for Linux.
+func handToDaemon(cmd *cobra.Command, _ []string) error {
+	if runtime.GOOS != "linux" || runtime.GOARCH != "amd64" {
+		return errors.New("the stack runs on Linux on x86-64; to use one from here, set AIRLOCK_URL and AIRLOCK_API_KEY")
+	}
+	self, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	daemon, err := exec.LookPath(filepath.Join(filepath.Dir(self), "airlockd"))
+	if err != nil {
+		if daemon, err = exec.LookPath("airlockd"); err != nil {
+			return errors.New("airlockd is neither beside airlock nor on the PATH; `make build` makes both")
+		}
+	}
+	args := []string{"airlockd", cmd.Name()}
+	cmd.Flags().Visit(func(f *pflag.Flag) { args = append(args, "--"+f.Name+"="+f.Value.String()) })
+	return syscall.Exec(daemon, args, os.Environ())
+}
+
+func printEnv(*cobra.Command, []string) error {
+	dir, err := settings.Home()
+	if err != nil {
+		return err
+	}
+	access, err := home.ReadAccess(dir)
+	if err != nil {
+		return err
+	}
+	fmt.Printf("export AIRLOCK_URL=%s\nexport AIRLOCK_API_KEY=%s\n", shellWord(access.URL), shellWord(access.APIKey))
+	return nil
+}
+
+var plainWord = regexp.MustCompile(`^[\w./:-]+$`)
+
+func shellWord(s string) string {
+	if plainWord.MatchString(s) {
+		return s
+	}
+	return "'" + strings.ReplaceAll(s, "'", `'\''`) + "'"
+}

@@ -1,0 +1,56 @@
+// Command airlockd runs Airlock's services, one to a process, and does the work
+// of the airlock commands that only make sense on a Linux host.
+package main
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"github.com/airlock/airlock/services/gateway"
+	"github.com/airlock/airlock/services/scheduler"
+	"github.com/airlock/airlock/services/worker"
+	"github.com/airlock/airlock/tools/stack"
+)
+
+const exitFailure = 125
+
+func main() {
+	root := &cobra.Command{
+		Use: "airlockd", Short: "Airlock's services. They take their settings from the environment.",
+		SilenceUsage: true, SilenceErrors: true, CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
+	}
+	add := func(name, short string, run func(context.Context) error) *cobra.Command {
+		cmd := &cobra.Command{
+			Use: name, Short: short, Hidden: short == "", Args: cobra.NoArgs,
+			RunE: func(cmd *cobra.Command, _ []string) error { return run(cmd.Context()) },
+		}
+		root.AddCommand(cmd)
+		return cmd
+	}
+	add("gateway", "Serve the API", gateway.Run)
+	add("scheduler", "Keep the record and place sandboxes", scheduler.Run)
+	add("worker", "Run this host's VMs", worker.Run)
+	add("prepare", "Fill the cache with the kernel and the base template, and choose a VMM", stack.Prepare)
+
+	// These are behind the airlock commands of the same names.
+	var detach, asJSON bool
+	add("up", "", func(ctx context.Context) error { return stack.Up(ctx, detach) }).Flags().BoolVar(&detach, "detach", false, "")
+	add("down", "", stack.Down)
+	add("doctor", "", func(ctx context.Context) error { return stack.Doctor(ctx, os.Stdout, asJSON) }).Flags().BoolVar(&asJSON, "json", false, "")
+	add(stack.SuperviseCommand, "", stack.SuperviseDetached)
+
+	slog.SetDefault(slog.New(slog.NewTextHandler(os.Stderr, nil)))
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+	err := root.ExecuteContext(ctx)
+	stop()
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "airlock:", err)
+		os.Exit(exitFailure)
+	}
+}
