@@ -32,6 +32,9 @@ func (h *Host) Boot(ctx context.Context, hw Hardware, kernel vmm.Kernel) (*Machi
 	})
 }
 
+// ErrNotLoaded means that the VMM did not take a saved machine.
+var ErrNotLoaded = errors.New("the VMM did not load the snapshot")
+
 // Restore starts a machine from a folder that Save wrote, and waits for its
 // agent. A background machine yields the CPU to others until Foreground.
 func (h *Host) Restore(ctx context.Context, hw Hardware, saved string, background bool) (*Machine, error) {
@@ -44,7 +47,11 @@ func (h *Host) Restore(ctx context.Context, hw Hardware, saved string, backgroun
 			return err
 		}
 		return m.run(ctx, func() (vmm.VM, error) {
-			return h.driver.Restore(ctx, m.spec, vmm.Image{State: filepath.Join(saved, stateFile), Memory: m.baseMemory})
+			vm, err := h.driver.Restore(ctx, m.spec, vmm.Image{State: filepath.Join(saved, stateFile), Memory: m.baseMemory})
+			if err != nil {
+				err = fmt.Errorf("%w: %w", ErrNotLoaded, err)
+			}
+			return vm, err
 		})
 	})
 }

@@ -146,7 +146,12 @@ func (s *Store) Clone(ctx context.Context, sh shape.Shape, background bool) (*ma
 	if err := s.ensure(ctx, o, sh, hw); err != nil {
 		return nil, fmt.Errorf("boot the template %q: %w", sh.Template, err)
 	}
-	return s.host.Restore(ctx, hw, o.dir, background)
+	m, err := s.host.Restore(ctx, hw, o.dir, background)
+	if errors.Is(err, machine.ErrNotLoaded) && ctx.Err() == nil {
+		// It may be damaged, and would then fail every create of this size.
+		_ = os.Remove(filepath.Join(o.dir, manifestFile))
+	}
+	return m, err
 }
 
 func (s *Store) acquire(sh shape.Shape) *origin {

@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"strings"
 	"time"
+	"unicode/utf8"
 
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
 	"google.golang.org/grpc"
@@ -72,6 +73,9 @@ func New(ctx context.Context, conn *grpc.ClientConn, admit func(*http.Request) e
 		}
 		if err := admit(r); err != nil {
 			return err
+		}
+		if !utf8.ValidString(r.URL.Path) {
+			return apierr.Invalid.New("the URL's path %q is not UTF-8", r.URL.Path)
 		}
 		mux.ServeHTTP(w, r)
 		return nil

@@ -1,0 +1,170 @@
+package testenv
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/cgroup"
+	"github.com/airlock/airlock/pkg/client"
+	"github.com/airlock/airlock/pkg/confine"
+	"github.com/airlock/airlock/pkg/home"
+	"github.com/airlock/airlock/pkg/machine"
+)
+
+// Stack is a stack of the built programs, with a home and a port of its own.
+type Stack struct {
+	Home string
+	// Env is the environment of its commands.
+	Env    []string
+	Access home.Access
+	Client *client.Client
+
+	bin        string
+	supervisor *confine.Process
+}
+
+// NewStack describes a stack in dir. Of our own Airlock settings it keeps those
+// that say how to boot guests, and none that could lead to another stack.
+func NewStack(dir string, settings ...string) (*Stack, error) {
+	bin, err := Bin()
+	if err != nil {
+		return nil, err
+	}
+	settings = append(settings, "AIRLOCK_HOME="+dir)
+	if !slices.ContainsFunc(settings, func(s string) bool { return strings.HasPrefix(s, "AIRLOCK_LISTEN=") }) {
+		settings = append(settings, "AIRLOCK_LISTEN=127.0.0.1:0")
+	}
+	kept := []string{"AIRLOCK_CACHE", "AIRLOCK_VMM", "AIRLOCK_FIRECRACKER_DIR", "AIRLOCK_KERNEL", "AIRLOCK_KERNEL_MODULES", "AIRLOCK_KERNEL_ARGS"}
+	env := slices.DeleteFunc(os.Environ(), func(pair string) bool {
+		name, _, _ := strings.Cut(pair, "=")
+		replaced := slices.ContainsFunc(settings, func(s string) bool { return strings.HasPrefix(s, name+"=") })
+		return replaced || strings.HasPrefix(name, "SUDO_") || strings.HasPrefix(name, "AIRLOCK_") && !slices.Contains(kept, name)
+	})
+	return &Stack{Home: dir, Env: append(env, settings...), bin: bin}, nil
+}
+
+// Command runs the CLI against the stack.
+func (s *Stack) Command(ctx context.Context, args ...string) *exec.Cmd {
+	cmd := exec.CommandContext(ctx, filepath.Join(s.bin, "airlock"), args...)
+	cmd.Env = slices.Clone(s.Env)
+	return cmd
+}
+
+// Up runs `airlock up` until Down, or until this process ends.
+func (s *Stack) Up() error {
+	r, w, err := os.Pipe()
+	if err != nil {
+		return err
+	}
+	s.supervisor, err = confine.Start(confine.Command{
+		Path: filepath.Join(s.bin, "airlock"), Args: []string{"airlock", "up"}, Env: s.Env,
+		Files: []*os.File{nil, w, w}, ParentDeath: syscall.SIGTERM,
+	})
+	if err = errors.Join(err, w.Close()); err != nil {
+		return errors.Join(err, r.Close())
+	}
+	var said strings.Builder
+	for lines := bufio.NewScanner(r); lines.Scan(); {
+		if said.WriteString(lines.Text() + "\n"); strings.HasPrefix(lines.Text(), "Airlock is up") {
+			go func() {
+				_, _ = io.Copy(io.Discard, r)
+				r.Close()
+			}()
+			return s.Connect()
+		}
+	}
+	return errors.Join(fmt.Errorf("airlock up failed:\n%s", &said), r.Close())
+}
+
+// Connect reads the running stack's address and key, and makes Client.
+func (s *Stack) Connect() (err error) {
+	if s.Client != nil {
+		s.Client.Close()
+	}
+	if s.Access, err = home.ReadAccess(s.Home); err == nil {
+		s.Client, err = client.New(s.Access.URL, s.Access.APIKey)
+	}
+	return err
+}
+
+// Down runs `airlock down`.
+func (s *Stack) Down() error {
+	if s.Client != nil {
+		s.Client.Close()
+	}
+	if out, err := s.Command(context.Background(), "down").CombinedOutput(); err != nil {
+		return fmt.Errorf("airlock down: %w: %s", err, out)
+	}
+	return nil
+}
+
+// Supervisor is the process that Up started.
+func (s *Stack) Supervisor() *confine.Process { return s.supervisor }
+
+// Service finds the present process of "gateway", "scheduler", "worker" or "postgres".
+func (s *Stack) Service(name string) (*confine.Process, error) {
+	text, err := os.ReadFile(filepath.Join(s.Home, "run", name+".pid"))
+	if err != nil {
+		return nil, err
+	}
+	pid, err := strconv.Atoi(strings.TrimSpace(string(text)))
+	if err != nil {
+		return nil, err
+	}
+	return confine.Find(pid)
+}
+
+// MachinesDir holds a folder for each of the worker's VMs.
+func (s *Stack) MachinesDir() string {
+	dir, _ := filepath.EvalSymlinks(s.Home)
+	return filepath.Join(dir, "worker", "machines")
+}
+
+// Cgroups holds a group for each of the worker's VMs.
+func (s *Stack) Cgroups() cgroup.Group {
+	group, _ := cgroup.Top(machine.CgroupName(s.MachinesDir())) // The stack would not have started.
+	return group
+}
+
+// VMM finds the process that runs a sandbox.
+func (s *Stack) VMM(sandbox string) (*confine.Process, error) {
+	for _, name := range s.Cgroups().Children() {
+		record, _ := os.ReadFile(filepath.Join(s.MachinesDir(), name, "machine.json"))
+		if !strings.Contains(string(record), `"id":"`+sandbox+`"`) {
+			continue
+		}
+		pids, _ := s.Cgroups().Child(name).PIDs()
+		for _, pid := range pids {
+			// KVM's kernel threads have no program.
+			if _, err := os.Readlink(fmt.Sprintf("/proc/%d/exe", pid)); err == nil {
+				return confine.Find(pid)
+			}
+		}
+	}
+	return nil, fmt.Errorf("no VMM runs sandbox %s", sandbox)
+}
+
+// FillPool sets the size of the default pool, and waits until it is reached.
+func (s *Stack) FillPool(ctx context.Context, size int32) error {
+	pool, err := s.Client.SetPool(ctx, &airlockv1.SetPoolRequest{Template: "base", Size: &size})
+	for err == nil && pool.Ready != size {
+		if pool.Problem != "" {
+			return errors.New(pool.Problem)
+		}
+		time.Sleep(50 * time.Millisecond) // The API has no event for this.
+		pool, err = s.Client.SetPool(ctx, &airlockv1.SetPoolRequest{Template: "base", Size: &size})
+	}
+	return err
+}
