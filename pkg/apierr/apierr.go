@@ -47,6 +47,10 @@ var (
 	NoSandbox        = kind("SANDBOX_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
 	NoTemplate       = kind("TEMPLATE_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
 	NoProcess        = kind("PROCESS_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
+	NoFile           = kind("FILE_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
+	FileExists       = kind("FILE_EXISTS", codes.AlreadyExists, http.StatusConflict, outcomeRefused)
+	FileRefused      = kind("FILE_REFUSED", codes.FailedPrecondition, http.StatusConflict, outcomeRefused)
+	DiskFull         = kind("DISK_FULL", codes.ResourceExhausted, http.StatusInsufficientStorage, outcomeRefused)
 	NotRunning       = kind("SANDBOX_NOT_RUNNING", codes.FailedPrecondition, http.StatusConflict, outcomeRefused)
 	WrongState       = kind("WRONG_STATE", codes.FailedPrecondition, http.StatusConflict, outcomeRefused)
 	KeyReused        = kind("IDEMPOTENCY_KEY_REUSED", codes.AlreadyExists, http.StatusConflict, outcomeRefused)
@@ -91,19 +95,30 @@ func (k Kind) Has(err error) bool {
 
 // KindOf returns the kind of an error that New made, here or across a call.
 func KindOf(err error) (Kind, bool) {
+	k, known := kinds[infoOf(err).GetReason()]
+	return k, known
+}
+
+func infoOf(err error) *errdetails.ErrorInfo {
 	for _, detail := range status.Convert(err).Details() {
 		if info, ok := detail.(*errdetails.ErrorInfo); ok && info.Domain == domain {
-			k, known := kinds[info.Reason]
-			return k, known
+			return info
 		}
 	}
-	return Kind{}, false
+	return nil
 }
 
 // Refused reports whether err says that the call had no effect.
-func Refused(err error) bool {
-	k, _ := KindOf(err)
-	return k.outcome == outcomeRefused
+func Refused(err error) bool { return infoOf(err).GetMetadata()["outcome"] == outcomeRefused }
+
+// Partly returns err with its outcome unknown, for a call that failed midway.
+func Partly(err error) error {
+	k, known := KindOf(err)
+	if !known {
+		return err
+	}
+	k.outcome = outcomeUnknown
+	return k.New("%s", Message(err))
 }
 
 // Message is an error's text, without gRPC's preamble.

@@ -39,6 +39,7 @@ import (
 type Client struct {
 	airlockv1.SandboxServiceClient
 	airlockv1.ProcessServiceClient
+	airlockv1.FileServiceClient
 	airlockv1.PoolServiceClient
 
 	conn *grpc.ClientConn
@@ -89,6 +90,7 @@ func New(serverURL, apiKey string) (*Client, error) {
 	return &Client{
 		SandboxServiceClient: airlockv1.NewSandboxServiceClient(conn),
 		ProcessServiceClient: airlockv1.NewProcessServiceClient(conn),
+		FileServiceClient:    airlockv1.NewFileServiceClient(conn),
 		PoolServiceClient:    airlockv1.NewPoolServiceClient(conn),
 		conn:                 conn, url: serverURL,
 	}, nil

@@ -103,12 +103,8 @@ func (c *Client) WriteInput(ctx context.Context, sandbox, process string, r io.R
 	if err != nil {
 		return 0, err
 	}
-	// When sending fails, the answer says why.
-	_ = stream.Send(&airlockv1.SendInputRequest{SandboxId: sandbox, ProcessId: process})
-	if err := chunks.Send(r, func(data []byte) error { return stream.Send(&airlockv1.SendInputRequest{Data: data}) }); err != nil {
-		return 0, err
-	}
-	_ = stream.Send(&airlockv1.SendInputRequest{Close: true})
-	resp, err := stream.CloseAndRecv()
+	resp, err := chunks.Upload(stream, &airlockv1.SendInputRequest{SandboxId: sandbox, ProcessId: process}, r,
+		func(data []byte) *airlockv1.SendInputRequest { return &airlockv1.SendInputRequest{Data: data} },
+		&airlockv1.SendInputRequest{Close: true})
 	return resp.GetWrittenBytes(), err
 }

@@ -32,6 +32,15 @@ func Encode(raw string) string {
 	return b.String()
 }
 
+// EncodeAll encodes each of a list.
+func EncodeAll(raw []string) []string {
+	var encoded []string
+	for _, s := range raw {
+		encoded = append(encoded, Encode(s))
+	}
+	return encoded
+}
+
 // ErrNUL means that a string holds a NUL that starts no escape.
 var ErrNUL = errors.New("holds a NUL character, which Linux does not allow there")
 

@@ -21,6 +21,7 @@ import (
 // of each of their calls has a sandbox_id.
 var InSandbox = []protoreflect.ServiceDescriptor{
 	airlockv1.File_airlock_v1_process_proto.Services().Get(0),
+	airlockv1.File_airlock_v1_file_proto.Services().Get(0),
 }
 
 // Call is an incoming call whose first message has arrived.
@@ -112,8 +113,8 @@ func (c *Call) Forward(ctx context.Context, hop Hop) error {
 		if err := next.RecvMsg(reply); errors.Is(err, io.EOF) {
 			return nil
 		} else if err != nil {
-			if cause := context.Cause(ctx); apierr.Refused(cause) {
-				return cause
+			if cause := context.Cause(ctx); apierr.Invalid.Has(cause) {
+				return apierr.Partly(cause)
 			}
 			return err
 		}

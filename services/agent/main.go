@@ -15,8 +15,10 @@ import (
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/limits"
 	"github.com/airlock/airlock/services/agent/internal/boot"
+	"github.com/airlock/airlock/services/agent/internal/files"
 	"github.com/airlock/airlock/services/agent/internal/identity"
 	"github.com/airlock/airlock/services/agent/internal/process"
+	"github.com/airlock/airlock/services/agent/internal/replay"
 )
 
 func main() {
@@ -45,8 +47,14 @@ func run() error {
 	if err != nil {
 		return fmt.Errorf("set up the network: %w", err)
 	}
-	server := grpc.NewServer(append(limits.ServerOptions(), grpc.StaticStreamWindowSize(limits.GuestWindowBytes))...)
+	var replays replay.Memory
+	server := grpc.NewServer(append(limits.ServerOptions(),
+		grpc.StaticStreamWindowSize(limits.GuestWindowBytes),
+		grpc.UnaryInterceptor(replays.Unary),
+		grpc.StreamInterceptor(replays.Stream),
+	)...)
 	agentv1.RegisterAgentServiceServer(server, &identity.Service{Processes: processes})
 	airlockv1.RegisterProcessServiceServer(server, processes)
+	airlockv1.RegisterFileServiceServer(server, new(files.Service))
 	return server.Serve(listener)
 }

@@ -23,6 +23,7 @@ const maxCalls = 1024
 var guestErrors = []apierr.Kind{
 	apierr.Invalid, apierr.TooLarge, apierr.NoProcess, apierr.WrongState, apierr.KeyReused,
 	apierr.OutOfRange, apierr.LimitReached, apierr.Internal,
+	apierr.NoFile, apierr.FileExists, apierr.FileRefused, apierr.DiskFull,
 }
 
 // relay passes a gateway's call to the sandbox's agent.
@@ -73,7 +74,12 @@ func (w *worker) explain(ctx context.Context, s *sandbox, err error) error {
 		return status.FromContextError(ctx.Err()).Err()
 	}
 	if kind, _ := apierr.KindOf(err); slices.Contains(guestErrors, kind) {
-		return kind.New("%s", apierr.Message(err))
+		// Made anew, so that nothing else of the guest's goes along.
+		clean := kind.New("%s", apierr.Message(err))
+		if !apierr.Refused(err) {
+			return apierr.Partly(clean)
+		}
+		return clean
 	}
 	if why := w.whyNotRunning(s); why != "" {
 		return apierr.SandboxEnded.New("sandbox %s ended during the call: %s", s.ID, why)

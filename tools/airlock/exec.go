@@ -37,7 +37,7 @@ func (e *execution) addPlaceFlags(flags *pflag.FlagSet) {
 // complete fills in what the flags could not.
 func (e *execution) complete(sandbox string, argv []string) {
 	r := &e.req
-	r.SandboxId, r.Argv, r.Cwd, r.User = rawtext.Encode(sandbox), encodeAll(argv), rawtext.Encode(r.Cwd), rawtext.Encode(r.User)
+	r.SandboxId, r.Argv, r.Cwd, r.User = rawtext.Encode(sandbox), rawtext.EncodeAll(argv), rawtext.Encode(r.Cwd), rawtext.Encode(r.User)
 	if e.terminal {
 		r.Terminal = terminalSize()
 	}

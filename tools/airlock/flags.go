@@ -105,11 +105,3 @@ func parseDuration(text string) (time.Duration, error) {
 	}
 	return d, nil
 }
-
-func encodeAll(texts []string) []string {
-	encoded := make([]string, len(texts))
-	for i, text := range texts {
-		encoded[i] = rawtext.Encode(text)
-	}
-	return encoded
-}

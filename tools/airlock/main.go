@@ -45,7 +45,7 @@ func newRoot() *cobra.Command {
 	root.AddCommand(stackCommands()...)
 	root.AddCommand(
 		runCommand(), createCommand(), listCommand(), getCommand(), removeCommand(), poolCommand(),
-		execCommand(), shellCommand(), psCommand(), attachCommand(), killCommand(),
+		execCommand(), shellCommand(), psCommand(), attachCommand(), killCommand(), copyCommand(),
 	)
 	return root
 }

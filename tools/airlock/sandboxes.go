@@ -46,7 +46,7 @@ func create(ctx context.Context, c *client.Client, req *airlockv1.CreateSandboxR
 }
 
 func listSandboxes(ctx context.Context, c *client.Client, labels []string) (all []*airlockv1.Sandbox, err error) {
-	for sb, err := range c.Sandboxes(ctx, &airlockv1.ListSandboxesRequest{Label: encodeAll(labels), PageSize: 1000}) {
+	for sb, err := range c.Sandboxes(ctx, &airlockv1.ListSandboxesRequest{Label: rawtext.EncodeAll(labels), PageSize: 1000}) {
 		if err != nil {
 			return nil, err
 		}
@@ -145,7 +145,7 @@ func removeCommand() *cobra.Command {
 					ids = append(ids, sb.Id)
 				}
 			}
-			return removeAll(ctx, c, encodeAll(ids), len(labels) > 0)
+			return removeAll(ctx, c, rawtext.EncodeAll(ids), len(labels) > 0)
 		}),
 	}
 	cmd.Flags().StringArrayVarP(&labels, "label", "l", nil, "all those with the label `K=V`; may be repeated")

@@ -658,7 +658,9 @@ type Process struct {
 	// Set when the state is EXITED.
 	Exit *Exit `protobuf:"bytes,8,opt,name=exit,proto3" json:"exit,omitempty"`
 	// The end of its output so far.
-	OutputEnd     *Position `protobuf:"bytes,9,opt,name=output_end,json=outputEnd,proto3" json:"output_end,omitempty"`
+	OutputEnd *Position `protobuf:"bytes,9,opt,name=output_end,json=outputEnd,proto3" json:"output_end,omitempty"`
+	// How much input it has taken so far.
+	InputBytes    int64 `protobuf:"varint,10,opt,name=input_bytes,json=inputBytes,proto3" json:"input_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -754,6 +756,13 @@ func (x *Process) GetOutputEnd() *Position {
 		return x.OutputEnd
 	}
 	return nil
+}
+
+func (x *Process) GetInputBytes() int64 {
+	if x != nil {
+		return x.InputBytes
+	}
+	return 0
 }
 
 // How a process ended.
@@ -1735,7 +1744,7 @@ const file_airlock_v1_process_proto_rawDesc = "" +
 	"\acolumns\x18\x01 \x01(\x05B\n" +
 	"\xbaH\a\x1a\x05\x18\x90N(\x01R\acolumns\x12\x1e\n" +
 	"\x04rows\x18\x02 \x01(\x05B\n" +
-	"\xbaH\a\x1a\x05\x18\x90N(\x01R\x04rows\"\xf5\x02\n" +
+	"\xbaH\a\x1a\x05\x18\x90N(\x01R\x04rows\"\x96\x03\n" +
 	"\aProcess\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12/\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x19.airlock.v1.Process.StateR\x05state\x12\x10\n" +
@@ -1747,7 +1756,10 @@ const file_airlock_v1_process_proto_rawDesc = "" +
 	"start_time\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\tstartTime\x12$\n" +
 	"\x04exit\x18\b \x01(\v2\x10.airlock.v1.ExitR\x04exit\x123\n" +
 	"\n" +
-	"output_end\x18\t \x01(\v2\x14.airlock.v1.PositionR\toutputEnd\"7\n" +
+	"output_end\x18\t \x01(\v2\x14.airlock.v1.PositionR\toutputEnd\x12\x1f\n" +
+	"\vinput_bytes\x18\n" +
+	" \x01(\x03R\n" +
+	"inputBytes\"7\n" +
 	"\x05State\x12\x15\n" +
 	"\x11STATE_UNSPECIFIED\x10\x00\x12\v\n" +
 	"\aRUNNING\x10\x01\x12\n" +

@@ -19,6 +19,7 @@ type input struct {
 	file     *os.File
 	terminal bool
 	ended    atomic.Bool
+	taken    atomic.Int64
 
 	// turn is a lock that a caller can give up on. It guards the rest.
 	turn    chan struct{}
@@ -43,6 +44,7 @@ func (in *input) write(ctx context.Context, data []byte, thenClose bool) (int, e
 		return 0, apierr.WrongState.New("the process's input has been closed")
 	}
 	n, err := in.put(ctx, data)
+	in.taken.Add(int64(n))
 	if err != nil || !thenClose || in.closed {
 		return n, err
 	}

@@ -29,11 +29,12 @@ var toJSON = protojson.MarshalOptions{UseProtoNames: true, EmitUnpopulated: true
 
 type api struct {
 	processes airlockv1.ProcessServiceClient
+	files     airlockv1.FileServiceClient
 }
 
 // New returns the handler. Only /healthz answers a request that admit refuses.
 func New(ctx context.Context, conn *grpc.ClientConn, admit func(*http.Request) error) (http.Handler, error) {
-	a := &api{processes: airlockv1.NewProcessServiceClient(conn)}
+	a := &api{processes: airlockv1.NewProcessServiceClient(conn), files: airlockv1.NewFileServiceClient(conn)}
 	generated := runtime.NewServeMux(
 		runtime.WithMarshalerOption(runtime.MIMEWildcard, &runtime.JSONPb{MarshalOptions: toJSON}),
 		runtime.WithErrorHandler(func(_ context.Context, _ *runtime.ServeMux, _ runtime.Marshaler, w http.ResponseWriter, _ *http.Request, err error) {
@@ -49,6 +50,7 @@ func New(ctx context.Context, conn *grpc.ClientConn, admit func(*http.Request) e
 	if err := errors.Join(
 		rest.RegisterSandboxServiceHandler(ctx, generated, conn),
 		rest.RegisterProcessServiceHandler(ctx, generated, conn),
+		rest.RegisterFileServiceHandler(ctx, generated, conn),
 		rest.RegisterPoolServiceHandler(ctx, generated, conn),
 	); err != nil {
 		return nil, err
@@ -71,6 +73,7 @@ func New(ctx context.Context, conn *grpc.ClientConn, admit func(*http.Request) e
 			_, _ = io.WriteString(w, `{"status":"SERVING"}`+"\n")
 			return nil
 		}
+		takeKeyFromProtocols(r)
 		if err := admit(r); err != nil {
 			return err
 		}

@@ -30,7 +30,7 @@ func (a *api) streamExec(w http.ResponseWriter, r *http.Request) error {
 	if err := parseBody(w, r, req); err != nil {
 		return err
 	}
-	req.SandboxId = pathValue(r, "sandbox")
+	req.SandboxId = r.PathValue("sandbox")
 	stream, err := a.processes.StreamExec(outgoing(r), req)
 	if err != nil {
 		return err
@@ -43,7 +43,7 @@ func attachRequest(r *http.Request) (*airlockv1.AttachProcessRequest, error) {
 	if err := parseQuery(r, req); err != nil {
 		return nil, err
 	}
-	req.SandboxId, req.ProcessId = pathValue(r, "sandbox"), pathValue(r, "process")
+	req.SandboxId, req.ProcessId = r.PathValue("sandbox"), r.PathValue("process")
 	if id := r.Header.Get("Last-Event-ID"); id != "" {
 		at, err := parseEventID(id)
 		if err != nil {
@@ -75,15 +75,6 @@ func (a *api) sendInput(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	// When sending fails, the answer says why.
-	_ = stream.Send(&airlockv1.SendInputRequest{SandboxId: pathValue(r, "sandbox"), ProcessId: pathValue(r, "process")})
-	if err := upload(r, func(data []byte) error { return stream.Send(&airlockv1.SendInputRequest{Data: data}) }); err != nil {
-		return err
-	}
-	_ = stream.Send(last)
-	resp, err := stream.CloseAndRecv()
-	if err != nil {
-		return err
-	}
-	return writeJSON(w, resp)
+	head := &airlockv1.SendInputRequest{SandboxId: r.PathValue("sandbox"), ProcessId: r.PathValue("process")}
+	return upload(w, r, stream, head, func(data []byte) *airlockv1.SendInputRequest { return &airlockv1.SendInputRequest{Data: data} }, last)
 }

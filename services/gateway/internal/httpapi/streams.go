@@ -2,41 +2,55 @@ package httpapi
 
 import (
 	"net/http"
+	"strings"
 
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/chunks"
-	"github.com/airlock/airlock/pkg/rawtext"
 )
 
 // addStreams adds the routes whose bodies are not one JSON value.
 func (a *api) addStreams(mux *http.ServeMux) {
 	for pattern, handler := range map[string]handlerFunc{
-		"POST /v1/sandboxes/{sandbox}/exec/stream":               a.streamExec,
-		"GET /v1/sandboxes/{sandbox}/processes/{process}/output": a.attach,
-		"POST /v1/sandboxes/{sandbox}/processes/{process}/stdin": a.sendInput,
+		"POST /v1/sandboxes/{sandbox}/exec/stream":                 a.streamExec,
+		"GET /v1/sandboxes/{sandbox}/processes/{process}/output":   a.attach,
+		"POST /v1/sandboxes/{sandbox}/processes/{process}/stdin":   a.sendInput,
+		"GET /v1/sandboxes/{sandbox}/processes/{process}/terminal": a.attachTerminal,
+		"GET /v1/sandboxes/{sandbox}/terminal":                     a.openTerminal,
+		"GET /v1/sandboxes/{sandbox}/files":                        a.readFile,
+		"PUT /v1/sandboxes/{sandbox}/files":                        a.writeFile,
+		"GET /v1/sandboxes/{sandbox}/files/archive":                a.readArchive,
+		"PUT /v1/sandboxes/{sandbox}/files/archive":                a.writeArchive,
+		"GET /v1/sandboxes/{sandbox}/files/watch":                  a.watchFiles,
 	} {
 		mux.Handle(pattern, handler)
 	}
 }
 
-func pathValue(r *http.Request, name string) string { return rawtext.Encode(r.PathValue(name)) }
-
-func writeJSON(w http.ResponseWriter, answer proto.Message) error {
-	data, err := toJSON.Marshal(answer)
+// upload streams a request's body, and answers with the call's result as JSON.
+// A body that breaks off leaves the call unfinished, to end with the request.
+func upload[Req, Resp any](w http.ResponseWriter, r *http.Request, stream grpc.ClientStreamingClient[Req, Resp], first *Req, wrap func([]byte) *Req, last *Req) error {
+	if encoding := r.Header.Get("Content-Encoding"); encoding != "" && encoding != "identity" {
+		return apierr.Invalid.New("Content-Encoding %q is not read; send the bytes as they are", encoding)
+	}
+	if strings.HasPrefix(r.Header.Get("Content-Type"), "multipart/form-data") {
+		return apierr.Invalid.New("send the bytes themselves as the body, not a form; with curl, use -T FILE")
+	}
+	resp, err := chunks.Upload(stream, first, r.Body, wrap, last)
+	if _, fromServer := status.FromError(err); !fromServer {
+		return apierr.Interrupted.New("the body did not arrive whole: %v", err)
+	}
+	if err != nil {
+		return err
+	}
+	data, err := toJSON.Marshal(any(resp).(proto.Message))
 	if err != nil {
 		return err
 	}
 	w.Header().Set("Content-Type", "application/json")
 	_, _ = w.Write(data)
-	return nil
-}
-
-// upload passes a request's body to send, piece by piece.
-func upload(r *http.Request, send func([]byte) error) error {
-	if err := chunks.Send(r.Body, send); err != nil {
-		return apierr.Interrupted.New("the body did not arrive whole: %v", err)
-	}
 	return nil
 }

@@ -1,0 +1,84 @@
+package files
+
+import (
+	"cmp"
+	"context"
+	"encoding/base64"
+	"errors"
+	"io"
+	"os"
+	"slices"
+	"strings"
+	"syscall"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/apierr"
+)
+
+const (
+	maxPageSize = 1000
+	// maxPageBytes ends a page early, so that it fits a gRPC client's default limit.
+	maxPageBytes = 2 << 20
+)
+
+// ListFiles implements airlockv1.FileServiceServer. A page's token is its last
+// name, so entries that come and go between pages shift no others.
+func (s *Service) ListFiles(_ context.Context, req *airlockv1.ListFilesRequest) (*airlockv1.ListFilesResponse, error) {
+	t, err := resolve(req)
+	if err != nil {
+		return nil, err
+	}
+	after, err := base64.RawURLEncoding.DecodeString(req.PageToken)
+	if err != nil {
+		return nil, apierr.Invalid.New("page_token: %q is not the next_page_token of an earlier page", req.PageToken)
+	}
+	size := int(min(cmp.Or(req.PageSize, maxPageSize), maxPageSize))
+	names, err := firstNames(t.path, string(after), size+1)
+	if err != nil {
+		return nil, explain(t.path, err)
+	}
+	resp, bytes := new(airlockv1.ListFilesResponse), 0
+	for i, name := range names {
+		if i == size || bytes > maxPageBytes {
+			resp.NextPageToken = base64.RawURLEncoding.EncodeToString([]byte(names[i-1]))
+			break
+		}
+		info, err := stat(join(t.path, name), false)
+		if apierr.NoFile.Has(err) {
+			continue
+		}
+		if err != nil {
+			return nil, err
+		}
+		resp.Files, bytes = append(resp.Files, info), bytes+proto.Size(info)
+	}
+	return resp, nil
+}
+
+func join(dir, name string) string { return strings.TrimRight(dir, "/") + "/" + name }
+
+// firstNames returns the n least names above after, in memory that does not
+// grow with the folder.
+func firstNames(dir, after string, n int) ([]string, error) {
+	f, err := os.OpenFile(dir, os.O_RDONLY|syscall.O_DIRECTORY, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	var first []string
+	for {
+		batch, err := f.Readdirnames(4 * maxPageSize)
+		if errors.Is(err, io.EOF) {
+			return first, nil
+		}
+		if err != nil {
+			return nil, err
+		}
+		full := len(first) == n
+		first = append(first, slices.DeleteFunc(batch, func(name string) bool { return name <= after || full && name > first[n-1] })...)
+		slices.Sort(first)
+		first = first[:min(n, len(first))]
+	}
+}

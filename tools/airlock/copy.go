@@ -1,0 +1,64 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os/signal"
+	"regexp"
+
+	"github.com/spf13/cobra"
+
+	"github.com/airlock/airlock/pkg/client"
+	"github.com/airlock/airlock/pkg/rawtext"
+)
+
+var remoteForm = regexp.MustCompile(`(?s)^([a-z0-9]+):(.*)$`)
+
+// splitPlace reads ID:PATH. Anything else is a path here.
+func splitPlace(place string) (sandbox, path string) {
+	if m := remoteForm.FindStringSubmatch(place); m != nil {
+		return m[1], cmp.Or(m[2], ".")
+	}
+	return "", place
+}
+
+func copyCommand() *cobra.Command {
+	var job client.Copy
+	cmd := &cobra.Command{
+		Use: "cp SRC DST", Short: "Copy a file or folder into or out of a sandbox", Args: wantArgs(2),
+		Long: `Copy a file or folder, with its modes, times and links. One side is ID:PATH.
+
+If DST is a folder or ends in a slash, SRC goes into it; otherwise it becomes DST.
+A SRC that ends in "/." stands for its contents. Write ./a:b for a name with a colon.`,
+		Example: "  airlock cp ./project $id:/work\n  airlock cp $id:/work/dist .",
+		RunE: withClient(func(ctx context.Context, c *client.Client, args []string) error {
+			var from, to string
+			from, job.From = splitPlace(args[0])
+			to, job.To = splitPlace(args[1])
+			if (from == "") == (to == "") || job.From == "" || job.To == "" {
+				return errors.New("one of SRC and DST must be ID:PATH, and the other a path here")
+			}
+			job.Sandbox, job.User = from+to, rawtext.Encode(job.User)
+			run := c.CopyOut
+			if to != "" {
+				run = c.CopyIn
+			}
+			// An interrupted copy takes its half-written file away.
+			ctx, stop := signal.NotifyContext(ctx, endingSignals...)
+			defer stop()
+			meter := startMeter()
+			job.Progress = meter
+			skipped, err := run(ctx, job)
+			meter.stop()
+			for _, name := range skipped {
+				complain(fmt.Errorf("left out %q: it is a device, socket or named pipe", name))
+			}
+			return cmp.Or(context.Cause(ctx), err)
+		}),
+	}
+	cmd.Flags().StringVarP(&job.User, "user", "u", "", "the `user` in the sandbox who owns what is copied in (default root)")
+	cmd.Flags().BoolVarP(&job.FollowLink, "follow-link", "L", false, "if SRC is a link, copy what it points to")
+	return cmd
+}
