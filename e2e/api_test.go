@@ -71,6 +71,7 @@ func TestBadRequests(t *testing.T) {
 		{"POST", "/v1/sandboxes", `{"memory_mib": 0}`, 400, "memory_mib"},
 		{"POST", "/v1/sandboxes", `{"memory_mib": 1e15}`, 400, "1e15"},
 		{"POST", "/v1/sandboxes", `{"disk_mib": -1}`, 400, "disk_mib"},
+		{"POST", "/v1/sandboxes", `{"disk_mib": 99999999}`, 400, "1048576"},
 		{"POST", "/v1/sandboxes", `{"ttl": "0s"}`, 400, "ttl"},
 		{"POST", "/v1/sandboxes", `{"env": {"A=B": "c"}}`, 400, "env"},
 		{"POST", "/v1/sandboxes", `{"env": {"A": "b\u0000c"}}`, 400, "NUL"},

@@ -61,6 +61,7 @@ var (
 	Unavailable      = kind("UNAVAILABLE", codes.Unavailable, http.StatusServiceUnavailable, outcomeRefused)
 	Interrupted      = kind("INTERRUPTED", codes.Unavailable, http.StatusServiceUnavailable, outcomeUnknown)
 	SandboxEnded     = kind("SANDBOX_ENDED", codes.Aborted, http.StatusConflict, outcomeUnknown)
+	SandboxSilent    = kind("SANDBOX_NOT_ANSWERING", codes.Aborted, http.StatusGatewayTimeout, outcomeUnknown)
 	DeadlineExceeded = kind("DEADLINE_EXCEEDED", codes.DeadlineExceeded, http.StatusGatewayTimeout, outcomeUnknown)
 	Internal         = kind("INTERNAL", codes.Internal, http.StatusInternalServerError, outcomeUnknown)
 

@@ -41,6 +41,15 @@ func Version() (int, error) {
 	return 1, nil
 }
 
+// Check reports why groups cannot be made here.
+func Check() error {
+	g, err := Top(fmt.Sprint("airlock-check-", os.Getpid()))
+	if err != nil {
+		return err
+	}
+	return errors.Join(g.CreateParent(), g.Destroy())
+}
+
 // Group names a cgroup, which need not exist.
 type Group struct {
 	path string

@@ -19,14 +19,19 @@ import (
 // probeDeadline is several times what a boot takes where KVM works.
 const probeDeadline = 8 * time.Second
 
+// fallbackLife is how long a second choice stands. Its cause may have been a
+// busy host or a failed download.
+const fallbackLife = 24 * time.Hour
+
 const choiceFormat = 1
 
 // choice is what the probes found.
 type choice struct {
-	Format   int    `json:"format"`
-	VMM      string `json:"vmm"`
-	Emulated bool   `json:"emulated"`
-	Because  string `json:"because"`
+	Format   int       `json:"format"`
+	VMM      string    `json:"vmm"`
+	Emulated bool      `json:"emulated"`
+	Because  string    `json:"because"`
+	Time     time.Time `json:"time"`
 }
 
 // chooser decides from what works, whoever finds that out.
@@ -109,7 +114,13 @@ func (k *Kit) choicePath(ctx context.Context) string {
 }
 
 func (k *Kit) rememberedChoice(ctx context.Context) (c choice, err error) {
-	read := func() error { return atomicfile.ReadJSON(k.choicePath(ctx), choiceFormat, &c) }
+	read := func() error {
+		err := atomicfile.ReadJSON(k.choicePath(ctx), choiceFormat, &c)
+		if err == nil && k.config.Reconsider && c.VMM != "firecracker" && time.Since(c.Time) > fallbackLife {
+			return fs.ErrNotExist
+		}
+		return err
+	}
 	if err := read(); !errors.Is(err, fs.ErrNotExist) {
 		return c, err
 	}
@@ -134,7 +145,7 @@ func (k *Kit) rememberedChoice(ctx context.Context) (c choice, err error) {
 	if ctx.Err() != nil {
 		return c, ctx.Err()
 	}
-	c.Format = choiceFormat
+	c.Format, c.Time = choiceFormat, time.Now()
 	return c, atomicfile.WriteJSON(k.choicePath(ctx), c, 0o644)
 }
 

@@ -29,6 +29,8 @@ type Config struct {
 	VMM string
 	// FirecrackerDir holds firecracker and jailer. Empty means to look for them.
 	FirecrackerDir string
+	// Reconsider probes again if an old answer was not Firecracker.
+	Reconsider bool
 }
 
 // FromEnv reads the settings. The agent is expected beside this program.

@@ -9,6 +9,5 @@ import (
 
 // CheckHost reports what would keep any machine from starting here.
 func CheckHost() error {
-	_, cgroupErr := cgroup.Version()
-	return errors.Join(cgroupErr, vmnet.Check())
+	return errors.Join(cgroup.Check(), vmnet.Check())
 }

@@ -2,7 +2,6 @@ package machine
 
 import (
 	"bytes"
-	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -13,6 +12,9 @@ import (
 
 	"github.com/airlock/airlock/pkg/atomicfile"
 	"github.com/airlock/airlock/pkg/confine"
+	"github.com/airlock/airlock/pkg/vmm"
+	"github.com/airlock/airlock/pkg/vmm/firecracker"
+	"github.com/airlock/airlock/pkg/vmm/qemu"
 	"github.com/airlock/airlock/pkg/vmnet"
 )
 
@@ -58,7 +60,7 @@ type Recovered struct {
 
 // Recover adopts the machines that were kept, and destroys all others. It fails
 // rather than destroy a kept VM that is still alive.
-func (h *Host) Recover(ctx context.Context) ([]Recovered, error) {
+func (h *Host) Recover() ([]Recovered, error) {
 	var found []Recovered
 	for _, name := range h.names() {
 		var r record
@@ -74,7 +76,7 @@ func (h *Host) Recover(ctx context.Context) ([]Recovered, error) {
 		}
 		var m *Machine
 		if unreadable == nil {
-			if m, err = h.adopt(ctx, name, r, pids); err != nil {
+			if m, err = h.adopt(name, r, pids); err != nil {
 				return nil, fmt.Errorf("adopt the VM in %s: %w", filepath.Join(h.dir, name), err)
 			}
 			found = append(found, Recovered{Owner: r.Owner, Machine: m})
@@ -89,17 +91,19 @@ func (h *Host) Recover(ctx context.Context) ([]Recovered, error) {
 }
 
 // adopt returns no machine and no error for a VM that has ended.
-func (h *Host) adopt(ctx context.Context, name string, r record, pids []int) (*Machine, error) {
+func (h *Host) adopt(name string, r record, pids []int) (*Machine, error) {
 	process := findVMM(pids, r.UID)
 	if process == nil {
 		return nil, nil
 	}
-	if have := h.driver.Info().Name; r.VMM != have {
-		return nil, fmt.Errorf("it runs on %s, not on %s; delete its sandbox before changing the VMM", r.VMM, have)
+	// It need not be the VMM that new machines get.
+	driver, known := map[string]vmm.Driver{"qemu": new(qemu.Driver), "firecracker": new(firecracker.Driver)}[r.VMM]
+	if !known {
+		return nil, fmt.Errorf("it runs on %q, which this release does not know", r.VMM)
 	}
 	m := h.newMachine(name, r.UID)
 	m.spec.CPUs, m.spec.MemoryMiB, m.baseMemory = r.CPUs, r.MemoryMiB, r.BaseMemory
-	err := m.reconnect(ctx, process)
+	err := m.reconnect(driver, process)
 	if err == nil {
 		h.setUserTaken(r.UID, true)
 		return m, nil
@@ -125,16 +129,12 @@ func findVMM(pids []int, uid int) *confine.Process {
 	return nil
 }
 
-func (m *Machine) reconnect(ctx context.Context, process *confine.Process) (err error) {
+func (m *Machine) reconnect(driver vmm.Driver, process *confine.Process) (err error) {
 	if m.spec.Net, err = vmnet.Of(process.PID()); err != nil {
 		return err
 	}
 	if m.console, err = openConsole(m.spec.Dir); err != nil {
 		return err
 	}
-	vm, err := m.host.driver.Adopt(ctx, m.spec, process)
-	if err != nil {
-		return err
-	}
-	return m.attach(vm)
+	return m.attach(driver.Adopt(m.spec, process))
 }

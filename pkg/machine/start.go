@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 
@@ -32,15 +33,21 @@ func (h *Host) Boot(ctx context.Context, hw Hardware, kernel vmm.Kernel) (*Machi
 	})
 }
 
-// ErrNotLoaded means that the VMM did not take a saved machine.
-var ErrNotLoaded = errors.New("the VMM did not load the snapshot")
+// ErrNotLoaded means that a saved machine is incomplete, or that the VMM did not take it.
+var ErrNotLoaded = errors.New("the snapshot did not load")
 
 // Restore starts a machine from a folder that Save wrote, and waits for its
 // agent. A background machine yields the CPU to others until Foreground.
 func (h *Host) Restore(ctx context.Context, hw Hardware, saved string, background bool) (*Machine, error) {
 	return h.start(hw, func(m *Machine) error {
-		m.baseMemory = filepath.Join(saved, memoryFile)
-		if err := sparse.Copy(m.diskPath(), filepath.Join(saved, diskFile)); err != nil {
+		// A link of its own keeps the file for Save, should the folder be removed.
+		m.baseMemory = filepath.Join(m.spec.Dir, "base")
+		if os.Link(filepath.Join(saved, memoryFile), m.baseMemory) != nil {
+			m.baseMemory = filepath.Join(saved, memoryFile)
+		}
+		if err := sparse.Copy(m.diskPath(), filepath.Join(saved, diskFile)); errors.Is(err, fs.ErrNotExist) {
+			return fmt.Errorf("%w: %w", ErrNotLoaded, err)
+		} else if err != nil {
 			return err
 		}
 		if err := m.spec.Cgroup.SetBackground(background); err != nil {

@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/reflect/protoregistry"
+	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
@@ -29,8 +30,8 @@ type Call struct {
 	Method protoreflect.MethodDescriptor
 	First  proto.Message
 
-	stream  grpc.ServerStream
-	in, out protoreflect.MessageType
+	stream grpc.ServerStream
+	in     protoreflect.MessageType
 }
 
 // Register has server hand every call of the services to handle.
@@ -39,13 +40,13 @@ func Register(server *grpc.Server, handle func(context.Context, *Call) error, se
 		desc := &grpc.ServiceDesc{ServiceName: string(service.FullName()), Metadata: service.ParentFile().Path()}
 		for i := range service.Methods().Len() {
 			method := service.Methods().Get(i)
-			in, out := messageType(method.Input()), messageType(method.Output())
+			in := messageType(method.Input())
 			// On the wire a unary call is a stream of one message each way. It is
 			// declared as a stream so that the server's stream interceptor sees it.
 			desc.Streams = append(desc.Streams, grpc.StreamDesc{
 				StreamName: string(method.Name()), ClientStreams: method.IsStreamingClient(), ServerStreams: true,
 				Handler: func(_ any, stream grpc.ServerStream) error {
-					call := &Call{Method: method, First: in.New().Interface(), stream: stream, in: in, out: out}
+					call := &Call{Method: method, First: in.New().Interface(), stream: stream, in: in}
 					if err := stream.RecvMsg(call.First); errors.Is(err, io.EOF) {
 						return apierr.Invalid.New("the call ended before its first message")
 					} else if err != nil {
@@ -80,6 +81,9 @@ func (c *Call) Accept() error {
 	return c.stream.SendHeader(nil)
 }
 
+// Reply sends the caller one message.
+func (c *Call) Reply(reply proto.Message) error { return c.stream.SendMsg(reply) }
+
 // Hop says how to forward a call.
 type Hop struct {
 	Conn grpc.ClientConnInterface
@@ -88,6 +92,8 @@ type Hop struct {
 	AwaitAccept bool
 	// Check may refuse each of those messages.
 	Check func(proto.Message) error
+	// CheckReply may refuse each reply, which it gets in wire format.
+	CheckReply func([]byte) error
 }
 
 // Forward makes the call on another server, and relays it to its end.
@@ -109,7 +115,9 @@ func (c *Call) Forward(ctx context.Context, hop Hop) error {
 		}()
 	}
 	for {
-		reply := c.out.New().Interface()
+		// Replies stay bytes, as an empty message's unknown fields. Decoded, a
+		// hostile one could take a hundred times its size.
+		reply := new(emptypb.Empty)
 		if err := next.RecvMsg(reply); errors.Is(err, io.EOF) {
 			return nil
 		} else if err != nil {
@@ -118,7 +126,12 @@ func (c *Call) Forward(ctx context.Context, hop Hop) error {
 			}
 			return err
 		}
-		if err := c.stream.SendMsg(reply); err != nil || !desc.ServerStreams {
+		if hop.CheckReply != nil {
+			if err := hop.CheckReply(reply.ProtoReflect().GetUnknown()); err != nil {
+				return err
+			}
+		}
+		if err := c.Reply(reply); err != nil || !desc.ServerStreams {
 			return err
 		}
 	}

@@ -31,9 +31,10 @@ type Driver interface {
 	// Restore loads an image into a VM with the spec that it was taken from,
 	// and never writes to the image. The VM is paused.
 	Restore(ctx context.Context, spec Spec, image Image) (VM, error)
-	// Adopt takes over a VM that another process started. Only the spec's Dir
-	// and MemoryMiB are used.
-	Adopt(ctx context.Context, spec Spec, process *confine.Process) (VM, error)
+	// Adopt takes over a VM that another process started, and works on a zero
+	// driver too. It says nothing to the VMM, so one that is stuck can be killed.
+	// Only the spec's Dir and MemoryMiB are used.
+	Adopt(spec Spec, process *confine.Process) VM
 }
 
 // VM is one virtual machine. Pause, Resume and Snapshot must not overlap.

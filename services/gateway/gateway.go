@@ -15,8 +15,6 @@ import (
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
-	"google.golang.org/grpc/health"
-	"google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/reflection"
 	"google.golang.org/grpc/test/bufconn"
@@ -33,11 +31,12 @@ import (
 )
 
 type gateway struct {
-	scheduler *grpc.ClientConn
-	keys      *keys
-	routes    *routes
-	validator protovalidate.Validator
-	calls     atomic.Int32
+	scheduler   *grpc.ClientConn
+	keys        *keys
+	routes      *routes
+	validator   protovalidate.Validator
+	calls       atomic.Int32
+	healthCalls atomic.Int32
 }
 
 // Run serves until ctx ends.
@@ -103,8 +102,8 @@ func (g *gateway) newGRPCServer() *grpc.Server {
 			return apierr.WrongMethod.New("this server has no method %q", method)
 		}),
 	)...)
-	// Health's are the only unary handlers, and need no key. All else passes guard.
-	grpc_health_v1.RegisterHealthServer(server, health.NewServer())
+	// All are registered as streams, so all pass guard.
+	relay.Register(server, answerHealth, healthService)
 	reflection.Register(server)
 	relay.Register(server, g.checked(g.toScheduler), airlockv1.File_airlock_v1_sandbox_proto.Services().Get(0))
 	relay.Register(server, g.checked(operatorsOnly(g.toScheduler)), airlockv1.File_airlock_v1_pool_proto.Services().Get(0))

@@ -9,7 +9,6 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/status"
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
@@ -34,10 +33,10 @@ type admittedStream struct {
 
 func (s admittedStream) Context() context.Context { return s.ctx }
 
-// guard stands before every call. It reads no message of a stranger's.
+// guard stands before every call. Health aside, it reads no message of a stranger's.
 func (g *gateway) guard(server any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
-	if info.FullMethod == grpc_health_v1.Health_Watch_FullMethodName {
-		return handler(server, stream)
+	if strings.HasPrefix(info.FullMethod, "/"+string(healthService.FullName())+"/") {
+		return g.guardHealth(func() error { return handler(server, stream) })
 	}
 	ctx := stream.Context()
 	caller, err := g.admit(ctx, rpcmeta.Get(ctx, "authorization"), rpcmeta.Get(ctx, rpcmeta.IdempotencyKey))

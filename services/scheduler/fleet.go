@@ -98,7 +98,7 @@ func (f *fleet) rank(sh shape.Shape) ([]candidate, error) {
 	for name, m := range f.workers {
 		c := m.report.Capacity
 		view = append(view, placement.Worker{
-			Name: name, Used: m.used, HasWarmVM: m.warm[sh] > 0,
+			Name: name, Used: m.used, LargestDiskMiB: c.GetDiskMib(), HasWarmVM: m.warm[sh] > 0,
 			Capacity:    placement.Resources{CPUs: c.GetCpus(), MemoryMiB: c.GetMemoryMib(), Sandboxes: c.GetSandboxes()},
 			HasTemplate: slices.Contains(m.report.Templates, sh.Template),
 			HasOrigin:   slices.ContainsFunc(m.report.Origins, func(o *fleetv1.Shape) bool { return shape.FromProto(o) == sh }),
@@ -117,15 +117,19 @@ func (f *fleet) rank(sh shape.Shape) ([]candidate, error) {
 
 func (f *fleet) whyNone(sh shape.Shape) error {
 	var templates []string
-	var cpus, memory int32
+	var cpus, memory, disk int32
 	for _, m := range f.workers {
 		templates = append(templates, m.report.Templates...)
-		cpus, memory = max(cpus, m.report.Capacity.GetCpus()), max(memory, m.report.Capacity.GetMemoryMib())
+		c := m.report.Capacity
+		cpus, memory, disk = max(cpus, c.GetCpus()), max(memory, c.GetMemoryMib()), max(disk, c.GetDiskMib())
 	}
 	if slices.Sort(templates); !slices.Contains(templates, sh.Template) {
 		return apierr.NoTemplate.New("there is no template %q; choose from: %s", sh.Template, strings.Join(slices.Compact(templates), ", "))
 	}
-	return apierr.Invalid.New("no worker is large enough for %d vCPUs and %d MiB of memory; the largest offer %d vCPUs and %d MiB", sh.CPUs, sh.MemoryMiB, cpus, memory)
+	if disk == 0 {
+		return apierr.NoCapacity.New("every worker's disk is nearly full; delete a sandbox, or ask the operator to free space")
+	}
+	return apierr.Invalid.New("no worker is large enough for %s; the largest offer %d vCPUs, %d MiB of memory and %d MiB of disk", sh, cpus, memory, disk)
 }
 
 // poolState sums a pool over the fleet.

@@ -153,14 +153,14 @@ func (s *scheduler) destroySandbox(p stay) <-chan singleflight.Result {
 	})
 }
 
-// confirmLoss asks again about a running sandbox that a report did not show as
+// confirm asks again about a running sandbox that a report did not show as
 // such, since the report may be older than the row.
-func (s *scheduler) confirmLoss(p stay) {
-	s.once("inspect", p, func(ctx context.Context) (db.Sandbox, error) {
+func (s *scheduler) confirm(p stay) {
+	s.once("confirm", p, func(ctx context.Context) (db.Sandbox, error) {
 		ctx, cancel := context.WithTimeout(ctx, queryDeadline)
 		defer cancel()
 		order := p.order()
-		order.Action = &fleetv1.Order_Inspect_{Inspect: &fleetv1.Order_Inspect{}}
+		order.Action = &fleetv1.Order_Confirm_{Confirm: &fleetv1.Order_Confirm{}}
 		status, err := s.bus.Order(ctx, p.worker, order)
 		if err != nil || status.Phase != fleetv1.SandboxStatus_FAILED && status.Phase != fleetv1.SandboxStatus_ABSENT {
 			return db.Sandbox{}, err

@@ -15,6 +15,9 @@ import (
 )
 
 const (
+	// ownCreateSeconds is how long a create is left to its caller's scheduler.
+	ownCreateSeconds = 3
+
 	keyLife = 24 * time.Hour
 	// deletedRowLife is above keyLife, since a create's key points at its row.
 	deletedRowLife = 7 * 24 * time.Hour
@@ -75,7 +78,7 @@ func (s *scheduler) reconcile(ctx context.Context, report *fleetv1.Report) error
 		p := stay{row.ID, row.Worker, row.Generation}
 		phase := reported[p]
 		delete(reported, p)
-		if err := s.repair(ctx, row, p, phase); err != nil {
+		if err := s.repair(ctx, row, p, phase, report.HostUptimeSeconds); err != nil {
 			return err
 		}
 	}
@@ -87,11 +90,16 @@ func (s *scheduler) reconcile(ctx context.Context, report *fleetv1.Report) error
 	return nil
 }
 
-func (s *scheduler) repair(ctx context.Context, row db.SandboxListForWorkerRow, p stay, phase fleetv1.SandboxStatus_Phase) error {
+func (s *scheduler) repair(ctx context.Context, row db.SandboxListForWorkerRow, p stay, phase fleetv1.SandboxStatus_Phase, hostUptime int64) error {
 	switch row.State {
 	case db.SandboxStateCreating:
-		if !row.Settled {
-			return nil // Its caller's scheduler is still at it.
+		if row.AgeSeconds < ownCreateSeconds {
+			return nil
+		}
+		// It may have run and been used before the host went down, and only the
+		// word of that was lost. A blank one must not take its place.
+		if row.AgeSeconds > hostUptime {
+			return s.markFailed(ctx, p, nil)
 		}
 		full, err := s.db.SandboxGet(ctx, db.SandboxGetParams{ID: row.ID, TenantID: row.TenantID})
 		if err == nil && full.State == db.SandboxStateCreating {
@@ -100,7 +108,7 @@ func (s *scheduler) repair(ctx context.Context, row db.SandboxListForWorkerRow, 
 		return err
 	case db.SandboxStateRunning:
 		if phase != fleetv1.SandboxStatus_RUNNING {
-			s.confirmLoss(p)
+			s.confirm(p)
 		}
 	case db.SandboxStateDeleting, db.SandboxStateDeleted, db.SandboxStateFailed:
 		s.destroySandbox(p)

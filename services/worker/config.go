@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -14,10 +15,12 @@ import (
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/bus"
 	"github.com/airlock/airlock/pkg/settings"
+	"github.com/airlock/airlock/pkg/shape"
 )
 
 const (
-	// Agents mostly wait, so vCPUs are overcommitted. Memory is not.
+	// Agents mostly wait, so vCPUs are overcommitted. Guests' memory is not, and
+	// what is left of the host's serves the VMMs and services.
 	vCPUsPerCore        = 32
 	memoryPercent       = 85
 	defaultMaxSandboxes = 1000
@@ -42,6 +45,17 @@ func Capacity() (*fleetv1.Report_Capacity, error) {
 	c.MemoryMib, errs[1] = settings.MiB("AIRLOCK_WORKER_MEMORY", int32(info.Totalram>>20*memoryPercent/100))
 	c.Sandboxes, errs[2] = settings.Count("AIRLOCK_WORKER_SANDBOXES", defaultMaxSandboxes)
 	return c, errors.Join(errs[:]...)
+}
+
+// largestDisk is the free space, or the default size if that is more: most
+// sandboxes write little. Once space is short, no sandbox is taken.
+func largestDisk(dir string) int32 {
+	const reserveMiB = 1024
+	var st unix.Statfs_t
+	if unix.Statfs(dir, &st) != nil || st.Bavail*uint64(st.Bsize)>>20 < reserveMiB {
+		return 0
+	}
+	return max(shape.Default.DiskMiB, int32(min(st.Bavail*uint64(st.Bsize)>>20-reserveMiB, math.MaxInt32)))
 }
 
 // Dir is where the worker of a home keeps its VMs and origins.

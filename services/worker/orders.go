@@ -29,6 +29,8 @@ func (w *worker) obey(order *fleetv1.Order) *fleetv1.SandboxStatus {
 			w.destroy(s)
 		case *fleetv1.Order_Quarantine_:
 			w.quarantine(s)
+		case *fleetv1.Order_Confirm_:
+			w.readmit(s)
 		}
 	}
 	w.mu.Lock()

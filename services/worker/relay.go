@@ -7,6 +7,7 @@ import (
 	"strconv"
 
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/encoding/protowire"
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
@@ -46,7 +47,31 @@ func (w *worker) relay(ctx context.Context, call *relay.Call) error {
 	if err := call.Accept(); err != nil {
 		return err
 	}
-	return w.explain(ctx, s, call.Forward(rpcmeta.Onward(ctx), relay.Hop{Conn: s.machine.Agent()}))
+	onward, cancel := context.WithCancel(rpcmeta.Onward(ctx))
+	defer cancel()
+	silent := s.liveness.current()
+	defer context.AfterFunc(silent, cancel)()
+	err := call.Forward(onward, relay.Hop{Conn: s.machine.Agent(), CheckReply: checkReply})
+	if err != nil && silent.Err() != nil {
+		return apierr.SandboxSilent.New("sandbox %s has not answered for %s; its kernel may be hung, so delete it if this lasts", s.ID, silencePatience)
+	}
+	return w.explain(ctx, s, err)
+}
+
+// maxReplyFields is above the longest list that an agent sends.
+const maxReplyFields = 2048
+
+// checkReply protects those who will decode a reply. All our lists are at the
+// top of their message, so counting the fields there bounds what that takes.
+func checkReply(wire []byte) error {
+	for fields := 0; len(wire) > 0; fields++ {
+		_, _, n := protowire.ConsumeField(wire)
+		if n < 0 || fields == maxReplyFields {
+			return errors.New("its answer was malformed or too long")
+		}
+		wire = wire[n:]
+	}
+	return nil
 }
 
 func (w *worker) whyNotRunning(s *sandbox) string {

@@ -7,6 +7,9 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/proto"
+
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/bus"
 	"github.com/airlock/airlock/pkg/daemon"
@@ -57,9 +60,13 @@ func (w *worker) sendReport(ctx context.Context) error {
 
 func (w *worker) report() *fleetv1.Report {
 	info := w.host.Driver().Info()
+	var host unix.Sysinfo_t
+	_ = unix.Sysinfo(&host) // It worked at our start.
+	capacity := proto.CloneOf(w.config.capacity)
+	capacity.DiskMib = largestDisk(w.config.dir)
 	r := &fleetv1.Report{
 		Worker: w.config.name, Address: w.config.address, Vmm: info.Name, Emulated: info.Emulated,
-		Capacity: w.config.capacity, Pools: w.pools.report(),
+		Capacity: capacity, HostUptimeSeconds: host.Uptime, Pools: w.pools.report(),
 		Templates: slices.Sorted(maps.Keys(w.origins.Templates())),
 	}
 	for _, sh := range w.origins.Ready() {

@@ -17,6 +17,7 @@ import (
 	"github.com/airlock/airlock/pkg/machine"
 	"github.com/airlock/airlock/pkg/rawtext"
 	"github.com/airlock/airlock/pkg/shape"
+	"github.com/airlock/airlock/pkg/vmm"
 )
 
 const (
@@ -46,10 +47,11 @@ type sandbox struct {
 	// lease and machine are fixed once started is closed. The machine is nil if
 	// it never ran, or ended while no worker was there.
 	lease
-	machine *machine.Machine
-	started chan struct{}
-	cancel  context.CancelFunc
-	calls   atomic.Int32
+	machine  *machine.Machine
+	started  chan struct{}
+	cancel   context.CancelFunc
+	calls    atomic.Int32
+	liveness liveness
 
 	// control orders the steps that change a started VM.
 	control sync.Mutex
@@ -130,7 +132,7 @@ func handOver(ctx context.Context, m *machine.Machine, l lease, identity machine
 
 // watch reports a VM that ends by itself.
 func (w *worker) watch(s *sandbox) {
-	<-s.machine.Done()
+	s.pingUntilEnd()
 	w.mu.Lock()
 	if s.phase == fleetv1.SandboxStatus_STOPPING {
 		w.mu.Unlock()
@@ -174,21 +176,31 @@ func (w *worker) destroy(s *sandbox) {
 
 // quarantine pauses a VM that the record does not know. It may be someone's work.
 func (w *worker) quarantine(s *sandbox) {
+	w.step(s, fleetv1.SandboxStatus_RUNNING, fleetv1.SandboxStatus_QUARANTINED, vmm.VM.Pause)
+}
+
+// readmit undoes quarantine.
+func (w *worker) readmit(s *sandbox) {
+	w.step(s, fleetv1.SandboxStatus_QUARANTINED, fleetv1.SandboxStatus_RUNNING, vmm.VM.Resume)
+}
+
+// step takes a sandbox from one phase to another, if it is in the first.
+func (w *worker) step(s *sandbox, from, to fleetv1.SandboxStatus_Phase, act func(vmm.VM, context.Context) error) {
 	s.control.Lock()
 	defer s.control.Unlock()
-	if w.phaseOf(s) != fleetv1.SandboxStatus_RUNNING {
+	if w.phaseOf(s) != from {
 		return
 	}
 	ctx, cancel := context.WithTimeout(w.life, controlDeadline)
 	defer cancel()
-	if err := s.machine.VM().Pause(ctx); err != nil {
-		slog.Error("an unknown sandbox was not paused", "sandbox", s.ID, "error", err)
+	if err := act(s.machine.VM(), ctx); err != nil {
+		slog.Error("a VM did not obey", "sandbox", s.ID, "wanted", to, "error", err)
 		return
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if s.phase == fleetv1.SandboxStatus_RUNNING {
-		s.phase = fleetv1.SandboxStatus_QUARANTINED
+	if s.phase == from {
+		s.phase = to
 	}
 }
 
@@ -199,8 +211,8 @@ func (w *worker) phaseOf(s *sandbox) fleetv1.SandboxStatus_Phase {
 }
 
 // adopt takes over the sandboxes of the worker process before this one.
-func (w *worker) adopt(ctx context.Context) error {
-	recovered, err := w.host.Recover(ctx)
+func (w *worker) adopt() error {
+	recovered, err := w.host.Recover()
 	if err != nil {
 		return err
 	}
@@ -219,6 +231,8 @@ func (w *worker) adopt(ctx context.Context) error {
 		}
 		w.pools.reserve(s.Shape.MemoryMiB)
 		go w.watch(s)
+		// It may have been quarantined. If it still should be, the order will come.
+		go w.step(s, fleetv1.SandboxStatus_RUNNING, fleetv1.SandboxStatus_RUNNING, vmm.VM.Resume)
 	}
 	return nil
 }

@@ -66,7 +66,7 @@ func Run(ctx context.Context) error {
 	}
 	defer w.bus.Close()
 	w.pools = newPools(w.origins, config.capacity.MemoryMib, w.reportUp)
-	if err := w.adopt(ctx); err != nil {
+	if err := w.adopt(); err != nil {
 		return err
 	}
 	if err := errors.Join(w.bus.OnOrder(config.name, w.obey), w.bus.OnRollCall(w.reportUp.Send)); err != nil {

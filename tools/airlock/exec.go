@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"syscall"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
@@ -20,6 +21,7 @@ import (
 type execution struct {
 	req      airlockv1.StreamExecRequest
 	terminal bool
+	signals  chan os.Signal
 }
 
 func (e *execution) addFlags(flags *pflag.FlagSet) {
@@ -44,7 +46,7 @@ func (e *execution) complete(sandbox string, argv []string) {
 }
 
 func (e *execution) run(ctx context.Context, c *client.Client) error {
-	s := &session{client: c, sandbox: e.req.SandboxId, input: e.req.OpenStdin, forwardSignals: true}
+	s := &session{client: c, sandbox: e.req.SandboxId, input: e.req.OpenStdin, forwardSignals: true, signals: e.signals}
 	return s.run(ctx, func(ctx context.Context, streams client.Streams) (*airlockv1.Exit, error) {
 		return c.Run(ctx, &e.req, streams)
 	})
@@ -115,22 +117,21 @@ func runCommand() *cobra.Command {
 		Use: "run [flags] -- CMD...", Short: "Run a command in a new sandbox, delete it, and exit with the command's status", Args: wantCommand(0),
 		Example: "  airlock run -- python3 -c 'print(6 * 7)'\n  airlock run -it --memory 1G -- bash",
 		RunE: withClient(func(ctx context.Context, c *client.Client, args []string) error {
-			// Whatever ends us, short of SIGKILL, the sandbox goes too.
-			early := make(chan os.Signal, 1)
-			signal.Notify(early, endingSignals...)
-			sb, err := create(ctx, c, req)
+			// A signal must not end us before the sandbox is deleted.
+			e.signals = catchSignals()
+			sb, interrupted, err := createDespiteSignal(ctx, c, req, e.signals)
 			if err != nil {
 				return err
 			}
 			defer func() {
+				ctx, stop := signal.NotifyContext(ctx, endingSignals...)
+				defer stop()
 				if _, err := c.DeleteSandbox(ctx, &airlockv1.DeleteSandboxRequest{Id: sb.Id}); err != nil && !apierr.NoSandbox.Has(err) {
 					complain(fmt.Errorf("sandbox %s was not deleted: %w", sb.Id, err))
 				}
 			}()
-			select {
-			case sig := <-early:
-				return statusOf(sig)
-			default:
+			if interrupted != nil {
+				return statusOf(interrupted)
 			}
 			e.complete(sb.Id, args)
 			return e.run(ctx, c)
@@ -140,4 +141,33 @@ func runCommand() *cobra.Command {
 	createFlags(cmd.Flags(), req)
 	e.addFlags(cmd.Flags())
 	return cmd
+}
+
+// createDespiteSignal waits out a first signal, since the create would go on
+// without us and leave a sandbox. A second gives up.
+func createDespiteSignal(ctx context.Context, c *client.Client, req *airlockv1.CreateSandboxRequest, signals <-chan os.Signal) (sb *airlockv1.Sandbox, interrupted os.Signal, err error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		sb, err = create(ctx, c, req)
+	}()
+	for {
+		select {
+		case <-done:
+			return sb, interrupted, err
+		case sig := <-signals:
+			if sig == syscall.SIGWINCH {
+				continue
+			}
+			if interrupted != nil {
+				cancel()
+				<-done
+				return nil, sig, statusOf(sig)
+			}
+			interrupted = sig
+			complain(errors.New("waiting for the sandbox, to delete it; interrupt again to leave it"))
+		}
+	}
 }

@@ -20,6 +20,12 @@ var endingSignals = []os.Signal{syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP,
 
 func statusOf(sig os.Signal) exitStatus { return exitStatus(128 + sig.(syscall.Signal)) }
 
+func catchSignals() chan os.Signal {
+	signals := make(chan os.Signal, 4)
+	signal.Notify(signals, append(endingSignals, syscall.SIGWINCH)...)
+	return signals
+}
+
 // session ties our standard streams, terminal and signals to a process.
 type session struct {
 	client  *client.Client
@@ -28,14 +34,17 @@ type session struct {
 	// forwardSignals passes the first signal on to the process, and has the
 	// second kill it. Without it a signal ends only us.
 	forwardSignals bool
+	// signals is from catchSignals, if the caller has had to catch them earlier.
+	signals chan os.Signal
 }
 
 func (s *session) run(ctx context.Context, follow func(context.Context, client.Streams) (*airlockv1.Exit, error)) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	signals := make(chan os.Signal, 4)
-	signal.Notify(signals, append(endingSignals, syscall.SIGWINCH)...)
-	defer signal.Stop(signals)
+	if s.signals == nil {
+		s.signals = catchSignals()
+	}
+	defer signal.Stop(s.signals)
 	// A closed pipe then comes as an error, and leaves time to clean up.
 	signal.Ignore(syscall.SIGPIPE)
 
@@ -54,7 +63,7 @@ func (s *session) run(ctx context.Context, follow func(context.Context, client.S
 	if s.input {
 		streams.Stdin = os.Stdin
 	}
-	go s.relaySignals(ctx, started, signals, cancel)
+	go s.relaySignals(ctx, started, cancel)
 	exit, err := follow(ctx, streams)
 	restore()
 	if err != nil {
@@ -85,7 +94,7 @@ func (s *session) explainCut(ctx context.Context, p *airlockv1.Process, err erro
 	return fmt.Errorf("%w\nThe command may still be running: airlock attach %s %s", err, s.sandbox, p.Id)
 }
 
-func (s *session) relaySignals(ctx context.Context, started <-chan *airlockv1.Process, signals <-chan os.Signal, leave context.CancelCauseFunc) {
+func (s *session) relaySignals(ctx context.Context, started <-chan *airlockv1.Process, leave context.CancelCauseFunc) {
 	var p *airlockv1.Process
 	var pending os.Signal
 	for count := 0; ; {
@@ -94,7 +103,7 @@ func (s *session) relaySignals(ctx context.Context, started <-chan *airlockv1.Pr
 			return
 		case p = <-started:
 			s.resize(ctx, p)
-		case sig := <-signals:
+		case sig := <-s.signals:
 			if sig == syscall.SIGWINCH {
 				s.resize(ctx, p)
 				continue

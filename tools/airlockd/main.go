@@ -45,6 +45,8 @@ func main() {
 	add("doctor", "", func(ctx context.Context) error { return stack.Doctor(ctx, os.Stdout, asJSON) }).Flags().BoolVar(&asJSON, "json", false, "")
 	add(stack.SuperviseCommand, "", stack.SuperviseDetached)
 
+	// The modes that we choose are deliberate, also inside the images that we build.
+	syscall.Umask(0o022)
 	slog.SetDefault(slog.New(slog.NewTextHandler(os.Stderr, nil)))
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
 	err := root.ExecuteContext(ctx)

@@ -32,6 +32,7 @@ func main() {
 	flag.StringVar(&j.run, "run", "", "run only the tests that match")
 	flag.Parse()
 	j.tests = flag.Args()
+	syscall.Umask(0o022)
 
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	err := run(ctx, j)

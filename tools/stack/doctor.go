@@ -62,7 +62,11 @@ func prerequisites(ctx context.Context) (f findings) {
 	_, err := os.Stat(config.Agent)
 	f.add("agent", config.Agent, err, missing, "run `make build`, and keep the three programs in one folder")
 	version, err := cgroup.Version()
-	f.add("cgroups", fmt.Sprint("v", version), err, missing, "mount the memory, cpu and pids controllers")
+	if err == nil && os.Geteuid() == 0 {
+		err = cgroup.Check()
+	}
+	f.add("cgroups", fmt.Sprint("v", version), err, missing,
+		"mount the memory, cpu and pids controllers, writable; in a container, share the host's cgroup namespace")
 	_, err = os.Stat("/dev/net/tun")
 	f.add("tun", "/dev/net/tun", err, missing, "modprobe tun; in a container, pass --device /dev/net/tun")
 	if os.Geteuid() == 0 && err == nil {

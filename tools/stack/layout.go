@@ -20,8 +20,6 @@ const layoutFormat = 1
 // claimHome makes dir a home. It refuses one in which files of someone else's
 // have the names that we would overwrite or remove.
 func claimHome(dir string) error {
-	// Others must be able to pass through, to the files that are theirs.
-	syscall.Umask(0o022)
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return fmt.Errorf("AIRLOCK_HOME: %w", err)
 	}

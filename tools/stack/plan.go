@@ -20,6 +20,7 @@ import (
 	"github.com/airlock/airlock/pkg/home"
 	"github.com/airlock/airlock/pkg/mtls"
 	"github.com/airlock/airlock/pkg/settings"
+	"github.com/airlock/airlock/pkg/sparse"
 )
 
 // The services' users, as offsets into the home's block.
@@ -64,6 +65,9 @@ func (p *plan) start(ctx context.Context) (err error) {
 	if err := errors.Join(err1, err2, os.RemoveAll(p.runDir()), os.Mkdir(p.runDir(), 0o700)); err != nil {
 		return err
 	}
+	if err := p.copyProgram(); err != nil {
+		return err
+	}
 	if p.access, err = publishAccess(p.dir, "http://"+apiAddress); err != nil {
 		return err
 	}
@@ -105,6 +109,17 @@ func (p *plan) start(ctx context.Context) (err error) {
 		return err
 	}
 	return p.startService(mtls.Gateway, p.user(userGateway), api, nil, "AIRLOCK_LISTEN=fd:3", "AIRLOCK_SCHEDULER_ADDRESS="+schedulerAddress)
+}
+
+func (p *plan) program() string { return filepath.Join(p.runDir(), "airlockd") }
+
+// copyProgram makes a copy of ourselves that other users may run, whatever umask
+// we were built under.
+func (p *plan) copyProgram() error {
+	if err := sparse.Copy(p.program(), "/proc/self/exe"); err != nil {
+		return err
+	}
+	return os.Chmod(p.program(), 0o555)
 }
 
 // listen opens a socket that stays ours while its service restarts, so that
@@ -175,7 +190,7 @@ func (p *plan) startService(role mtls.Role, uid int, socket *os.File, binds []co
 	cmd := confine.Command{Path: self, Args: []string{"airlockd", string(role)}, UID: uid, Files: []*os.File{3: socket}}
 	if uid != 0 {
 		cmd.View = &confine.View{At: sandboxedTmp, Binds: append(binds,
-			confine.Bind{Source: self, Target: "airlockd"}, confine.Bind{Source: identityFile, Target: "identity.pem"})}
+			confine.Bind{Source: p.program(), Target: "airlockd"}, confine.Bind{Source: identityFile, Target: "identity.pem"})}
 		cmd.Path, identityFile = sandboxedTmp+"/airlockd", sandboxedTmp+"/identity.pem"
 	}
 	cmd.Env = append(env, "AIRLOCK_IDENTITY_FILE="+identityFile)

@@ -28,6 +28,7 @@ func Prepare(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	config.Reconsider = true
 	kit, err := guestkit.Prepare(ctx, config)
 	if err == nil {
 		fmt.Fprintln(os.Stderr, "VMM:", kit.Why)

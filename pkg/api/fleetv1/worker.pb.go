@@ -170,7 +170,7 @@ type Order struct {
 	//
 	//	*Order_Start_
 	//	*Order_Destroy_
-	//	*Order_Inspect_
+	//	*Order_Confirm_
 	//	*Order_Quarantine_
 	Action        isOrder_Action `protobuf_oneof:"action"`
 	unknownFields protoimpl.UnknownFields
@@ -246,10 +246,10 @@ func (x *Order) GetDestroy() *Order_Destroy {
 	return nil
 }
 
-func (x *Order) GetInspect() *Order_Inspect {
+func (x *Order) GetConfirm() *Order_Confirm {
 	if x != nil {
-		if x, ok := x.Action.(*Order_Inspect_); ok {
-			return x.Inspect
+		if x, ok := x.Action.(*Order_Confirm_); ok {
+			return x.Confirm
 		}
 	}
 	return nil
@@ -276,8 +276,8 @@ type Order_Destroy_ struct {
 	Destroy *Order_Destroy `protobuf:"bytes,4,opt,name=destroy,proto3,oneof"`
 }
 
-type Order_Inspect_ struct {
-	Inspect *Order_Inspect `protobuf:"bytes,5,opt,name=inspect,proto3,oneof"`
+type Order_Confirm_ struct {
+	Confirm *Order_Confirm `protobuf:"bytes,5,opt,name=confirm,proto3,oneof"`
 }
 
 type Order_Quarantine_ struct {
@@ -288,7 +288,7 @@ func (*Order_Start_) isOrder_Action() {}
 
 func (*Order_Destroy_) isOrder_Action() {}
 
-func (*Order_Inspect_) isOrder_Action() {}
+func (*Order_Confirm_) isOrder_Action() {}
 
 func (*Order_Quarantine_) isOrder_Action() {}
 
@@ -390,11 +390,13 @@ type Report struct {
 	// The names of the templates that it can start.
 	Templates []string `protobuf:"bytes,6,rep,name=templates,proto3" json:"templates,omitempty"`
 	// The shapes that it can restore without a boot.
-	Origins       []*Shape         `protobuf:"bytes,7,rep,name=origins,proto3" json:"origins,omitempty"`
-	Pools         []*Report_Pool   `protobuf:"bytes,8,rep,name=pools,proto3" json:"pools,omitempty"`
-	Sandboxes     []*SandboxStatus `protobuf:"bytes,9,rep,name=sandboxes,proto3" json:"sandboxes,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Origins   []*Shape         `protobuf:"bytes,7,rep,name=origins,proto3" json:"origins,omitempty"`
+	Pools     []*Report_Pool   `protobuf:"bytes,8,rep,name=pools,proto3" json:"pools,omitempty"`
+	Sandboxes []*SandboxStatus `protobuf:"bytes,9,rep,name=sandboxes,proto3" json:"sandboxes,omitempty"`
+	// How long its host has been up. No VM there is older.
+	HostUptimeSeconds int64 `protobuf:"varint,10,opt,name=host_uptime_seconds,json=hostUptimeSeconds,proto3" json:"host_uptime_seconds,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *Report) Reset() {
@@ -488,6 +490,13 @@ func (x *Report) GetSandboxes() []*SandboxStatus {
 		return x.Sandboxes
 	}
 	return nil
+}
+
+func (x *Report) GetHostUptimeSeconds() int64 {
+	if x != nil {
+		return x.HostUptimeSeconds
+	}
+	return 0
 }
 
 type ReportReply struct {
@@ -633,27 +642,27 @@ func (*Order_Destroy) Descriptor() ([]byte, []int) {
 	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{1, 1}
 }
 
-// Changes nothing.
-type Order_Inspect struct {
+// Says that the record has the sandbox as running, which ends a quarantine.
+type Order_Confirm struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *Order_Inspect) Reset() {
-	*x = Order_Inspect{}
+func (x *Order_Confirm) Reset() {
+	*x = Order_Confirm{}
 	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *Order_Inspect) String() string {
+func (x *Order_Confirm) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*Order_Inspect) ProtoMessage() {}
+func (*Order_Confirm) ProtoMessage() {}
 
-func (x *Order_Inspect) ProtoReflect() protoreflect.Message {
+func (x *Order_Confirm) ProtoReflect() protoreflect.Message {
 	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -665,8 +674,8 @@ func (x *Order_Inspect) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use Order_Inspect.ProtoReflect.Descriptor instead.
-func (*Order_Inspect) Descriptor() ([]byte, []int) {
+// Deprecated: Use Order_Confirm.ProtoReflect.Descriptor instead.
+func (*Order_Confirm) Descriptor() ([]byte, []int) {
 	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{1, 2}
 }
 
@@ -708,10 +717,13 @@ func (*Order_Quarantine) Descriptor() ([]byte, []int) {
 }
 
 type Report_Capacity struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Cpus          int32                  `protobuf:"varint,1,opt,name=cpus,proto3" json:"cpus,omitempty"`
-	MemoryMib     int32                  `protobuf:"varint,2,opt,name=memory_mib,json=memoryMib,proto3" json:"memory_mib,omitempty"`
-	Sandboxes     int32                  `protobuf:"varint,3,opt,name=sandboxes,proto3" json:"sandboxes,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Cpus      int32                  `protobuf:"varint,1,opt,name=cpus,proto3" json:"cpus,omitempty"`
+	MemoryMib int32                  `protobuf:"varint,2,opt,name=memory_mib,json=memoryMib,proto3" json:"memory_mib,omitempty"`
+	Sandboxes int32                  `protobuf:"varint,3,opt,name=sandboxes,proto3" json:"sandboxes,omitempty"`
+	// The largest disk that a new sandbox may have. Disks are sparse, so they
+	// are not added up.
+	DiskMib       int32 `protobuf:"varint,4,opt,name=disk_mib,json=diskMib,proto3" json:"disk_mib,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -763,6 +775,13 @@ func (x *Report_Capacity) GetMemoryMib() int32 {
 func (x *Report_Capacity) GetSandboxes() int32 {
 	if x != nil {
 		return x.Sandboxes
+	}
+	return 0
+}
+
+func (x *Report_Capacity) GetDiskMib() int32 {
+	if x != nil {
+		return x.DiskMib
 	}
 	return 0
 }
@@ -898,7 +917,7 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"generation\x125\n" +
 	"\x05start\x18\x03 \x01(\v2\x1d.airlock.fleet.v1.Order.StartH\x00R\x05start\x12;\n" +
 	"\adestroy\x18\x04 \x01(\v2\x1f.airlock.fleet.v1.Order.DestroyH\x00R\adestroy\x12;\n" +
-	"\ainspect\x18\x05 \x01(\v2\x1f.airlock.fleet.v1.Order.InspectH\x00R\ainspect\x12D\n" +
+	"\aconfirm\x18\x05 \x01(\v2\x1f.airlock.fleet.v1.Order.ConfirmH\x00R\aconfirm\x12D\n" +
 	"\n" +
 	"quarantine\x18\x06 \x01(\v2\".airlock.fleet.v1.Order.QuarantineH\x00R\n" +
 	"quarantine\x1a\xc0\x01\n" +
@@ -910,7 +929,7 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a\t\n" +
 	"\aDestroy\x1a\t\n" +
-	"\aInspect\x1a\f\n" +
+	"\aConfirm\x1a\f\n" +
 	"\n" +
 	"QuarantineB\b\n" +
 	"\x06action\"\x83\x03\n" +
@@ -934,7 +953,7 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\n" +
 	"\x06FAILED\x10\x05\x12\x0f\n" +
 	"\vQUARANTINED\x10\x06\x12\f\n" +
-	"\bSTOPPING\x10\a\"\xb0\x04\n" +
+	"\bSTOPPING\x10\a\"\xfb\x04\n" +
 	"\x06Report\x12\x16\n" +
 	"\x06worker\x18\x01 \x01(\tR\x06worker\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x10\n" +
@@ -944,12 +963,15 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\ttemplates\x18\x06 \x03(\tR\ttemplates\x121\n" +
 	"\aorigins\x18\a \x03(\v2\x17.airlock.fleet.v1.ShapeR\aorigins\x123\n" +
 	"\x05pools\x18\b \x03(\v2\x1d.airlock.fleet.v1.Report.PoolR\x05pools\x12=\n" +
-	"\tsandboxes\x18\t \x03(\v2\x1f.airlock.fleet.v1.SandboxStatusR\tsandboxes\x1a[\n" +
+	"\tsandboxes\x18\t \x03(\v2\x1f.airlock.fleet.v1.SandboxStatusR\tsandboxes\x12.\n" +
+	"\x13host_uptime_seconds\x18\n" +
+	" \x01(\x03R\x11hostUptimeSeconds\x1av\n" +
 	"\bCapacity\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\x05R\x04cpus\x12\x1d\n" +
 	"\n" +
 	"memory_mib\x18\x02 \x01(\x05R\tmemoryMib\x12\x1c\n" +
-	"\tsandboxes\x18\x03 \x01(\x05R\tsandboxes\x1ae\n" +
+	"\tsandboxes\x18\x03 \x01(\x05R\tsandboxes\x12\x19\n" +
+	"\bdisk_mib\x18\x04 \x01(\x05R\adiskMib\x1ae\n" +
 	"\x04Pool\x12-\n" +
 	"\x05shape\x18\x01 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x12\x14\n" +
 	"\x05ready\x18\x02 \x01(\x05R\x05ready\x12\x18\n" +
@@ -983,7 +1005,7 @@ var file_airlock_fleet_v1_worker_proto_goTypes = []any{
 	(*ReportReply)(nil),       // 5: airlock.fleet.v1.ReportReply
 	(*Order_Start)(nil),       // 6: airlock.fleet.v1.Order.Start
 	(*Order_Destroy)(nil),     // 7: airlock.fleet.v1.Order.Destroy
-	(*Order_Inspect)(nil),     // 8: airlock.fleet.v1.Order.Inspect
+	(*Order_Confirm)(nil),     // 8: airlock.fleet.v1.Order.Confirm
 	(*Order_Quarantine)(nil),  // 9: airlock.fleet.v1.Order.Quarantine
 	nil,                       // 10: airlock.fleet.v1.Order.Start.EnvEntry
 	(*Report_Capacity)(nil),   // 11: airlock.fleet.v1.Report.Capacity
@@ -994,7 +1016,7 @@ var file_airlock_fleet_v1_worker_proto_goTypes = []any{
 var file_airlock_fleet_v1_worker_proto_depIdxs = []int32{
 	6,  // 0: airlock.fleet.v1.Order.start:type_name -> airlock.fleet.v1.Order.Start
 	7,  // 1: airlock.fleet.v1.Order.destroy:type_name -> airlock.fleet.v1.Order.Destroy
-	8,  // 2: airlock.fleet.v1.Order.inspect:type_name -> airlock.fleet.v1.Order.Inspect
+	8,  // 2: airlock.fleet.v1.Order.confirm:type_name -> airlock.fleet.v1.Order.Confirm
 	9,  // 3: airlock.fleet.v1.Order.quarantine:type_name -> airlock.fleet.v1.Order.Quarantine
 	0,  // 4: airlock.fleet.v1.SandboxStatus.phase:type_name -> airlock.fleet.v1.SandboxStatus.Phase
 	14, // 5: airlock.fleet.v1.SandboxStatus.failure:type_name -> airlock.v1.Failure
@@ -1022,7 +1044,7 @@ func file_airlock_fleet_v1_worker_proto_init() {
 	file_airlock_fleet_v1_worker_proto_msgTypes[1].OneofWrappers = []any{
 		(*Order_Start_)(nil),
 		(*Order_Destroy_)(nil),
-		(*Order_Inspect_)(nil),
+		(*Order_Confirm_)(nil),
 		(*Order_Quarantine_)(nil),
 	}
 	type x struct{}

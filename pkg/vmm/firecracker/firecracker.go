@@ -66,13 +66,7 @@ func (d *Driver) Restore(ctx context.Context, spec vmm.Spec, image vmm.Image) (v
 }
 
 // Adopt implements vmm.Driver.
-func (d *Driver) Adopt(ctx context.Context, spec vmm.Spec, process *confine.Process) (vmm.VM, error) {
-	v := newVM(spec, process)
-	if _, err := v.api.paused(ctx); err != nil {
-		return nil, err
-	}
-	return v, nil
-}
+func (d *Driver) Adopt(spec vmm.Spec, process *confine.Process) vmm.VM { return newVM(spec, process) }
 
 // start runs the jailer, which becomes Firecracker. The namespaces and the
 // cgroup are ours, as for every driver; the jailer adds the chroot, the device

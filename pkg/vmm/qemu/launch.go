@@ -128,7 +128,7 @@ func (d *Driver) args(spec vmm.Spec) []string {
 		}
 		// A disk lasts no longer than its VM, so flushing it would buy nothing.
 		args = append(args,
-			"-drive", fmt.Sprintf("id=disk%d,file=%s,format=raw,if=none,cache=unsafe,file.locking=off,readonly=%s", i, vmm.JailDisk(i), readOnly),
+			"-drive", fmt.Sprintf("id=disk%d,file=%s,format=raw,if=none,cache=unsafe,werror=report,file.locking=off,readonly=%s", i, vmm.JailDisk(i), readOnly),
 			"-device", fmt.Sprintf("virtio-blk-device,drive=disk%d", i))
 	}
 	for i, link := range guest.Links {

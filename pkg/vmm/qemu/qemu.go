@@ -85,13 +85,7 @@ func (d *Driver) Restore(ctx context.Context, spec vmm.Spec, image vmm.Image) (v
 }
 
 // Adopt implements vmm.Driver.
-func (d *Driver) Adopt(ctx context.Context, spec vmm.Spec, process *confine.Process) (vmm.VM, error) {
-	v := newVM(spec, process)
-	if err := v.monitor.call(ctx, "query-status", nil, nil); err != nil {
-		return nil, err
-	}
-	return v, nil
-}
+func (d *Driver) Adopt(spec vmm.Spec, process *confine.Process) vmm.VM { return newVM(spec, process) }
 
 func (d *Driver) start(ctx context.Context, spec vmm.Spec, l launch, then func(*vm) error) (vmm.VM, error) {
 	// We listen on QEMU's behalf, so there is no socket to wait for.

@@ -70,7 +70,7 @@ func (s *suite) adoption(t *testing.T) {
 	second := must(machine.OpenHost(t.Context(), dir, s.kit.Driver))(t)
 	defer second.Close()
 	found := map[string]*machine.Machine{}
-	for _, r := range must(second.Recover(bounded(t)))(t) {
+	for _, r := range must(second.Recover())(t) {
 		found[string(r.Owner)] = r.Machine
 	}
 	m := found[`"kept"`]

@@ -44,6 +44,8 @@ func furnish(modulesDisk string) error {
 	}
 	return errors.Join(
 		syscall.Setrlimit(unix.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 1 << 16, Max: 1 << 20}),
+		// Runtimes reserve far more than they touch, which a small guest would refuse.
+		os.WriteFile("/proc/sys/vm/overcommit_memory", []byte("1"), 0),
 		os.WriteFile("/proc/sys/fs/inotify/max_user_watches", []byte("65536"), 0),
 		os.WriteFile("/proc/sys/fs/inotify/max_user_instances", []byte("512"), 0),
 	)

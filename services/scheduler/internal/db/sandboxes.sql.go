@@ -241,7 +241,7 @@ func (q *Queries) SandboxList(ctx context.Context, arg SandboxListParams) ([]San
 }
 
 const sandboxListForWorker = `-- name: SandboxListForWorker :many
-SELECT id, tenant_id, state, worker, generation, (create_time < now() - interval '3 seconds')::boolean AS settled
+SELECT id, tenant_id, state, worker, generation, extract(epoch FROM now() - create_time)::bigint AS age_seconds
 FROM sandboxes
 WHERE (worker = $1 AND state IN ('creating', 'running', 'deleting')) OR id = ANY ($2::text[])
 `
@@ -257,7 +257,7 @@ type SandboxListForWorkerRow struct {
 	State      SandboxState
 	Worker     string
 	Generation int64
-	Settled    bool
+	AgeSeconds int64
 }
 
 func (q *Queries) SandboxListForWorker(ctx context.Context, arg SandboxListForWorkerParams) ([]SandboxListForWorkerRow, error) {
@@ -275,7 +275,7 @@ func (q *Queries) SandboxListForWorker(ctx context.Context, arg SandboxListForWo
 			&i.State,
 			&i.Worker,
 			&i.Generation,
-			&i.Settled,
+			&i.AgeSeconds,
 		); err != nil {
 			return nil, err
 		}

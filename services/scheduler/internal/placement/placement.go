@@ -26,6 +26,8 @@ func (r Resources) within(limit Resources) bool {
 type Worker struct {
 	Name           string
 	Capacity, Used Resources
+	// LargestDiskMiB is the most that one more sandbox may have.
+	LargestDiskMiB int32
 	HasTemplate    bool
 	HasOrigin      bool
 	HasWarmVM      bool
@@ -33,7 +35,7 @@ type Worker struct {
 
 // CouldHold reports whether the worker could run the shape if it were empty.
 func (w Worker) CouldHold(s shape.Shape) bool {
-	return w.HasTemplate && Resources{}.With(s).within(w.Capacity)
+	return w.HasTemplate && s.DiskMiB <= w.LargestDiskMiB && Resources{}.With(s).within(w.Capacity)
 }
 
 // Rank lists the workers that could hold the shape, best first: with room, then

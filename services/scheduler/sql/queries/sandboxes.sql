@@ -32,7 +32,7 @@ ORDER BY seq
 LIMIT @page_size;
 
 -- name: SandboxListForWorker :many
-SELECT id, tenant_id, state, worker, generation, (create_time < now() - interval '3 seconds')::boolean AS settled
+SELECT id, tenant_id, state, worker, generation, extract(epoch FROM now() - create_time)::bigint AS age_seconds
 FROM sandboxes
 WHERE (worker = @worker AND state IN ('creating', 'running', 'deleting')) OR id = ANY (sqlc.arg(reported)::text[]);
 
