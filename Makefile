@@ -56,7 +56,7 @@ lab: setup
 
 bench: test-setup
 	go build -o '$(TEST_BIN)/bench' ./tools/bench
-	$(AS_ROOT) '$(TEST_BIN)/bench' $(BENCH_FLAGS)
+	AIRLOCK_TEST_BIN='$(TEST_BIN)' $(AS_ROOT) '$(TEST_BIN)/bench' $(BENCH_FLAGS)
 
 .build/protodeps: go.mod tools/protodeps/main.go
 	rm -rf $@ && go run ./tools/protodeps $@

@@ -94,10 +94,12 @@ func parseDuration(text string) (time.Duration, error) {
 	number, isDays := strings.CutSuffix(text, "d")
 	d, err := time.ParseDuration(text)
 	if _, notNumber := strconv.ParseFloat(number, 64); notNumber == nil {
-		if d, err = time.ParseDuration(number + "s"); isDays && d < 10_000*time.Second {
-			d *= 24 * 60 * 60
-		} else if isDays {
-			d = 0
+		d, err = time.ParseDuration(number + "s")
+		if isDays {
+			// Anything longer would overflow, and is far past what the server takes.
+			if d *= 24 * 60 * 60; len(number) > 5 {
+				d = 0
+			}
 		}
 	}
 	if err != nil || d <= 0 {

@@ -10,6 +10,7 @@ import (
 	"strconv"
 	"strings"
 	"time"
+	"unicode/utf8"
 
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
 	"github.com/grpc-ecosystem/grpc-gateway/v2/utilities"
@@ -93,12 +94,12 @@ type strictQuery struct{}
 func (strictQuery) Parse(msg proto.Message, values url.Values, bound *utilities.DoubleArray) error {
 	fields := msg.ProtoReflect().Descriptor().Fields()
 	for name, texts := range values {
-		top, _, _ := strings.Cut(name, ".")
+		top, _, _ := strings.Cut(strings.Replace(name, "[", ".", 1), ".")
 		field := fields.ByName(protoreflect.Name(top))
 		if field == nil {
 			field = fields.ByJSONName(top)
 		}
-		if field == nil {
+		if field == nil || !utf8.ValidString(name) {
 			return errors.New("unknown query parameter " + strconv.Quote(name))
 		}
 		for i, text := range texts {

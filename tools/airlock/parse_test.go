@@ -1,0 +1,49 @@
+package main
+
+import (
+	"strings"
+	"testing"
+	"time"
+	"unicode"
+)
+
+func FuzzParseDuration(f *testing.F) {
+	const refused = -1
+	for text, want := range map[string]time.Duration{
+		"90s": 90 * time.Second, "1h30m": 90 * time.Minute, "30": 30 * time.Second, "1.5d": 36 * time.Hour, "never": 0,
+		"0": refused, "-5s": refused, "soon": refused, "999999d": refused, "-999999d": refused, "1e3": refused, "": refused,
+	} {
+		if got, err := parseDuration(text); (err != nil) != (want == refused) || err == nil && got != want {
+			f.Errorf("parseDuration(%q) = %v, %v; want %v", text, got, err, want)
+		}
+		f.Add(text)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		if d, err := parseDuration(text); err == nil && (strings.HasPrefix(text, "-") || (d <= 0) != (text == "never")) {
+			t.Fatalf("%q gave %v", text, d)
+		}
+	})
+}
+
+func FuzzSplitPlace(f *testing.F) {
+	for place, want := range map[string]string{"id:/a:b": "id /a:b", "id:": "id .", "./a:b": " ./a:b", "/a:b": " /a:b", "id:a\nb": "id a\nb", "id:\xff": "id \xff"} {
+		if sandbox, path := splitPlace(place); sandbox+" "+path != want {
+			f.Errorf("splitPlace(%q) = %q, %q", place, sandbox, path)
+		}
+		f.Add(place)
+	}
+	f.Fuzz(func(t *testing.T, place string) {
+		if sandbox, path := splitPlace(place); path != place && sandbox+":"+path != place && sandbox+":" != place {
+			t.Fatalf("%q gave %q and %q", place, sandbox, path)
+		}
+	})
+}
+
+func FuzzPrintable(f *testing.F) {
+	f.Add("\x1b[2J\u009b\r\n\u202e\xff é")
+	f.Fuzz(func(t *testing.T, text string) {
+		if shown := printable(text, false); strings.ContainsFunc(shown, unicode.IsControl) {
+			t.Fatalf("%q gave %q", text, shown)
+		}
+	})
+}

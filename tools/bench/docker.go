@@ -1,0 +1,91 @@
+package main
+
+import (
+	"archive/tar"
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"regexp"
+	"syscall"
+	"time"
+
+	"github.com/airlock/airlock/pkg/daemon"
+	"github.com/airlock/airlock/pkg/image"
+)
+
+// timeDocker runs a Docker daemon of its own, in namespaces of its own, so that
+// the host's daemon, mounts and firewall are left alone.
+func timeDocker(ctx context.Context, dir string, n int) (runs []float64, err error) {
+	dockerd, err := image.FindProgram("dockerd")
+	if err != nil {
+		return nil, errors.New("dockerd is not installed; it is in the package docker.io")
+	}
+	if err := errors.Join(os.MkdirAll(dir, 0o700), os.WriteFile(dir+"/daemon.json", []byte("{}"), 0o600)); err != nil {
+		return nil, err
+	}
+	host := "--host=unix://" + dir + "/sock"
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	server := exec.CommandContext(ctx, dockerd, host, "--config-file", dir+"/daemon.json",
+		"--data-root", dir+"/data", "--exec-root", dir+"/run", "--pidfile", dir+"/pid")
+	server.SysProcAttr = &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNET | syscall.CLONE_NEWNS}
+	server.Cancel = func() error { return server.Process.Signal(syscall.SIGTERM) }
+	if err := server.Start(); err != nil {
+		return nil, err
+	}
+	defer func() {
+		stop()
+		_ = server.Wait()
+	}()
+	docker := func(stdin []byte, args ...string) error {
+		cmd := exec.CommandContext(ctx, "docker", append([]string{host}, args...)...)
+		cmd.Stdin = bytes.NewReader(stdin)
+		if out, err := cmd.CombinedOutput(); err != nil {
+			return fmt.Errorf("docker %s: %w: %s", args[0], err, bytes.TrimSpace(out))
+		}
+		return nil
+	}
+
+	root, err := rootWithTrue(ctx)
+	if err != nil {
+		return nil, err
+	}
+	for deadline := time.Now().Add(30 * time.Second); docker(nil, "info") != nil && time.Now().Before(deadline); {
+		daemon.Sleep(ctx, 100*time.Millisecond)
+	}
+	if err := docker(root, "import", "-", "bench"); err != nil {
+		return nil, err
+	}
+	for range n + 1 {
+		start := time.Now()
+		if err := docker(nil, "run", "--rm", "bench", "true"); err != nil {
+			return nil, err
+		}
+		runs = append(runs, millisSince(start))
+	}
+	return runs[1:], nil // The first only warms Docker.
+}
+
+// rootWithTrue is the smallest image that can run true: the host's, with its libraries.
+func rootWithTrue(ctx context.Context) ([]byte, error) {
+	libraries, _ := exec.CommandContext(ctx, "ldd", "/bin/true").Output() // It may be static.
+	var root bytes.Buffer
+	archive := tar.NewWriter(&root)
+	for _, path := range append(regexp.MustCompile(`/\S+`).FindAllString(string(libraries), -1), "/bin/true") {
+		data, err := os.ReadFile(path)
+		if err != nil {
+			return nil, err
+		}
+		if err := archive.WriteHeader(&tar.Header{Name: path[1:], Mode: 0o755, Size: int64(len(data))}); err != nil {
+			return nil, err
+		}
+		if _, err := archive.Write(data); err != nil {
+			return nil, err
+		}
+	}
+	err := archive.Close()
+	return root.Bytes(), err
+}
