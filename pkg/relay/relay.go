@@ -9,10 +9,10 @@ import (
 	"io"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/mem"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/reflect/protoregistry"
-	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
@@ -101,7 +101,7 @@ func (c *Call) Forward(ctx context.Context, hop Hop) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	desc := &grpc.StreamDesc{ClientStreams: c.Method.IsStreamingClient(), ServerStreams: c.Method.IsStreamingServer()}
-	next, err := hop.Conn.NewStream(ctx, desc, fmt.Sprintf("/%s/%s", c.Method.Parent().FullName(), c.Method.Name()))
+	next, err := hop.Conn.NewStream(ctx, desc, fmt.Sprintf("/%s/%s", c.Method.Parent().FullName(), c.Method.Name()), grpc.ForceCodecV2(frames))
 	if err != nil {
 		return &NotSentError{err}
 	}
@@ -115,9 +115,7 @@ func (c *Call) Forward(ctx context.Context, hop Hop) error {
 		}()
 	}
 	for {
-		// Replies stay bytes, as an empty message's unknown fields. Decoded, a
-		// hostile one could take a hundred times its size.
-		reply := new(emptypb.Empty)
+		reply := new(frame)
 		if err := next.RecvMsg(reply); errors.Is(err, io.EOF) {
 			return nil
 		} else if err != nil {
@@ -126,15 +124,22 @@ func (c *Call) Forward(ctx context.Context, hop Hop) error {
 			}
 			return err
 		}
-		if hop.CheckReply != nil {
-			if err := hop.CheckReply(reply.ProtoReflect().GetUnknown()); err != nil {
-				return err
-			}
-		}
-		if err := c.Reply(reply); err != nil || !desc.ServerStreams {
+		if err := c.passOn(reply, hop.CheckReply); err != nil || !desc.ServerStreams {
 			return err
 		}
 	}
+}
+
+func (c *Call) passOn(reply *frame, check func([]byte) error) error {
+	defer reply.wire.Free()
+	if check != nil {
+		whole := reply.wire.MaterializeToBuffer(mem.DefaultBufferPool())
+		defer whole.Free()
+		if err := check(whole.ReadOnlyData()); err != nil {
+			return err
+		}
+	}
+	return c.stream.SendMsg(reply)
 }
 
 func accepted(next grpc.ClientStream) bool {

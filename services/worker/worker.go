@@ -11,6 +11,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"runtime/debug"
 	"sync"
 
 	"github.com/airlock/airlock/pkg/bus"
@@ -79,8 +80,9 @@ func Run(ctx context.Context) error {
 	defer stop()
 	loops.Go(func() { w.pools.run(ctx) })
 	loops.Go(func() { w.reportLoop(ctx) })
-	server := identity.NewServer([]mtls.Role{mtls.Gateway})
+	server := identity.NewServer([]mtls.Role{mtls.Gateway}, relay.ServerOption)
 	relay.Register(server, w.relay, relay.InSandbox...)
+	debug.FreeOSMemory() // Building the initramfs took more than serving ever will.
 	slog.Info("serving", "worker", config.name, "address", config.address, "adopted", len(w.sandboxes))
 	return daemon.Serve(ctx, server, listener)
 }

@@ -20,10 +20,7 @@ const (
 	cgroupRoot  = "/sys/fs/cgroup"
 	workloadDir = cgroupRoot + "/workload"
 	// agentThreads are kept back from the kernel's limit.
-	agentThreads = 128
-	// agentBytes are kept back, beside twice the output budget: Go's heap grows
-	// to twice what is live.
-	agentBytes     = 8 << 20
+	agentThreads   = 128
 	maxSpareGroups = 8
 )
 
@@ -37,7 +34,7 @@ type groups struct {
 	spare []*group
 }
 
-func newGroups(freeBytes, outputBudget int) (*groups, error) {
+func newGroups(memoryBytes int) (*groups, error) {
 	text, err := os.ReadFile("/proc/sys/kernel/threads-max")
 	if err != nil {
 		return nil, err
@@ -55,7 +52,7 @@ func newGroups(freeBytes, outputBudget int) (*groups, error) {
 		os.Mkdir(workloadDir, 0o755),
 		write(workloadDir, "cgroup.subtree_control", controllers),
 		write(workloadDir, "pids.max", threads),
-		write(workloadDir, "memory.max", freeBytes-agentBytes-2*outputBudget),
+		write(workloadDir, "memory.max", memoryBytes),
 	)
 }
 

@@ -7,6 +7,7 @@ import (
 	"context"
 	"crypto/rand"
 	"maps"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"sync"
@@ -27,6 +28,8 @@ const (
 	// one part in keptOutputShare of the guest's memory.
 	keptOutputBytes = 4 << 20
 	keptOutputShare = 32
+	// baseHeapBytes is for all else that the agent holds.
+	baseHeapBytes = 14 << 20
 )
 
 // Service implements airlockv1.ProcessServiceServer.
@@ -51,7 +54,11 @@ func NewService() (*Service, error) {
 		return nil, err
 	}
 	outputBudget := int(info.Totalram / keptOutputShare)
-	groups, err := newGroups(int(info.Freeram), outputBudget)
+	// Left alone, the heap would grow to twice the output that is kept. The
+	// limit is soft: past it the collector only works harder.
+	agentBytes := baseHeapBytes + outputBudget*5/4
+	debug.SetMemoryLimit(int64(agentBytes))
+	groups, err := newGroups(int(info.Freeram) - agentBytes)
 	if err != nil {
 		return nil, err
 	}
