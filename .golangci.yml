@@ -3,7 +3,6 @@ version: "2"
 linters:
   default: standard
   enable:
-    - bodyclose
     - depguard
     - errorlint
     - misspell

@@ -97,5 +97,9 @@ func TestCopyOutStaysInItsDestination(t *testing.T) {
 	equal(t, "a folder over a link", b.cli("cp", b.Id+":/out", ".").status, 125)
 	equal(t, "a folder over a link, at the top", b.cli("cp", b.Id+":/out/trap", "out").status, 125)
 	equal(t, "a file replaces a link", must(os.Lstat("out/plain"))(t).Mode().IsRegular(), true)
+	equal(t, "a link as the destination", b.cli("cp", b.Id+":/out/trap/.", "out/trap").status, 125)
+	check(t, syscall.Mkfifo("pipe", 0o600))
+	equal(t, "a pipe as the destination", b.cli("cp", b.Id+":/out/plain", "pipe").status, 125)
+	equal(t, "a device as the destination", b.cli("cp", "out/plain", b.Id+":/dev/null").status, 125)
 	equal(t, "files outside", len(must(os.ReadDir(outside))(t)), 0)
 }

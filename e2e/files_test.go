@@ -230,6 +230,7 @@ func TestFolders(t *testing.T) {
 		{"PUT", b.files("/archive", "/t"), "not a tar archive", 400, "bad archive"},
 		{"POST", b.path("/files/move"), `{"path": "/a/link", "destination": "/a/b/f"}`, 409, "set overwrite"},
 		{"POST", b.path("/files/move"), `{"path": "/a", "destination": "/dev/shm/a"}`, 409, "named pipes"},
+		{"POST", b.path("/files/move"), `{"path": "/dev/shm", "destination": "/dev/shm/old"}`, 400, "into itself"},
 		{"POST", b.path("/files/move"), `{"path": "/nope", "destination": "/x/y"}`, 404, "nope"},
 		{"DELETE", b.files("", "/a"), "", 409, "set recursive"},
 		{"DELETE", b.files("", "/nope"), "", 404, "FILE_NOT_FOUND"},
@@ -253,7 +254,7 @@ func TestFolders(t *testing.T) {
 
 func TestWatch(t *testing.T) {
 	b := newBox(t)
-	b.sh("mkdir -p /w/old/deep; touch /w/single")
+	b.sh("mkdir -p /w/old/deep; touch /w/single; cd /w; sleep 999 >/dev/null 2>&1 &")
 	tree := b.events("GET", b.files("/watch", "/w")+"&recursive=true", "")
 	single := must(b.Client.WatchFiles(b.ctx, &airlockv1.WatchFilesRequest{SandboxId: b.Id, Path: "/w/single"}))(t)
 	equal(t, "first event", must(single.Recv())(t).Type, airlockv1.FileEvent_STARTED)

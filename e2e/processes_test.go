@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"strings"
 	"testing"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc/codes"
@@ -157,6 +158,15 @@ func TestSlowReaders(t *testing.T) {
 		equal(t, "gap", event.GetGap(), nil)
 	}
 	equal(t, "bytes", total, size)
+
+	// What a helper still holds when the command ends comes too.
+	owner = must(b.Client.StreamExec(b.ctx, &airlockv1.StreamExecRequest{SandboxId: b.Id, Command: "exec > >(cat); head -c 8M /dev/zero"}))(t)
+	total = 0
+	for event := new(airlockv1.ProcessEvent); event.GetExit() == nil; event = must(owner.Recv())(t) {
+		total += len(event.GetStdout().GetData())
+		time.Sleep(time.Duration(len(event.GetStdout().GetData())) * 500 * time.Nanosecond) // 2 MB/s.
+	}
+	equal(t, "bytes through a helper", total, 8<<20)
 
 	id = b.start(&airlockv1.StartProcessRequest{Command: "read; " + script, OpenStdin: true}).Id
 	dead := must(b.Client.AttachProcess(b.ctx, &airlockv1.AttachProcessRequest{SandboxId: b.Id, ProcessId: id}))(t)

@@ -95,6 +95,11 @@ func TestShellWithoutATerminal(t *testing.T) {
 	contains(t, "the end of input on a terminal", out, "3\r\n")
 }
 
+func TestClosingItsTerminalDoesNotHangACommandUp(t *testing.T) {
+	b := newBox(t)
+	equal(t, "status", b.cli("exec", b.Id, "-t", "--", "sh", "-c", "exec </dev/null >/dev/null 2>&1; sleep .2; exit 3").status, 3)
+}
+
 func TestWebSocketTerminal(t *testing.T) {
 	b := newBox(t)
 	type control struct {
@@ -106,7 +111,7 @@ func TestWebSocketTerminal(t *testing.T) {
 	}
 	var last control
 	open := func(path string, options *websocket.DialOptions) (*websocket.Conn, *screen) {
-		conn, _, err := websocket.Dial(b.ctx, b.Access.URL+b.path(path), options) //nolint:bodyclose // Dial sees to it.
+		conn, _, err := websocket.Dial(b.ctx, b.Access.URL+b.path(path), options)
 		check(t, err)
 		t.Cleanup(func() { _ = conn.CloseNow() })
 		return conn, &screen{t: t, read: func() ([]byte, error) {
@@ -150,7 +155,13 @@ func TestWebSocketTerminal(t *testing.T) {
 	_, _, err := conn.Read(b.ctx)
 	equal(t, "closure", websocket.CloseStatus(err), websocket.StatusNormalClosure)
 
-	_, resp, _ := websocket.Dial(b.ctx, b.Access.URL+b.path("/terminal"), nil) //nolint:bodyclose // Dial sees to it.
+	conn, s = open("/processes/"+b.ok("exec", b.Id, "--detach", "--", "sleep", "999")+"/terminal", withHeader)
+	s.expect("<control>")
+	send(conn, websocket.MessageBinary, "keys")
+	s.expect("<control>")
+	contains(t, "keys for a process without input", last.Error.Message, "open_stdin")
+
+	_, resp, _ := websocket.Dial(b.ctx, b.Access.URL+b.path("/terminal"), nil)
 	equal(t, "without a key", resp.StatusCode, http.StatusUnauthorized)
 	equal(t, "a plain GET", b.http("GET", b.path("/terminal"), "").status, http.StatusBadRequest)
 }

@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"cmp"
 	"context"
+	"fmt"
 	"io"
 	"os"
 	"path"
@@ -85,6 +86,13 @@ func (c *Client) CopyOut(ctx context.Context, job Copy) (skipped []string, err e
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	here, err := os.Stat(job.To)
+	if err == nil && !here.IsDir() && !here.Mode().IsRegular() {
+		return nil, fmt.Errorf("%s is a device or pipe; to print a file, run cat in the sandbox", job.To)
+	}
+	// An earlier copy to the same place may have put it there.
+	if link, _ := os.Readlink(job.To); link != "" && err == nil && here.IsDir() {
+		return nil, fmt.Errorf("%s is a link to %q; if that is where to copy, write %[1]s/", job.To, link)
+	}
 	dir, name := job.landing(err == nil && here.IsDir())
 	stream, err := c.ReadArchive(ctx, &airlockv1.ReadArchiveRequest{
 		SandboxId: job.Sandbox, Path: rawtext.Encode(job.From), User: job.User, Name: rawtext.Encode(name), FollowLink: job.FollowLink,

@@ -48,7 +48,7 @@ type Target struct {
 
 // Unpack reads an archive to the end of r, and returns the names of the special
 // files that it left out. It follows no link below Dir, whether the archive made
-// it or not, and never puts anything else in a folder's place.
+// it or not, and replaces only files and links.
 func Unpack(r io.Reader, to Target) (skipped []string, err error) {
 	root, err := os.OpenRoot(to.Dir)
 	if err != nil {
@@ -58,6 +58,9 @@ func Unpack(r io.Reader, to Target) (skipped []string, err error) {
 	u := &unpacker{Target: to, root: root, folders: map[string]*Attributes{".": nil}}
 	source := &watchedReader{Reader: r}
 	err = u.unpack(tar.NewReader(source))
+	if err == nil && source.ended {
+		err = io.ErrUnexpectedEOF // Go's reader does without the blocks that end an archive.
+	}
 	if err == nil {
 		// Whether the sender ended in good order only shows at the very end.
 		if _, err = io.CopyN(io.Discard, source, 1<<20); errors.Is(err, io.EOF) {
@@ -82,6 +85,8 @@ func Unpack(r io.Reader, to Target) (skipped []string, err error) {
 type watchedReader struct {
 	io.Reader
 	err error
+	// ended is set once a read has found nothing more.
+	ended bool
 }
 
 func (r *watchedReader) Read(p []byte) (int, error) {
@@ -89,6 +94,7 @@ func (r *watchedReader) Read(p []byte) (int, error) {
 	if err != nil && !errors.Is(err, io.EOF) {
 		r.err = err
 	}
+	r.ended = n == 0 && errors.Is(err, io.EOF)
 	return n, err
 }
 
@@ -188,6 +194,8 @@ func (u *unpacker) add(h *tar.Header, contents io.Reader) error {
 	}
 	if info, err := u.root.Lstat(name); err == nil && info.IsDir() {
 		return bad("%q is a folder in the destination, but not in the archive", name)
+	} else if err == nil && info.Mode().Type()&^fs.ModeSymlink != 0 {
+		return bad("%q is a device, socket or named pipe in the destination", name)
 	}
 	switch h.Typeflag {
 	case tar.TypeReg, tar.TypeGNUSparse, tar.TypeCont:

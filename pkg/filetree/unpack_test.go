@@ -131,6 +131,11 @@ func TestBrokenArchivesReplaceNoFile(t *testing.T) {
 			t.Errorf("%s: got %v, %q and %v", name, err, data, entries)
 		}
 	}
+	for _, size := range []int{0, 1024, 1536} {
+		if _, err := Unpack(bytes.NewReader(whole[:size]), Target{Dir: t.TempDir()}); !errors.Is(err, ErrBadArchive) {
+			t.Errorf("cut between blocks, at %d: got %v", size, err)
+		}
+	}
 	if _, err := Unpack(io.MultiReader(bytes.NewReader(whole), iotest.ErrReader(unplugged)), Target{Dir: t.TempDir()}); !errors.Is(err, unplugged) {
 		t.Errorf("a failure after the last entry: got %v", err)
 	}

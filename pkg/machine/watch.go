@@ -41,10 +41,10 @@ func explainEnd(console string, oomKilled bool, exit error) string {
 		return "the host killed the VMM for exceeding its memory limit"
 	}
 	if all := lastWords.FindAllStringSubmatch(console, -1); all != nil {
-		switch last := all[len(all)-1]; {
-		case last[2] == "":
+		switch last := all[len(all)-1]; last[2] {
+		case "":
 			return "the guest's kernel panicked: " + strings.TrimSuffix(last[1], " ]---")
-		case last[2] == "Restarting system":
+		case "Restarting system":
 			return "the guest rebooted, which ends a sandbox"
 		default:
 			return "the guest powered off"

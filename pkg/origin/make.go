@@ -2,20 +2,24 @@ package origin
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
 
+	"google.golang.org/grpc/metadata"
+
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/atomicfile"
 	"github.com/airlock/airlock/pkg/machine"
+	"github.com/airlock/airlock/pkg/rpcmeta"
 	"github.com/airlock/airlock/pkg/shape"
 )
 
-// placeholder is as long as a sandbox's id, so that a claim resizes no file.
-var placeholder = machine.Identity{Hostname: strings.Repeat("0", 20)}
+// placeholder takes the same paths through the agent as a sandbox's identity.
+var placeholder = machine.Identity{Hostname: strings.Repeat("0", 20), Epoch: 1, Env: map[string]string{"LANG": "C.UTF-8"}}
 
 // make boots a guest, has it load what most sandboxes will use, and saves it.
 func (s *Store) make(ctx context.Context, dir string, sh shape.Shape, hw machine.Hardware) (err error) {
@@ -51,8 +55,9 @@ func Warm(ctx context.Context, m *machine.Machine) error {
 	if err := m.Configure(ctx, placeholder); err != nil {
 		return err
 	}
-	for _, req := range []*airlockv1.ExecRequest{{Command: "true"}, {Argv: []string{"true"}}} {
-		if _, err := m.Exec(ctx, req); err != nil {
+	for _, req := range []*airlockv1.ExecRequest{{Command: "echo"}, {Argv: []string{"true"}}} {
+		req.SandboxId = placeholder.Hostname
+		if _, err := m.Exec(metadata.AppendToOutgoingContext(ctx, rpcmeta.IdempotencyKey, rand.Text()), req); err != nil {
 			return fmt.Errorf("warm the guest: %w", err)
 		}
 	}

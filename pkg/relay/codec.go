@@ -7,7 +7,7 @@ import (
 	"google.golang.org/grpc/mem"
 )
 
-// frame is a reply that stays in gRPC's own buffers. Decoded, a hostile one could
+// frame is a message that stays in gRPC's own buffers. Decoded, a hostile one could
 // take a hundred times its size, and an honest stream would keep the collector busy.
 type frame struct{ wire mem.BufferSlice }
 

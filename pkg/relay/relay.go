@@ -149,19 +149,21 @@ func accepted(next grpc.ClientStream) bool {
 
 func (c *Call) forwardRequests(next grpc.ClientStream, check func(proto.Message) error) error {
 	for {
-		req := c.in.New().Interface()
+		req := new(frame)
 		err := c.stream.RecvMsg(req)
 		if errors.Is(err, io.EOF) {
 			return next.CloseSend()
 		}
 		if err == nil && check != nil {
-			err = check(req)
+			decoded := c.in.New().Interface()
+			if err = frames.Unmarshal(req.wire, decoded); err == nil {
+				err = check(decoded)
+			}
 		}
-		if err != nil {
+		// When sending fails the server has answered, and receiving says how.
+		sent := err == nil && next.SendMsg(req) == nil
+		if req.wire.Free(); !sent {
 			return err
-		}
-		if next.SendMsg(req) != nil {
-			return nil //nolint:nilerr // The server has answered, and receiving says how.
 		}
 	}
 }

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"slices"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -16,7 +18,8 @@ import (
 	"github.com/airlock/airlock/pkg/client"
 )
 
-var endingSignals = []os.Signal{syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGQUIT}
+// endingSignals leaves out those that we were started to ignore, as by nohup.
+var endingSignals = slices.DeleteFunc([]os.Signal{syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGQUIT}, signal.Ignored)
 
 func statusOf(sig os.Signal) exitStatus { return exitStatus(128 + sig.(syscall.Signal)) }
 
@@ -48,14 +51,15 @@ func (s *session) run(ctx context.Context, follow func(context.Context, client.S
 	// A closed pipe then comes as an error, and leaves time to clean up.
 	signal.Ignore(syscall.SIGPIPE)
 
-	var process *airlockv1.Process
-	started, restore := make(chan *airlockv1.Process, 1), func() {}
+	var process atomic.Pointer[airlockv1.Process]
+	var keyboard rawMode
+	started := make(chan *airlockv1.Process, 1)
 	streams := client.Streams{
 		Stdout: os.Stdout, Stderr: os.Stderr,
 		Gap: func(n int64) { fmt.Fprintf(os.Stderr, "airlock: %d bytes of output are no longer kept\n", n) },
 		Started: func(p *airlockv1.Process) {
-			if process = p; p.Terminal && s.input {
-				restore = makeRaw()
+			if process.Store(p); p.Terminal && s.input {
+				keyboard.enter()
 			}
 			started <- p
 		},
@@ -64,10 +68,23 @@ func (s *session) run(ctx context.Context, follow func(context.Context, client.S
 		streams.Stdin = os.Stdin
 	}
 	go s.relaySignals(ctx, started, cancel)
-	exit, err := follow(ctx, streams)
-	restore()
+	// In the background, since it may be stuck writing to a reader that has stalled.
+	var exit *airlockv1.Exit
+	ended := make(chan error, 1)
+	go func() {
+		var err error
+		exit, err = follow(ctx, streams)
+		ended <- err
+	}()
+	var err error
+	select {
+	case err = <-ended:
+	case <-ctx.Done():
+		err = context.Cause(ctx)
+	}
+	keyboard.leave()
 	if err != nil {
-		return s.explainCut(ctx, process, err)
+		return s.explainCut(ctx, process.Load(), err)
 	}
 	if exit.TimedOut {
 		complain(errors.New("the command timed out, and was killed"))
@@ -137,6 +154,8 @@ func (s *session) signal(ctx context.Context, p *airlockv1.Process, sig syscall.
 
 func (s *session) resize(ctx context.Context, p *airlockv1.Process) {
 	if p.GetTerminal() && (s.input || s.forwardSignals) && (isTerminal(os.Stdin) || isTerminal(os.Stdout)) {
+		ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
+		defer cancel()
 		// It fails only when the process has ended, which the stream will say.
 		_, _ = s.client.ResizeTerminal(ctx, &airlockv1.ResizeTerminalRequest{SandboxId: s.sandbox, ProcessId: p.Id, Size: terminalSize()})
 	}

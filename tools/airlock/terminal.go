@@ -2,6 +2,7 @@ package main
 
 import (
 	"os"
+	"sync"
 
 	"golang.org/x/term"
 
@@ -19,12 +20,25 @@ func terminalSize() *airlockv1.TerminalSize {
 	return &airlockv1.TerminalSize{Columns: 80, Rows: 24}
 }
 
-// makeRaw passes every key on, Ctrl-C too, if standard input is a terminal.
-func makeRaw() (restore func()) {
-	fd := int(os.Stdin.Fd())
-	before, err := term.MakeRaw(fd)
-	if err != nil {
-		return func() {}
+// rawMode passes every key on, Ctrl-C too, if standard input is a terminal.
+type rawMode struct {
+	mu     sync.Mutex
+	before *term.State
+	left   bool
+}
+
+func (r *rawMode) enter() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !r.left {
+		r.before, _ = term.MakeRaw(int(os.Stdin.Fd()))
 	}
-	return func() { _ = term.Restore(fd, before) }
+}
+
+func (r *rawMode) leave() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.left = true; r.before != nil {
+		_ = term.Restore(int(os.Stdin.Fd()), r.before)
+	}
 }

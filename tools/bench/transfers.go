@@ -44,12 +44,13 @@ func (b *bench) transfers(ctx context.Context) error {
 }
 
 func (b *bench) rates(ctx context.Context, name string, move mover, sandbox string, ways [2]*client.Client) error {
-	const size, rounds = 32, 7
+	const size, rounds = 32, 20
 	var rates [2][]float64
-	for range rounds {
-		for i, c := range ways {
+	for round := range rounds {
+		// Each goes first in turn, since the guest's write-back lags a transfer behind.
+		for _, i := range []int{round % 2, 1 - round%2} {
 			start := time.Now()
-			if err := move(ctx, c, sandbox, size); err != nil {
+			if err := move(ctx, ways[i], sandbox, size); err != nil {
 				return err
 			}
 			rates[i] = append(rates[i], size/time.Since(start).Seconds())

@@ -143,8 +143,9 @@ func (d *Driver) kernelArgs() string {
 	args := vmm.CommonKernelArgs + " reboot=t"
 	if d.info.Emulated {
 		// The guest cannot calibrate its clock against an emulated timer, and an
-		// emulated CPU does not speculate.
-		args += fmt.Sprintf(" tsc_early_khz=%d tsc=reliable no_timer_check mitigations=off", TSCKilohertz())
+		// emulated CPU does not speculate. Translated code is found by its address,
+		// so with random ones every command would translate its libraries anew.
+		args += fmt.Sprintf(" tsc_early_khz=%d tsc=reliable no_timer_check mitigations=off norandmaps", TSCKilohertz())
 	}
 	return args
 }

@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"os"
 	"path"
+	"path/filepath"
 	"strings"
 	"syscall"
 
@@ -136,6 +137,15 @@ func (s *Service) MoveFile(_ context.Context, req *airlockv1.MoveFileRequest) (*
 // moveAcross copies to another filesystem, and removes the source only once the
 // copy is whole and in its place.
 func moveAcross(from, dir string, rename func(from string) error) error {
+	// The kernel does not check this once it has seen two filesystems.
+	source, err1 := filepath.EvalSymlinks(parentOf(from))
+	target, err2 := filepath.EvalSymlinks(dir)
+	if err := cmp.Or(err1, err2); err != nil {
+		return err
+	}
+	if strings.HasPrefix(target+"/", path.Join(source, path.Base(from))+"/") {
+		return apierr.Invalid.New("%q cannot be moved into itself", from)
+	}
 	name := filetree.ScratchName()
 	defer os.RemoveAll(dir + name)
 	r, w := io.Pipe()

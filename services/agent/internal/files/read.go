@@ -33,7 +33,7 @@ func openRegular(file string, flags int) (*os.File, os.FileInfo, error) {
 	if info, err := os.Stat(file); err == nil && wantRegular(file, info) != nil {
 		return nil, nil, wantRegular(file, info)
 	}
-	f, err := os.OpenFile(file, flags|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0o600)
+	f, err := os.OpenFile(file, flags|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0o644)
 	if err != nil {
 		return nil, nil, err
 	}

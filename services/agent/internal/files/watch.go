@@ -2,12 +2,14 @@ package files
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
 	"io"
 	"os"
 	"path"
+	"path/filepath"
 	"strings"
 	"time"
 
@@ -46,7 +48,11 @@ type watcher struct {
 	only      string
 	recursive bool
 	folders   map[int32]string
-	stream    grpc.ServerStreamingServer[airlockv1.FileEvent]
+	// above watches the top's parent for the top's name. The top's own watch says
+	// nothing of its removal while any process is still in it.
+	above   int32
+	topName string
+	stream  grpc.ServerStreamingServer[airlockv1.FileEvent]
 }
 
 // WatchFiles implements airlockv1.FileServiceServer.
@@ -78,7 +84,7 @@ func (s *Service) WatchFiles(req *airlockv1.WatchFilesRequest, stream grpc.Serve
 	defer events.Close()
 	defer context.AfterFunc(stream.Context(), func() { _ = events.SetReadDeadline(time.Now()) })()
 
-	if err = w.add(w.top, false); err == nil {
+	if err = cmp.Or(w.add(w.top, false), w.addAbove()); err == nil {
 		err = w.send(airlockv1.FileEvent_STARTED, t.path, info.IsDir())
 	}
 	for buf := make([]byte, 16<<10); err == nil; {
@@ -127,6 +133,16 @@ func (w *watcher) add(dir string, announce bool) error {
 	return nil
 }
 
+func (w *watcher) addAbove() error {
+	top, err := filepath.EvalSymlinks(w.top)
+	if err != nil || top == "/" {
+		return err
+	}
+	id, err := unix.InotifyAddWatch(w.fd, path.Dir(top), unix.IN_DELETE)
+	w.above, w.topName = int32(id), path.Base(top)
+	return err
+}
+
 func (w *watcher) drop(dir string) {
 	for id, folder := range w.folders {
 		if folder == dir || strings.HasPrefix(folder, dir+"/") {
@@ -158,6 +174,9 @@ func (w *watcher) handle(id int32, mask uint32, name string) error {
 	if mask&unix.IN_Q_OVERFLOW != 0 {
 		// Folders may have come unseen.
 		return errors.Join(w.add(w.top, false), w.send(airlockv1.FileEvent_OVERFLOW, w.top, true))
+	}
+	if id == w.above && name == w.topName {
+		return cmp.Or(w.send(airlockv1.FileEvent_REMOVED, w.top, true), io.EOF)
 	}
 	dir, known := w.folders[id]
 	if mask&unix.IN_IGNORED != 0 {

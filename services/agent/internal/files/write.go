@@ -41,7 +41,7 @@ func (s *Service) WriteFile(stream grpc.ClientStreamingServer[airlockv1.WriteFil
 	}
 	contents := chunks.NewReader(req, stream.Recv)
 	if req.Offset != nil {
-		err = writeAt(file, *req.Offset, contents, attrs)
+		err = writeAt(file, req, contents, attrs)
 	} else {
 		err = replace(dir, name, contents, attrs)
 	}
@@ -106,19 +106,22 @@ func replace(dir, name string, contents io.Reader, attrs filetree.Attributes) er
 	return err
 }
 
-func writeAt(file string, offset int64, contents io.Reader, attrs filetree.Attributes) error {
-	f, info, err := openRegular(file, os.O_WRONLY|os.O_CREATE)
+func writeAt(file string, req *airlockv1.WriteFileRequest, contents io.Reader, attrs filetree.Attributes) error {
+	f, _, err := openRegular(file, os.O_WRONLY|os.O_CREATE|os.O_EXCL)
+	created := err == nil
+	if errors.Is(err, fs.ErrExist) {
+		f, _, err = openRegular(file, os.O_WRONLY)
+	}
 	if err != nil {
 		return err
 	}
 	defer f.Close()
-	// Only where they differ, since /proc refuses even a change that is none.
-	if st := info.Sys().(*syscall.Stat_t); info.Mode() != attrs.Mode || (filetree.Owner{UID: int(st.Uid), GID: int(st.Gid)}) != *attrs.Owner {
+	if created || req.Mode != "" || req.User != "" {
 		if err := attrs.Apply(f); err != nil {
 			return err
 		}
 	}
-	n, err := io.Copy(io.NewOffsetWriter(f, offset), contents)
+	n, err := io.Copy(io.NewOffsetWriter(f, *req.Offset), contents)
 	if err != nil && n > 0 {
 		return apierr.Partly(explain(file, err))
 	}

@@ -3,6 +3,7 @@
 package output
 
 import (
+	"math"
 	"slices"
 	"sync"
 )
@@ -42,13 +43,13 @@ type Log struct {
 	store *Store
 
 	// All below is guarded by store.mu.
-	chunks    []chunk
-	end       int64
-	cost      int
-	lossless  []*Reader
-	unblocked bool
-	closed    bool
-	changed   chan struct{}
+	chunks   []chunk
+	end      int64
+	cost     int
+	lossless []*Reader
+	lag      int64
+	closed   bool
+	changed  chan struct{}
 }
 
 type chunk struct {
@@ -61,14 +62,14 @@ func (c chunk) end() int64 { return c.offset + int64(len(c.data)) }
 func (c chunk) cost() int  { return len(c.data) + chunkOverhead }
 
 // NewLog starts an empty log.
-func (s *Store) NewLog() *Log { return &Log{store: s} }
+func (s *Store) NewLog() *Log { return &Log{store: s, lag: maxLag} }
 
 // Write appends data. It waits while a lossless reader is too far behind.
 func (l *Log) Write(stream Stream, data []byte) {
 	s := l.store
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for !l.unblocked && l.end-l.needed() >= maxLag {
+	for l.end-l.needed() >= l.lag {
 		changed := l.await()
 		s.mu.Unlock()
 		<-changed
@@ -163,7 +164,10 @@ func (l *Log) update(change func()) {
 
 // Unblock stops Write from waiting, for the bounded rest of a process that has
 // ended. Lossless readers still get all of it.
-func (l *Log) Unblock() { l.update(func() { l.unblocked = true }) }
+func (l *Log) Unblock() { l.update(func() { l.lag = math.MaxInt64 }) }
+
+// AllowLag lets Write run that much further ahead of lossless readers.
+func (l *Log) AllowLag(bytes int64) { l.update(func() { l.lag += bytes }) }
 
 // Close marks the end of the output.
 func (l *Log) Close() { l.update(func() { l.closed = true }) }

@@ -2,6 +2,7 @@ package output
 
 import (
 	"slices"
+	"strings"
 	"unicode/utf8"
 )
 
@@ -38,5 +39,9 @@ func toText(data []byte) string {
 	if utf8.Valid(data) {
 		return string(data)
 	}
-	return string([]rune(string(data)))
+	var text strings.Builder
+	for _, r := range string(data) {
+		text.WriteRune(r)
+	}
+	return text.String()
 }

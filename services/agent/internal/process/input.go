@@ -31,6 +31,9 @@ func newInput() *input { return &input{turn: make(chan struct{}, 1)} }
 
 // write waits until the process has taken data, then closes the input if asked.
 func (in *input) write(ctx context.Context, data []byte, thenClose bool) (int, error) {
+	if len(data) == 0 && !thenClose {
+		return 0, nil
+	}
 	if in.file == nil {
 		return 0, apierr.WrongState.New("the process was started without input; start it with open_stdin")
 	}

@@ -15,8 +15,9 @@ const (
 	// When a command ends and leaves others holding its output, we go on reading
 	// until they have been idle for lingerIdle, but no longer than lingerMost.
 	// So `exec > >(tee log)` loses nothing, and `server &` delays nothing.
-	lingerIdle = 40 * time.Millisecond
-	lingerMost = 500 * time.Millisecond
+	lingerIdle  = 40 * time.Millisecond
+	lingerMost  = 500 * time.Millisecond
+	lingerBytes = 512 << 10
 	// killPatience bounds the wait for a killed tree, which may be stuck in the kernel.
 	killPatience = time.Minute
 )
@@ -93,11 +94,14 @@ func (s *Service) supervise(p *process, exited <-chan unix.WaitStatus, timeout t
 	p.reaped = true
 	p.mu.Unlock()
 
+	p.stdio.slave.Close()
 	if group.killed.Load() {
 		group.awaitEmpty(killPatience)
 	}
 	empty := !group.populated()
 	if !empty {
+		// Or a child that waits for a slow reader would look idle.
+		p.log.AllowLag(lingerBytes)
 		linger(group, pumps)
 	}
 	pumps.finish()

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"sync"
 
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
@@ -38,6 +39,8 @@ type Service struct {
 	groups *groups
 	reaper *reaper
 	logs   *output.Store
+	// execRoom is the memory for the output of all Exec calls in progress.
+	execRoom *semaphore.Weighted
 
 	mu    sync.Mutex
 	env   map[string]string
@@ -64,7 +67,8 @@ func NewService() (*Service, error) {
 	}
 	return &Service{
 		groups: groups, reaper: newReaper(), logs: output.NewStore(keptOutputBytes, outputBudget),
-		byID: map[string]*process{}, byKey: map[string]*process{},
+		execRoom: semaphore.NewWeighted(int64(max(8<<20, 2*outputBudget))),
+		byID:     map[string]*process{}, byKey: map[string]*process{},
 	}, nil
 }
 

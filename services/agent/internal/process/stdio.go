@@ -20,6 +20,9 @@ type stdio struct {
 	input   *input
 	// terminal is the master side, if there is one. It is also outputs[0].
 	terminal *os.File
+	// slave is held until the process has ended. Programs close their streams just
+	// before they exit, and the master's closing then would hang them up.
+	slave *os.File
 }
 
 // newStdio gives the child's ends to its user, who could not otherwise open
@@ -91,7 +94,7 @@ func (s *stdio) openTerminal(opts options, uid int) error {
 		return err
 	}
 	defer master.Close()
-	s.child = []*os.File{slave, slave, slave}
+	s.slave = slave
 	// Erasing must take back a whole character.
 	modes, err := unix.IoctlGetTermios(int(slave.Fd()), unix.TCGETS)
 	if err != nil {
@@ -125,6 +128,9 @@ func (s *stdio) resize(size *airlockv1.TerminalSize) (err error) {
 }
 
 func (s *stdio) childFDs() []uintptr {
+	if s.slave != nil {
+		return []uintptr{s.slave.Fd(), s.slave.Fd(), s.slave.Fd()}
+	}
 	return []uintptr{s.child[0].Fd(), s.child[1].Fd(), s.child[2].Fd()}
 }
 
@@ -136,6 +142,7 @@ func (s *stdio) closeChildEnds() {
 }
 
 func (s *stdio) closeOwnEnds() {
+	s.slave.Close()
 	s.input.end()
 	for _, f := range s.outputs {
 		f.Close()

@@ -24,6 +24,7 @@ const (
 	// keyProtocol carries the API key of a browser, which can set no header.
 	keyProtocol     = "airlock.key."
 	maxMessageBytes = 1 << 20
+	pongPatience    = 5 * time.Minute
 )
 
 type processEvents = grpc.ServerStreamingClient[airlockv1.ProcessEvent]
@@ -87,7 +88,7 @@ func (a *api) serveTerminal(w http.ResponseWriter, r *http.Request, events proce
 	// Any origin may connect, since no cookie is ever a credential here.
 	conn, err := websocket.Accept(w, r, &websocket.AcceptOptions{Subprotocols: []string{subprotocol}, InsecureSkipVerify: true})
 	if err != nil {
-		return nil //nolint:nilerr // Accept has answered.
+		return nil // Accept has answered.
 	}
 	defer conn.CloseNow() //nolint:errcheck // It is closed already, unless we failed.
 	conn.SetReadLimit(maxMessageBytes)
@@ -96,10 +97,10 @@ func (a *api) serveTerminal(w http.ResponseWriter, r *http.Request, events proce
 	// The request's idempotency key stands for the start alone.
 	ctx, cancel := context.WithCancel(metadata.NewOutgoingContext(r.Context(), metadata.Pairs("authorization", r.Header.Get("Authorization"))))
 	defer cancel()
-	ended := make(chan error, 2)
+	ended := make(chan error, 4)
 	go func() { ended <- t.relayOutput(ctx, first, events) }()
-	go func() { ended <- t.relayInput(ctx) }()
-	go t.keepAlive(ctx)
+	go func() { ended <- t.relayInput(ctx, ended) }()
+	go func() { ended <- t.keepAlive(ctx) }()
 
 	if err := <-ended; err != nil {
 		ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
@@ -112,10 +113,18 @@ func (a *api) serveTerminal(w http.ResponseWriter, r *http.Request, events proce
 	return nil
 }
 
-// keepAlive keeps proxies from closing a quiet terminal.
-func (t *terminal) keepAlive(ctx context.Context) {
-	for daemon.Sleep(ctx, heartbeat) && t.conn.Ping(ctx) == nil {
+// keepAlive keeps proxies from closing a quiet terminal, and notices a client
+// that has left while its input was waiting for the process.
+func (t *terminal) keepAlive(ctx context.Context) error {
+	for daemon.Sleep(ctx, heartbeat) {
+		ping, cancel := context.WithTimeout(ctx, pongPatience)
+		err := t.conn.Ping(ping)
+		cancel()
+		if err != nil {
+			return apierr.Interrupted.New("no answer to a ping came through within %s", pongPatience)
+		}
 	}
+	return nil
 }
 
 func (t *terminal) relayOutput(ctx context.Context, event *airlockv1.ProcessEvent, events processEvents) (err error) {
@@ -134,24 +143,32 @@ func (t *terminal) relayOutput(ctx context.Context, event *airlockv1.ProcessEven
 }
 
 // relayInput returns nil when the client leaves, which leaves the process running.
-func (t *terminal) relayInput(ctx context.Context) error {
+func (t *terminal) relayInput(ctx context.Context, ended chan<- error) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	input, err := t.api.processes.SendInput(ctx)
 	if err != nil {
 		return err
 	}
+	answered := make(chan struct{})
+	go func() {
+		defer close(answered)
+		if err := input.RecvMsg(new(airlockv1.SendInputResponse)); apierr.Refused(err) {
+			ended <- err
+		}
+	}()
 	// What was typed just before the socket closed still reaches the process.
 	defer func() {
 		defer time.AfterFunc(daemon.Grace, cancel).Stop()
-		_, _ = input.CloseAndRecv()
+		_ = input.CloseSend()
+		<-answered
 	}()
-	// Sending fails once the process takes no input, and then its output says why.
+	// When sending fails, the answer or the output says why.
 	_ = input.Send(&airlockv1.SendInputRequest{SandboxId: t.sandbox, ProcessId: t.process})
 	for {
 		kind, data, err := t.conn.Read(ctx)
 		if err != nil {
-			return nil //nolint:nilerr // There is no one left to tell.
+			return nil // There is no one left to tell.
 		}
 		if kind == websocket.MessageBinary {
 			_ = input.Send(&airlockv1.SendInputRequest{Data: data})
