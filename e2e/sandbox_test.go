@@ -99,7 +99,7 @@ func TestOtherSizes(t *testing.T) {
 	s := shared(t)
 	origins := func() int { return len(must(os.ReadDir(s.Home + "/worker/origins"))(t)) }
 	before := origins()
-	req := &airlockv1.CreateSandboxRequest{Cpus: new(int32(2)), MemoryMib: new(int32(128)), DiskMib: new(int32(64))}
+	req := &airlockv1.CreateSandboxRequest{Cpus: new(int32(2)), MemoryMib: new(int32(128)), DiskMib: new(int32(65))}
 	var pair [2]*airlockv1.Sandbox
 	var group errgroup.Group
 	for i := range pair {
@@ -108,15 +108,15 @@ func TestOtherSizes(t *testing.T) {
 	check(t, group.Wait())
 	for _, sb := range pair {
 		equal(t, "pool hit", sb.PoolHit, false)
-		s.own(sb).want("nproc; read _ kb _ </proc/meminfo; echo $((kb < 131072)) $(($(df --output=size -m / | tail -n 1) <= 64))", "2\n1 1")
+		s.own(sb).want("nproc; read _ kb _ </proc/meminfo; echo $((kb < 131072)) $(($(df --output=size -m / | tail -n 1) <= 65))", "2\n1 1")
 	}
 	equal(t, "new origins", origins()-before, 1)
 
-	size := []string{"--cpus", "2", "--memory", "128M", "--disk", "64M"}
+	size := []string{"--cpus", "2", "--memory", "128M", "--disk", "65M"}
 	s.ok(append([]string{"pool", "set", "base", "1"}, size...)...)
 	defer s.ok(append([]string{"pool", "set", "base", "0"}, size...)...)
 	eventually(t, "the pool is full", func() bool {
-		return strings.Contains(strings.Join(strings.Fields(s.ok("pool", "ls")), " "), "base 2 128M 64M 1 1")
+		return strings.Contains(strings.Join(strings.Fields(s.ok("pool", "ls")), " "), "base 2 128M 65M 1 1")
 	})
 	equal(t, "pool hit", s.create(req).PoolHit, true)
 	equal(t, "new origins", origins()-before, 1)
