@@ -169,7 +169,7 @@ func (w *worker) destroy(s *sandbox) {
 		if s.machine != nil {
 			w.pools.giveBack(s.Shape.MemoryMiB)
 		}
-		s.phase, s.failure = fleetv1.SandboxStatus_ABSENT, nil
+		s.phase = fleetv1.SandboxStatus_ABSENT // Its failure stays, for the calls that it cut.
 		w.finish(s)
 	}
 }
