@@ -236,6 +236,175 @@ func (*ConfigureResponse) Descriptor() ([]byte, []int) {
 	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{3}
 }
 
+type TrustRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As DER.
+	Roots         [][]byte `protobuf:"bytes,1,rep,name=roots,proto3" json:"roots,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TrustRequest) Reset() {
+	*x = TrustRequest{}
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TrustRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TrustRequest) ProtoMessage() {}
+
+func (x *TrustRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TrustRequest.ProtoReflect.Descriptor instead.
+func (*TrustRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *TrustRequest) GetRoots() [][]byte {
+	if x != nil {
+		return x.Roots
+	}
+	return nil
+}
+
+type TrustResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TrustResponse) Reset() {
+	*x = TrustResponse{}
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TrustResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TrustResponse) ProtoMessage() {}
+
+func (x *TrustResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TrustResponse.ProtoReflect.Descriptor instead.
+func (*TrustResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{5}
+}
+
+type ChangeEnvRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Set           map[string]string      `protobuf:"bytes,1,rep,name=set,proto3" json:"set,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Unset         []string               `protobuf:"bytes,2,rep,name=unset,proto3" json:"unset,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ChangeEnvRequest) Reset() {
+	*x = ChangeEnvRequest{}
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ChangeEnvRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ChangeEnvRequest) ProtoMessage() {}
+
+func (x *ChangeEnvRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ChangeEnvRequest.ProtoReflect.Descriptor instead.
+func (*ChangeEnvRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *ChangeEnvRequest) GetSet() map[string]string {
+	if x != nil {
+		return x.Set
+	}
+	return nil
+}
+
+func (x *ChangeEnvRequest) GetUnset() []string {
+	if x != nil {
+		return x.Unset
+	}
+	return nil
+}
+
+type ChangeEnvResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ChangeEnvResponse) Reset() {
+	*x = ChangeEnvResponse{}
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ChangeEnvResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ChangeEnvResponse) ProtoMessage() {}
+
+func (x *ChangeEnvResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ChangeEnvResponse.ProtoReflect.Descriptor instead.
+func (*ChangeEnvResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{7}
+}
+
 var File_airlock_agent_v1_agent_proto protoreflect.FileDescriptor
 
 const file_airlock_agent_v1_agent_proto_rawDesc = "" +
@@ -257,10 +426,22 @@ const file_airlock_agent_v1_agent_proto_rawDesc = "" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x13\n" +
-	"\x11ConfigureResponse2\xab\x01\n" +
+	"\x11ConfigureResponse\"$\n" +
+	"\fTrustRequest\x12\x14\n" +
+	"\x05roots\x18\x01 \x03(\fR\x05roots\"\x0f\n" +
+	"\rTrustResponse\"\x9f\x01\n" +
+	"\x10ChangeEnvRequest\x12=\n" +
+	"\x03set\x18\x01 \x03(\v2+.airlock.agent.v1.ChangeEnvRequest.SetEntryR\x03set\x12\x14\n" +
+	"\x05unset\x18\x02 \x03(\tR\x05unset\x1a6\n" +
+	"\bSetEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x13\n" +
+	"\x11ChangeEnvResponse2\xcb\x02\n" +
 	"\fAgentService\x12E\n" +
 	"\x04Ping\x12\x1d.airlock.agent.v1.PingRequest\x1a\x1e.airlock.agent.v1.PingResponse\x12T\n" +
-	"\tConfigure\x12\".airlock.agent.v1.ConfigureRequest\x1a#.airlock.agent.v1.ConfigureResponseB2Z0github.com/airlock/airlock/pkg/api/agentv1b\x06proto3"
+	"\tConfigure\x12\".airlock.agent.v1.ConfigureRequest\x1a#.airlock.agent.v1.ConfigureResponse\x12H\n" +
+	"\x05Trust\x12\x1e.airlock.agent.v1.TrustRequest\x1a\x1f.airlock.agent.v1.TrustResponse\x12T\n" +
+	"\tChangeEnv\x12\".airlock.agent.v1.ChangeEnvRequest\x1a#.airlock.agent.v1.ChangeEnvResponseB2Z0github.com/airlock/airlock/pkg/api/agentv1b\x06proto3"
 
 var (
 	file_airlock_agent_v1_agent_proto_rawDescOnce sync.Once
@@ -274,25 +455,35 @@ func file_airlock_agent_v1_agent_proto_rawDescGZIP() []byte {
 	return file_airlock_agent_v1_agent_proto_rawDescData
 }
 
-var file_airlock_agent_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_airlock_agent_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_airlock_agent_v1_agent_proto_goTypes = []any{
 	(*PingRequest)(nil),       // 0: airlock.agent.v1.PingRequest
 	(*PingResponse)(nil),      // 1: airlock.agent.v1.PingResponse
 	(*ConfigureRequest)(nil),  // 2: airlock.agent.v1.ConfigureRequest
 	(*ConfigureResponse)(nil), // 3: airlock.agent.v1.ConfigureResponse
-	nil,                       // 4: airlock.agent.v1.ConfigureRequest.EnvEntry
+	(*TrustRequest)(nil),      // 4: airlock.agent.v1.TrustRequest
+	(*TrustResponse)(nil),     // 5: airlock.agent.v1.TrustResponse
+	(*ChangeEnvRequest)(nil),  // 6: airlock.agent.v1.ChangeEnvRequest
+	(*ChangeEnvResponse)(nil), // 7: airlock.agent.v1.ChangeEnvResponse
+	nil,                       // 8: airlock.agent.v1.ConfigureRequest.EnvEntry
+	nil,                       // 9: airlock.agent.v1.ChangeEnvRequest.SetEntry
 }
 var file_airlock_agent_v1_agent_proto_depIdxs = []int32{
-	4, // 0: airlock.agent.v1.ConfigureRequest.env:type_name -> airlock.agent.v1.ConfigureRequest.EnvEntry
-	0, // 1: airlock.agent.v1.AgentService.Ping:input_type -> airlock.agent.v1.PingRequest
-	2, // 2: airlock.agent.v1.AgentService.Configure:input_type -> airlock.agent.v1.ConfigureRequest
-	1, // 3: airlock.agent.v1.AgentService.Ping:output_type -> airlock.agent.v1.PingResponse
-	3, // 4: airlock.agent.v1.AgentService.Configure:output_type -> airlock.agent.v1.ConfigureResponse
-	3, // [3:5] is the sub-list for method output_type
-	1, // [1:3] is the sub-list for method input_type
-	1, // [1:1] is the sub-list for extension type_name
-	1, // [1:1] is the sub-list for extension extendee
-	0, // [0:1] is the sub-list for field type_name
+	8, // 0: airlock.agent.v1.ConfigureRequest.env:type_name -> airlock.agent.v1.ConfigureRequest.EnvEntry
+	9, // 1: airlock.agent.v1.ChangeEnvRequest.set:type_name -> airlock.agent.v1.ChangeEnvRequest.SetEntry
+	0, // 2: airlock.agent.v1.AgentService.Ping:input_type -> airlock.agent.v1.PingRequest
+	2, // 3: airlock.agent.v1.AgentService.Configure:input_type -> airlock.agent.v1.ConfigureRequest
+	4, // 4: airlock.agent.v1.AgentService.Trust:input_type -> airlock.agent.v1.TrustRequest
+	6, // 5: airlock.agent.v1.AgentService.ChangeEnv:input_type -> airlock.agent.v1.ChangeEnvRequest
+	1, // 6: airlock.agent.v1.AgentService.Ping:output_type -> airlock.agent.v1.PingResponse
+	3, // 7: airlock.agent.v1.AgentService.Configure:output_type -> airlock.agent.v1.ConfigureResponse
+	5, // 8: airlock.agent.v1.AgentService.Trust:output_type -> airlock.agent.v1.TrustResponse
+	7, // 9: airlock.agent.v1.AgentService.ChangeEnv:output_type -> airlock.agent.v1.ChangeEnvResponse
+	6, // [6:10] is the sub-list for method output_type
+	2, // [2:6] is the sub-list for method input_type
+	2, // [2:2] is the sub-list for extension type_name
+	2, // [2:2] is the sub-list for extension extendee
+	0, // [0:2] is the sub-list for field type_name
 }
 
 func init() { file_airlock_agent_v1_agent_proto_init() }
@@ -306,7 +497,7 @@ func file_airlock_agent_v1_agent_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_agent_v1_agent_proto_rawDesc), len(file_airlock_agent_v1_agent_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   5,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -21,6 +21,8 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	AgentService_Ping_FullMethodName      = "/airlock.agent.v1.AgentService/Ping"
 	AgentService_Configure_FullMethodName = "/airlock.agent.v1.AgentService/Configure"
+	AgentService_Trust_FullMethodName     = "/airlock.agent.v1.AgentService/Trust"
+	AgentService_ChangeEnv_FullMethodName = "/airlock.agent.v1.AgentService/ChangeEnv"
 )
 
 // AgentServiceClient is the client API for AgentService service.
@@ -35,6 +37,10 @@ type AgentServiceClient interface {
 	Ping(ctx context.Context, in *PingRequest, opts ...grpc.CallOption) (*PingResponse, error)
 	// Gives a restored guest its own identity.
 	Configure(ctx context.Context, in *ConfigureRequest, opts ...grpc.CallOption) (*ConfigureResponse, error)
+	// Has the guest's programs trust these roots, in place of those given before.
+	Trust(ctx context.Context, in *TrustRequest, opts ...grpc.CallOption) (*TrustResponse, error)
+	// Changes the variables of later commands.
+	ChangeEnv(ctx context.Context, in *ChangeEnvRequest, opts ...grpc.CallOption) (*ChangeEnvResponse, error)
 }
 
 type agentServiceClient struct {
@@ -65,6 +71,26 @@ func (c *agentServiceClient) Configure(ctx context.Context, in *ConfigureRequest
 	return out, nil
 }
 
+func (c *agentServiceClient) Trust(ctx context.Context, in *TrustRequest, opts ...grpc.CallOption) (*TrustResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(TrustResponse)
+	err := c.cc.Invoke(ctx, AgentService_Trust_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *agentServiceClient) ChangeEnv(ctx context.Context, in *ChangeEnvRequest, opts ...grpc.CallOption) (*ChangeEnvResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ChangeEnvResponse)
+	err := c.cc.Invoke(ctx, AgentService_ChangeEnv_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // AgentServiceServer is the server API for AgentService service.
 // All implementations must embed UnimplementedAgentServiceServer
 // for forward compatibility.
@@ -77,6 +103,10 @@ type AgentServiceServer interface {
 	Ping(context.Context, *PingRequest) (*PingResponse, error)
 	// Gives a restored guest its own identity.
 	Configure(context.Context, *ConfigureRequest) (*ConfigureResponse, error)
+	// Has the guest's programs trust these roots, in place of those given before.
+	Trust(context.Context, *TrustRequest) (*TrustResponse, error)
+	// Changes the variables of later commands.
+	ChangeEnv(context.Context, *ChangeEnvRequest) (*ChangeEnvResponse, error)
 	mustEmbedUnimplementedAgentServiceServer()
 }
 
@@ -92,6 +122,12 @@ func (UnimplementedAgentServiceServer) Ping(context.Context, *PingRequest) (*Pin
 }
 func (UnimplementedAgentServiceServer) Configure(context.Context, *ConfigureRequest) (*ConfigureResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Configure not implemented")
+}
+func (UnimplementedAgentServiceServer) Trust(context.Context, *TrustRequest) (*TrustResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Trust not implemented")
+}
+func (UnimplementedAgentServiceServer) ChangeEnv(context.Context, *ChangeEnvRequest) (*ChangeEnvResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ChangeEnv not implemented")
 }
 func (UnimplementedAgentServiceServer) mustEmbedUnimplementedAgentServiceServer() {}
 func (UnimplementedAgentServiceServer) testEmbeddedByValue()                      {}
@@ -150,6 +186,42 @@ func _AgentService_Configure_Handler(srv interface{}, ctx context.Context, dec f
 	return interceptor(ctx, in, info, handler)
 }
 
+func _AgentService_Trust_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(TrustRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AgentServiceServer).Trust(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AgentService_Trust_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AgentServiceServer).Trust(ctx, req.(*TrustRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _AgentService_ChangeEnv_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ChangeEnvRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AgentServiceServer).ChangeEnv(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AgentService_ChangeEnv_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AgentServiceServer).ChangeEnv(ctx, req.(*ChangeEnvRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // AgentService_ServiceDesc is the grpc.ServiceDesc for AgentService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -164,6 +236,14 @@ var AgentService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Configure",
 			Handler:    _AgentService_Configure_Handler,
+		},
+		{
+			MethodName: "Trust",
+			Handler:    _AgentService_Trust_Handler,
+		},
+		{
+			MethodName: "ChangeEnv",
+			Handler:    _AgentService_ChangeEnv_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

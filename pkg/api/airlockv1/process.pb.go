@@ -252,11 +252,13 @@ type ExecResponse struct {
 	// Whether part of the output is left out.
 	Truncated bool `protobuf:"varint,5,opt,name=truncated,proto3" json:"truncated,omitempty"`
 	// Set instead of the text when `binary_output` was asked for.
-	StdoutBytes   []byte `protobuf:"bytes,6,opt,name=stdout_bytes,json=stdoutBytes,proto3" json:"stdout_bytes,omitempty"`
-	StderrBytes   []byte `protobuf:"bytes,7,opt,name=stderr_bytes,json=stderrBytes,proto3" json:"stderr_bytes,omitempty"`
-	Signal        int32  `protobuf:"varint,8,opt,name=signal,proto3" json:"signal,omitempty"`
-	OomKilled     bool   `protobuf:"varint,9,opt,name=oom_killed,json=oomKilled,proto3" json:"oom_killed,omitempty"`
-	ProcessId     string `protobuf:"bytes,10,opt,name=process_id,json=processId,proto3" json:"process_id,omitempty"`
+	StdoutBytes []byte `protobuf:"bytes,6,opt,name=stdout_bytes,json=stdoutBytes,proto3" json:"stdout_bytes,omitempty"`
+	StderrBytes []byte `protobuf:"bytes,7,opt,name=stderr_bytes,json=stderrBytes,proto3" json:"stderr_bytes,omitempty"`
+	Signal      int32  `protobuf:"varint,8,opt,name=signal,proto3" json:"signal,omitempty"`
+	OomKilled   bool   `protobuf:"varint,9,opt,name=oom_killed,json=oomKilled,proto3" json:"oom_killed,omitempty"`
+	ProcessId   string `protobuf:"bytes,10,opt,name=process_id,json=processId,proto3" json:"process_id,omitempty"`
+	// What the sandbox was refused while the command ran.
+	Refused       []*Refusal `protobuf:"bytes,11,rep,name=refused,proto3" json:"refused,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -359,6 +361,13 @@ func (x *ExecResponse) GetProcessId() string {
 		return x.ProcessId
 	}
 	return ""
+}
+
+func (x *ExecResponse) GetRefused() []*Refusal {
+	if x != nil {
+		return x.Refused
+	}
+	return nil
 }
 
 type StreamExecRequest struct {
@@ -914,7 +923,9 @@ type ProcessEvent struct {
 	//	*ProcessEvent_Exit
 	Event isProcessEvent_Event `protobuf_oneof:"event"`
 	// Where to attach to get everything after this event.
-	Next          *Position `protobuf:"bytes,6,opt,name=next,proto3" json:"next,omitempty"`
+	Next *Position `protobuf:"bytes,6,opt,name=next,proto3" json:"next,omitempty"`
+	// With `exit`: what the sandbox was refused while the command ran.
+	Refused       []*Refusal `protobuf:"bytes,7,rep,name=refused,proto3" json:"refused,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1004,6 +1015,13 @@ func (x *ProcessEvent) GetExit() *Exit {
 func (x *ProcessEvent) GetNext() *Position {
 	if x != nil {
 		return x.Next
+	}
+	return nil
+}
+
+func (x *ProcessEvent) GetRefused() []*Refusal {
+	if x != nil {
+		return x.Refused
 	}
 	return nil
 }
@@ -1663,7 +1681,7 @@ var File_airlock_v1_process_proto protoreflect.FileDescriptor
 const file_airlock_v1_process_proto_rawDesc = "" +
 	"\n" +
 	"\x18airlock/v1/process.proto\x12\n" +
-	"airlock.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8e\x04\n" +
+	"airlock.v1\x1a\x17airlock/v1/egress.proto\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8e\x04\n" +
 	"\vExecRequest\x12%\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\tsandboxId\x12\x18\n" +
@@ -1686,7 +1704,7 @@ const file_airlock_v1_process_proto_rawDesc = "" +
 	"\acommand\n" +
 	"\x04argv\x10\x01B\a\n" +
 	"\x05inputB\x13\n" +
-	"\x11_max_output_bytes\"\xb2\x02\n" +
+	"\x11_max_output_bytes\"\xe1\x02\n" +
 	"\fExecResponse\x12\x1b\n" +
 	"\texit_code\x18\x01 \x01(\x05R\bexitCode\x12\x16\n" +
 	"\x06stdout\x18\x02 \x01(\tR\x06stdout\x12\x16\n" +
@@ -1700,7 +1718,8 @@ const file_airlock_v1_process_proto_rawDesc = "" +
 	"oom_killed\x18\t \x01(\bR\toomKilled\x12\x1d\n" +
 	"\n" +
 	"process_id\x18\n" +
-	" \x01(\tR\tprocessId\"\xd5\x03\n" +
+	" \x01(\tR\tprocessId\x12-\n" +
+	"\arefused\x18\v \x03(\v2\x13.airlock.v1.RefusalR\arefused\"\xd5\x03\n" +
 	"\x11StreamExecRequest\x12%\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\tsandboxId\x12\x18\n" +
@@ -1774,14 +1793,15 @@ const file_airlock_v1_process_proto_rawDesc = "" +
 	"\x04time\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\"8\n" +
 	"\bPosition\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x05R\x05epoch\x12\x16\n" +
-	"\x06offset\x18\x02 \x01(\x03R\x06offset\"\x9e\x03\n" +
+	"\x06offset\x18\x02 \x01(\x03R\x06offset\"\xcd\x03\n" +
 	"\fProcessEvent\x12/\n" +
 	"\astarted\x18\x01 \x01(\v2\x13.airlock.v1.ProcessH\x00R\astarted\x129\n" +
 	"\x06stdout\x18\x02 \x01(\v2\x1f.airlock.v1.ProcessEvent.OutputH\x00R\x06stdout\x129\n" +
 	"\x06stderr\x18\x03 \x01(\v2\x1f.airlock.v1.ProcessEvent.OutputH\x00R\x06stderr\x120\n" +
 	"\x03gap\x18\x04 \x01(\v2\x1c.airlock.v1.ProcessEvent.GapH\x00R\x03gap\x12&\n" +
 	"\x04exit\x18\x05 \x01(\v2\x10.airlock.v1.ExitH\x00R\x04exit\x12(\n" +
-	"\x04next\x18\x06 \x01(\v2\x14.airlock.v1.PositionR\x04next\x1a0\n" +
+	"\x04next\x18\x06 \x01(\v2\x14.airlock.v1.PositionR\x04next\x12-\n" +
+	"\arefused\x18\a \x03(\v2\x13.airlock.v1.RefusalR\arefused\x1a0\n" +
 	"\x06Output\x12\x12\n" +
 	"\x04data\x18\x01 \x01(\fR\x04data\x12\x12\n" +
 	"\x04text\x18\x02 \x01(\tR\x04text\x1a(\n" +
@@ -1888,56 +1908,59 @@ var file_airlock_v1_process_proto_goTypes = []any{
 	(*ProcessEvent_Output)(nil),   // 22: airlock.v1.ProcessEvent.Output
 	(*ProcessEvent_Gap)(nil),      // 23: airlock.v1.ProcessEvent.Gap
 	(*durationpb.Duration)(nil),   // 24: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 25: google.protobuf.Timestamp
-	(*emptypb.Empty)(nil),         // 26: google.protobuf.Empty
+	(*Refusal)(nil),               // 25: airlock.v1.Refusal
+	(*timestamppb.Timestamp)(nil), // 26: google.protobuf.Timestamp
+	(*emptypb.Empty)(nil),         // 27: google.protobuf.Empty
 }
 var file_airlock_v1_process_proto_depIdxs = []int32{
 	19, // 0: airlock.v1.ExecRequest.env:type_name -> airlock.v1.ExecRequest.EnvEntry
 	24, // 1: airlock.v1.ExecRequest.timeout:type_name -> google.protobuf.Duration
-	20, // 2: airlock.v1.StreamExecRequest.env:type_name -> airlock.v1.StreamExecRequest.EnvEntry
-	24, // 3: airlock.v1.StreamExecRequest.timeout:type_name -> google.protobuf.Duration
-	5,  // 4: airlock.v1.StreamExecRequest.terminal:type_name -> airlock.v1.TerminalSize
-	21, // 5: airlock.v1.StartProcessRequest.env:type_name -> airlock.v1.StartProcessRequest.EnvEntry
-	24, // 6: airlock.v1.StartProcessRequest.timeout:type_name -> google.protobuf.Duration
-	5,  // 7: airlock.v1.StartProcessRequest.terminal:type_name -> airlock.v1.TerminalSize
-	0,  // 8: airlock.v1.Process.state:type_name -> airlock.v1.Process.State
-	25, // 9: airlock.v1.Process.start_time:type_name -> google.protobuf.Timestamp
-	7,  // 10: airlock.v1.Process.exit:type_name -> airlock.v1.Exit
-	8,  // 11: airlock.v1.Process.output_end:type_name -> airlock.v1.Position
-	25, // 12: airlock.v1.Exit.time:type_name -> google.protobuf.Timestamp
-	6,  // 13: airlock.v1.ProcessEvent.started:type_name -> airlock.v1.Process
-	22, // 14: airlock.v1.ProcessEvent.stdout:type_name -> airlock.v1.ProcessEvent.Output
-	22, // 15: airlock.v1.ProcessEvent.stderr:type_name -> airlock.v1.ProcessEvent.Output
-	23, // 16: airlock.v1.ProcessEvent.gap:type_name -> airlock.v1.ProcessEvent.Gap
-	7,  // 17: airlock.v1.ProcessEvent.exit:type_name -> airlock.v1.Exit
-	8,  // 18: airlock.v1.ProcessEvent.next:type_name -> airlock.v1.Position
-	6,  // 19: airlock.v1.ListProcessesResponse.processes:type_name -> airlock.v1.Process
-	5,  // 20: airlock.v1.ResizeTerminalRequest.size:type_name -> airlock.v1.TerminalSize
-	1,  // 21: airlock.v1.ProcessService.Exec:input_type -> airlock.v1.ExecRequest
-	3,  // 22: airlock.v1.ProcessService.StreamExec:input_type -> airlock.v1.StreamExecRequest
-	4,  // 23: airlock.v1.ProcessService.StartProcess:input_type -> airlock.v1.StartProcessRequest
-	10, // 24: airlock.v1.ProcessService.GetProcess:input_type -> airlock.v1.GetProcessRequest
-	11, // 25: airlock.v1.ProcessService.ListProcesses:input_type -> airlock.v1.ListProcessesRequest
-	13, // 26: airlock.v1.ProcessService.WaitProcess:input_type -> airlock.v1.WaitProcessRequest
-	14, // 27: airlock.v1.ProcessService.SignalProcess:input_type -> airlock.v1.SignalProcessRequest
-	15, // 28: airlock.v1.ProcessService.AttachProcess:input_type -> airlock.v1.AttachProcessRequest
-	16, // 29: airlock.v1.ProcessService.SendInput:input_type -> airlock.v1.SendInputRequest
-	18, // 30: airlock.v1.ProcessService.ResizeTerminal:input_type -> airlock.v1.ResizeTerminalRequest
-	2,  // 31: airlock.v1.ProcessService.Exec:output_type -> airlock.v1.ExecResponse
-	9,  // 32: airlock.v1.ProcessService.StreamExec:output_type -> airlock.v1.ProcessEvent
-	6,  // 33: airlock.v1.ProcessService.StartProcess:output_type -> airlock.v1.Process
-	6,  // 34: airlock.v1.ProcessService.GetProcess:output_type -> airlock.v1.Process
-	12, // 35: airlock.v1.ProcessService.ListProcesses:output_type -> airlock.v1.ListProcessesResponse
-	6,  // 36: airlock.v1.ProcessService.WaitProcess:output_type -> airlock.v1.Process
-	26, // 37: airlock.v1.ProcessService.SignalProcess:output_type -> google.protobuf.Empty
-	9,  // 38: airlock.v1.ProcessService.AttachProcess:output_type -> airlock.v1.ProcessEvent
-	17, // 39: airlock.v1.ProcessService.SendInput:output_type -> airlock.v1.SendInputResponse
-	26, // 40: airlock.v1.ProcessService.ResizeTerminal:output_type -> google.protobuf.Empty
-	31, // [31:41] is the sub-list for method output_type
-	21, // [21:31] is the sub-list for method input_type
-	21, // [21:21] is the sub-list for extension type_name
-	21, // [21:21] is the sub-list for extension extendee
-	0,  // [0:21] is the sub-list for field type_name
+	25, // 2: airlock.v1.ExecResponse.refused:type_name -> airlock.v1.Refusal
+	20, // 3: airlock.v1.StreamExecRequest.env:type_name -> airlock.v1.StreamExecRequest.EnvEntry
+	24, // 4: airlock.v1.StreamExecRequest.timeout:type_name -> google.protobuf.Duration
+	5,  // 5: airlock.v1.StreamExecRequest.terminal:type_name -> airlock.v1.TerminalSize
+	21, // 6: airlock.v1.StartProcessRequest.env:type_name -> airlock.v1.StartProcessRequest.EnvEntry
+	24, // 7: airlock.v1.StartProcessRequest.timeout:type_name -> google.protobuf.Duration
+	5,  // 8: airlock.v1.StartProcessRequest.terminal:type_name -> airlock.v1.TerminalSize
+	0,  // 9: airlock.v1.Process.state:type_name -> airlock.v1.Process.State
+	26, // 10: airlock.v1.Process.start_time:type_name -> google.protobuf.Timestamp
+	7,  // 11: airlock.v1.Process.exit:type_name -> airlock.v1.Exit
+	8,  // 12: airlock.v1.Process.output_end:type_name -> airlock.v1.Position
+	26, // 13: airlock.v1.Exit.time:type_name -> google.protobuf.Timestamp
+	6,  // 14: airlock.v1.ProcessEvent.started:type_name -> airlock.v1.Process
+	22, // 15: airlock.v1.ProcessEvent.stdout:type_name -> airlock.v1.ProcessEvent.Output
+	22, // 16: airlock.v1.ProcessEvent.stderr:type_name -> airlock.v1.ProcessEvent.Output
+	23, // 17: airlock.v1.ProcessEvent.gap:type_name -> airlock.v1.ProcessEvent.Gap
+	7,  // 18: airlock.v1.ProcessEvent.exit:type_name -> airlock.v1.Exit
+	8,  // 19: airlock.v1.ProcessEvent.next:type_name -> airlock.v1.Position
+	25, // 20: airlock.v1.ProcessEvent.refused:type_name -> airlock.v1.Refusal
+	6,  // 21: airlock.v1.ListProcessesResponse.processes:type_name -> airlock.v1.Process
+	5,  // 22: airlock.v1.ResizeTerminalRequest.size:type_name -> airlock.v1.TerminalSize
+	1,  // 23: airlock.v1.ProcessService.Exec:input_type -> airlock.v1.ExecRequest
+	3,  // 24: airlock.v1.ProcessService.StreamExec:input_type -> airlock.v1.StreamExecRequest
+	4,  // 25: airlock.v1.ProcessService.StartProcess:input_type -> airlock.v1.StartProcessRequest
+	10, // 26: airlock.v1.ProcessService.GetProcess:input_type -> airlock.v1.GetProcessRequest
+	11, // 27: airlock.v1.ProcessService.ListProcesses:input_type -> airlock.v1.ListProcessesRequest
+	13, // 28: airlock.v1.ProcessService.WaitProcess:input_type -> airlock.v1.WaitProcessRequest
+	14, // 29: airlock.v1.ProcessService.SignalProcess:input_type -> airlock.v1.SignalProcessRequest
+	15, // 30: airlock.v1.ProcessService.AttachProcess:input_type -> airlock.v1.AttachProcessRequest
+	16, // 31: airlock.v1.ProcessService.SendInput:input_type -> airlock.v1.SendInputRequest
+	18, // 32: airlock.v1.ProcessService.ResizeTerminal:input_type -> airlock.v1.ResizeTerminalRequest
+	2,  // 33: airlock.v1.ProcessService.Exec:output_type -> airlock.v1.ExecResponse
+	9,  // 34: airlock.v1.ProcessService.StreamExec:output_type -> airlock.v1.ProcessEvent
+	6,  // 35: airlock.v1.ProcessService.StartProcess:output_type -> airlock.v1.Process
+	6,  // 36: airlock.v1.ProcessService.GetProcess:output_type -> airlock.v1.Process
+	12, // 37: airlock.v1.ProcessService.ListProcesses:output_type -> airlock.v1.ListProcessesResponse
+	6,  // 38: airlock.v1.ProcessService.WaitProcess:output_type -> airlock.v1.Process
+	27, // 39: airlock.v1.ProcessService.SignalProcess:output_type -> google.protobuf.Empty
+	9,  // 40: airlock.v1.ProcessService.AttachProcess:output_type -> airlock.v1.ProcessEvent
+	17, // 41: airlock.v1.ProcessService.SendInput:output_type -> airlock.v1.SendInputResponse
+	27, // 42: airlock.v1.ProcessService.ResizeTerminal:output_type -> google.protobuf.Empty
+	33, // [33:43] is the sub-list for method output_type
+	23, // [23:33] is the sub-list for method input_type
+	23, // [23:23] is the sub-list for extension type_name
+	23, // [23:23] is the sub-list for extension extendee
+	0,  // [0:23] is the sub-list for field type_name
 }
 
 func init() { file_airlock_v1_process_proto_init() }
@@ -1945,6 +1968,7 @@ func file_airlock_v1_process_proto_init() {
 	if File_airlock_v1_process_proto != nil {
 		return
 	}
+	file_airlock_v1_egress_proto_init()
 	file_airlock_v1_process_proto_msgTypes[0].OneofWrappers = []any{
 		(*ExecRequest_Stdin)(nil),
 		(*ExecRequest_StdinBytes)(nil),

@@ -170,7 +170,11 @@ type Sandbox struct {
 	// Whether a call may wake the sandbox when it is not running.
 	WakeOnUse *bool `protobuf:"varint,17,opt,name=wake_on_use,json=wakeOnUse,proto3,oneof" json:"wake_on_use,omitempty"`
 	// Set when the state is FAILED.
-	Failure       *Failure `protobuf:"bytes,18,opt,name=failure,proto3" json:"failure,omitempty"`
+	Failure *Failure `protobuf:"bytes,18,opt,name=failure,proto3" json:"failure,omitempty"`
+	// What it may reach, with each rule in its one spelling.
+	Egress *EgressPolicy `protobuf:"bytes,19,opt,name=egress,proto3" json:"egress,omitempty"`
+	// From each variable that holds a placeholder to the name of its secret.
+	Secrets       map[string]string `protobuf:"bytes,20,rep,name=secrets,proto3" json:"secrets,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -331,6 +335,20 @@ func (x *Sandbox) GetFailure() *Failure {
 	return nil
 }
 
+func (x *Sandbox) GetEgress() *EgressPolicy {
+	if x != nil {
+		return x.Egress
+	}
+	return nil
+}
+
+func (x *Sandbox) GetSecrets() map[string]string {
+	if x != nil {
+		return x.Secrets
+	}
+	return nil
+}
+
 // Why a sandbox failed.
 type Failure struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
@@ -402,7 +420,12 @@ type CreateSandboxRequest struct {
 	Ttl          *durationpb.Duration `protobuf:"bytes,7,opt,name=ttl,proto3" json:"ttl,omitempty"`
 	ExpireAction Sandbox_ExpireAction `protobuf:"varint,8,opt,name=expire_action,json=expireAction,proto3,enum=airlock.v1.Sandbox_ExpireAction" json:"expire_action,omitempty"`
 	// Default true.
-	WakeOnUse     *bool `protobuf:"varint,9,opt,name=wake_on_use,json=wakeOnUse,proto3,oneof" json:"wake_on_use,omitempty"`
+	WakeOnUse *bool `protobuf:"varint,9,opt,name=wake_on_use,json=wakeOnUse,proto3,oneof" json:"wake_on_use,omitempty"`
+	// Default: nothing is allowed.
+	Egress *EgressPolicy `protobuf:"bytes,10,opt,name=egress,proto3" json:"egress,omitempty"`
+	// From a variable to the name of a secret. The variable gets a placeholder, and
+	// the secret's hosts are allowed, unless a rule already speaks of them.
+	Secrets       map[string]string `protobuf:"bytes,11,rep,name=secrets,proto3" json:"secrets,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -498,6 +521,20 @@ func (x *CreateSandboxRequest) GetWakeOnUse() bool {
 		return *x.WakeOnUse
 	}
 	return false
+}
+
+func (x *CreateSandboxRequest) GetEgress() *EgressPolicy {
+	if x != nil {
+		return x.Egress
+	}
+	return nil
+}
+
+func (x *CreateSandboxRequest) GetSecrets() map[string]string {
+	if x != nil {
+		return x.Secrets
+	}
+	return nil
 }
 
 type GetSandboxRequest struct {
@@ -674,8 +711,8 @@ type UpdateSandboxRequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Id      string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	Sandbox *Sandbox               `protobuf:"bytes,2,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
-	// Any of labels, ttl, expire_time, expire_action and wake_on_use. Over HTTP
-	// it defaults to the fields in the body.
+	// Any of labels, ttl, expire_time, expire_action, wake_on_use, secrets, egress,
+	// egress.allow and egress.deny. Over HTTP it defaults to the fields in the body.
 	UpdateMask    *fieldmaskpb.FieldMask `protobuf:"bytes,3,opt,name=update_mask,json=updateMask,proto3" json:"update_mask,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -781,7 +818,7 @@ var File_airlock_v1_sandbox_proto protoreflect.FileDescriptor
 const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
 	"\x18airlock/v1/sandbox.proto\x12\n" +
-	"airlock.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x86\b\n" +
+	"airlock.v1\x1a\x17airlock/v1/egress.proto\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf8\t\n" +
 	"\aSandbox\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12/\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x19.airlock.v1.Sandbox.StateR\x05state\x12\x1a\n" +
@@ -805,8 +842,13 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\x03ttl\x18\x0f \x01(\v2\x19.google.protobuf.DurationB\x12\xbaH\x0f\xaa\x01\f\"\x06\b\x80\x86\xb0\x96\x012\x02\b\x01R\x03ttl\x12O\n" +
 	"\rexpire_action\x18\x10 \x01(\x0e2 .airlock.v1.Sandbox.ExpireActionB\b\xbaH\x05\x82\x01\x02\x10\x01R\fexpireAction\x12#\n" +
 	"\vwake_on_use\x18\x11 \x01(\bH\x00R\twakeOnUse\x88\x01\x01\x12-\n" +
-	"\afailure\x18\x12 \x01(\v2\x13.airlock.v1.FailureR\afailure\x1a9\n" +
+	"\afailure\x18\x12 \x01(\v2\x13.airlock.v1.FailureR\afailure\x120\n" +
+	"\x06egress\x18\x13 \x01(\v2\x18.airlock.v1.EgressPolicyR\x06egress\x12\x81\x01\n" +
+	"\asecrets\x18\x14 \x03(\v2 .airlock.v1.Sandbox.SecretsEntryBE\xbaHB\x9a\x01?\x10 \"\x15r\x132\x11^[^=\\x00]{1,256}$*$r\"2 ^[A-Za-z_][A-Za-z0-9_.-]{0,127}$R\asecrets\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a:\n" +
+	"\fSecretsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"S\n" +
 	"\x05State\x12\x15\n" +
@@ -824,7 +866,7 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\f_wake_on_use\";\n" +
 	"\aFailure\x12\x16\n" +
 	"\x06reason\x18\x01 \x01(\tR\x06reason\x12\x18\n" +
-	"\aconsole\x18\x02 \x01(\tR\aconsole\"\x93\x06\n" +
+	"\aconsole\x18\x02 \x01(\tR\aconsole\"\x92\b\n" +
 	"\x14CreateSandboxRequest\x12$\n" +
 	"\btemplate\x18\x01 \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\btemplate\x12\"\n" +
 	"\x04cpus\x18\x02 \x01(\x05B\t\xbaH\x06\x1a\x04\x18 (\x01H\x00R\x04cpus\x88\x01\x01\x120\n" +
@@ -836,11 +878,17 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"^[^\\x00]*$R\x06labels\x12?\n" +
 	"\x03ttl\x18\a \x01(\v2\x19.google.protobuf.DurationB\x12\xbaH\x0f\xaa\x01\f\"\x06\b\x80\x86\xb0\x96\x012\x02\b\x01R\x03ttl\x12O\n" +
 	"\rexpire_action\x18\b \x01(\x0e2 .airlock.v1.Sandbox.ExpireActionB\b\xbaH\x05\x82\x01\x02\x10\x01R\fexpireAction\x12#\n" +
-	"\vwake_on_use\x18\t \x01(\bH\x03R\twakeOnUse\x88\x01\x01\x1a6\n" +
+	"\vwake_on_use\x18\t \x01(\bH\x03R\twakeOnUse\x88\x01\x01\x120\n" +
+	"\x06egress\x18\n" +
+	" \x01(\v2\x18.airlock.v1.EgressPolicyR\x06egress\x12\x8e\x01\n" +
+	"\asecrets\x18\v \x03(\v2-.airlock.v1.CreateSandboxRequest.SecretsEntryBE\xbaHB\x9a\x01?\x10 \"\x15r\x132\x11^[^=\\x00]{1,256}$*$r\"2 ^[A-Za-z_][A-Za-z0-9_.-]{0,127}$R\asecrets\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a:\n" +
+	"\fSecretsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\a\n" +
 	"\x05_cpusB\r\n" +
@@ -886,7 +934,7 @@ func file_airlock_v1_sandbox_proto_rawDescGZIP() []byte {
 }
 
 var file_airlock_v1_sandbox_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_airlock_v1_sandbox_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_airlock_v1_sandbox_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
 var file_airlock_v1_sandbox_proto_goTypes = []any{
 	(Sandbox_State)(0),            // 0: airlock.v1.Sandbox.State
 	(Sandbox_ExpireAction)(0),     // 1: airlock.v1.Sandbox.ExpireAction
@@ -899,44 +947,51 @@ var file_airlock_v1_sandbox_proto_goTypes = []any{
 	(*UpdateSandboxRequest)(nil),  // 8: airlock.v1.UpdateSandboxRequest
 	(*DeleteSandboxRequest)(nil),  // 9: airlock.v1.DeleteSandboxRequest
 	nil,                           // 10: airlock.v1.Sandbox.LabelsEntry
-	nil,                           // 11: airlock.v1.CreateSandboxRequest.EnvEntry
-	nil,                           // 12: airlock.v1.CreateSandboxRequest.LabelsEntry
-	(*timestamppb.Timestamp)(nil), // 13: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),   // 14: google.protobuf.Duration
-	(*fieldmaskpb.FieldMask)(nil), // 15: google.protobuf.FieldMask
-	(*emptypb.Empty)(nil),         // 16: google.protobuf.Empty
+	nil,                           // 11: airlock.v1.Sandbox.SecretsEntry
+	nil,                           // 12: airlock.v1.CreateSandboxRequest.EnvEntry
+	nil,                           // 13: airlock.v1.CreateSandboxRequest.LabelsEntry
+	nil,                           // 14: airlock.v1.CreateSandboxRequest.SecretsEntry
+	(*timestamppb.Timestamp)(nil), // 15: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),   // 16: google.protobuf.Duration
+	(*EgressPolicy)(nil),          // 17: airlock.v1.EgressPolicy
+	(*fieldmaskpb.FieldMask)(nil), // 18: google.protobuf.FieldMask
+	(*emptypb.Empty)(nil),         // 19: google.protobuf.Empty
 }
 var file_airlock_v1_sandbox_proto_depIdxs = []int32{
 	0,  // 0: airlock.v1.Sandbox.state:type_name -> airlock.v1.Sandbox.State
 	10, // 1: airlock.v1.Sandbox.labels:type_name -> airlock.v1.Sandbox.LabelsEntry
-	13, // 2: airlock.v1.Sandbox.create_time:type_name -> google.protobuf.Timestamp
-	13, // 3: airlock.v1.Sandbox.expire_time:type_name -> google.protobuf.Timestamp
-	14, // 4: airlock.v1.Sandbox.ttl:type_name -> google.protobuf.Duration
+	15, // 2: airlock.v1.Sandbox.create_time:type_name -> google.protobuf.Timestamp
+	15, // 3: airlock.v1.Sandbox.expire_time:type_name -> google.protobuf.Timestamp
+	16, // 4: airlock.v1.Sandbox.ttl:type_name -> google.protobuf.Duration
 	1,  // 5: airlock.v1.Sandbox.expire_action:type_name -> airlock.v1.Sandbox.ExpireAction
 	3,  // 6: airlock.v1.Sandbox.failure:type_name -> airlock.v1.Failure
-	11, // 7: airlock.v1.CreateSandboxRequest.env:type_name -> airlock.v1.CreateSandboxRequest.EnvEntry
-	12, // 8: airlock.v1.CreateSandboxRequest.labels:type_name -> airlock.v1.CreateSandboxRequest.LabelsEntry
-	14, // 9: airlock.v1.CreateSandboxRequest.ttl:type_name -> google.protobuf.Duration
-	1,  // 10: airlock.v1.CreateSandboxRequest.expire_action:type_name -> airlock.v1.Sandbox.ExpireAction
-	0,  // 11: airlock.v1.ListSandboxesRequest.state:type_name -> airlock.v1.Sandbox.State
-	2,  // 12: airlock.v1.ListSandboxesResponse.sandboxes:type_name -> airlock.v1.Sandbox
-	2,  // 13: airlock.v1.UpdateSandboxRequest.sandbox:type_name -> airlock.v1.Sandbox
-	15, // 14: airlock.v1.UpdateSandboxRequest.update_mask:type_name -> google.protobuf.FieldMask
-	4,  // 15: airlock.v1.SandboxService.CreateSandbox:input_type -> airlock.v1.CreateSandboxRequest
-	5,  // 16: airlock.v1.SandboxService.GetSandbox:input_type -> airlock.v1.GetSandboxRequest
-	6,  // 17: airlock.v1.SandboxService.ListSandboxes:input_type -> airlock.v1.ListSandboxesRequest
-	8,  // 18: airlock.v1.SandboxService.UpdateSandbox:input_type -> airlock.v1.UpdateSandboxRequest
-	9,  // 19: airlock.v1.SandboxService.DeleteSandbox:input_type -> airlock.v1.DeleteSandboxRequest
-	2,  // 20: airlock.v1.SandboxService.CreateSandbox:output_type -> airlock.v1.Sandbox
-	2,  // 21: airlock.v1.SandboxService.GetSandbox:output_type -> airlock.v1.Sandbox
-	7,  // 22: airlock.v1.SandboxService.ListSandboxes:output_type -> airlock.v1.ListSandboxesResponse
-	2,  // 23: airlock.v1.SandboxService.UpdateSandbox:output_type -> airlock.v1.Sandbox
-	16, // 24: airlock.v1.SandboxService.DeleteSandbox:output_type -> google.protobuf.Empty
-	20, // [20:25] is the sub-list for method output_type
-	15, // [15:20] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	17, // 7: airlock.v1.Sandbox.egress:type_name -> airlock.v1.EgressPolicy
+	11, // 8: airlock.v1.Sandbox.secrets:type_name -> airlock.v1.Sandbox.SecretsEntry
+	12, // 9: airlock.v1.CreateSandboxRequest.env:type_name -> airlock.v1.CreateSandboxRequest.EnvEntry
+	13, // 10: airlock.v1.CreateSandboxRequest.labels:type_name -> airlock.v1.CreateSandboxRequest.LabelsEntry
+	16, // 11: airlock.v1.CreateSandboxRequest.ttl:type_name -> google.protobuf.Duration
+	1,  // 12: airlock.v1.CreateSandboxRequest.expire_action:type_name -> airlock.v1.Sandbox.ExpireAction
+	17, // 13: airlock.v1.CreateSandboxRequest.egress:type_name -> airlock.v1.EgressPolicy
+	14, // 14: airlock.v1.CreateSandboxRequest.secrets:type_name -> airlock.v1.CreateSandboxRequest.SecretsEntry
+	0,  // 15: airlock.v1.ListSandboxesRequest.state:type_name -> airlock.v1.Sandbox.State
+	2,  // 16: airlock.v1.ListSandboxesResponse.sandboxes:type_name -> airlock.v1.Sandbox
+	2,  // 17: airlock.v1.UpdateSandboxRequest.sandbox:type_name -> airlock.v1.Sandbox
+	18, // 18: airlock.v1.UpdateSandboxRequest.update_mask:type_name -> google.protobuf.FieldMask
+	4,  // 19: airlock.v1.SandboxService.CreateSandbox:input_type -> airlock.v1.CreateSandboxRequest
+	5,  // 20: airlock.v1.SandboxService.GetSandbox:input_type -> airlock.v1.GetSandboxRequest
+	6,  // 21: airlock.v1.SandboxService.ListSandboxes:input_type -> airlock.v1.ListSandboxesRequest
+	8,  // 22: airlock.v1.SandboxService.UpdateSandbox:input_type -> airlock.v1.UpdateSandboxRequest
+	9,  // 23: airlock.v1.SandboxService.DeleteSandbox:input_type -> airlock.v1.DeleteSandboxRequest
+	2,  // 24: airlock.v1.SandboxService.CreateSandbox:output_type -> airlock.v1.Sandbox
+	2,  // 25: airlock.v1.SandboxService.GetSandbox:output_type -> airlock.v1.Sandbox
+	7,  // 26: airlock.v1.SandboxService.ListSandboxes:output_type -> airlock.v1.ListSandboxesResponse
+	2,  // 27: airlock.v1.SandboxService.UpdateSandbox:output_type -> airlock.v1.Sandbox
+	19, // 28: airlock.v1.SandboxService.DeleteSandbox:output_type -> google.protobuf.Empty
+	24, // [24:29] is the sub-list for method output_type
+	19, // [19:24] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_airlock_v1_sandbox_proto_init() }
@@ -944,6 +999,7 @@ func file_airlock_v1_sandbox_proto_init() {
 	if File_airlock_v1_sandbox_proto != nil {
 		return
 	}
+	file_airlock_v1_egress_proto_init()
 	file_airlock_v1_sandbox_proto_msgTypes[0].OneofWrappers = []any{}
 	file_airlock_v1_sandbox_proto_msgTypes[2].OneofWrappers = []any{}
 	type x struct{}
@@ -952,7 +1008,7 @@ func file_airlock_v1_sandbox_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_v1_sandbox_proto_rawDesc), len(file_airlock_v1_sandbox_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   11,
+			NumMessages:   13,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -39,7 +39,8 @@ type SandboxServiceClient interface {
 	GetSandbox(ctx context.Context, in *GetSandboxRequest, opts ...grpc.CallOption) (*Sandbox, error)
 	// Lists sandboxes, oldest first.
 	ListSandboxes(ctx context.Context, in *ListSandboxesRequest, opts ...grpc.CallOption) (*ListSandboxesResponse, error)
-	// Changes a sandbox's labels, deadline or wake switch.
+	// Changes a sandbox's labels, deadline, wake switch, rules or secrets. New rules
+	// are in force when it answers.
 	UpdateSandbox(ctx context.Context, in *UpdateSandboxRequest, opts ...grpc.CallOption) (*Sandbox, error)
 	// Deletes a sandbox, and answers when its VM and disk are gone.
 	DeleteSandbox(ctx context.Context, in *DeleteSandboxRequest, opts ...grpc.CallOption) (*emptypb.Empty, error)
@@ -115,7 +116,8 @@ type SandboxServiceServer interface {
 	GetSandbox(context.Context, *GetSandboxRequest) (*Sandbox, error)
 	// Lists sandboxes, oldest first.
 	ListSandboxes(context.Context, *ListSandboxesRequest) (*ListSandboxesResponse, error)
-	// Changes a sandbox's labels, deadline or wake switch.
+	// Changes a sandbox's labels, deadline, wake switch, rules or secrets. New rules
+	// are in force when it answers.
 	UpdateSandbox(context.Context, *UpdateSandboxRequest) (*Sandbox, error)
 	// Deletes a sandbox, and answers when its VM and disk are gone.
 	DeleteSandbox(context.Context, *DeleteSandboxRequest) (*emptypb.Empty, error)

@@ -230,6 +230,86 @@ func (x *LocateResponse) GetGeneration() int64 {
 	return 0
 }
 
+type SyncPoliciesRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Tenant        string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SyncPoliciesRequest) Reset() {
+	*x = SyncPoliciesRequest{}
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SyncPoliciesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SyncPoliciesRequest) ProtoMessage() {}
+
+func (x *SyncPoliciesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SyncPoliciesRequest.ProtoReflect.Descriptor instead.
+func (*SyncPoliciesRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *SyncPoliciesRequest) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+type SyncPoliciesResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SyncPoliciesResponse) Reset() {
+	*x = SyncPoliciesResponse{}
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SyncPoliciesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SyncPoliciesResponse) ProtoMessage() {}
+
+func (x *SyncPoliciesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SyncPoliciesResponse.ProtoReflect.Descriptor instead.
+func (*SyncPoliciesResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{5}
+}
+
 var File_airlock_fleet_v1_directory_proto protoreflect.FileDescriptor
 
 const file_airlock_fleet_v1_directory_proto_rawDesc = "" +
@@ -250,10 +330,14 @@ const file_airlock_fleet_v1_directory_proto_rawDesc = "" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x1e\n" +
 	"\n" +
 	"generation\x18\x03 \x01(\x03R\n" +
-	"generation2\xbe\x01\n" +
+	"generation\"-\n" +
+	"\x13SyncPoliciesRequest\x12\x16\n" +
+	"\x06tenant\x18\x01 \x01(\tR\x06tenant\"\x16\n" +
+	"\x14SyncPoliciesResponse2\x9d\x02\n" +
 	"\x10DirectoryService\x12]\n" +
 	"\fAuthenticate\x12%.airlock.fleet.v1.AuthenticateRequest\x1a&.airlock.fleet.v1.AuthenticateResponse\x12K\n" +
-	"\x06Locate\x12\x1f.airlock.fleet.v1.LocateRequest\x1a .airlock.fleet.v1.LocateResponseB2Z0github.com/airlock/airlock/pkg/api/fleetv1b\x06proto3"
+	"\x06Locate\x12\x1f.airlock.fleet.v1.LocateRequest\x1a .airlock.fleet.v1.LocateResponse\x12]\n" +
+	"\fSyncPolicies\x12%.airlock.fleet.v1.SyncPoliciesRequest\x1a&.airlock.fleet.v1.SyncPoliciesResponseB2Z0github.com/airlock/airlock/pkg/api/fleetv1b\x06proto3"
 
 var (
 	file_airlock_fleet_v1_directory_proto_rawDescOnce sync.Once
@@ -267,20 +351,24 @@ func file_airlock_fleet_v1_directory_proto_rawDescGZIP() []byte {
 	return file_airlock_fleet_v1_directory_proto_rawDescData
 }
 
-var file_airlock_fleet_v1_directory_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
+var file_airlock_fleet_v1_directory_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_airlock_fleet_v1_directory_proto_goTypes = []any{
 	(*AuthenticateRequest)(nil),  // 0: airlock.fleet.v1.AuthenticateRequest
 	(*AuthenticateResponse)(nil), // 1: airlock.fleet.v1.AuthenticateResponse
 	(*LocateRequest)(nil),        // 2: airlock.fleet.v1.LocateRequest
 	(*LocateResponse)(nil),       // 3: airlock.fleet.v1.LocateResponse
+	(*SyncPoliciesRequest)(nil),  // 4: airlock.fleet.v1.SyncPoliciesRequest
+	(*SyncPoliciesResponse)(nil), // 5: airlock.fleet.v1.SyncPoliciesResponse
 }
 var file_airlock_fleet_v1_directory_proto_depIdxs = []int32{
 	0, // 0: airlock.fleet.v1.DirectoryService.Authenticate:input_type -> airlock.fleet.v1.AuthenticateRequest
 	2, // 1: airlock.fleet.v1.DirectoryService.Locate:input_type -> airlock.fleet.v1.LocateRequest
-	1, // 2: airlock.fleet.v1.DirectoryService.Authenticate:output_type -> airlock.fleet.v1.AuthenticateResponse
-	3, // 3: airlock.fleet.v1.DirectoryService.Locate:output_type -> airlock.fleet.v1.LocateResponse
-	2, // [2:4] is the sub-list for method output_type
-	0, // [0:2] is the sub-list for method input_type
+	4, // 2: airlock.fleet.v1.DirectoryService.SyncPolicies:input_type -> airlock.fleet.v1.SyncPoliciesRequest
+	1, // 3: airlock.fleet.v1.DirectoryService.Authenticate:output_type -> airlock.fleet.v1.AuthenticateResponse
+	3, // 4: airlock.fleet.v1.DirectoryService.Locate:output_type -> airlock.fleet.v1.LocateResponse
+	5, // 5: airlock.fleet.v1.DirectoryService.SyncPolicies:output_type -> airlock.fleet.v1.SyncPoliciesResponse
+	3, // [3:6] is the sub-list for method output_type
+	0, // [0:3] is the sub-list for method input_type
 	0, // [0:0] is the sub-list for extension type_name
 	0, // [0:0] is the sub-list for extension extendee
 	0, // [0:0] is the sub-list for field type_name
@@ -297,7 +385,7 @@ func file_airlock_fleet_v1_directory_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_fleet_v1_directory_proto_rawDesc), len(file_airlock_fleet_v1_directory_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   4,
+			NumMessages:   6,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -21,6 +21,7 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	DirectoryService_Authenticate_FullMethodName = "/airlock.fleet.v1.DirectoryService/Authenticate"
 	DirectoryService_Locate_FullMethodName       = "/airlock.fleet.v1.DirectoryService/Locate"
+	DirectoryService_SyncPolicies_FullMethodName = "/airlock.fleet.v1.DirectoryService/SyncPolicies"
 )
 
 // DirectoryServiceClient is the client API for DirectoryService service.
@@ -33,6 +34,8 @@ type DirectoryServiceClient interface {
 	Authenticate(ctx context.Context, in *AuthenticateRequest, opts ...grpc.CallOption) (*AuthenticateResponse, error)
 	// Says where a running sandbox is.
 	Locate(ctx context.Context, in *LocateRequest, opts ...grpc.CallOption) (*LocateResponse, error)
+	// Answers once a tenant's sandboxes have the policies that the record says.
+	SyncPolicies(ctx context.Context, in *SyncPoliciesRequest, opts ...grpc.CallOption) (*SyncPoliciesResponse, error)
 }
 
 type directoryServiceClient struct {
@@ -63,6 +66,16 @@ func (c *directoryServiceClient) Locate(ctx context.Context, in *LocateRequest, 
 	return out, nil
 }
 
+func (c *directoryServiceClient) SyncPolicies(ctx context.Context, in *SyncPoliciesRequest, opts ...grpc.CallOption) (*SyncPoliciesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(SyncPoliciesResponse)
+	err := c.cc.Invoke(ctx, DirectoryService_SyncPolicies_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // DirectoryServiceServer is the server API for DirectoryService service.
 // All implementations must embed UnimplementedDirectoryServiceServer
 // for forward compatibility.
@@ -73,6 +86,8 @@ type DirectoryServiceServer interface {
 	Authenticate(context.Context, *AuthenticateRequest) (*AuthenticateResponse, error)
 	// Says where a running sandbox is.
 	Locate(context.Context, *LocateRequest) (*LocateResponse, error)
+	// Answers once a tenant's sandboxes have the policies that the record says.
+	SyncPolicies(context.Context, *SyncPoliciesRequest) (*SyncPoliciesResponse, error)
 	mustEmbedUnimplementedDirectoryServiceServer()
 }
 
@@ -88,6 +103,9 @@ func (UnimplementedDirectoryServiceServer) Authenticate(context.Context, *Authen
 }
 func (UnimplementedDirectoryServiceServer) Locate(context.Context, *LocateRequest) (*LocateResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Locate not implemented")
+}
+func (UnimplementedDirectoryServiceServer) SyncPolicies(context.Context, *SyncPoliciesRequest) (*SyncPoliciesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method SyncPolicies not implemented")
 }
 func (UnimplementedDirectoryServiceServer) mustEmbedUnimplementedDirectoryServiceServer() {}
 func (UnimplementedDirectoryServiceServer) testEmbeddedByValue()                          {}
@@ -146,6 +164,24 @@ func _DirectoryService_Locate_Handler(srv interface{}, ctx context.Context, dec 
 	return interceptor(ctx, in, info, handler)
 }
 
+func _DirectoryService_SyncPolicies_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(SyncPoliciesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(DirectoryServiceServer).SyncPolicies(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: DirectoryService_SyncPolicies_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(DirectoryServiceServer).SyncPolicies(ctx, req.(*SyncPoliciesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // DirectoryService_ServiceDesc is the grpc.ServiceDesc for DirectoryService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -160,6 +196,10 @@ var DirectoryService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Locate",
 			Handler:    _DirectoryService_Locate_Handler,
+		},
+		{
+			MethodName: "SyncPolicies",
+			Handler:    _DirectoryService_SyncPolicies_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

@@ -172,6 +172,7 @@ type Order struct {
 	//	*Order_Destroy_
 	//	*Order_Confirm_
 	//	*Order_Quarantine_
+	//	*Order_SetPolicy
 	Action        isOrder_Action `protobuf_oneof:"action"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -264,6 +265,15 @@ func (x *Order) GetQuarantine() *Order_Quarantine {
 	return nil
 }
 
+func (x *Order) GetSetPolicy() *Policy {
+	if x != nil {
+		if x, ok := x.Action.(*Order_SetPolicy); ok {
+			return x.SetPolicy
+		}
+	}
+	return nil
+}
+
 type isOrder_Action interface {
 	isOrder_Action()
 }
@@ -284,6 +294,11 @@ type Order_Quarantine_ struct {
 	Quarantine *Order_Quarantine `protobuf:"bytes,6,opt,name=quarantine,proto3,oneof"`
 }
 
+type Order_SetPolicy struct {
+	// Puts a policy in force, unless a later one is.
+	SetPolicy *Policy `protobuf:"bytes,7,opt,name=set_policy,json=setPolicy,proto3,oneof"`
+}
+
 func (*Order_Start_) isOrder_Action() {}
 
 func (*Order_Destroy_) isOrder_Action() {}
@@ -292,12 +307,15 @@ func (*Order_Confirm_) isOrder_Action() {}
 
 func (*Order_Quarantine_) isOrder_Action() {}
 
+func (*Order_SetPolicy) isOrder_Action() {}
+
 // What a worker knows of one placement.
 type SandboxStatus struct {
-	state      protoimpl.MessageState `protogen:"open.v1"`
-	SandboxId  string                 `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
-	Generation int64                  `protobuf:"varint,2,opt,name=generation,proto3" json:"generation,omitempty"`
-	Phase      SandboxStatus_Phase    `protobuf:"varint,3,opt,name=phase,proto3,enum=airlock.fleet.v1.SandboxStatus_Phase" json:"phase,omitempty"`
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	SandboxId     string                 `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
+	Generation    int64                  `protobuf:"varint,2,opt,name=generation,proto3" json:"generation,omitempty"`
+	Phase         SandboxStatus_Phase    `protobuf:"varint,3,opt,name=phase,proto3,enum=airlock.fleet.v1.SandboxStatus_Phase" json:"phase,omitempty"`
+	PolicyVersion int64                  `protobuf:"varint,7,opt,name=policy_version,json=policyVersion,proto3" json:"policy_version,omitempty"`
 	// A Report leaves out this and the rest.
 	PoolHit        bool               `protobuf:"varint,4,opt,name=pool_hit,json=poolHit,proto3" json:"pool_hit,omitempty"`
 	TemplateDigest string             `protobuf:"bytes,5,opt,name=template_digest,json=templateDigest,proto3" json:"template_digest,omitempty"`
@@ -355,6 +373,13 @@ func (x *SandboxStatus) GetPhase() SandboxStatus_Phase {
 		return x.Phase
 	}
 	return SandboxStatus_PHASE_UNSPECIFIED
+}
+
+func (x *SandboxStatus) GetPolicyVersion() int64 {
+	if x != nil {
+		return x.PolicyVersion
+	}
+	return 0
 }
 
 func (x *SandboxStatus) GetPoolHit() bool {
@@ -502,7 +527,9 @@ func (x *Report) GetHostUptimeSeconds() int64 {
 type ReportReply struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// All the pools that the worker should keep.
-	Pools         []*ReportReply_Pool `protobuf:"bytes,1,rep,name=pools,proto3" json:"pools,omitempty"`
+	Pools []*ReportReply_Pool `protobuf:"bytes,1,rep,name=pools,proto3" json:"pools,omitempty"`
+	// The interception CA's roots that guests should trust, as DER.
+	Roots         [][]byte `protobuf:"bytes,2,rep,name=roots,proto3" json:"roots,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -544,12 +571,20 @@ func (x *ReportReply) GetPools() []*ReportReply_Pool {
 	return nil
 }
 
+func (x *ReportReply) GetRoots() [][]byte {
+	if x != nil {
+		return x.Roots
+	}
+	return nil
+}
+
 // Starts the sandbox, and answers when it runs or has failed.
 type Order_Start struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Tenant        string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
 	Shape         *Shape                 `protobuf:"bytes,2,opt,name=shape,proto3" json:"shape,omitempty"`
 	Env           map[string]string      `protobuf:"bytes,3,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Policy        *Policy                `protobuf:"bytes,4,opt,name=policy,proto3" json:"policy,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -601,6 +636,13 @@ func (x *Order_Start) GetShape() *Shape {
 func (x *Order_Start) GetEnv() map[string]string {
 	if x != nil {
 		return x.Env
+	}
+	return nil
+}
+
+func (x *Order_Start) GetPolicy() *Policy {
+	if x != nil {
+		return x.Policy
 	}
 	return nil
 }
@@ -902,13 +944,13 @@ var File_airlock_fleet_v1_worker_proto protoreflect.FileDescriptor
 
 const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\n" +
-	"\x1dairlock/fleet/v1/worker.proto\x12\x10airlock.fleet.v1\x1a\x18airlock/v1/sandbox.proto\"q\n" +
+	"\x1dairlock/fleet/v1/worker.proto\x12\x10airlock.fleet.v1\x1a\x1dairlock/fleet/v1/egress.proto\x1a\x18airlock/v1/sandbox.proto\"q\n" +
 	"\x05Shape\x12\x1a\n" +
 	"\btemplate\x18\x01 \x01(\tR\btemplate\x12\x12\n" +
 	"\x04cpus\x18\x02 \x01(\x05R\x04cpus\x12\x1d\n" +
 	"\n" +
 	"memory_mib\x18\x03 \x01(\x05R\tmemoryMib\x12\x19\n" +
-	"\bdisk_mib\x18\x04 \x01(\x05R\adiskMib\"\xae\x04\n" +
+	"\bdisk_mib\x18\x04 \x01(\x05R\adiskMib\"\x9b\x05\n" +
 	"\x05Order\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1e\n" +
@@ -920,11 +962,14 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\aconfirm\x18\x05 \x01(\v2\x1f.airlock.fleet.v1.Order.ConfirmH\x00R\aconfirm\x12D\n" +
 	"\n" +
 	"quarantine\x18\x06 \x01(\v2\".airlock.fleet.v1.Order.QuarantineH\x00R\n" +
-	"quarantine\x1a\xc0\x01\n" +
+	"quarantine\x129\n" +
+	"\n" +
+	"set_policy\x18\a \x01(\v2\x18.airlock.fleet.v1.PolicyH\x00R\tsetPolicy\x1a\xf2\x01\n" +
 	"\x05Start\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12-\n" +
 	"\x05shape\x18\x02 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x128\n" +
-	"\x03env\x18\x03 \x03(\v2&.airlock.fleet.v1.Order.Start.EnvEntryR\x03env\x1a6\n" +
+	"\x03env\x18\x03 \x03(\v2&.airlock.fleet.v1.Order.Start.EnvEntryR\x03env\x120\n" +
+	"\x06policy\x18\x04 \x01(\v2\x18.airlock.fleet.v1.PolicyR\x06policy\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a\t\n" +
@@ -932,14 +977,15 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\aConfirm\x1a\f\n" +
 	"\n" +
 	"QuarantineB\b\n" +
-	"\x06action\"\x83\x03\n" +
+	"\x06action\"\xaa\x03\n" +
 	"\rSandboxStatus\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1e\n" +
 	"\n" +
 	"generation\x18\x02 \x01(\x03R\n" +
 	"generation\x12;\n" +
-	"\x05phase\x18\x03 \x01(\x0e2%.airlock.fleet.v1.SandboxStatus.PhaseR\x05phase\x12\x19\n" +
+	"\x05phase\x18\x03 \x01(\x0e2%.airlock.fleet.v1.SandboxStatus.PhaseR\x05phase\x12%\n" +
+	"\x0epolicy_version\x18\a \x01(\x03R\rpolicyVersion\x12\x19\n" +
 	"\bpool_hit\x18\x04 \x01(\bR\apoolHit\x12'\n" +
 	"\x0ftemplate_digest\x18\x05 \x01(\tR\x0etemplateDigest\x12-\n" +
 	"\afailure\x18\x06 \x01(\v2\x13.airlock.v1.FailureR\afailure\"\x82\x01\n" +
@@ -975,9 +1021,10 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\x04Pool\x12-\n" +
 	"\x05shape\x18\x01 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x12\x14\n" +
 	"\x05ready\x18\x02 \x01(\x05R\x05ready\x12\x18\n" +
-	"\aproblem\x18\x03 \x01(\tR\aproblem\"\x92\x01\n" +
+	"\aproblem\x18\x03 \x01(\tR\aproblem\"\xa8\x01\n" +
 	"\vReportReply\x128\n" +
-	"\x05pools\x18\x01 \x03(\v2\".airlock.fleet.v1.ReportReply.PoolR\x05pools\x1aI\n" +
+	"\x05pools\x18\x01 \x03(\v2\".airlock.fleet.v1.ReportReply.PoolR\x05pools\x12\x14\n" +
+	"\x05roots\x18\x02 \x03(\fR\x05roots\x1aI\n" +
 	"\x04Pool\x12-\n" +
 	"\x05shape\x18\x01 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\x05R\x04sizeB2Z0github.com/airlock/airlock/pkg/api/fleetv1b\x06proto3"
@@ -1011,29 +1058,32 @@ var file_airlock_fleet_v1_worker_proto_goTypes = []any{
 	(*Report_Capacity)(nil),   // 11: airlock.fleet.v1.Report.Capacity
 	(*Report_Pool)(nil),       // 12: airlock.fleet.v1.Report.Pool
 	(*ReportReply_Pool)(nil),  // 13: airlock.fleet.v1.ReportReply.Pool
-	(*airlockv1.Failure)(nil), // 14: airlock.v1.Failure
+	(*Policy)(nil),            // 14: airlock.fleet.v1.Policy
+	(*airlockv1.Failure)(nil), // 15: airlock.v1.Failure
 }
 var file_airlock_fleet_v1_worker_proto_depIdxs = []int32{
 	6,  // 0: airlock.fleet.v1.Order.start:type_name -> airlock.fleet.v1.Order.Start
 	7,  // 1: airlock.fleet.v1.Order.destroy:type_name -> airlock.fleet.v1.Order.Destroy
 	8,  // 2: airlock.fleet.v1.Order.confirm:type_name -> airlock.fleet.v1.Order.Confirm
 	9,  // 3: airlock.fleet.v1.Order.quarantine:type_name -> airlock.fleet.v1.Order.Quarantine
-	0,  // 4: airlock.fleet.v1.SandboxStatus.phase:type_name -> airlock.fleet.v1.SandboxStatus.Phase
-	14, // 5: airlock.fleet.v1.SandboxStatus.failure:type_name -> airlock.v1.Failure
-	11, // 6: airlock.fleet.v1.Report.capacity:type_name -> airlock.fleet.v1.Report.Capacity
-	1,  // 7: airlock.fleet.v1.Report.origins:type_name -> airlock.fleet.v1.Shape
-	12, // 8: airlock.fleet.v1.Report.pools:type_name -> airlock.fleet.v1.Report.Pool
-	3,  // 9: airlock.fleet.v1.Report.sandboxes:type_name -> airlock.fleet.v1.SandboxStatus
-	13, // 10: airlock.fleet.v1.ReportReply.pools:type_name -> airlock.fleet.v1.ReportReply.Pool
-	1,  // 11: airlock.fleet.v1.Order.Start.shape:type_name -> airlock.fleet.v1.Shape
-	10, // 12: airlock.fleet.v1.Order.Start.env:type_name -> airlock.fleet.v1.Order.Start.EnvEntry
-	1,  // 13: airlock.fleet.v1.Report.Pool.shape:type_name -> airlock.fleet.v1.Shape
-	1,  // 14: airlock.fleet.v1.ReportReply.Pool.shape:type_name -> airlock.fleet.v1.Shape
-	15, // [15:15] is the sub-list for method output_type
-	15, // [15:15] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	14, // 4: airlock.fleet.v1.Order.set_policy:type_name -> airlock.fleet.v1.Policy
+	0,  // 5: airlock.fleet.v1.SandboxStatus.phase:type_name -> airlock.fleet.v1.SandboxStatus.Phase
+	15, // 6: airlock.fleet.v1.SandboxStatus.failure:type_name -> airlock.v1.Failure
+	11, // 7: airlock.fleet.v1.Report.capacity:type_name -> airlock.fleet.v1.Report.Capacity
+	1,  // 8: airlock.fleet.v1.Report.origins:type_name -> airlock.fleet.v1.Shape
+	12, // 9: airlock.fleet.v1.Report.pools:type_name -> airlock.fleet.v1.Report.Pool
+	3,  // 10: airlock.fleet.v1.Report.sandboxes:type_name -> airlock.fleet.v1.SandboxStatus
+	13, // 11: airlock.fleet.v1.ReportReply.pools:type_name -> airlock.fleet.v1.ReportReply.Pool
+	1,  // 12: airlock.fleet.v1.Order.Start.shape:type_name -> airlock.fleet.v1.Shape
+	10, // 13: airlock.fleet.v1.Order.Start.env:type_name -> airlock.fleet.v1.Order.Start.EnvEntry
+	14, // 14: airlock.fleet.v1.Order.Start.policy:type_name -> airlock.fleet.v1.Policy
+	1,  // 15: airlock.fleet.v1.Report.Pool.shape:type_name -> airlock.fleet.v1.Shape
+	1,  // 16: airlock.fleet.v1.ReportReply.Pool.shape:type_name -> airlock.fleet.v1.Shape
+	17, // [17:17] is the sub-list for method output_type
+	17, // [17:17] is the sub-list for method input_type
+	17, // [17:17] is the sub-list for extension type_name
+	17, // [17:17] is the sub-list for extension extendee
+	0,  // [0:17] is the sub-list for field type_name
 }
 
 func init() { file_airlock_fleet_v1_worker_proto_init() }
@@ -1041,11 +1091,13 @@ func file_airlock_fleet_v1_worker_proto_init() {
 	if File_airlock_fleet_v1_worker_proto != nil {
 		return
 	}
+	file_airlock_fleet_v1_egress_proto_init()
 	file_airlock_fleet_v1_worker_proto_msgTypes[1].OneofWrappers = []any{
 		(*Order_Start_)(nil),
 		(*Order_Destroy_)(nil),
 		(*Order_Confirm_)(nil),
 		(*Order_Quarantine_)(nil),
+		(*Order_SetPolicy)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
