@@ -65,6 +65,7 @@ generate: .build/protodeps
 	$(call tool,buf) buf format -w proto
 	$(call tool,buf) buf generate
 	$(call tool,sqlc) sqlc generate -f services/scheduler/sqlc.yaml
+	$(call tool,sqlc) sqlc generate -f services/broker/sqlc.yaml
 
 lint: .build/protodeps
 	$(call tool,buf) buf lint

@@ -46,6 +46,7 @@ var (
 	WrongMethod      = kind("METHOD_NOT_ALLOWED", codes.Unimplemented, http.StatusMethodNotAllowed, outcomeRefused)
 	NoSandbox        = kind("SANDBOX_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
 	NoTemplate       = kind("TEMPLATE_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
+	NoSecret         = kind("SECRET_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
 	NoProcess        = kind("PROCESS_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
 	NoFile           = kind("FILE_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
 	FileExists       = kind("FILE_EXISTS", codes.AlreadyExists, http.StatusConflict, outcomeRefused)

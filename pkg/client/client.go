@@ -41,6 +41,9 @@ type Client struct {
 	airlockv1.ProcessServiceClient
 	airlockv1.FileServiceClient
 	airlockv1.PoolServiceClient
+	airlockv1.EgressServiceClient
+	airlockv1.SecretServiceClient
+	airlockv1.RotationServiceClient
 
 	conn *grpc.ClientConn
 	url  string
@@ -88,11 +91,14 @@ func New(serverURL, apiKey string) (*Client, error) {
 		return nil, err
 	}
 	return &Client{
-		SandboxServiceClient: airlockv1.NewSandboxServiceClient(conn),
-		ProcessServiceClient: airlockv1.NewProcessServiceClient(conn),
-		FileServiceClient:    airlockv1.NewFileServiceClient(conn),
-		PoolServiceClient:    airlockv1.NewPoolServiceClient(conn),
-		conn:                 conn, url: serverURL,
+		SandboxServiceClient:  airlockv1.NewSandboxServiceClient(conn),
+		ProcessServiceClient:  airlockv1.NewProcessServiceClient(conn),
+		FileServiceClient:     airlockv1.NewFileServiceClient(conn),
+		EgressServiceClient:   airlockv1.NewEgressServiceClient(conn),
+		SecretServiceClient:   airlockv1.NewSecretServiceClient(conn),
+		RotationServiceClient: airlockv1.NewRotationServiceClient(conn),
+		PoolServiceClient:     airlockv1.NewPoolServiceClient(conn),
+		conn:                  conn, url: serverURL,
 	}, nil
 }
 
@@ -135,6 +141,22 @@ func (c *Client) Sandboxes(ctx context.Context, req *airlockv1.ListSandboxesRequ
 		page.PageToken = token
 		resp, err := c.ListSandboxes(ctx, page)
 		return resp.GetSandboxes(), resp.GetNextPageToken(), err
+	})
+}
+
+// Secrets lists all secrets, page by page.
+func (c *Client) Secrets(ctx context.Context) iter.Seq2[*airlockv1.Secret, error] {
+	return pages(func(token string) ([]*airlockv1.Secret, string, error) {
+		resp, err := c.ListSecrets(ctx, &airlockv1.ListSecretsRequest{PageToken: token})
+		return resp.GetSecrets(), resp.GetNextPageToken(), err
+	})
+}
+
+// EgressLog lists a sandbox's decisions. With follow it goes on until the sandbox ends.
+func (c *Client) EgressLog(ctx context.Context, sandbox string, follow bool) iter.Seq2[*airlockv1.EgressLogEntry, error] {
+	return pages(func(token string) ([]*airlockv1.EgressLogEntry, string, error) {
+		resp, err := c.ListEgressLog(ctx, &airlockv1.ListEgressLogRequest{SandboxId: sandbox, PageToken: token, Follow: follow})
+		return resp.GetEntries(), resp.GetNextPageToken(), err
 	})
 }
 

@@ -25,6 +25,8 @@ type Streams struct {
 	Started func(*airlockv1.Process)
 	// Gap, if set, is told of output that is no longer kept.
 	Gap func(missedBytes int64)
+	// Refused, if set, is told at the end what the sandbox was refused meanwhile.
+	Refused func([]*airlockv1.Refusal)
 }
 
 // Run starts a command, relays its streams and returns how it ended. If it
@@ -77,6 +79,9 @@ func (c *Client) follow(ctx context.Context, sandbox string, s Streams, open fun
 				s.Gap(e.Gap.MissedBytes)
 			}
 		case *airlockv1.ProcessEvent_Exit:
+			if s.Refused != nil {
+				s.Refused(event.Refused)
+			}
 			return e.Exit, nil
 		}
 	}

@@ -1,6 +1,7 @@
 package machine
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"crypto/rand"
@@ -104,6 +105,21 @@ func (m *Machine) Configure(ctx context.Context, id Identity) error {
 	if err != nil {
 		return fmt.Errorf("configure the guest: %w", cmp.Or(context.Cause(ctx), err))
 	}
+	return nil
+}
+
+// Trust has the guest trust the interception CA's roots, unless it does already.
+func (m *Machine) Trust(ctx context.Context, roots [][]byte) error {
+	joined := string(bytes.Join(roots, nil))
+	if last := m.trusted.Load(); joined == "" || last != nil && *last == joined {
+		return nil
+	}
+	ctx, cancel := m.untilDone(ctx)
+	defer cancel()
+	if _, err := agentv1.NewAgentServiceClient(m.Agent()).Trust(ctx, &agentv1.TrustRequest{Roots: roots}, grpc.WaitForReady(true)); err != nil {
+		return fmt.Errorf("give the guest its roots: %w", cmp.Or(context.Cause(ctx), err))
+	}
+	m.trusted.Store(&joined)
 	return nil
 }
 

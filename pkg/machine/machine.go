@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 
 	"google.golang.org/grpc"
 
@@ -31,6 +32,9 @@ type Machine struct {
 	console    *console
 	vm         vmm.VM
 	agent      *agentLine
+
+	// trusted is the roots that the guest was last given, joined.
+	trusted atomic.Pointer[string]
 
 	done   chan struct{}
 	reason string
@@ -91,6 +95,21 @@ func (m *Machine) Console() string {
 		return ""
 	}
 	return m.console.text()
+}
+
+// EgressFiles opens what an egress gateway needs to serve the machine: its two
+// sockets, and the table of the names that its guest has looked up.
+func (m *Machine) EgressFiles() ([]*os.File, error) {
+	names, err := os.OpenFile(filepath.Join(m.spec.Dir, "names"), os.O_RDWR|os.O_CREATE, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	tcp, dns, err := m.spec.Net.EgressSockets()
+	if err != nil {
+		names.Close()
+		return nil, err
+	}
+	return []*os.File{tcp, dns, names}, nil
 }
 
 // Save writes a paused machine's devices, memory and disk into an empty folder,

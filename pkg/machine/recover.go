@@ -47,7 +47,11 @@ func (m *Machine) Keep(owner any) error {
 	if err != nil {
 		return err
 	}
-	return os.WriteFile(filepath.Join(m.spec.Dir, recordFile), data, 0o600)
+	path := filepath.Join(m.spec.Dir, recordFile)
+	if err := os.WriteFile(path+".new", data, 0o600); err != nil {
+		return err
+	}
+	return os.Rename(path+".new", path)
 }
 
 // Recovered is a machine that an earlier process kept.
@@ -69,9 +73,8 @@ func (h *Host) Recover() ([]Recovered, error) {
 		if err != nil {
 			return nil, err
 		}
-		// A record that is missing or cut short was never acknowledged to anyone.
-		_, cutShort := errors.AsType[*json.SyntaxError](unreadable)
-		if unreadable != nil && len(pids) > 0 && !cutShort && !errors.Is(unreadable, fs.ErrNotExist) {
+		// Without a record it was never handed to anyone.
+		if unreadable != nil && len(pids) > 0 && !errors.Is(unreadable, fs.ErrNotExist) {
 			return nil, unreadable
 		}
 		var m *Machine

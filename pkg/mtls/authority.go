@@ -33,10 +33,10 @@ func NewAuthority() (*Authority, error) {
 }
 
 // Issue returns the file that Parse reads: a certificate for role, its key, and
-// the root.
-func (a *Authority) Issue(role Role) ([]byte, error) {
+// the root. name is that of the worker that the service belongs to, if any.
+func (a *Authority) Issue(role Role, name string) ([]byte, error) {
 	der, key, err := sign(&x509.Certificate{
-		Subject: pkix.Name{CommonName: string(role)}, DNSNames: []string{role.hostname()},
+		Subject: pkix.Name{OrganizationalUnit: []string{string(role)}, CommonName: name}, DNSNames: []string{role.hostname()},
 		KeyUsage:    x509.KeyUsageDigitalSignature,
 		ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth},
 	}, a)

@@ -17,7 +17,7 @@ func issuer(t *testing.T) func(Role) *Identity {
 		t.Fatal(err)
 	}
 	return func(role Role) *Identity {
-		file, _ := authority.Issue(role)
+		file, _ := authority.Issue(role, "")
 		id, err := Parse(file)
 		if err != nil {
 			t.Fatal(err)

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/mem"
@@ -94,6 +95,8 @@ type Hop struct {
 	Check func(proto.Message) error
 	// CheckReply may refuse each reply, which it gets in wire format.
 	CheckReply func([]byte) error
+	// Amend, with CheckReply, may give fields to add to each reply.
+	Amend func([]byte) proto.Message
 }
 
 // Forward makes the call on another server, and relays it to its end.
@@ -124,19 +127,26 @@ func (c *Call) Forward(ctx context.Context, hop Hop) error {
 			}
 			return err
 		}
-		if err := c.passOn(reply, hop.CheckReply); err != nil || !desc.ServerStreams {
+		if err := c.passOn(reply, hop); err != nil || !desc.ServerStreams {
 			return err
 		}
 	}
 }
 
-func (c *Call) passOn(reply *frame, check func([]byte) error) error {
+func (c *Call) passOn(reply *frame, hop Hop) error {
 	defer reply.wire.Free()
-	if check != nil {
+	if hop.CheckReply != nil {
 		whole := reply.wire.MaterializeToBuffer(mem.DefaultBufferPool())
 		defer whole.Free()
-		if err := check(whole.ReadOnlyData()); err != nil {
+		if err := hop.CheckReply(whole.ReadOnlyData()); err != nil {
 			return err
+		}
+		if hop.Amend != nil {
+			more, err := proto.Marshal(hop.Amend(whole.ReadOnlyData()))
+			if err != nil {
+				return err
+			}
+			reply = &frame{append(slices.Clip(reply.wire), mem.SliceBuffer(more))}
 		}
 	}
 	return c.stream.SendMsg(reply)

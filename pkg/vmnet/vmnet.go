@@ -52,7 +52,7 @@ func Of(pid int) (*Namespace, error) {
 
 func furnish(owner int) error {
 	// A new namespace inherits IPv4 forwarding from the host.
-	for name, value := range map[string]string{"ipv4/ip_forward": "0", "ipv6/conf/default/disable_ipv6": "1"} {
+	for name, value := range map[string]string{"ipv4/ip_forward": "0", "ipv4/icmp_ratelimit": "0", "ipv6/conf/default/disable_ipv6": "1"} {
 		if err := os.WriteFile("/proc/sys/net/"+name, []byte(value), 0); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
@@ -77,8 +77,8 @@ func furnish(owner int) error {
 			return err
 		}
 	}
-	// With every address local and nothing listening, whatever a guest dials is
-	// refused at once instead of timing out.
+	// With every address local, whatever a guest dials reaches the egress gateway's
+	// sockets, or is refused at once instead of timing out.
 	const loopback = 1
 	if err := h.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: loopback}}); err != nil {
 		return err

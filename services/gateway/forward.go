@@ -6,6 +6,7 @@ import (
 	"strconv"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/relay"
 	"github.com/airlock/airlock/pkg/rpcmeta"
@@ -17,6 +18,21 @@ func (g *gateway) toScheduler(ctx context.Context, call *relay.Call) error {
 		defer g.routes.forget(sandboxKey{tenant, req.Id})
 	}
 	return call.Forward(rpcmeta.Onward(ctx, rpcmeta.Tenant, tenant), relay.Hop{Conn: g.scheduler})
+}
+
+// toBroker holds back the answer to a change of a secret until the sandboxes that
+// have it allow its new hosts, and no longer its old ones.
+func (g *gateway) toBroker(ctx context.Context, call *relay.Call) error {
+	tenant := callerOf(ctx).Tenant
+	hop := relay.Hop{Conn: g.broker}
+	switch call.First.(type) {
+	case *airlockv1.SetSecretRequest, *airlockv1.DeleteSecretRequest:
+		hop.CheckReply = func([]byte) error {
+			_, err := fleetv1.NewDirectoryServiceClient(g.scheduler).SyncPolicies(ctx, &fleetv1.SyncPoliciesRequest{Tenant: tenant})
+			return err
+		}
+	}
+	return call.Forward(rpcmeta.Onward(ctx, rpcmeta.Tenant, tenant), hop)
 }
 
 // toWorker tries the route that it knows. If that was refused unread, it asks

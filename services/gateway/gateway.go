@@ -31,12 +31,12 @@ import (
 )
 
 type gateway struct {
-	scheduler   *grpc.ClientConn
-	keys        *keys
-	routes      *routes
-	validator   protovalidate.Validator
-	calls       atomic.Int32
-	healthCalls atomic.Int32
+	scheduler, broker *grpc.ClientConn
+	keys              *keys
+	routes            *routes
+	validator         protovalidate.Validator
+	calls             atomic.Int32
+	healthCalls       atomic.Int32
 }
 
 // Run serves until ctx ends.
@@ -44,7 +44,8 @@ func Run(ctx context.Context) error {
 	schedulerAddress, err1 := settings.Required("AIRLOCK_SCHEDULER_ADDRESS")
 	identity, err2 := mtls.FromEnv()
 	validator, err3 := newValidator()
-	if err := errors.Join(err1, err2, err3); err != nil {
+	brokerAddress, err4 := settings.Required("AIRLOCK_BROKER_ADDRESS")
+	if err := errors.Join(err1, err2, err3, err4); err != nil {
 		return err
 	}
 	scheduler, err := identity.Dial(schedulerAddress, mtls.Scheduler)
@@ -52,8 +53,13 @@ func Run(ctx context.Context) error {
 		return err
 	}
 	defer scheduler.Close()
+	broker, err := identity.Dial(brokerAddress, mtls.Broker)
+	if err != nil {
+		return err
+	}
+	defer broker.Close()
 	directory := fleetv1.NewDirectoryServiceClient(scheduler)
-	g := &gateway{scheduler: scheduler, keys: newKeys(directory), routes: newRoutes(directory, identity), validator: validator}
+	g := &gateway{scheduler: scheduler, broker: broker, keys: newKeys(directory), routes: newRoutes(directory, identity), validator: validator}
 	defer g.routes.close()
 
 	listener, err := daemon.Listen(ctx, settings.Listen())
@@ -106,7 +112,9 @@ func (g *gateway) newGRPCServer() *grpc.Server {
 	// All are registered as streams, so all pass guard.
 	relay.Register(server, answerHealth, healthService)
 	reflection.Register(server)
-	relay.Register(server, g.checked(g.toScheduler), airlockv1.File_airlock_v1_sandbox_proto.Services().Get(0))
+	relay.Register(server, g.checked(g.toScheduler), airlockv1.File_airlock_v1_sandbox_proto.Services().Get(0), airlockv1.File_airlock_v1_egress_proto.Services().Get(0))
+	relay.Register(server, g.checked(g.toBroker), airlockv1.File_airlock_v1_secret_proto.Services().ByName("SecretService"))
+	relay.Register(server, g.checked(operatorsOnly(g.toBroker)), airlockv1.File_airlock_v1_secret_proto.Services().ByName("RotationService"))
 	relay.Register(server, g.checked(operatorsOnly(g.toScheduler)), airlockv1.File_airlock_v1_pool_proto.Services().Get(0))
 	relay.Register(server, g.checked(g.toWorker), relay.InSandbox...)
 	return server

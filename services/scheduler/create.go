@@ -15,6 +15,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/rawtext"
+	"github.com/airlock/airlock/pkg/record"
 	"github.com/airlock/airlock/pkg/rpcmeta"
 	"github.com/airlock/airlock/pkg/shape"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
@@ -47,7 +48,10 @@ func (s *scheduler) CreateSandbox(ctx context.Context, req *airlockv1.CreateSand
 	if err != nil {
 		return nil, err
 	}
-	row, err := s.place(ctx, params, shapeOf(req))
+	var row db.Sandbox
+	if err = checkSecrets(ctx, s.db, params.TenantID, req.Secrets); err == nil {
+		row, err = s.place(ctx, params, shapeOf(req))
+	}
 	// Whatever went wrong, a first try with this key may have gone right.
 	if err != nil && params.IdempotencyKey != "" {
 		if earlier, lookup := s.createdBy(ctx, params); !errors.Is(lookup, pgx.ErrNoRows) {
@@ -83,6 +87,15 @@ func newSandbox(ctx context.Context, req *airlockv1.CreateSandboxRequest) (p db.
 		IdempotencyKey: rpcmeta.Get(ctx, rpcmeta.IdempotencyKey), Fingerprint: rpcmeta.Fingerprint(req),
 		Template: sh.Template, Cpus: sh.CPUs, MemoryMib: sh.MemoryMiB, DiskMib: sh.DiskMiB,
 		Env: encodeMap(req.Env), Labels: encodeMap(req.Labels), WakeOnUse: req.WakeOnUse == nil || *req.WakeOnUse,
+	}
+	for variable := range req.Secrets {
+		if _, clash := req.Env[variable]; clash {
+			return p, apierr.Invalid.New("the variable %q is given both a value and a secret", variable)
+		}
+	}
+	p.Secrets = encodeMap(req.Secrets)
+	if p.AllowRules, p.DenyRules, err = spellRules(req.Egress); err != nil {
+		return p, err
 	}
 	if req.Ttl != nil {
 		p.ExpireTime = new(time.Now().Add(req.Ttl.AsDuration()))
@@ -131,7 +144,7 @@ func (s *scheduler) createdBy(ctx context.Context, p db.SandboxInsertParams) (db
 		return db.Sandbox{}, err
 	}
 	if !bytes.Equal(key.Fingerprint, p.Fingerprint) || key.SandboxID == nil {
-		return db.Sandbox{}, errKeyReused(key.Key)
+		return db.Sandbox{}, record.KeyReused(key.Key)
 	}
 	return s.db.SandboxGet(ctx, db.SandboxGetParams{ID: *key.SandboxID, TenantID: p.TenantID})
 }

@@ -154,3 +154,17 @@ func (f *fleet) hears(worker string) bool {
 	m := f.workers[worker]
 	return m != nil && time.Since(m.heard) <= silence
 }
+
+// policyVersion is the last that a placement was reported to have.
+func (f *fleet) policyVersion(p stay) int64 {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if m := f.workers[p.worker]; m != nil {
+		for _, status := range m.report.Sandboxes {
+			if status.SandboxId == p.id && status.Generation == p.generation {
+				return status.PolicyVersion
+			}
+		}
+	}
+	return 0
+}

@@ -98,13 +98,16 @@ func (s *scheduler) startSandbox(row db.Sandbox) <-chan singleflight.Result {
 		if err := json.Unmarshal(row.Env, &start.Env); err != nil {
 			return row, err
 		}
+		var err error
+		if start.Policy, err = s.policyOf(ctx, row); err != nil {
+			return row, err
+		}
 		order := p.order()
 		order.Action = &fleetv1.Order_Start_{Start: start}
 		status, unanswered := s.insist(ctx, p.worker, order, fleetv1.SandboxStatus_STARTING)
 
 		ctx, cancel := context.WithTimeout(ctx, queryDeadline)
 		defer cancel()
-		var err error
 		switch status.GetPhase() {
 		case fleetv1.SandboxStatus_RUNNING:
 			running, err := s.db.SandboxMarkRunning(ctx, db.SandboxMarkRunningParams{ID: p.id, Generation: p.generation, PoolHit: status.PoolHit, TemplateDigest: status.TemplateDigest})

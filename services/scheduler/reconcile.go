@@ -19,7 +19,8 @@ const (
 	ownCreateSeconds = 3
 
 	keyLife = 24 * time.Hour
-	// deletedRowLife is above keyLife, since a create's key points at its row.
+	// deletedRowLife is above keyLife, since a create's key points at its row. Entries
+	// of the egress log are kept as long.
 	deletedRowLife = 7 * 24 * time.Hour
 )
 
@@ -35,6 +36,9 @@ func (s *scheduler) hear(report *fleetv1.Report) *fleetv1.ReportReply {
 	}
 	if err == nil {
 		reply, err = s.wantedPools(ctx)
+	}
+	if err == nil {
+		reply.Roots, err = s.db.AuthorityCertificates(ctx)
 	}
 	if err != nil && s.life.Err() == nil {
 		slog.Warn("a report was not handled", "worker", report.Worker, "error", err)
@@ -62,9 +66,9 @@ func (s *scheduler) register(ctx context.Context, r *fleetv1.Report) error {
 // written before orders go out and read after the report was made, so a reported
 // sandbox without a row is truly unknown.
 func (s *scheduler) reconcile(ctx context.Context, report *fleetv1.Report) error {
-	reported, ids := map[stay]fleetv1.SandboxStatus_Phase{}, []string{}
+	reported, ids := map[stay]*fleetv1.SandboxStatus{}, []string{}
 	for _, status := range report.Sandboxes {
-		reported[stay{status.SandboxId, report.Worker, status.Generation}] = status.Phase
+		reported[stay{status.SandboxId, report.Worker, status.Generation}] = status
 		ids = append(ids, status.SandboxId)
 	}
 	rows, err := s.db.SandboxListForWorker(ctx, db.SandboxListForWorkerParams{Worker: report.Worker, Reported: ids})
@@ -76,21 +80,21 @@ func (s *scheduler) reconcile(ctx context.Context, report *fleetv1.Report) error
 			continue
 		}
 		p := stay{row.ID, row.Worker, row.Generation}
-		phase := reported[p]
+		status := reported[p]
 		delete(reported, p)
-		if err := s.repair(ctx, row, p, phase, report.HostUptimeSeconds); err != nil {
+		if err := s.repair(ctx, row, p, status, report.HostUptimeSeconds); err != nil {
 			return err
 		}
 	}
-	for p, phase := range reported {
-		if phase == fleetv1.SandboxStatus_RUNNING {
+	for p, status := range reported {
+		if status.Phase == fleetv1.SandboxStatus_RUNNING {
 			s.quarantine(p)
 		}
 	}
 	return nil
 }
 
-func (s *scheduler) repair(ctx context.Context, row db.SandboxListForWorkerRow, p stay, phase fleetv1.SandboxStatus_Phase, hostUptime int64) error {
+func (s *scheduler) repair(ctx context.Context, row db.SandboxListForWorkerRow, p stay, status *fleetv1.SandboxStatus, hostUptime int64) error {
 	switch row.State {
 	case db.SandboxStateCreating:
 		if row.AgeSeconds < ownCreateSeconds {
@@ -107,8 +111,12 @@ func (s *scheduler) repair(ctx context.Context, row db.SandboxListForWorkerRow, 
 		}
 		return err
 	case db.SandboxStateRunning:
-		if phase != fleetv1.SandboxStatus_RUNNING {
+		if status.GetPhase() != fleetv1.SandboxStatus_RUNNING {
 			s.confirm(p)
+		} else if status.PolicyVersion < row.PolicyVersion {
+			s.once("policy", p, func(ctx context.Context) (db.Sandbox, error) {
+				return db.Sandbox{}, s.enforce(ctx, row.TenantID, row.ID)
+			})
 		}
 	case db.SandboxStateDeleting, db.SandboxStateDeleted, db.SandboxStateFailed:
 		s.destroySandbox(p)
@@ -121,7 +129,7 @@ func (s *scheduler) keepHouse(ctx context.Context) {
 	var pruned time.Time
 	for daemon.Sleep(ctx, time.Second) {
 		now := time.Now()
-		err := s.expire(ctx, now)
+		err := errors.Join(s.expire(ctx, now), s.trimLogs(ctx))
 		if now.Sub(pruned) > 10*time.Minute {
 			pruned, err = now, errors.Join(err, s.prune(ctx, now))
 		}
@@ -144,5 +152,9 @@ func (s *scheduler) expire(ctx context.Context, now time.Time) error {
 func (s *scheduler) prune(ctx context.Context, now time.Time) error {
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
-	return errors.Join(s.db.IdempotencyKeyPrune(ctx, now.Add(-keyLife)), s.db.SandboxPrune(ctx, now.Add(-deletedRowLife)))
+	return errors.Join(
+		s.db.IdempotencyKeyPrune(ctx, now.Add(-keyLife)),
+		s.db.SandboxPrune(ctx, now.Add(-deletedRowLife)),
+		s.db.EgressLogPrune(ctx, now.Add(-deletedRowLife).UnixNano()),
+	)
 }

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"regexp"
+	"slices"
 	"strings"
 	"time"
 
@@ -56,7 +57,8 @@ func toProto(row db.Sandbox) (*airlockv1.Sandbox, error) {
 	if row.State == db.SandboxStateFailed {
 		sb.Failure = &airlockv1.Failure{Reason: row.FailureReason, Console: row.FailureConsole}
 	}
-	return sb, json.Unmarshal(row.Labels, &sb.Labels)
+	sb.Egress = &airlockv1.EgressPolicy{Allow: row.AllowRules, Deny: row.DenyRules}
+	return sb, errors.Join(json.Unmarshal(row.Labels, &sb.Labels), json.Unmarshal(row.Secrets, &sb.Secrets))
 }
 
 func (s *scheduler) GetSandbox(ctx context.Context, req *airlockv1.GetSandboxRequest) (*airlockv1.Sandbox, error) {
@@ -69,7 +71,7 @@ func (s *scheduler) GetSandbox(ctx context.Context, req *airlockv1.GetSandboxReq
 
 func (s *scheduler) UpdateSandbox(ctx context.Context, req *airlockv1.UpdateSandboxRequest) (*airlockv1.Sandbox, error) {
 	resp := new(airlockv1.Sandbox)
-	return resp, s.mutate(ctx, req, resp, func(q *db.Queries) (proto.Message, error) {
+	err := s.mutate(ctx, req, resp, func(q *db.Queries) (proto.Message, error) {
 		row, err := findAndLock(ctx, q, req.Id)
 		if err != nil {
 			return nil, err
@@ -77,7 +79,13 @@ func (s *scheduler) UpdateSandbox(ctx context.Context, req *airlockv1.UpdateSand
 		if row.State == db.SandboxStateDeleting {
 			return nil, apierr.NotRunning.New("sandbox %s is being deleted", row.ID)
 		}
-		update := db.SandboxUpdateParams{ID: row.ID, Labels: row.Labels, ExpireTime: row.ExpireTime, WakeOnUse: row.WakeOnUse}
+		update := db.SandboxUpdateParams{ID: row.ID, Labels: row.Labels, ExpireTime: row.ExpireTime, WakeOnUse: row.WakeOnUse,
+			AllowRules: row.AllowRules, DenyRules: row.DenyRules, Secrets: row.Secrets, PolicyVersion: row.PolicyVersion}
+		if slices.Contains(req.UpdateMask.GetPaths(), "secrets") {
+			if err := checkSecrets(ctx, q, row.TenantID, req.Sandbox.Secrets); err != nil {
+				return nil, err
+			}
+		}
 		if err := applyMask(&update, req.Sandbox, req.UpdateMask.GetPaths(), time.Now()); err != nil {
 			return nil, err
 		}
@@ -86,15 +94,37 @@ func (s *scheduler) UpdateSandbox(ctx context.Context, req *airlockv1.UpdateSand
 		}
 		return toProto(row)
 	})
+	if err == nil && slices.ContainsFunc(req.UpdateMask.GetPaths(), changesPolicy) {
+		err = s.enforce(ctx, rpcmeta.Get(ctx, rpcmeta.Tenant), req.Id)
+	}
+	return resp, err
 }
 
+func changesPolicy(path string) bool { return path == "secrets" || strings.HasPrefix(path, "egress") }
+
 func applyMask(update *db.SandboxUpdateParams, sb *airlockv1.Sandbox, paths []string, now time.Time) error {
-	const updatable = "labels, ttl, expire_time, expire_action and wake_on_use"
+	const updatable = "labels, ttl, expire_time, expire_action, wake_on_use, egress and secrets"
 	if len(paths) == 0 {
 		return apierr.Invalid.New("update_mask: name what to change, from %s", updatable)
 	}
 	for _, path := range paths {
+		if changesPolicy(path) {
+			update.PolicyVersion++
+		}
 		switch path {
+		case "secrets":
+			update.Secrets = encodeMap(sb.Secrets)
+		case "egress", "egress.allow", "egress.deny":
+			allow, deny, err := spellRules(sb.Egress)
+			if err != nil {
+				return err
+			}
+			if path != "egress.deny" {
+				update.AllowRules = allow
+			}
+			if path != "egress.allow" {
+				update.DenyRules = deny
+			}
 		case "labels":
 			update.Labels = encodeMap(sb.Labels)
 		case "wake_on_use":

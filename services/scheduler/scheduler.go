@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"sync"
 
 	"github.com/jackc/pgx/v5/pgxpool"
 	"golang.org/x/sync/singleflight"
@@ -21,6 +22,7 @@ import (
 	"github.com/airlock/airlock/pkg/bus"
 	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/mtls"
+	"github.com/airlock/airlock/pkg/record"
 	"github.com/airlock/airlock/pkg/settings"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
 )
@@ -30,6 +32,8 @@ import (
 type scheduler struct {
 	airlockv1.UnimplementedSandboxServiceServer
 	airlockv1.UnimplementedPoolServiceServer
+	airlockv1.UnimplementedEgressServiceServer
+	fleetv1.UnimplementedEgressLogServiceServer
 	fleetv1.UnimplementedDirectoryServiceServer
 
 	postgres *pgxpool.Pool
@@ -39,6 +43,8 @@ type scheduler struct {
 	// life ends with the scheduler. Lifecycle work does not end with its caller.
 	life context.Context
 	work singleflight.Group
+	// logged holds the sandboxes whose egress logs have grown since they were last trimmed.
+	logged sync.Map
 }
 
 // Run serves until ctx ends.
@@ -65,7 +71,10 @@ func Run(ctx context.Context) error {
 	}
 	go s.keepHouse(ctx)
 
-	server := identity.NewServer([]mtls.Role{mtls.Gateway}, grpc.UnaryInterceptor(hideCauses))
+	server := identity.NewServer([]mtls.Role{mtls.Gateway, mtls.Egress}, grpc.ChainUnaryInterceptor(
+		mtls.Reserve(fleetv1.EgressLogService_ServiceDesc.ServiceName, mtls.Egress), record.HideCauses))
+	airlockv1.RegisterEgressServiceServer(server, s)
+	fleetv1.RegisterEgressLogServiceServer(server, s)
 	airlockv1.RegisterSandboxServiceServer(server, s)
 	airlockv1.RegisterPoolServiceServer(server, s)
 	fleetv1.RegisterDirectoryServiceServer(server, s)
@@ -75,8 +84,12 @@ func Run(ctx context.Context) error {
 
 func start(ctx context.Context, databaseURL, natsURL string) (s *scheduler, err error) {
 	s = &scheduler{life: ctx, fleet: newFleet()}
-	if s.postgres, err = openDatabase(ctx, databaseURL); err != nil {
+	if s.postgres, err = record.Open(ctx, databaseURL); err != nil {
 		return nil, err
+	}
+	if err := migrate(ctx, s.postgres); err != nil {
+		s.postgres.Close()
+		return nil, fmt.Errorf("migrate the database: %w", err)
 	}
 	s.db = db.New(s.postgres)
 	if s.bus, err = bus.Connect(natsURL, "scheduler"); err != nil {

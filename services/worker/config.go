@@ -27,10 +27,10 @@ const (
 )
 
 type config struct {
-	name, dir       string
-	listen, address string
-	natsURL         string
-	capacity        *fleetv1.Report_Capacity
+	name, dir             string
+	listen, address       string
+	natsURL, egressSocket string
+	capacity              *fleetv1.Report_Capacity
 }
 
 // Capacity reads what the worker may hand out.
@@ -66,11 +66,12 @@ func configFromEnv() (config, error) {
 	hostname, _, _ = strings.Cut(hostname, ".")
 	c := config{name: cmp.Or(os.Getenv("AIRLOCK_WORKER_NAME"), hostname), address: os.Getenv("AIRLOCK_WORKER_ADDRESS")}
 	var home string
-	var errs [5]error
+	var errs [6]error
 	home, errs[0] = settings.Home()
 	c.dir = Dir(home)
 	c.listen, errs[1] = settings.Required("AIRLOCK_WORKER_LISTEN")
 	c.natsURL, errs[2] = settings.Required("AIRLOCK_NATS_URL")
+	c.egressSocket, errs[5] = settings.Required("AIRLOCK_EGRESS_SOCKET")
 	c.capacity, errs[3] = Capacity()
 	if !bus.WorkerName.MatchString(c.name) {
 		errs[4] = fmt.Errorf("AIRLOCK_WORKER_NAME=%s: want up to 63 letters, digits, '-' and '_'", c.name)

@@ -29,6 +29,8 @@ func (w *worker) obey(order *fleetv1.Order) *fleetv1.SandboxStatus {
 			w.destroy(s)
 		case *fleetv1.Order_Quarantine_:
 			w.quarantine(s)
+		case *fleetv1.Order_SetPolicy:
+			w.setPolicy(s, order.GetSetPolicy())
 		case *fleetv1.Order_Confirm_:
 			w.readmit(s)
 		}
@@ -71,7 +73,8 @@ func (w *worker) lookUp(p placement, order *fleetv1.Order) *sandbox {
 	}
 	ctx, cancel := context.WithTimeout(w.life, startDeadline)
 	s := &sandbox{started: make(chan struct{}), cancel: cancel, phase: fleetv1.SandboxStatus_STARTING}
-	s.lease = lease{placement: p, Tenant: start.Tenant, Shape: shape.FromProto(start.Shape)}
+	s.lease = lease{placement: p, Tenant: start.Tenant, Shape: shape.FromProto(start.Shape), Policy: storePolicy(start.Policy)}
+	s.policyVersion.Store(start.Policy.GetVersion())
 	s.TemplateDigest = w.origins.Templates()[s.Shape.Template].Digest
 	w.sandboxes[p.ID] = s
 	w.pools.reserve(s.Shape.MemoryMiB)
@@ -94,7 +97,7 @@ func (w *worker) forgetOldTombstones() {
 // status needs worker.mu.
 func (s *sandbox) status() *fleetv1.SandboxStatus {
 	return &fleetv1.SandboxStatus{
-		SandboxId: s.ID, Generation: s.Generation, Phase: s.phase,
+		SandboxId: s.ID, Generation: s.Generation, Phase: s.phase, PolicyVersion: s.policyVersion.Load(),
 		PoolHit: s.PoolHit, TemplateDigest: s.TemplateDigest, Failure: s.failure,
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
@@ -30,6 +31,8 @@ type pools struct {
 	origins  *origin.Store
 	wake     daemon.Nudge
 	reportUp daemon.Nudge
+	// trusted is the interception CA's roots, once the scheduler has named them.
+	trusted atomic.Pointer[[][]byte]
 
 	mu sync.Mutex
 	// freeMiB is the capacity less that of sandboxes and warm VMs. It is negative
@@ -47,6 +50,13 @@ type pool struct {
 
 func newPools(origins *origin.Store, capacityMiB int32, reportUp daemon.Nudge) *pools {
 	return &pools{origins: origins, wake: daemon.NewNudge(), reportUp: reportUp, freeMiB: capacityMiB, pools: map[shape.Shape]*pool{}}
+}
+
+func (ps *pools) roots() [][]byte {
+	if roots := ps.trusted.Load(); roots != nil {
+		return *roots
+	}
+	return nil
 }
 
 // reserve counts a sandbox's memory, and giveBack undoes that.
@@ -172,7 +182,7 @@ func (ps *pools) warm(ctx context.Context, sh shape.Shape) (*machine.Machine, er
 	if err != nil {
 		return nil, err
 	}
-	if err := errors.Join(origin.Warm(ctx, m), m.Foreground()); err != nil {
+	if err := errors.Join(m.Trust(ctx, ps.roots()), origin.Warm(ctx, m), m.Foreground()); err != nil {
 		return nil, errors.Join(err, m.Destroy())
 	}
 	return m, nil

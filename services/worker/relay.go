@@ -51,7 +51,7 @@ func (w *worker) relay(ctx context.Context, call *relay.Call) error {
 	defer cancel()
 	silent := s.liveness.current()
 	defer context.AfterFunc(silent, cancel)()
-	err := call.Forward(onward, relay.Hop{Conn: s.machine.Agent(), CheckReply: checkReply})
+	err := call.Forward(onward, relay.Hop{Conn: s.machine.Agent(), CheckReply: checkReply, Amend: w.withRefusals(call, s.ID)})
 	if err != nil && silent.Err() != nil {
 		return apierr.SandboxSilent.New("sandbox %s has not answered for %s; its kernel may be hung, so delete it if this lasts", s.ID, silencePatience)
 	}

@@ -54,6 +54,7 @@ func (w *worker) sendReport(ctx context.Context) error {
 			sizes[shape.FromProto(p.Shape)] = int(p.Size)
 		}
 	}
+	w.setRoots(reply.Roots)
 	w.pools.setSizes(sizes)
 	return nil
 }
@@ -75,7 +76,7 @@ func (w *worker) report() *fleetv1.Report {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for _, s := range w.sandboxes {
-		r.Sandboxes = append(r.Sandboxes, &fleetv1.SandboxStatus{SandboxId: s.ID, Generation: s.Generation, Phase: s.phase})
+		r.Sandboxes = append(r.Sandboxes, &fleetv1.SandboxStatus{SandboxId: s.ID, Generation: s.Generation, Phase: s.phase, PolicyVersion: s.policyVersion.Load()})
 	}
 	return r
 }

@@ -41,17 +41,20 @@ type lease struct {
 	Shape          shape.Shape `json:"shape"`
 	TemplateDigest string      `json:"template_digest"`
 	PoolHit        bool        `json:"pool_hit"`
+	// Policy alone changes later, under sandbox.control.
+	Policy storedPolicy `json:"policy"`
 }
 
 type sandbox struct {
 	// lease and machine are fixed once started is closed. The machine is nil if
 	// it never ran, or ended while no worker was there.
 	lease
-	machine  *machine.Machine
-	started  chan struct{}
-	cancel   context.CancelFunc
-	calls    atomic.Int32
-	liveness liveness
+	machine       *machine.Machine
+	started       chan struct{}
+	cancel        context.CancelFunc
+	policyVersion atomic.Int64
+	calls         atomic.Int32
+	liveness      liveness
 
 	// control orders the steps that change a started VM.
 	control sync.Mutex
@@ -93,10 +96,11 @@ func (w *worker) obtain(ctx context.Context, l lease, env map[string]string) (*m
 	identity := machine.Identity{Hostname: l.ID, Epoch: 1, Env: map[string]string{}}
 	maps.Copy(identity.Env, w.origins.Templates()[l.Shape.Template].Env)
 	maps.Copy(identity.Env, env)
+	maps.Copy(identity.Env, placeholders(l.Policy.load()))
 
 	if m := w.pools.take(l.Shape); m != nil {
 		l.PoolHit = true
-		err := handOver(ctx, m, l, identity)
+		err := w.handOver(ctx, m, l, identity)
 		if err == nil {
 			return m, l, nil
 		}
@@ -105,26 +109,33 @@ func (w *worker) obtain(ctx context.Context, l lease, env map[string]string) (*m
 	l.PoolHit = false
 	m, err := w.origins.Clone(ctx, l.Shape, false)
 	if err == nil {
-		err = handOver(ctx, m, l, identity)
+		err = w.handOver(ctx, m, l, identity)
 	}
 	return m, l, err
 }
 
 // handOver makes a clone the sandbox's own, or destroys it.
-func handOver(ctx context.Context, m *machine.Machine, l lease, identity machine.Identity) error {
+func (w *worker) handOver(ctx context.Context, m *machine.Machine, l lease, identity machine.Identity) error {
 	ctx, cancel := context.WithTimeout(ctx, controlDeadline)
 	defer cancel()
+	// While the guest is being set up.
+	served := make(chan error, 1)
+	go func() { served <- w.egress.serve(l.placement, m, l.Policy.load()) }()
 	var err error
 	if l.PoolHit {
 		err = m.VM().Resume(ctx)
 	}
 	if err == nil {
-		err = m.Configure(ctx, identity)
+		err = m.Trust(ctx, w.pools.roots())
 	}
 	if err == nil {
+		err = m.Configure(ctx, identity)
+	}
+	if err = errors.Join(err, <-served); err == nil {
 		err = m.Keep(l)
 	}
 	if err != nil {
+		w.egress.drop(l.ID)
 		return errors.Join(err, m.Destroy())
 	}
 	return nil
@@ -145,6 +156,7 @@ func (w *worker) watch(s *sandbox) {
 	// the time that a waiting caller is let go, the record agrees with its error.
 	w.reportUp.Send()
 	daemon.Sleep(w.life, time.Second)
+	w.egress.drop(s.ID)
 	if err := s.machine.Destroy(); err != nil {
 		slog.Error("a failed sandbox was not cleaned up", "sandbox", s.ID, "error", err)
 	}
@@ -157,6 +169,7 @@ func (w *worker) destroy(s *sandbox) {
 	w.mu.Unlock()
 	s.cancel()
 	<-s.started
+	w.egress.drop(s.ID)
 	if s.machine != nil {
 		if err := s.machine.Destroy(); err != nil {
 			slog.Error("a sandbox was not cleaned up", "sandbox", s.ID, "error", err)
@@ -230,6 +243,8 @@ func (w *worker) adopt() error {
 			continue
 		}
 		w.pools.reserve(s.Shape.MemoryMiB)
+		w.egress.want(s.placement, s.machine, s.Policy.load())
+		s.policyVersion.Store(s.Policy.load().Version)
 		go w.watch(s)
 		// It may have been quarantined. If it still should be, the order will come.
 		go w.step(s, fleetv1.SandboxStatus_RUNNING, fleetv1.SandboxStatus_RUNNING, vmm.VM.Resume)

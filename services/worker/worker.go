@@ -29,6 +29,7 @@ type worker struct {
 	origins *origin.Store
 	pools   *pools
 	bus     *bus.Bus
+	egress  *egressLine
 	// life ends when the worker is told to stop. Work does not end with its order.
 	life     context.Context
 	reportUp daemon.Nudge
@@ -58,6 +59,7 @@ func Run(ctx context.Context) error {
 		config.address = listener.Addr().String()
 	}
 	w := &worker{config: config, life: ctx, reportUp: daemon.NewNudge(), sandboxes: map[string]*sandbox{}, finished: map[placement]tombstone{}}
+	w.egress = &egressLine{path: config.egressSocket, wanted: map[string]*served{}}
 	if err := w.openHost(ctx, os.Stderr); err != nil {
 		return err
 	}
@@ -79,6 +81,7 @@ func Run(ctx context.Context) error {
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	loops.Go(func() { w.pools.run(ctx) })
+	loops.Go(func() { w.egress.keepUp(ctx) })
 	loops.Go(func() { w.reportLoop(ctx) })
 	server := identity.NewServer([]mtls.Role{mtls.Gateway}, relay.ServerOption)
 	relay.Register(server, w.relay, relay.InSandbox...)

@@ -58,7 +58,28 @@ func createFlags(flags *pflag.FlagSet, req *airlockv1.CreateSandboxRequest) {
 		}
 		return nil
 	}}, "label", "l", "a label to find it by; may be repeated")
+	req.Egress, req.Secrets = new(airlockv1.EgressPolicy), map[string]string{}
+	ruleFlags(flags, req.Egress)
+	flags.Var(setter{"[VAR=]NAME", func(text string) error {
+		variable, name, ok := strings.Cut(rawtext.Encode(text), "=")
+		if req.Secrets[variable] = name; !ok {
+			req.Secrets[variable] = variable
+		}
+		return nil
+	}}, "secret", "a secret to use, through a placeholder in the variable VAR (default NAME); may be repeated")
 	flags.Var(durationFlag(&req.Ttl), "ttl", "delete it after this long, such as 90s, 30m or 2d (default never)")
+}
+
+func ruleFlags(flags *pflag.FlagSet, into *airlockv1.EgressPolicy) {
+	flags.Var(listFlag("RULE", &into.Allow), "allow", "what it may reach, such as pypi.org, '*.example.com' or db.example.com:5432; may be repeated")
+	flags.Var(listFlag("RULE", &into.Deny), "deny", "what it may not reach, whatever is allowed; may be repeated")
+}
+
+func listFlag(kind string, into *[]string) setter {
+	return setter{kind, func(text string) error {
+		*into = append(*into, rawtext.Encode(text))
+		return nil
+	}}
 }
 
 func envFlag(flags *pflag.FlagSet, into *map[string]string) {

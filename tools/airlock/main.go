@@ -44,7 +44,7 @@ func newRoot() *cobra.Command {
 	root.SetFlagErrorFunc(usageError)
 	root.AddCommand(stackCommands()...)
 	root.AddCommand(
-		runCommand(), createCommand(), listCommand(), getCommand(), removeCommand(), poolCommand(),
+		runCommand(), createCommand(), listCommand(), getCommand(), removeCommand(), poolCommand(), egressCommand(), secretCommand(),
 		execCommand(), shellCommand(), psCommand(), attachCommand(), killCommand(), copyCommand(),
 	)
 	return root

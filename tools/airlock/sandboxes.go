@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"iter"
 	"maps"
 	"os"
 	"slices"
@@ -45,12 +46,16 @@ func create(ctx context.Context, c *client.Client, req *airlockv1.CreateSandboxR
 	return c.CreateSandbox(ctx, req)
 }
 
-func listSandboxes(ctx context.Context, c *client.Client, labels []string) (all []*airlockv1.Sandbox, err error) {
-	for sb, err := range c.Sandboxes(ctx, &airlockv1.ListSandboxesRequest{Label: rawtext.EncodeAll(labels), PageSize: 1000}) {
+func listSandboxes(ctx context.Context, c *client.Client, labels []string) ([]*airlockv1.Sandbox, error) {
+	return collect(c.Sandboxes(ctx, &airlockv1.ListSandboxesRequest{Label: rawtext.EncodeAll(labels), PageSize: 1000}))
+}
+
+func collect[T any](items iter.Seq2[T, error]) (all []T, err error) {
+	for item, err := range items {
 		if err != nil {
 			return nil, err
 		}
-		all = append(all, sb)
+		all = append(all, item)
 	}
 	return all, nil
 }
@@ -118,6 +123,15 @@ func printSandbox(sb *airlockv1.Sandbox) {
 	}
 	if len(sb.Labels) > 0 {
 		line("labels", showLabels(sb.Labels))
+	}
+	for _, rule := range sb.Egress.GetAllow() {
+		line("allow", rule)
+	}
+	for _, rule := range sb.Egress.GetDeny() {
+		line("deny", rule)
+	}
+	if len(sb.Secrets) > 0 {
+		line("secrets", showLabels(sb.Secrets))
 	}
 	if sb.Failure != nil {
 		line("reason", sb.Failure.Reason)

@@ -53,10 +53,12 @@ func (s *session) run(ctx context.Context, follow func(context.Context, client.S
 
 	var process atomic.Pointer[airlockv1.Process]
 	var keyboard rawMode
+	var refusals []*airlockv1.Refusal
 	started := make(chan *airlockv1.Process, 1)
 	streams := client.Streams{
 		Stdout: os.Stdout, Stderr: os.Stderr,
-		Gap: func(n int64) { fmt.Fprintf(os.Stderr, "airlock: %d bytes of output are no longer kept\n", n) },
+		Gap:     func(n int64) { fmt.Fprintf(os.Stderr, "airlock: %d bytes of output are no longer kept\n", n) },
+		Refused: func(r []*airlockv1.Refusal) { refusals = r },
 		Started: func(p *airlockv1.Process) {
 			if process.Store(p); p.Terminal && s.input {
 				keyboard.enter()
@@ -86,6 +88,7 @@ func (s *session) run(ctx context.Context, follow func(context.Context, client.S
 	if err != nil {
 		return s.explainCut(ctx, process.Load(), err)
 	}
+	explainRefusals(refusals)
 	if exit.TimedOut {
 		complain(errors.New("the command timed out, and was killed"))
 	} else if exit.OomKilled {

@@ -12,6 +12,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/airlock/airlock/services/broker"
+	"github.com/airlock/airlock/services/egress"
 	"github.com/airlock/airlock/services/gateway"
 	"github.com/airlock/airlock/services/scheduler"
 	"github.com/airlock/airlock/services/worker"
@@ -36,6 +38,8 @@ func main() {
 	add("gateway", "Serve the API", gateway.Run)
 	add("scheduler", "Keep the record and place sandboxes", scheduler.Run)
 	add("worker", "Run this host's VMs", worker.Run)
+	add("egress", "Carry and judge all that this host's sandboxes send out", egress.Run)
+	add("broker", "Keep secrets, and put them into requests", broker.Run)
 	add("prepare", "Fill the cache with the kernel and the base template, and choose a VMM", stack.Prepare)
 
 	// These are behind the airlock commands of the same names.

@@ -16,6 +16,7 @@ import (
 	"github.com/airlock/airlock/pkg/cgroup"
 	"github.com/airlock/airlock/pkg/guestkit"
 	"github.com/airlock/airlock/pkg/image"
+	"github.com/airlock/airlock/pkg/outbound"
 	"github.com/airlock/airlock/pkg/settings"
 	"github.com/airlock/airlock/pkg/vmm/qemu"
 	"github.com/airlock/airlock/pkg/vmnet"
@@ -57,7 +58,8 @@ func prerequisites(ctx context.Context) (f findings) {
 	config, err1 := guestkit.FromEnv(io.Discard)
 	_, err2 := worker.Capacity()
 	_, err3 := settings.Home()
-	f.add("settings", "valid", errors.Join(err1, err2, err3), missing, "correct or unset it; see docs/settings.md")
+	_, err4 := outbound.FromEnv()
+	f.add("settings", "valid", errors.Join(err1, err2, err3, err4), missing, "correct or unset it; see docs/settings.md")
 
 	_, err := os.Stat(config.Agent)
 	f.add("agent", config.Agent, err, missing, "run `make build`, and keep the three programs in one folder")
@@ -71,7 +73,7 @@ func prerequisites(ctx context.Context) (f findings) {
 	f.add("tun", "/dev/net/tun", err, missing, "modprobe tun; in a container, pass --device /dev/net/tun")
 	if os.Geteuid() == 0 && err == nil {
 		f.add("namespaces", "network namespaces, taps and nftables work", vmnet.Check(), missing,
-			"modprobe nf_tables; in a container, add the capabilities SYS_ADMIN and NET_ADMIN")
+			"modprobe nf_tables nft_tproxy nft_reject_inet; in a container, add the capabilities SYS_ADMIN and NET_ADMIN")
 	}
 
 	f.program("mkfs.ext4", "e2fsprogs", missing)

@@ -1,18 +1,14 @@
 package stack
 
 import (
-	"cmp"
 	"context"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"net"
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"sync"
-	"syscall"
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/bus"
@@ -21,6 +17,7 @@ import (
 	"github.com/airlock/airlock/pkg/mtls"
 	"github.com/airlock/airlock/pkg/settings"
 	"github.com/airlock/airlock/pkg/sparse"
+	"github.com/airlock/airlock/pkg/unixsock"
 )
 
 // The services' users, as offsets into the home's block.
@@ -28,6 +25,8 @@ const (
 	userPostgres = 1 + iota
 	userScheduler
 	userGateway
+	userEgress
+	userBroker
 )
 
 // sandboxedTmp is where an unprivileged service finds its files. Each gets a
@@ -56,59 +55,47 @@ func (p *plan) runDir() string { return filepath.Join(p.dir, "run") }
 func (p *plan) user(offset int) int { return confine.UserBlock(p.dir) + offset }
 
 func (p *plan) start(ctx context.Context) (err error) {
-	api, apiAddress, err := p.listen(ctx, settings.Listen())
+	api, err := p.listen(ctx, settings.Listen())
 	if err != nil {
 		return fmt.Errorf("%w; stop what listens there, or set AIRLOCK_LISTEN to another address", err)
 	}
-	schedulerSocket, schedulerAddress, err1 := p.listen(ctx, "127.0.0.1:0")
-	workerSocket, _, err2 := p.listen(ctx, "127.0.0.1:0")
-	if err := errors.Join(err1, err2, os.RemoveAll(p.runDir()), os.Mkdir(p.runDir(), 0o700)); err != nil {
+	if err := errors.Join(os.RemoveAll(p.runDir()), os.Mkdir(p.runDir(), 0o700), p.copyProgram()); err != nil {
 		return err
 	}
-	if err := p.copyProgram(); err != nil {
-		return err
-	}
-	if p.access, err = publishAccess(p.dir, "http://"+apiAddress); err != nil {
+	if p.access, err = publishAccess(p.dir, "http://"+api.address); err != nil {
 		return err
 	}
 	if p.authority, err = mtls.NewAuthority(); err != nil {
 		return err
 	}
 
-	natsURL := os.Getenv("AIRLOCK_NATS_URL")
-	if natsURL == "" {
-		if natsURL, err = p.startNATS(); err != nil {
+	w := wiring{api: api, natsURL: os.Getenv("AIRLOCK_NATS_URL"), databaseURL: os.Getenv("AIRLOCK_DATABASE_URL")}
+	for _, s := range []*socket{&w.scheduler, &w.worker, &w.broker, &w.brokerForward} {
+		if *s, err = p.listen(ctx, "127.0.0.1:0"); err != nil {
 			return err
 		}
 	}
-	workerName := cmp.Or(os.Getenv("AIRLOCK_WORKER_NAME"), "local")
-	if err := p.listenForWorker(natsURL, workerName); err != nil {
+	if w.egress, err = p.listenUnix("egress.sock"); err != nil {
 		return err
 	}
-	var databaseBinds []confine.Bind
-	databaseURL := os.Getenv("AIRLOCK_DATABASE_URL")
-	if databaseURL == "" {
-		if databaseURL, databaseBinds, err = p.startPostgres(ctx); err != nil {
+	if w.natsURL == "" {
+		if w.natsURL, err = p.startNATS(); err != nil {
 			return err
 		}
 	}
-
-	if err := p.startService(mtls.Scheduler, p.user(userScheduler), schedulerSocket, databaseBinds,
-		"AIRLOCK_SCHEDULER_LISTEN=fd:3", "AIRLOCK_DATABASE_URL="+databaseURL, "AIRLOCK_NATS_URL="+natsURL,
-		fmt.Sprintf("AIRLOCK_FIRST_KEY_SHA256=%x", sha256.Sum256([]byte(p.access.APIKey))),
-	); err != nil {
+	if err := p.listenForWorker(w.natsURL, workerName()); err != nil {
 		return err
 	}
-	workerEnv, err := workerSettings()
-	if err != nil {
-		return err
+	if w.databaseURL == "" {
+		if w.databaseURL, w.databaseBinds, err = p.startPostgres(ctx); err != nil {
+			return err
+		}
 	}
-	if err := p.startService(mtls.Worker, 0, workerSocket, nil, append(workerEnv,
-		"AIRLOCK_WORKER_LISTEN=fd:3", "AIRLOCK_WORKER_NAME="+workerName, "AIRLOCK_HOME="+p.dir, "AIRLOCK_NATS_URL="+natsURL,
-	)...); err != nil {
-		return err
+	services, err := p.services(w)
+	for i := 0; i < len(services) && err == nil; i++ {
+		err = p.startService(services[i])
 	}
-	return p.startService(mtls.Gateway, p.user(userGateway), api, nil, "AIRLOCK_LISTEN=fd:3", "AIRLOCK_SCHEDULER_ADDRESS="+schedulerAddress)
+	return err
 }
 
 func (p *plan) program() string { return filepath.Join(p.runDir(), "airlockd") }
@@ -122,42 +109,43 @@ func (p *plan) copyProgram() error {
 	return os.Chmod(p.program(), 0o555)
 }
 
-// listen opens a socket that stays ours while its service restarts, so that
-// callers wait and no one else can take the port.
-func (p *plan) listen(ctx context.Context, address string) (socket *os.File, reachAt string, err error) {
+// socket stays ours while its service restarts, so that callers wait and no one
+// else can take its address.
+type socket struct {
+	file    *os.File
+	address string
+}
+
+func (p *plan) hold(listener interface {
+	net.Listener
+	File() (*os.File, error)
+}, address string) (socket, error) {
+	defer listener.Close()
+	file, err := listener.File()
+	p.undo = append(p.undo, func() { file.Close() })
+	return socket{file, address}, err
+}
+
+func (p *plan) listen(ctx context.Context, address string) (socket, error) {
 	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
 	if err != nil {
-		return nil, "", err
+		return socket{}, err
 	}
-	defer listener.Close()
-	if socket, err = listener.(*net.TCPListener).File(); err != nil {
-		return nil, "", err
-	}
-	p.undo = append(p.undo, func() { socket.Close() })
 	at := *listener.Addr().(*net.TCPAddr)
 	if at.IP.IsUnspecified() {
 		at.IP = net.IPv4(127, 0, 0, 1)
 	}
-	return socket, at.String(), nil
+	return p.hold(listener.(*net.TCPListener), at.String())
 }
 
-// workerSettings passes on what is meant for the worker, and so no database URL.
-// Paths are made absolute, since it runs in another folder.
-func workerSettings() ([]string, error) {
-	var env []string
-	for _, name := range []string{"PATH", "AIRLOCK_VMM", "AIRLOCK_KERNEL_ARGS", "AIRLOCK_WORKER_CPUS", "AIRLOCK_WORKER_MEMORY", "AIRLOCK_WORKER_SANDBOXES"} {
-		env = append(env, name+"="+os.Getenv(name))
+// listenUnix makes a socket that only root can reach.
+func (p *plan) listenUnix(name string) (socket, error) {
+	path := filepath.Join(p.runDir(), name)
+	listener, err := unixsock.Listen(path)
+	if err != nil {
+		return socket{}, err
 	}
-	for _, name := range []string{"AIRLOCK_CACHE", "AIRLOCK_KERNEL", "AIRLOCK_KERNEL_MODULES", "AIRLOCK_FIRECRACKER_DIR"} {
-		if value := os.Getenv(name); value != "" {
-			path, err := filepath.Abs(value)
-			if err != nil {
-				return nil, err
-			}
-			env = append(env, name+"="+path)
-		}
-	}
-	return env, nil
+	return p.hold(listener, path)
 }
 
 func (p *plan) listenForWorker(natsURL, name string) error {
@@ -177,27 +165,4 @@ func (p *plan) listenForWorker(natsURL, name string) error {
 		}
 		return nil
 	})
-}
-
-// startService runs `airlockd ROLE`, as root if uid is zero.
-func (p *plan) startService(role mtls.Role, uid int, socket *os.File, binds []confine.Bind, env ...string) error {
-	self, err1 := os.Executable()
-	identity, err2 := p.authority.Issue(role)
-	identityFile := filepath.Join(p.runDir(), string(role)+".pem")
-	if err := errors.Join(err1, err2, os.WriteFile(identityFile, identity, 0o400), os.Chown(identityFile, uid, uid)); err != nil {
-		return err
-	}
-	cmd := confine.Command{Path: self, Args: []string{"airlockd", string(role)}, UID: uid, Files: []*os.File{3: socket}}
-	if uid != 0 {
-		cmd.View = &confine.View{At: sandboxedTmp, Binds: append(binds,
-			confine.Bind{Source: p.program(), Target: "airlockd"}, confine.Bind{Source: identityFile, Target: "identity.pem"})}
-		cmd.Path, identityFile = sandboxedTmp+"/airlockd", sandboxedTmp+"/identity.pem"
-	}
-	cmd.Env = append(env, "AIRLOCK_IDENTITY_FILE="+identityFile)
-	for _, pair := range os.Environ() {
-		if strings.HasPrefix(pair, "SSL_CERT_") || strings.HasPrefix(pair, "GODEBUG=") {
-			cmd.Env = append(cmd.Env, pair)
-		}
-	}
-	return p.keepRunning(string(role), cmd, syscall.SIGTERM)
 }

@@ -93,6 +93,9 @@ func (p *plan) awaitReady(ctx context.Context) error {
 	}
 	for ctx.Err() == nil {
 		resp, err := c.ListPools(ctx, &airlockv1.ListPoolsRequest{})
+		if err == nil {
+			_, err = c.ListSecrets(ctx, &airlockv1.ListSecretsRequest{PageSize: 1})
+		}
 		if err == nil && (len(resp.Pools) == 0 || slices.ContainsFunc(resp.Pools, settled)) {
 			return nil
 		}

@@ -40,6 +40,7 @@ func Network() (net.Listener, error) {
 		main.LinkSetUp(loopback),
 		main.LinkSetName(card, "eth0"),
 		disableIPv6("eth0"),
+		setResolver(),
 		guest.Workload.RaiseGuestEnd(main, card),
 		main.RouteAdd(&netlink.Route{LinkIndex: card.Attrs().Index, Gw: guest.Workload.Host.AsSlice()}),
 	)
@@ -96,6 +97,12 @@ func findCard(h *netlink.Handle, link guest.Link) (netlink.Link, error) {
 		}
 	}
 	return nil, fmt.Errorf("no network card has the address %s", link.GuestMAC)
+}
+
+// setResolver replaces what an image has there, which may be a dangling link.
+func setResolver() error {
+	const path = "/etc/resolv.conf"
+	return errors.Join(os.MkdirAll("/etc", 0o755), os.RemoveAll(path), os.WriteFile(path, fmt.Appendln(nil, "nameserver", guest.Workload.Host), 0o644))
 }
 
 // disableIPv6 keeps programs from trying addresses that lead nowhere.

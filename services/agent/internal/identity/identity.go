@@ -17,6 +17,7 @@ import (
 	"github.com/airlock/airlock/pkg/guest"
 	"github.com/airlock/airlock/pkg/rawtext"
 	"github.com/airlock/airlock/services/agent/internal/process"
+	"github.com/airlock/airlock/services/agent/internal/trust"
 )
 
 // Service implements the agent's own RPCs.
@@ -49,6 +50,20 @@ func (s *Service) Configure(_ context.Context, req *agentv1.ConfigureRequest) (*
 	}
 	s.Processes.Configure(env, req.Epoch, req.ForgetProcesses)
 	return &agentv1.ConfigureResponse{}, nil
+}
+
+// Trust implements agentv1.AgentServiceServer.
+func (s *Service) Trust(_ context.Context, req *agentv1.TrustRequest) (*agentv1.TrustResponse, error) {
+	if err := trust.Install(req.Roots); err != nil {
+		return nil, apierr.Internal.New("%v", err)
+	}
+	return &agentv1.TrustResponse{}, nil
+}
+
+// ChangeEnv implements agentv1.AgentServiceServer.
+func (s *Service) ChangeEnv(_ context.Context, req *agentv1.ChangeEnvRequest) (*agentv1.ChangeEnvResponse, error) {
+	s.Processes.ChangeEnv(req.Set, req.Unset)
+	return &agentv1.ChangeEnvResponse{}, nil
 }
 
 // overwrite writes in place, since truncating to nothing first would make ext4

@@ -16,6 +16,7 @@ import (
 	"github.com/airlock/airlock/pkg/limits"
 	"github.com/airlock/airlock/pkg/rawtext"
 	"github.com/airlock/airlock/services/agent/internal/account"
+	"github.com/airlock/airlock/services/agent/internal/trust"
 )
 
 const defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -88,6 +89,7 @@ func resolve(req request, opts options, sandboxEnv map[string]string) (c command
 	if opts.terminal != nil {
 		c.env["TERM"] = "xterm-256color"
 	}
+	maps.Copy(c.env, trust.Env)
 	maps.Copy(c.env, sandboxEnv)
 	maps.Copy(c.env, own)
 	return c, nil

@@ -82,6 +82,19 @@ func (s *Service) Configure(env map[string]string, epoch int32, forgetEnded bool
 	}
 }
 
+// ChangeEnv changes the variables of later commands.
+func (s *Service) ChangeEnv(set map[string]string, unset []string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	env := map[string]string{} // Commands that are starting still read the old one.
+	maps.Copy(env, s.env)
+	for _, name := range unset {
+		delete(env, name)
+	}
+	maps.Copy(env, set)
+	s.env = env
+}
+
 func (s *Service) forgetAllBut(n int) {
 	for len(s.ended) > n {
 		s.forget(s.ended[0])

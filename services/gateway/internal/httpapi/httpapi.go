@@ -51,6 +51,9 @@ func New(ctx context.Context, conn *grpc.ClientConn, admit func(*http.Request) e
 		rest.RegisterSandboxServiceHandler(ctx, generated, conn),
 		rest.RegisterProcessServiceHandler(ctx, generated, conn),
 		rest.RegisterFileServiceHandler(ctx, generated, conn),
+		rest.RegisterEgressServiceHandler(ctx, generated, conn),
+		rest.RegisterSecretServiceHandler(ctx, generated, conn),
+		rest.RegisterRotationServiceHandler(ctx, generated, conn),
 		rest.RegisterPoolServiceHandler(ctx, generated, conn),
 	); err != nil {
 		return nil, err

@@ -35,40 +35,6 @@ func (q *Queries) APIKeyGet(ctx context.Context, sha256 []byte) (APIKeyGetRow, e
 	return i, err
 }
 
-const idempotencyKeyAnswer = `-- name: IdempotencyKeyAnswer :exec
-UPDATE idempotency_keys SET response = $1 WHERE tenant_id = $2 AND key = $3
-`
-
-type IdempotencyKeyAnswerParams struct {
-	Response []byte
-	TenantID string
-	Key      string
-}
-
-func (q *Queries) IdempotencyKeyAnswer(ctx context.Context, arg IdempotencyKeyAnswerParams) error {
-	_, err := q.db.Exec(ctx, idempotencyKeyAnswer, arg.Response, arg.TenantID, arg.Key)
-	return err
-}
-
-const idempotencyKeyClaim = `-- name: IdempotencyKeyClaim :execrows
-INSERT INTO idempotency_keys (tenant_id, key, fingerprint) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING
-`
-
-type IdempotencyKeyClaimParams struct {
-	TenantID    string
-	Key         string
-	Fingerprint []byte
-}
-
-// It waits for a transaction that is claiming the same key.
-func (q *Queries) IdempotencyKeyClaim(ctx context.Context, arg IdempotencyKeyClaimParams) (int64, error) {
-	result, err := q.db.Exec(ctx, idempotencyKeyClaim, arg.TenantID, arg.Key, arg.Fingerprint)
-	if err != nil {
-		return 0, err
-	}
-	return result.RowsAffected(), nil
-}
-
 const idempotencyKeyGet = `-- name: IdempotencyKeyGet :one
 SELECT tenant_id, key, fingerprint, sandbox_id, response, create_time FROM idempotency_keys WHERE tenant_id = $1 AND key = $2
 `

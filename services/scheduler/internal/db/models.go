@@ -96,6 +96,10 @@ type Sandbox struct {
 	DeleteTime     *time.Time
 	FailureReason  string
 	FailureConsole string
+	AllowRules     []string
+	DenyRules      []string
+	Secrets        []byte
+	PolicyVersion  int64
 }
 
 type Worker struct {

@@ -32,7 +32,7 @@ func (q *Queries) SandboxAbandon(ctx context.Context, arg SandboxAbandonParams) 
 }
 
 const sandboxGet = `-- name: SandboxGet :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console FROM sandboxes WHERE id = $1 AND tenant_id = $2
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version FROM sandboxes WHERE id = $1 AND tenant_id = $2
 `
 
 type SandboxGetParams struct {
@@ -66,6 +66,10 @@ func (q *Queries) SandboxGet(ctx context.Context, arg SandboxGetParams) (Sandbox
 		&i.DeleteTime,
 		&i.FailureReason,
 		&i.FailureConsole,
+		&i.AllowRules,
+		&i.DenyRules,
+		&i.Secrets,
+		&i.PolicyVersion,
 	)
 	return i, err
 }
@@ -73,12 +77,14 @@ func (q *Queries) SandboxGet(ctx context.Context, arg SandboxGetParams) (Sandbox
 const sandboxInsert = `-- name: SandboxInsert :one
 WITH remembered AS (
     INSERT INTO idempotency_keys (tenant_id, key, fingerprint, sandbox_id)
-    SELECT $2, $14::text, $15::bytea, $1
-    WHERE $14::text <> ''
+    SELECT $2, $17::text, $18::bytea, $1
+    WHERE $17::text <> ''
 )
-INSERT INTO sandboxes (id, tenant_id, template, cpus, memory_mib, disk_mib, env, labels, worker, vmm, emulated, wake_on_use, expire_time)
-VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console
+INSERT INTO sandboxes (id, tenant_id, template, cpus, memory_mib, disk_mib, env, labels, worker, vmm, emulated, wake_on_use, expire_time,
+    allow_rules, deny_rules, secrets)
+VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13,
+    $14, $15, $16)
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version
 `
 
 type SandboxInsertParams struct {
@@ -95,6 +101,9 @@ type SandboxInsertParams struct {
 	Emulated       bool
 	WakeOnUse      bool
 	ExpireTime     *time.Time
+	AllowRules     []string
+	DenyRules      []string
+	Secrets        []byte
 	IdempotencyKey string
 	Fingerprint    []byte
 }
@@ -114,6 +123,9 @@ func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (S
 		arg.Emulated,
 		arg.WakeOnUse,
 		arg.ExpireTime,
+		arg.AllowRules,
+		arg.DenyRules,
+		arg.Secrets,
 		arg.IdempotencyKey,
 		arg.Fingerprint,
 	)
@@ -141,6 +153,10 @@ func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (S
 		&i.DeleteTime,
 		&i.FailureReason,
 		&i.FailureConsole,
+		&i.AllowRules,
+		&i.DenyRules,
+		&i.Secrets,
+		&i.PolicyVersion,
 	)
 	return i, err
 }
@@ -148,7 +164,7 @@ func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (S
 const sandboxList = `-- name: SandboxList :many
 SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, ''::bytea AS env, labels,
     worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time,
-    failure_reason, ''::text AS failure_console
+    failure_reason, ''::text AS failure_console, allow_rules, deny_rules, secrets, policy_version
 FROM sandboxes
 WHERE tenant_id = $1 AND state <> 'deleted' AND seq > $2
     AND labels @> ALL ($3::text[]::jsonb[])
@@ -188,6 +204,10 @@ type SandboxListRow struct {
 	DeleteTime     *time.Time
 	FailureReason  string
 	FailureConsole string
+	AllowRules     []string
+	DenyRules      []string
+	Secrets        []byte
+	PolicyVersion  int64
 }
 
 // It has the table's columns, with the two large ones left empty.
@@ -229,6 +249,10 @@ func (q *Queries) SandboxList(ctx context.Context, arg SandboxListParams) ([]San
 			&i.DeleteTime,
 			&i.FailureReason,
 			&i.FailureConsole,
+			&i.AllowRules,
+			&i.DenyRules,
+			&i.Secrets,
+			&i.PolicyVersion,
 		); err != nil {
 			return nil, err
 		}
@@ -241,7 +265,7 @@ func (q *Queries) SandboxList(ctx context.Context, arg SandboxListParams) ([]San
 }
 
 const sandboxListForWorker = `-- name: SandboxListForWorker :many
-SELECT id, tenant_id, state, worker, generation, extract(epoch FROM now() - create_time)::bigint AS age_seconds
+SELECT id, tenant_id, state, worker, generation, policy_version, extract(epoch FROM now() - create_time)::bigint AS age_seconds
 FROM sandboxes
 WHERE (worker = $1 AND state IN ('creating', 'running', 'deleting')) OR id = ANY ($2::text[])
 `
@@ -252,12 +276,13 @@ type SandboxListForWorkerParams struct {
 }
 
 type SandboxListForWorkerRow struct {
-	ID         string
-	TenantID   string
-	State      SandboxState
-	Worker     string
-	Generation int64
-	AgeSeconds int64
+	ID            string
+	TenantID      string
+	State         SandboxState
+	Worker        string
+	Generation    int64
+	PolicyVersion int64
+	AgeSeconds    int64
 }
 
 func (q *Queries) SandboxListForWorker(ctx context.Context, arg SandboxListForWorkerParams) ([]SandboxListForWorkerRow, error) {
@@ -275,6 +300,7 @@ func (q *Queries) SandboxListForWorker(ctx context.Context, arg SandboxListForWo
 			&i.State,
 			&i.Worker,
 			&i.Generation,
+			&i.PolicyVersion,
 			&i.AgeSeconds,
 		); err != nil {
 			return nil, err
@@ -320,7 +346,7 @@ func (q *Queries) SandboxLocate(ctx context.Context, arg SandboxLocateParams) (S
 }
 
 const sandboxLock = `-- name: SandboxLock :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console FROM sandboxes WHERE id = $1 AND tenant_id = $2 FOR UPDATE
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version FROM sandboxes WHERE id = $1 AND tenant_id = $2 FOR UPDATE
 `
 
 type SandboxLockParams struct {
@@ -354,6 +380,10 @@ func (q *Queries) SandboxLock(ctx context.Context, arg SandboxLockParams) (Sandb
 		&i.DeleteTime,
 		&i.FailureReason,
 		&i.FailureConsole,
+		&i.AllowRules,
+		&i.DenyRules,
+		&i.Secrets,
+		&i.PolicyVersion,
 	)
 	return i, err
 }
@@ -457,7 +487,7 @@ const sandboxMarkRunning = `-- name: SandboxMarkRunning :one
 UPDATE sandboxes SET state = 'running', pool_hit = $1, template_digest = $2
 WHERE id = $3 AND generation = $4 AND state = 'creating'
     AND set_config('synchronous_commit', 'off', true) = 'off'
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version
 `
 
 type SandboxMarkRunningParams struct {
@@ -500,6 +530,10 @@ func (q *Queries) SandboxMarkRunning(ctx context.Context, arg SandboxMarkRunning
 		&i.DeleteTime,
 		&i.FailureReason,
 		&i.FailureConsole,
+		&i.AllowRules,
+		&i.DenyRules,
+		&i.Secrets,
+		&i.PolicyVersion,
 	)
 	return i, err
 }
@@ -514,16 +548,21 @@ func (q *Queries) SandboxPrune(ctx context.Context, before time.Time) error {
 }
 
 const sandboxUpdate = `-- name: SandboxUpdate :one
-UPDATE sandboxes SET labels = $1, expire_time = $2, wake_on_use = $3
-WHERE id = $4
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console
+UPDATE sandboxes SET labels = $1, expire_time = $2, wake_on_use = $3,
+    allow_rules = $4, deny_rules = $5, secrets = $6, policy_version = $7
+WHERE id = $8
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version
 `
 
 type SandboxUpdateParams struct {
-	Labels     []byte
-	ExpireTime *time.Time
-	WakeOnUse  bool
-	ID         string
+	Labels        []byte
+	ExpireTime    *time.Time
+	WakeOnUse     bool
+	AllowRules    []string
+	DenyRules     []string
+	Secrets       []byte
+	PolicyVersion int64
+	ID            string
 }
 
 func (q *Queries) SandboxUpdate(ctx context.Context, arg SandboxUpdateParams) (Sandbox, error) {
@@ -531,6 +570,10 @@ func (q *Queries) SandboxUpdate(ctx context.Context, arg SandboxUpdateParams) (S
 		arg.Labels,
 		arg.ExpireTime,
 		arg.WakeOnUse,
+		arg.AllowRules,
+		arg.DenyRules,
+		arg.Secrets,
+		arg.PolicyVersion,
 		arg.ID,
 	)
 	var i Sandbox
@@ -557,6 +600,10 @@ func (q *Queries) SandboxUpdate(ctx context.Context, arg SandboxUpdateParams) (S
 		&i.DeleteTime,
 		&i.FailureReason,
 		&i.FailureConsole,
+		&i.AllowRules,
+		&i.DenyRules,
+		&i.Secrets,
+		&i.PolicyVersion,
 	)
 	return i, err
 }

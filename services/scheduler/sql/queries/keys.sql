@@ -7,12 +7,5 @@ INSERT INTO api_keys (sha256, tenant_id, operator) VALUES (@sha256, 'default', t
 -- name: IdempotencyKeyGet :one
 SELECT * FROM idempotency_keys WHERE tenant_id = @tenant_id AND key = @key;
 
--- name: IdempotencyKeyClaim :execrows
--- It waits for a transaction that is claiming the same key.
-INSERT INTO idempotency_keys (tenant_id, key, fingerprint) VALUES (@tenant_id, @key, @fingerprint) ON CONFLICT DO NOTHING;
-
--- name: IdempotencyKeyAnswer :exec
-UPDATE idempotency_keys SET response = @response WHERE tenant_id = @tenant_id AND key = @key;
-
 -- name: IdempotencyKeyPrune :exec
 DELETE FROM idempotency_keys WHERE create_time < @before;

@@ -4,8 +4,10 @@ WITH remembered AS (
     SELECT @tenant_id, @idempotency_key::text, @fingerprint::bytea, @id
     WHERE @idempotency_key::text <> ''
 )
-INSERT INTO sandboxes (id, tenant_id, template, cpus, memory_mib, disk_mib, env, labels, worker, vmm, emulated, wake_on_use, expire_time)
-VALUES (@id, @tenant_id, @template, @cpus, @memory_mib, @disk_mib, @env, @labels, @worker, @vmm, @emulated, @wake_on_use, @expire_time)
+INSERT INTO sandboxes (id, tenant_id, template, cpus, memory_mib, disk_mib, env, labels, worker, vmm, emulated, wake_on_use, expire_time,
+    allow_rules, deny_rules, secrets)
+VALUES (@id, @tenant_id, @template, @cpus, @memory_mib, @disk_mib, @env, @labels, @worker, @vmm, @emulated, @wake_on_use, @expire_time,
+    @allow_rules, @deny_rules, @secrets)
 RETURNING *;
 
 -- name: SandboxGet :one
@@ -23,7 +25,7 @@ WHERE s.id = @id AND s.tenant_id = @tenant_id;
 -- It has the table's columns, with the two large ones left empty.
 SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, ''::bytea AS env, labels,
     worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time,
-    failure_reason, ''::text AS failure_console
+    failure_reason, ''::text AS failure_console, allow_rules, deny_rules, secrets, policy_version
 FROM sandboxes
 WHERE tenant_id = @tenant_id AND state <> 'deleted' AND seq > @after
     AND labels @> ALL (sqlc.arg(labels)::text[]::jsonb[])
@@ -32,12 +34,13 @@ ORDER BY seq
 LIMIT @page_size;
 
 -- name: SandboxListForWorker :many
-SELECT id, tenant_id, state, worker, generation, extract(epoch FROM now() - create_time)::bigint AS age_seconds
+SELECT id, tenant_id, state, worker, generation, policy_version, extract(epoch FROM now() - create_time)::bigint AS age_seconds
 FROM sandboxes
 WHERE (worker = @worker AND state IN ('creating', 'running', 'deleting')) OR id = ANY (sqlc.arg(reported)::text[]);
 
 -- name: SandboxUpdate :one
-UPDATE sandboxes SET labels = @labels, expire_time = @expire_time, wake_on_use = @wake_on_use
+UPDATE sandboxes SET labels = @labels, expire_time = @expire_time, wake_on_use = @wake_on_use,
+    allow_rules = @allow_rules, deny_rules = @deny_rules, secrets = @secrets, policy_version = @policy_version
 WHERE id = @id
 RETURNING *;
 

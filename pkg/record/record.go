@@ -1,0 +1,72 @@
+// Package record is what the services that open Postgres do alike.
+package record
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgxpool"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/status"
+
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/daemon"
+)
+
+const (
+	// patience is how long Postgres may take to come up at our start.
+	patience        = time.Minute
+	connectDeadline = 15 * time.Second
+)
+
+// Open connects, and waits for a server that is starting.
+func Open(ctx context.Context, url string) (*pgxpool.Pool, error) {
+	config, err := pgxpool.ParseConfig(url)
+	if err != nil {
+		return nil, fmt.Errorf("AIRLOCK_DATABASE_URL: %w", err)
+	}
+	if config.ConnConfig.ConnectTimeout == 0 {
+		config.ConnConfig.ConnectTimeout = connectDeadline
+	}
+	pool, err := pgxpool.NewWithConfig(ctx, config)
+	if err != nil {
+		return nil, err
+	}
+	deadline := time.Now().Add(patience)
+	for err = pool.Ping(ctx); mayRecover(err) && time.Now().Before(deadline) && daemon.Sleep(ctx, 20*time.Millisecond); {
+		err = pool.Ping(ctx)
+	}
+	if err != nil {
+		pool.Close()
+		return nil, fmt.Errorf("open the database: %w", err)
+	}
+	return pool, nil
+}
+
+// mayRecover is false for refusals, such as that of a wrong password.
+func mayRecover(err error) bool {
+	const startingUp = "57P03"
+	refusal, refused := errors.AsType[*pgconn.PgError](err)
+	return err != nil && (!refused || refusal.Code == startingUp)
+}
+
+// HideCauses logs the errors that were not written for callers, and answers
+// with one that was.
+func HideCauses(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+	resp, err := handler(ctx, req)
+	if _, public := apierr.KindOf(err); err == nil || public {
+		return resp, err
+	}
+	if ctx.Err() != nil {
+		return nil, status.FromContextError(ctx.Err()).Err()
+	}
+	slog.Error("a call failed", "method", info.FullMethod, "error", err)
+	if _, unreachable := errors.AsType[*pgconn.ConnectError](err); unreachable {
+		return nil, apierr.Interrupted.New("the database cannot be reached; try again with the same idempotency key")
+	}
+	return nil, apierr.Interrupted.New("a service could not finish the call (its log says why); try again with the same idempotency key")
+}

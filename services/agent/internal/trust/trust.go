@@ -1,0 +1,61 @@
+// Package trust makes the guest's programs trust the interception CA, with no
+// flag of theirs. They look in many places, and this writes to them all.
+package trust
+
+import (
+	"bytes"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+)
+
+const (
+	bundle = "/etc/ssl/certs/ca-certificates.crt"
+	// local is where update-ca-certificates finds them, should it rebuild the bundle.
+	local    = "/usr/local/share/ca-certificates"
+	ownRoots = "/etc/airlock/roots.pem"
+	keyStore = "/etc/airlock/roots.jks"
+)
+
+// Env points the programs that bring their own roots at the guest's.
+var Env = map[string]string{
+	"SSL_CERT_FILE": bundle, "REQUESTS_CA_BUNDLE": bundle, "CURL_CA_BUNDLE": bundle, "PIP_CERT": bundle,
+	"GRPC_DEFAULT_SSL_ROOTS_FILE_PATH": bundle, "NODE_EXTRA_CA_CERTS": ownRoots,
+	"JAVA_TOOL_OPTIONS": "-Djavax.net.ssl.trustStore=" + keyStore,
+}
+
+// Install replaces the roots of an earlier call, and leaves all others.
+func Install(roots [][]byte) error {
+	all, _ := os.ReadFile(bundle) // An image need not have one.
+	earlier, _ := os.ReadFile(ownRoots)
+	for block := range bytes.SplitAfterSeq(earlier, []byte("-----END CERTIFICATE-----\n")) {
+		if len(block) > 0 {
+			all = bytes.ReplaceAll(all, block, nil)
+		}
+	}
+	old, _ := filepath.Glob(local + "/airlock-*.crt")
+	for _, path := range old {
+		_ = os.Remove(path)
+	}
+	if len(all) > 0 && !bytes.HasSuffix(all, []byte("\n")) {
+		all = append(all, '\n')
+	}
+	var own []byte
+	var err error
+	for i, root := range roots {
+		block := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: root})
+		own, err = append(own, block...), errors.Join(err, write(fmt.Sprintf("%s/airlock-%d.crt", local, i), block))
+	}
+	all = append(all, own...)
+	return errors.Join(err, write(bundle, all), write(keyStore, javaKeyStore(all)), write(ownRoots, own))
+}
+
+// write renames, since programs may be reading.
+func write(path string, data []byte) error {
+	if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path+".new", data, 0o644)); err != nil {
+		return err
+	}
+	return os.Rename(path+".new", path)
+}

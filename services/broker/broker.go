@@ -1,0 +1,116 @@
+// Package broker keeps secrets and the interception CA's root. It is the only
+// reader of their values: it puts a secret into a request itself, dials the host
+// itself, and hides the value in the answer. So neither a guest nor anything on
+// its worker ever holds one.
+package broker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/daemon"
+	"github.com/airlock/airlock/pkg/mtls"
+	"github.com/airlock/airlock/pkg/outbound"
+	"github.com/airlock/airlock/pkg/record"
+	"github.com/airlock/airlock/pkg/rpcmeta"
+	"github.com/airlock/airlock/pkg/settings"
+	"github.com/airlock/airlock/services/broker/internal/db"
+	"github.com/airlock/airlock/services/broker/internal/vault"
+)
+
+// schemaPatience is how long the scheduler may take to migrate the database.
+const schemaPatience = 2 * time.Minute
+
+type broker struct {
+	airlockv1.UnimplementedSecretServiceServer
+	airlockv1.UnimplementedRotationServiceServer
+	fleetv1.UnimplementedAuthorityServiceServer
+
+	postgres *pgxpool.Pool
+	db       *db.Queries
+	vault    *vault.Vault
+	dialer   *outbound.Dialer
+	pools    pools
+}
+
+// Run serves until ctx ends.
+func Run(ctx context.Context) (err error) {
+	b := new(broker)
+	var listen, forwardListen, databaseURL, keyFile string
+	var identity *mtls.Identity
+	var errs [6]error
+	listen, errs[0] = settings.Required("AIRLOCK_BROKER_LISTEN")
+	forwardListen, errs[1] = settings.Required("AIRLOCK_BROKER_FORWARD_LISTEN")
+	databaseURL, errs[2] = settings.Required("AIRLOCK_DATABASE_URL")
+	keyFile, errs[3] = settings.Required("AIRLOCK_MASTER_KEY_FILE")
+	identity, errs[4] = mtls.FromEnv()
+	b.dialer, errs[5] = outbound.FromEnv()
+	if err := errors.Join(errs[:]...); err != nil {
+		return err
+	}
+	if b.postgres, err = record.Open(ctx, databaseURL); err != nil {
+		return err
+	}
+	defer b.postgres.Close()
+	b.db = db.New(b.postgres)
+	if err := b.openVault(ctx, keyFile); err != nil {
+		return err
+	}
+	calls, err1 := daemon.Listen(ctx, listen)
+	requests, err2 := daemon.Listen(ctx, forwardListen)
+	if err := errors.Join(err1, err2); err != nil {
+		return err
+	}
+
+	server := identity.NewServer([]mtls.Role{mtls.Gateway, mtls.Egress}, grpc.ChainUnaryInterceptor(
+		mtls.Reserve(fleetv1.AuthorityService_ServiceDesc.ServiceName, mtls.Egress), record.HideCauses))
+	airlockv1.RegisterSecretServiceServer(server, b)
+	airlockv1.RegisterRotationServiceServer(server, b)
+	fleetv1.RegisterAuthorityServiceServer(server, b)
+	slog.Info("serving", "address", calls.Addr())
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return daemon.Serve(ctx, server, calls) })
+	group.Go(func() error { return b.serveRequests(ctx, identity, requests) })
+	return group.Wait()
+}
+
+// openVault makes a master key only for a database that has nothing sealed, and
+// checks the key against what is.
+func (b *broker) openVault(ctx context.Context, keyFile string) error {
+	roots, err := b.db.AuthorityList(ctx)
+	for deadline := time.Now().Add(schemaPatience); err != nil && time.Now().Before(deadline) && daemon.Sleep(ctx, 100*time.Millisecond); {
+		roots, err = b.db.AuthorityList(ctx)
+	}
+	if err != nil {
+		return fmt.Errorf("read the database: %w", err)
+	}
+	if b.vault, err = vault.Open(keyFile, len(roots) == 0); err == nil {
+		err = b.ensureRoot(ctx)
+	}
+	if err != nil {
+		return fmt.Errorf("%w; the master key and the database must be restored together", err)
+	}
+	return nil
+}
+
+// mutate runs a change once per idempotency key, and alone.
+func (b *broker) mutate(ctx context.Context, req, resp proto.Message, change func(*db.Queries) (proto.Message, error)) error {
+	return record.Once(ctx, b.postgres, b.vault.Blind(rpcmeta.Fingerprint(req)), resp, func(tx pgx.Tx) (proto.Message, error) {
+		q := b.db.WithTx(tx)
+		if err := q.Lock(ctx); err != nil {
+			return nil, err
+		}
+		return change(q)
+	})
+}

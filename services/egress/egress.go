@@ -1,0 +1,137 @@
+// Package egress is the gateway that every connection out of a sandbox passes.
+// It runs unprivileged beside a worker, which hands it sockets from inside each
+// sandbox's namespace. So a connection's identity is the socket that it came on,
+// nothing is ever routed, and without this process there is no network.
+package egress
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"net"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/daemon"
+	"github.com/airlock/airlock/pkg/egressctl"
+	"github.com/airlock/airlock/pkg/mtls"
+	"github.com/airlock/airlock/pkg/outbound"
+	"github.com/airlock/airlock/pkg/policy"
+	"github.com/airlock/airlock/pkg/settings"
+)
+
+type gateway struct {
+	identity      *mtls.Identity
+	dialer        *outbound.Dialer
+	minter        *minter
+	log           *logbook
+	brokerForward string
+
+	mu        sync.Mutex
+	sandboxes map[string]*sandbox
+}
+
+// Run serves until ctx ends.
+func Run(ctx context.Context) error {
+	g := &gateway{sandboxes: map[string]*sandbox{}}
+	var listen, schedulerAddress, brokerAddress string
+	var errs [6]error
+	listen, errs[0] = settings.Required("AIRLOCK_EGRESS_LISTEN")
+	schedulerAddress, errs[1] = settings.Required("AIRLOCK_SCHEDULER_ADDRESS")
+	brokerAddress, errs[2] = settings.Required("AIRLOCK_BROKER_ADDRESS")
+	g.brokerForward, errs[3] = settings.Required("AIRLOCK_BROKER_FORWARD_ADDRESS")
+	g.identity, errs[4] = mtls.FromEnv()
+	g.dialer, errs[5] = outbound.FromEnv()
+	if err := errors.Join(errs[:]...); err != nil {
+		return err
+	}
+	scheduler, err := g.identity.Dial(schedulerAddress, mtls.Scheduler)
+	if err != nil {
+		return err
+	}
+	defer scheduler.Close()
+	broker, err := g.identity.Dial(brokerAddress, mtls.Broker)
+	if err != nil {
+		return err
+	}
+	defer broker.Close()
+	if g.minter, err = newMinter(fleetv1.NewAuthorityServiceClient(broker)); err != nil {
+		return err
+	}
+	listener, err := daemon.Listen(ctx, listen)
+	if err != nil {
+		return err
+	}
+	defer context.AfterFunc(ctx, func() { listener.Close() })()
+
+	g.log = newLogbook(fleetv1.NewEgressLogServiceClient(scheduler))
+	go g.minter.keepFresh(ctx)
+	go func() {
+		for {
+			conn, err := listener.Accept()
+			if errors.Is(err, net.ErrClosed) {
+				return
+			}
+			if unixConn, ok := conn.(*net.UnixConn); ok {
+				go g.obey(unixConn)
+			} else {
+				daemon.Sleep(ctx, 100*time.Millisecond)
+			}
+		}
+	}()
+	slog.Info("serving")
+	g.log.run(ctx)
+	return nil
+}
+
+// obey serves a worker. Sandboxes keep their network while it restarts.
+func (g *gateway) obey(conn *net.UnixConn) {
+	defer conn.Close()
+	for {
+		req, reply := new(fleetv1.ControlRequest), new(fleetv1.ControlReply)
+		files, err := egressctl.Receive(conn, req, egressctl.AttachFiles)
+		if err != nil {
+			return
+		}
+		if err := g.act(req, files, reply); err != nil {
+			egressctl.Close(files)
+			reply.Error = err.Error()
+		}
+		if egressctl.Send(conn, reply) != nil {
+			return
+		}
+	}
+}
+
+func (g *gateway) act(req *fleetv1.ControlRequest, files []*os.File, reply *fleetv1.ControlReply) error {
+	p, err := policy.Compile(req.Policy)
+	if err != nil {
+		return err
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	switch s := g.sandboxes[req.SandboxId]; {
+	case req.Action == fleetv1.ControlRequest_LIST:
+		reply.SandboxIds = slices.Collect(maps.Keys(g.sandboxes))
+	case req.Action == fleetv1.ControlRequest_ATTACH && s == nil && len(files) == egressctl.AttachFiles:
+		if s, err = g.open(req, p, files); err == nil {
+			g.sandboxes[req.SandboxId] = s
+		}
+	case req.Action == fleetv1.ControlRequest_DETACH:
+		if delete(g.sandboxes, req.SandboxId); s != nil {
+			s.close()
+		}
+	case req.Action == fleetv1.ControlRequest_SET_POLICY && s != nil:
+		s.setPolicy(p)
+	case req.Action == fleetv1.ControlRequest_REFUSALS && s != nil:
+		reply.Refusals = s.journal.refusalsSince(time.Unix(0, req.SinceUnixNanos))
+	default:
+		err = fmt.Errorf("cannot %s sandbox %s", req.Action, req.SandboxId)
+	}
+	return err
+}

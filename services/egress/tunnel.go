@@ -1,0 +1,123 @@
+package egress
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"io"
+	"net"
+	"sync/atomic"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/outbound"
+	"github.com/airlock/airlock/pkg/policy"
+)
+
+// tunnel carries bytes that are not HTTP, or that may not be opened.
+type tunnel struct {
+	s        *sandbox
+	guest    *leg
+	host     net.Conn
+	protocol string
+	unopened bool
+	untrack  func()
+
+	abandoned atomic.Bool
+	// received is set once downDone is closed.
+	received int64
+	downDone chan struct{}
+}
+
+// openTunnel dials, and starts to pass on what the host says. On failure it logs
+// why, closes the guest's connection and returns nil.
+func (s *sandbox) openTunnel(l *leg, protocol string) *tunnel {
+	// A TLS stream that is left unopened is only so while a rule says to.
+	unopened := protocol == "tls"
+	if l.secure {
+		protocol = "tls"
+	}
+	v := s.policy.Load().Opaque(l.target)
+	if !v.Allowed {
+		s.journal.refuse(l.entry(protocol), v)
+		l.Close()
+		return nil
+	}
+	host, err := s.dialFor(l)
+	s.journal.record(l.entry(protocol), v, err)
+	if err != nil {
+		l.Close()
+		return nil
+	}
+	t := &tunnel{s: s, guest: l, host: host, protocol: protocol, unopened: unopened, downDone: make(chan struct{})}
+	t.untrack = s.track(func(p *policy.Policy) bool {
+		return p.Opaque(l.target).Allowed && (!unopened || p.Passthrough(l.target))
+	}, func() { go t.cut() }) // Closing TLS can wait on its peer.
+	go t.down()
+	return t
+}
+
+func (s *sandbox) dialFor(l *leg) (net.Conn, error) {
+	conn, err := s.dial(s.life, l.target)
+	if err != nil || !l.secure {
+		return conn, err
+	}
+	config := s.dialer.TLS(l.target.Host())
+	if l.protocol != "" {
+		config.NextProtos = []string{l.protocol}
+	}
+	ctx, cancel := context.WithTimeout(s.life, greetingDeadline)
+	defer cancel()
+	secure := tls.Client(conn, config)
+	if err := secure.HandshakeContext(ctx); err != nil {
+		conn.Close()
+		return nil, err
+	}
+	return secure, nil
+}
+
+func (t *tunnel) cut() {
+	t.host.Close()
+	t.guest.Close()
+}
+
+func (t *tunnel) down() {
+	defer close(t.downDone)
+	var err error
+	t.received, err = io.Copy(t.guest, t.host)
+	switch {
+	case t.abandoned.Load():
+	case err != nil:
+		t.cut()
+	default:
+		_ = t.guest.CloseWrite()
+	}
+}
+
+// abandon drops the host's connection, and leaves the guest's.
+func (t *tunnel) abandon() {
+	t.abandoned.Store(true)
+	t.untrack()
+	t.host.Close()
+	<-t.downDone
+}
+
+// run passes on what the guest says, until both directions have ended.
+func (t *tunnel) run() {
+	defer t.untrack()
+	defer t.cut()
+	var said io.Reader = t.guest
+	if !t.unopened { // A handshake may well hold "http/1.1".
+		said = &notHTTP{Reader: said}
+	}
+	sent, err := io.Copy(t.host, said)
+	if errors.Is(err, errHiddenHTTP) {
+		t.s.journal.refuse(t.guest.entry(t.protocol), policy.Verdict{Reason: err.Error()})
+	}
+	if err != nil || outbound.CloseWrite(t.host) != nil {
+		t.cut()
+	}
+	<-t.downDone
+	entry := t.guest.entry(t.protocol)
+	entry.Verdict, entry.SentBytes, entry.ReceivedBytes = airlockv1.EgressLogEntry_CLOSED, sent, t.received
+	t.s.journal.add(entry)
+}

@@ -1,0 +1,95 @@
+package scheduler
+
+import (
+	"context"
+	"encoding/json"
+	"maps"
+	"slices"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/policy"
+	"github.com/airlock/airlock/services/scheduler/internal/db"
+)
+
+// spellRules checks rules, and returns the one spelling of each.
+func spellRules(rules *airlockv1.EgressPolicy) (allow, deny []string, err error) {
+	compiled, err := policy.Compile(&fleetv1.Policy{Rules: rules})
+	if err != nil {
+		return nil, nil, apierr.Invalid.New("egress: %v", err)
+	}
+	allow, deny = compiled.Rules()
+	return allow, deny, nil
+}
+
+func secretsNamed(ctx context.Context, q *db.Queries, tenant string, variables map[string]string) ([]db.SecretListNamedRow, error) {
+	if len(variables) == 0 {
+		return nil, nil
+	}
+	return q.SecretListNamed(ctx, db.SecretListNamedParams{TenantID: tenant, Names: slices.Collect(maps.Values(variables))})
+}
+
+func checkSecrets(ctx context.Context, q *db.Queries, tenant string, variables map[string]string) error {
+	found, err := secretsNamed(ctx, q, tenant, variables)
+	for _, name := range variables {
+		if err == nil && !slices.ContainsFunc(found, func(s db.SecretListNamedRow) bool { return s.Name == name }) {
+			err = apierr.NoSecret.New("there is no secret %q; make it with `airlock secret set`", name)
+		}
+	}
+	return err
+}
+
+// policyOf reads the secrets after the row, so they are never older than its version.
+func (s *scheduler) policyOf(ctx context.Context, row db.Sandbox) (*fleetv1.Policy, error) {
+	ctx, cancel := context.WithTimeout(ctx, queryDeadline)
+	defer cancel()
+	p := &fleetv1.Policy{Version: row.PolicyVersion, Rules: &airlockv1.EgressPolicy{Allow: row.AllowRules, Deny: row.DenyRules}}
+	if err := json.Unmarshal(row.Secrets, &p.Variables); err != nil {
+		return nil, err
+	}
+	secrets, err := secretsNamed(ctx, s.db, row.TenantID, p.Variables)
+	for _, secret := range secrets {
+		p.Secrets = append(p.Secrets, &fleetv1.Policy_Secret{Name: secret.Name, Hosts: secret.Hosts, SetsHeader: secret.SetsHeader, ReplaceIn: secret.ReplaceIn})
+	}
+	return p, err
+}
+
+// enforce returns once the sandbox's recorded policy is in force.
+func (s *scheduler) enforce(ctx context.Context, tenant, id string) error {
+	row, err := s.db.SandboxGet(ctx, db.SandboxGetParams{ID: id, TenantID: tenant})
+	if err == nil && row.State == db.SandboxStateCreating {
+		row, err = await(ctx, s.startSandbox(row))
+	}
+	if err != nil || row.State != db.SandboxStateRunning {
+		return err
+	}
+	p, err := s.policyOf(ctx, row)
+	if err != nil {
+		return err
+	}
+	order := stayOf(row).order()
+	order.Action = &fleetv1.Order_SetPolicy{SetPolicy: p}
+	status, err := s.insist(ctx, row.Worker, order, fleetv1.SandboxStatus_STARTING)
+	if err != nil || status.Phase == fleetv1.SandboxStatus_RUNNING && status.PolicyVersion < p.Version {
+		return apierr.Interrupted.New("the change is recorded, but is not yet in force for sandbox %s; it will be once worker %s answers", id, row.Worker)
+	}
+	return nil
+}
+
+func (s *scheduler) SyncPolicies(ctx context.Context, req *fleetv1.SyncPoliciesRequest) (*fleetv1.SyncPoliciesResponse, error) {
+	rows, err := s.db.SandboxListChangedPolicies(ctx, req.Tenant)
+	if err != nil {
+		return nil, err
+	}
+	var group errgroup.Group
+	group.SetLimit(16)
+	for _, row := range rows {
+		if s.fleet.policyVersion(stay{row.ID, row.Worker, row.Generation}) < row.PolicyVersion {
+			group.Go(func() error { return s.enforce(ctx, req.Tenant, row.ID) })
+		}
+	}
+	return &fleetv1.SyncPoliciesResponse{}, group.Wait()
+}

@@ -1,0 +1,31 @@
+-- name: SecretListNamed :many
+-- The sealed value is left out.
+SELECT name, hosts, (header <> '')::boolean AS sets_header, replace_in FROM secrets
+WHERE tenant_id = @tenant_id AND name = ANY (sqlc.arg(names)::text[])
+ORDER BY name;
+
+-- name: SandboxListChangedPolicies :many
+SELECT id, worker, generation, policy_version FROM sandboxes
+WHERE tenant_id = @tenant_id AND state IN ('creating', 'running') AND policy_version > 0;
+
+-- name: AuthorityCertificates :many
+SELECT certificate FROM authorities WHERE retire_time IS NULL OR retire_time > now() ORDER BY id;
+
+-- name: EgressLogAppend :exec
+-- A gateway can write only of its own worker's sandboxes.
+INSERT INTO egress_log (sandbox_id, sequence, entry)
+SELECT e.sandbox_id, e.sequence, e.entry
+FROM (SELECT unnest(sqlc.arg(sandbox_ids)::text[]) AS sandbox_id, unnest(sqlc.arg(sequences)::bigint[]) AS sequence, unnest(sqlc.arg(entries)::bytea[]) AS entry) e
+JOIN sandboxes s ON s.id = e.sandbox_id AND s.worker = @worker
+ON CONFLICT DO NOTHING;
+
+-- name: EgressLogList :many
+SELECT sequence, entry FROM egress_log WHERE sandbox_id = @sandbox_id AND sequence > @after ORDER BY sequence LIMIT @page_size;
+
+-- name: EgressLogTrim :exec
+DELETE FROM egress_log l WHERE l.sandbox_id = @sandbox_id AND l.sequence <= (
+    SELECT k.sequence FROM egress_log k WHERE k.sandbox_id = @sandbox_id ORDER BY k.sequence DESC OFFSET @kept LIMIT 1
+);
+
+-- name: EgressLogPrune :exec
+DELETE FROM egress_log WHERE sequence < @before;

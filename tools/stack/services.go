@@ -1,0 +1,126 @@
+package stack
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/airlock/airlock/pkg/confine"
+	"github.com/airlock/airlock/pkg/mtls"
+	"github.com/airlock/airlock/pkg/sparse"
+)
+
+// wiring is how the services reach each other.
+type wiring struct {
+	api, scheduler, worker, egress, broker, brokerForward socket
+	natsURL, databaseURL                                  string
+	databaseBinds                                         []confine.Bind
+}
+
+// service is one run of `airlockd ROLE`. Each is told only what it needs.
+type service struct {
+	role mtls.Role
+	// uid is zero for root.
+	uid int
+	// sockets become descriptors 3 and up.
+	sockets []socket
+	binds   []confine.Bind
+	env     []string
+}
+
+func workerName() string { return cmp.Or(os.Getenv("AIRLOCK_WORKER_NAME"), "local") }
+
+// services lists them in the order of starting. They stop in reverse.
+func (p *plan) services(w wiring) ([]service, error) {
+	keys := filepath.Join(p.dir, "broker")
+	workerEnv, err1 := workerSettings()
+	outboundEnv, outboundBinds, err2 := p.outboundSettings()
+	if err := errors.Join(err1, err2, privateDir(keys, p.user(userBroker))); err != nil {
+		return nil, err
+	}
+	database, nats := "AIRLOCK_DATABASE_URL="+w.databaseURL, "AIRLOCK_NATS_URL="+w.natsURL
+	scheduler, broker := "AIRLOCK_SCHEDULER_ADDRESS="+w.scheduler.address, "AIRLOCK_BROKER_ADDRESS="+w.broker.address
+	return []service{
+		{mtls.Scheduler, p.user(userScheduler), []socket{w.scheduler}, w.databaseBinds, []string{
+			"AIRLOCK_SCHEDULER_LISTEN=fd:3", database, nats, fmt.Sprintf("AIRLOCK_FIRST_KEY_SHA256=%x", sha256.Sum256([]byte(p.access.APIKey))),
+		}},
+		{mtls.Broker, p.user(userBroker), []socket{w.broker, w.brokerForward},
+			slices.Concat(w.databaseBinds, outboundBinds, []confine.Bind{{Source: keys, Target: "keys", Writable: true}}),
+			slices.Concat(outboundEnv, []string{
+				"AIRLOCK_BROKER_LISTEN=fd:3", "AIRLOCK_BROKER_FORWARD_LISTEN=fd:4", database, "AIRLOCK_MASTER_KEY_FILE=" + sandboxedTmp + "/keys/master-keys.json",
+			})},
+		{mtls.Egress, p.user(userEgress), []socket{w.egress}, outboundBinds, slices.Concat(outboundEnv, []string{
+			"AIRLOCK_EGRESS_LISTEN=fd:3", scheduler, broker, "AIRLOCK_BROKER_FORWARD_ADDRESS=" + w.brokerForward.address,
+		})},
+		{mtls.Worker, 0, []socket{w.worker}, nil, append(workerEnv,
+			"AIRLOCK_WORKER_LISTEN=fd:3", "AIRLOCK_WORKER_NAME="+workerName(), "AIRLOCK_HOME="+p.dir, nats, "AIRLOCK_EGRESS_SOCKET="+w.egress.address,
+		)},
+		{mtls.Gateway, p.user(userGateway), []socket{w.api}, nil, []string{"AIRLOCK_LISTEN=fd:3", scheduler, broker}},
+	}, nil
+}
+
+// outboundSettings passes on the operator's word on where requests may go.
+func (p *plan) outboundSettings() (env []string, binds []confine.Bind, err error) {
+	for _, name := range []string{"AIRLOCK_EGRESS_RESOLVER", "AIRLOCK_EGRESS_ALLOW_PRIVATE", "AIRLOCK_EGRESS_DENY", "AIRLOCK_EGRESS_PROXY"} {
+		env = append(env, name+"="+os.Getenv(name))
+	}
+	file := os.Getenv("AIRLOCK_EGRESS_CA_FILE")
+	if file == "" {
+		return env, nil, nil
+	}
+	// A copy, which their users can read.
+	readable := filepath.Join(p.runDir(), "upstream-roots.pem")
+	err = errors.Join(sparse.Copy(readable, file), os.Chmod(readable, 0o444))
+	return append(env, "AIRLOCK_EGRESS_CA_FILE="+sandboxedTmp+"/roots.pem"), []confine.Bind{{Source: readable, Target: "roots.pem"}}, err
+}
+
+// workerSettings passes on what is meant for the worker, and so no database URL.
+// Paths are made absolute, since it runs in another folder.
+func workerSettings() ([]string, error) {
+	var env []string
+	for _, name := range []string{"PATH", "AIRLOCK_VMM", "AIRLOCK_KERNEL_ARGS", "AIRLOCK_WORKER_CPUS", "AIRLOCK_WORKER_MEMORY", "AIRLOCK_WORKER_SANDBOXES"} {
+		env = append(env, name+"="+os.Getenv(name))
+	}
+	for _, name := range []string{"AIRLOCK_CACHE", "AIRLOCK_KERNEL", "AIRLOCK_KERNEL_MODULES", "AIRLOCK_FIRECRACKER_DIR"} {
+		if value := os.Getenv(name); value != "" {
+			path, err := filepath.Abs(value)
+			if err != nil {
+				return nil, err
+			}
+			env = append(env, name+"="+path)
+		}
+	}
+	return env, nil
+}
+
+func (p *plan) startService(s service) error {
+	role, uid := s.role, s.uid
+	self, err1 := os.Executable()
+	identity, err2 := p.authority.Issue(role, workerName())
+	identityFile := filepath.Join(p.runDir(), string(role)+".pem")
+	if err := errors.Join(err1, err2, os.WriteFile(identityFile, identity, 0o400), os.Chown(identityFile, uid, uid)); err != nil {
+		return err
+	}
+	cmd := confine.Command{Path: self, Args: []string{"airlockd", string(role)}, UID: uid, Files: make([]*os.File, 3)}
+	for _, socket := range s.sockets {
+		cmd.Files = append(cmd.Files, socket.file)
+	}
+	if uid != 0 {
+		cmd.View = &confine.View{At: sandboxedTmp, Binds: append(slices.Clip(s.binds),
+			confine.Bind{Source: p.program(), Target: "airlockd"}, confine.Bind{Source: identityFile, Target: "identity.pem"})}
+		cmd.Path, identityFile = sandboxedTmp+"/airlockd", sandboxedTmp+"/identity.pem"
+	}
+	cmd.Env = append(s.env, "AIRLOCK_IDENTITY_FILE="+identityFile)
+	for _, pair := range os.Environ() {
+		if strings.HasPrefix(pair, "SSL_CERT_") || strings.HasPrefix(pair, "GODEBUG=") {
+			cmd.Env = append(cmd.Env, pair)
+		}
+	}
+	return p.keepRunning(string(role), cmd, syscall.SIGTERM)
+}
