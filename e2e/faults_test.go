@@ -51,7 +51,7 @@ func TestFaults(t *testing.T) {
 		})
 	}
 
-	for _, service := range []string{"gateway", "scheduler", "worker", "postgres"} {
+	for _, service := range []string{"gateway", "scheduler", "worker", "postgres", "egress"} {
 		t.Run("restart of the "+service, func(t *testing.T) {
 			s := s.in(t)
 			s.crash(service)

@@ -18,6 +18,8 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/guestkit"
+	"github.com/airlock/airlock/pkg/mocknet"
 	"github.com/airlock/airlock/pkg/testenv"
 )
 
@@ -27,13 +29,22 @@ var patience = 2 * time.Minute
 // inLab is set under nested emulation, where guests are ten times slower still.
 var inLab = os.Getenv("AIRLOCK_TEST_LAB") != ""
 
-var sharedStack *testenv.Stack
+var (
+	sharedStack *testenv.Stack
+	mocks       *mocknet.Net
+)
 
 func TestMain(m *testing.M) {
 	if inLab {
 		patience = 10 * time.Minute
 	}
+	dir, err := isolate()
+	if err != nil {
+		fmt.Println(err)
+		os.Exit(1)
+	}
 	code := m.Run()
+	os.RemoveAll(dir)
 	if sharedStack != nil {
 		if err := sharedStack.Down(); err != nil {
 			fmt.Println(err)
@@ -44,12 +55,34 @@ func TestMain(m *testing.M) {
 	os.Exit(code)
 }
 
+// isolate cuts the tests and their stacks off from every network but the mocks',
+// once all that needs one has been built.
+func isolate() (dir string, err error) {
+	if os.Geteuid() != 0 {
+		return "", errors.New("these tests need root; `make test` uses sudo")
+	}
+	config, err := testenv.Config()
+	if err == nil {
+		_, err = guestkit.Prepare(context.Background(), config)
+	}
+	if err == nil {
+		err = errors.Join(os.Setenv("AIRLOCK_TEST_BIN", filepath.Dir(config.Agent)), mocknet.Isolate())
+	}
+	if err == nil {
+		dir, err = os.MkdirTemp("", "airlock-mocks-")
+	}
+	if err == nil {
+		mocks, err = mocknet.Start(dir)
+	}
+	return dir, err
+}
+
 var startShared = sync.OnceValue(func() error {
 	dir, err := os.MkdirTemp("", "airlock-e2e-")
 	if err != nil {
 		return err
 	}
-	if sharedStack, err = testenv.NewStack(dir); err != nil {
+	if sharedStack, err = testenv.NewStack(dir, mocks.Settings...); err != nil {
 		return err
 	}
 	return sharedStack.Up()
@@ -66,7 +99,7 @@ func use(t *testing.T, s *testenv.Stack) *stack {
 	ctx, cancel := context.WithTimeout(t.Context(), 3*patience)
 	t.Cleanup(cancel)
 	t.Cleanup(func() {
-		for _, service := range []string{"worker", "scheduler", "gateway"} {
+		for _, service := range []string{"worker", "scheduler", "gateway", "egress", "broker"} {
 			if log, err := os.ReadFile(filepath.Join(s.Home, "logs", service+".log")); err == nil && t.Failed() {
 				t.Logf("%s's log ends:\n%s", service, log[max(0, len(log)-1500):])
 			}
@@ -78,7 +111,6 @@ func use(t *testing.T, s *testenv.Stack) *stack {
 // shared is for tests that harm nothing but their own sandboxes.
 func shared(t *testing.T) *stack {
 	t.Helper()
-	testenv.NeedRoot(t)
 	check(t, startShared())
 	return use(t, sharedStack)
 }
@@ -86,14 +118,13 @@ func shared(t *testing.T) *stack {
 // private starts a stack that the test may break.
 func private(t *testing.T, settings ...string) *stack {
 	t.Helper()
-	s := unstarted(t, t.TempDir(), settings...)
+	s := unstarted(t, t.TempDir(), append(settings, mocks.Settings...)...)
 	check(t, s.Up())
 	return s
 }
 
 func unstarted(t *testing.T, dir string, settings ...string) *stack {
 	t.Helper()
-	testenv.NeedRoot(t)
 	s := must(testenv.NewStack(dir, settings...))(t)
 	t.Cleanup(func() { check(t, s.Down()) })
 	return use(t, s)

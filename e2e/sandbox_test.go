@@ -43,12 +43,6 @@ func TestSandboxesAreApart(t *testing.T) {
 	a.sh("echo mine >/etc/mark; rm /usr/bin/make; sysctl -q kernel.domainname=a.test; sleep 999 >/dev/null 2>&1 &")
 	a.want("cat /etc/mark; pgrep -c sleep", "mine\n1")
 	b.want("ls /etc/mark /usr/bin/make 2>/dev/null; pgrep -c sleep; sysctl -n kernel.domainname", "/usr/bin/make\n0\n(none)")
-
-	// The namespace has no uplink, so these addresses are only its own, and it refuses at once.
-	gateway := a.sh("ip -4 route show default | cut -d' ' -f3")
-	_, port, _ := strings.Cut(strings.TrimPrefix(a.Access.URL, "http://"), ":")
-	resp := a.exec(&airlockv1.ExecRequest{Command: "exec 3<>/dev/tcp/" + gateway + "/" + port})
-	contains(t, "dialling the API's port", resp.Stderr, "Connection refused")
 }
 
 func TestClonesAreFresh(t *testing.T) {

@@ -113,7 +113,7 @@ func (s *Stack) Down() error {
 // Supervisor is the process that Up started.
 func (s *Stack) Supervisor() *confine.Process { return s.supervisor }
 
-// Service finds the present process of "gateway", "scheduler", "worker" or "postgres".
+// Service finds the present process of a service, or of "postgres".
 func (s *Stack) Service(name string) (*confine.Process, error) {
 	text, err := os.ReadFile(filepath.Join(s.Home, "run", name+".pid"))
 	if err != nil {

@@ -13,11 +13,13 @@ import (
 	"regexp"
 	"syscall"
 
+	"github.com/airlock/airlock/pkg/mocknet"
 	"github.com/airlock/airlock/pkg/testenv"
 )
 
 type bench struct {
 	stack   *testenv.Stack
+	mocks   *mocknet.Net
 	dir     string
 	samples int
 	report  report
@@ -26,7 +28,7 @@ type bench struct {
 func main() {
 	asJSON := flag.Bool("json", false, "print JSON")
 	samples := flag.Int("n", 30, "creates to time, at one a second")
-	only := flag.String("only", "", "run only the parts that match: create, commands, transfers")
+	only := flag.String("only", "", "run only the parts that match: create, commands, transfers, egress")
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	err := run(ctx, *samples, *only, *asJSON)
@@ -42,13 +44,20 @@ func run(ctx context.Context, samples int, only string, asJSON bool) (err error)
 	if err != nil || samples < 1 {
 		return errors.Join(errors.New("want -n above zero, and a regular expression for -only"), err)
 	}
+	// All that is measured stays in a namespace with no uplink.
+	if err := mocknet.Isolate(); err != nil {
+		return err
+	}
 	b := &bench{samples: samples, report: report{Hardware: hardware()}}
 	// Not /tmp, which may be in memory: a create waits for Postgres's disk.
 	if b.dir, err = os.MkdirTemp("/var/tmp", "airlock-bench-"); err != nil {
 		return err
 	}
 	defer os.RemoveAll(b.dir)
-	if b.stack, err = testenv.NewStack(b.dir + "/home"); err != nil {
+	if b.mocks, err = mocknet.Start(b.dir); err != nil {
+		return err
+	}
+	if b.stack, err = testenv.NewStack(b.dir+"/home", b.mocks.Settings...); err != nil {
 		return err
 	}
 	if err := b.stack.Up(); err != nil {
@@ -59,7 +68,7 @@ func run(ctx context.Context, samples int, only string, asJSON bool) (err error)
 	for _, part := range []struct {
 		name string
 		run  func(context.Context) error
-	}{{"create", b.creates}, {"commands", b.commands}, {"transfers", b.transfers}} {
+	}{{"create", b.creates}, {"commands", b.commands}, {"transfers", b.transfers}, {"egress", b.egress}} {
 		if wanted.MatchString(part.name) {
 			fmt.Fprintln(os.Stderr, "measuring", part.name)
 			if err := part.run(ctx); err != nil {
