@@ -24,6 +24,8 @@ const (
 type leg struct {
 	*outbound.Conn
 	target policy.Target
+	// reset breaks the connection, so that the guest cannot take it for its end.
+	reset func()
 	// secure is set inside TLS, and protocol is what was agreed there.
 	secure   bool
 	protocol string
@@ -55,7 +57,7 @@ func (s *sandbox) accept(listener net.Listener) {
 			time.Sleep(time.Millisecond) // A flood then overflows its queue, not our CPU.
 			continue
 		}
-		go s.serve(s.admit(conn, t), t)
+		go s.serve(&leg{Conn: outbound.Peekable(s.admit(conn, t)), target: t, reset: func() { reset(conn) }})
 	}
 }
 
@@ -79,12 +81,12 @@ func (s *sandbox) admit(conn net.Conn, t policy.Target) net.Conn {
 	})}
 }
 
-func (s *sandbox) serve(conn net.Conn, t policy.Target) {
-	if t.Port == dnsPort {
-		s.serveDNSStream(conn)
+func (s *sandbox) serve(l *leg) {
+	if l.target.Port == dnsPort {
+		s.serveDNSStream(l)
 		return
 	}
-	s.dispatch(&leg{Conn: outbound.Peekable(conn), target: t})
+	s.dispatch(l)
 }
 
 // dispatch finds out what a guest speaks, and sees the connection to its end.

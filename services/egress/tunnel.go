@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"sync/atomic"
+	"time"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/outbound"
@@ -51,7 +52,7 @@ func (s *sandbox) openTunnel(l *leg, protocol string) *tunnel {
 	t := &tunnel{s: s, guest: l, host: host, protocol: protocol, unopened: unopened, downDone: make(chan struct{})}
 	t.untrack = s.track(func(p *policy.Policy) bool {
 		return p.Opaque(l.target).Allowed && (!unopened || p.Passthrough(l.target))
-	}, func() { go t.cut() }) // Closing TLS can wait on its peer.
+	}, t.cut)
 	go t.down()
 	return t
 }
@@ -75,9 +76,10 @@ func (s *sandbox) dialFor(l *leg) (net.Conn, error) {
 	return secure, nil
 }
 
+// cut makes both directions fail, and so has run close them.
 func (t *tunnel) cut() {
-	t.host.Close()
-	t.guest.Close()
+	t.guest.reset()
+	_ = t.host.SetDeadline(time.Now())
 }
 
 func (t *tunnel) down() {
@@ -104,7 +106,8 @@ func (t *tunnel) abandon() {
 // run passes on what the guest says, until both directions have ended.
 func (t *tunnel) run() {
 	defer t.untrack()
-	defer t.cut()
+	defer t.guest.Close()
+	defer t.host.Close()
 	var said io.Reader = t.guest
 	if !t.unopened { // A handshake may well hold "http/1.1".
 		said = &notHTTP{Reader: said}
@@ -112,9 +115,10 @@ func (t *tunnel) run() {
 	sent, err := io.Copy(t.host, said)
 	if errors.Is(err, errHiddenHTTP) {
 		t.s.journal.refuse(t.guest.entry(t.protocol), policy.Verdict{Reason: err.Error()})
-	}
-	if err != nil || outbound.CloseWrite(t.host) != nil {
 		t.cut()
+	} else if err != nil || outbound.CloseWrite(t.host) != nil {
+		// A host that has stopped reading may still have said its last words.
+		_ = t.host.SetReadDeadline(time.Now().Add(time.Second))
 	}
 	<-t.downDone
 	entry := t.guest.entry(t.protocol)
