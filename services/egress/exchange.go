@@ -1,6 +1,7 @@
 package egress
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -41,7 +42,7 @@ func (x *exchange) answered(resp *http.Response) error {
 	if upgraded, ok := resp.Body.(io.Writer); ok {
 		resp.Body = &countedBothWays{body, upgraded, &x.sent}
 	} else {
-		resp.Body = &bulkAware{ReadCloser: body}
+		resp.Body = &bulkAware{ReadCloser: cuttable{body, resp.Request.Context()}}
 	}
 	return nil
 }
@@ -54,6 +55,21 @@ func (x *exchange) failed(err error) {
 		x.entry.Status = http.StatusForbidden
 	}
 	outbound.Refuse(x.w, x.entry.Host, x.err)
+}
+
+// cuttable takes no end of a body for real once its request is cancelled: a host
+// may answer our leaving by finishing the body early.
+type cuttable struct {
+	io.ReadCloser
+	request context.Context
+}
+
+func (c cuttable) Read(p []byte) (int, error) {
+	n, err := c.ReadCloser.Read(p)
+	if err != nil {
+		err = cmp.Or(c.request.Err(), err)
+	}
+	return n, err
 }
 
 type counted struct {
