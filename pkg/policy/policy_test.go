@@ -18,7 +18,7 @@ func FuzzParseRule(f *testing.F) {
 		"10.1.2.3/8": "10.0.0.0/8", "10.0.0.0/8:22": "10.0.0.0/8:22", "10.0.0.1/x": "10.0.0.1/x/", "2001:db8::1": "[2001:db8::1]",
 		"Passthrough a.test": "passthrough a.test", "_x.a--b.test": "_x.a--b.test",
 		"": "empty", "a.test b.test": "one host", "a.test,b.test": "one host", "a*.test": "star", "a.test:0": "not a port", "a.test:": "port",
-		"10.0.0.0/33": "CIDR", "1.2.3": "neither", "0x7f.1": "neither", "a..test": "neither", "https://u:p@a.test": "secret",
+		"10.0.0.0/33": "CIDR", "1.2.3": "neither", "0x7f.1": "neither", "a..test": "neither", "\xbc0": "neither", "https://u:p@a.test": "secret",
 		"a.test/x?y": "query", "a.test/../x": "plain prefix", "ftp://a.test": "port of ftp", "passthrough a.test/x": "no path",
 	} {
 		r, err := ParseRule(text)

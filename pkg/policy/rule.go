@@ -127,6 +127,9 @@ func (r *Rule) parseHost(host string) error {
 	}
 	rest, wild := strings.CutPrefix(host, "*.")
 	ascii, err := toASCII.ToASCII(rest)
+	if err == nil {
+		_, err = toASCII.ToASCII(ascii) // Bytes that are not UTF-8 only fail now.
+	}
 	name, ok := Name(ascii)
 	switch {
 	case host == "*":
