@@ -12,21 +12,6 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// PageSize is the unit in which guest memory is tracked.
-const PageSize = 4096
-
-// Extent is a range of bytes.
-type Extent struct{ Offset, Length int64 }
-
-// Append adds e after the last of extents, joining the two if they touch.
-func Append(extents []Extent, e Extent) []Extent {
-	if n := len(extents); n > 0 && extents[n-1].Offset+extents[n-1].Length == e.Offset {
-		extents[n-1].Length += e.Length
-		return extents
-	}
-	return append(extents, e)
-}
-
 // Extents lists the parts of f that are not holes.
 func Extents(f *os.File) ([]Extent, error) {
 	var extents []Extent
@@ -59,26 +44,33 @@ func Create(path string, size int64) (*os.File, error) {
 }
 
 // Copy copies a file to a new one, by reflink if it can, and keeps its holes.
-func Copy(to, from string) (err error) {
+func Copy(to, from string) error {
+	if _, err := os.Stat(from); err != nil {
+		return err
+	}
+	dst, err := Create(to, 0)
+	if err != nil {
+		return err
+	}
+	return errors.Join(CopyInto(dst, from), dst.Close())
+}
+
+// CopyInto is Copy for an empty file that is open.
+func CopyInto(dst *os.File, from string) error {
 	src, err := os.Open(from)
 	if err != nil {
 		return err
 	}
 	defer src.Close()
+	if unix.IoctlFileClone(int(dst.Fd()), int(src.Fd())) == nil {
+		return nil
+	}
 	info, err := src.Stat()
 	if err != nil {
 		return err
 	}
-	dst, err := Create(to, info.Size())
-	if err != nil {
-		return err
-	}
-	defer func() { err = errors.Join(err, dst.Close()) }()
-	if unix.IoctlFileClone(int(dst.Fd()), int(src.Fd())) == nil {
-		return nil
-	}
 	extents, err := Extents(src)
-	if err != nil {
+	if err = errors.Join(err, dst.Truncate(info.Size())); err != nil {
 		return err
 	}
 	return CopyExtents(dst, src, extents)

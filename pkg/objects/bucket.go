@@ -1,0 +1,136 @@
+package objects
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net/url"
+	"os"
+	"strings"
+	"time"
+
+	"gocloud.dev/blob"
+	_ "gocloud.dev/blob/s3blob" // For s3:// URLs.
+	"gocloud.dev/gcerrors"
+)
+
+// callDeadline bounds a call that moves little data.
+const callDeadline = time.Minute
+
+type bucket struct{ *blob.Bucket }
+
+func openBucket(ctx context.Context, location string) (Store, error) {
+	u, err := url.Parse(location)
+	if err != nil {
+		return nil, err
+	}
+	query := u.Query()
+	if prefix := strings.Trim(u.Path, "/"); prefix != "" {
+		query.Set("prefix", prefix+"/")
+	}
+	// What stores other than Amazon's need. Objects carry checksums of their own.
+	for name, value := range map[string]string{
+		"use_path_style": "true", "region": "us-east-1",
+		"request_checksum_calculation": "when_required", "response_checksum_validation": "when_required",
+	} {
+		if query.Has("endpoint") && !query.Has(name) && (name != "region" || os.Getenv("AWS_REGION") == "") {
+			query.Set(name, value)
+		}
+	}
+	u.Path, u.RawQuery = "", query.Encode()
+	b, err := blob.OpenBucket(ctx, u.String())
+	if err != nil {
+		return nil, fmt.Errorf("AIRLOCK_BLOB_URL: %w", err)
+	}
+	return bucket{b}, nil
+}
+
+func translate(err error) error {
+	if gcerrors.Code(err) == gcerrors.NotFound && !strings.Contains(err.Error(), "NoSuchBucket") {
+		return fmt.Errorf("%w: %w", fs.ErrNotExist, err)
+	}
+	return err
+}
+
+func writing() *blob.WriterOptions {
+	return &blob.WriterOptions{ContentType: "application/octet-stream"}
+}
+
+func (b bucket) Put(ctx context.Context, key string, data []byte) error {
+	ctx, cancel := context.WithTimeout(ctx, callDeadline)
+	defer cancel()
+	return b.WriteAll(ctx, key, data, writing())
+}
+
+func (b bucket) PutFile(ctx context.Context, key, path string) error {
+	f, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	return b.Upload(ctx, key, f, writing())
+}
+
+// Open gives up on a store that sends nothing for callDeadline.
+func (b bucket) Open(ctx context.Context, key string) (io.ReadCloser, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	silence := time.AfterFunc(callDeadline, cancel)
+	r, err := b.NewReader(ctx, key, nil)
+	if err != nil {
+		silence.Stop()
+		cancel()
+		return nil, translate(err)
+	}
+	return &download{r, silence, cancel}, nil
+}
+
+type download struct {
+	body    io.ReadCloser
+	silence *time.Timer
+	cancel  func()
+}
+
+func (d *download) Read(p []byte) (int, error) {
+	d.silence.Reset(callDeadline)
+	return d.body.Read(p)
+}
+
+func (d *download) Close() error {
+	d.silence.Stop()
+	defer d.cancel()
+	return d.body.Close()
+}
+
+func (b bucket) Has(ctx context.Context, key string) (bool, error) {
+	ctx, cancel := context.WithTimeout(ctx, callDeadline)
+	defer cancel()
+	return b.Exists(ctx, key)
+}
+
+func (b bucket) Move(ctx context.Context, from, to string) error {
+	if err := b.Copy(ctx, to, from, nil); err != nil {
+		return translate(err)
+	}
+	return b.Delete(ctx, from)
+}
+
+func (b bucket) Delete(ctx context.Context, key string) error {
+	ctx, cancel := context.WithTimeout(ctx, callDeadline)
+	defer cancel()
+	return ignoreMissing(translate(b.Bucket.Delete(ctx, key)))
+}
+
+func (b bucket) List(ctx context.Context, prefix string) (keys []string, err error) {
+	for all := b.Bucket.List(&blob.ListOptions{Prefix: prefix}); ; {
+		object, err := all.Next(ctx)
+		if errors.Is(err, io.EOF) {
+			return keys, nil
+		}
+		if err != nil {
+			return nil, err
+		}
+		keys = append(keys, object.Key)
+	}
+}
