@@ -47,6 +47,11 @@ var (
 	NoSandbox        = kind("SANDBOX_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
 	NoTemplate       = kind("TEMPLATE_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
 	NoSecret         = kind("SECRET_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
+	NoSnapshot       = kind("SNAPSHOT_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
+	SnapshotExists   = kind("SNAPSHOT_EXISTS", codes.AlreadyExists, http.StatusConflict, outcomeRefused)
+	Damaged          = kind("SNAPSHOT_DAMAGED", codes.DataLoss, http.StatusInternalServerError, outcomeRefused)
+	Incompatible     = kind("SNAPSHOT_INCOMPATIBLE", codes.FailedPrecondition, http.StatusConflict, outcomeRefused)
+	StoreFailed      = kind("STORE_FAILED", codes.Aborted, http.StatusBadGateway, outcomeRefused)
 	NoProcess        = kind("PROCESS_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
 	NoFile           = kind("FILE_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
 	FileExists       = kind("FILE_EXISTS", codes.AlreadyExists, http.StatusConflict, outcomeRefused)
@@ -62,6 +67,7 @@ var (
 	Unavailable      = kind("UNAVAILABLE", codes.Unavailable, http.StatusServiceUnavailable, outcomeRefused)
 	Interrupted      = kind("INTERRUPTED", codes.Unavailable, http.StatusServiceUnavailable, outcomeUnknown)
 	SandboxEnded     = kind("SANDBOX_ENDED", codes.Aborted, http.StatusConflict, outcomeUnknown)
+	SandboxSuspended = kind("SANDBOX_SUSPENDED", codes.Aborted, http.StatusConflict, outcomeUnknown)
 	SandboxSilent    = kind("SANDBOX_NOT_ANSWERING", codes.Aborted, http.StatusGatewayTimeout, outcomeUnknown)
 	DeadlineExceeded = kind("DEADLINE_EXCEEDED", codes.DeadlineExceeded, http.StatusGatewayTimeout, outcomeUnknown)
 	Internal         = kind("INTERNAL", codes.Internal, http.StatusInternalServerError, outcomeUnknown)
@@ -69,6 +75,8 @@ var (
 	// StaleRoute tells a gateway that a worker does not hold the placement that
 	// it asked for. Callers never see it.
 	StaleRoute = kind("STALE_ROUTE", codes.Unavailable, http.StatusServiceUnavailable, outcomeRefused)
+	// Asleep tells a gateway to have a sandbox woken first. Callers never see it either.
+	Asleep = kind("ASLEEP", codes.Unavailable, http.StatusServiceUnavailable, outcomeRefused)
 )
 
 // maxMessageBytes keeps quoted input from overflowing a call's trailers.

@@ -39,17 +39,31 @@ const (
 	// Being torn down.
 	Sandbox_DELETING Sandbox_State = 3
 	// The VM is gone; `failure` says why. Stays listed until it is deleted.
-	Sandbox_FAILED Sandbox_State = 4
+	Sandbox_FAILED  Sandbox_State = 4
+	Sandbox_PAUSING Sandbox_State = 5
+	// Its memory is on the worker, and it uses no CPU.
+	Sandbox_PAUSED     Sandbox_State = 6
+	Sandbox_SUSPENDING Sandbox_State = 7
+	// It is in the object store, and on no worker.
+	Sandbox_SUSPENDED    Sandbox_State = 8
+	Sandbox_RESUMING     Sandbox_State = 9
+	Sandbox_ROLLING_BACK Sandbox_State = 10
 )
 
 // Enum value maps for Sandbox_State.
 var (
 	Sandbox_State_name = map[int32]string{
-		0: "STATE_UNSPECIFIED",
-		1: "CREATING",
-		2: "RUNNING",
-		3: "DELETING",
-		4: "FAILED",
+		0:  "STATE_UNSPECIFIED",
+		1:  "CREATING",
+		2:  "RUNNING",
+		3:  "DELETING",
+		4:  "FAILED",
+		5:  "PAUSING",
+		6:  "PAUSED",
+		7:  "SUSPENDING",
+		8:  "SUSPENDED",
+		9:  "RESUMING",
+		10: "ROLLING_BACK",
 	}
 	Sandbox_State_value = map[string]int32{
 		"STATE_UNSPECIFIED": 0,
@@ -57,6 +71,12 @@ var (
 		"RUNNING":           2,
 		"DELETING":          3,
 		"FAILED":            4,
+		"PAUSING":           5,
+		"PAUSED":            6,
+		"SUSPENDING":        7,
+		"SUSPENDED":         8,
+		"RESUMING":          9,
+		"ROLLING_BACK":      10,
 	}
 )
 
@@ -94,7 +114,7 @@ const (
 	// The same as DELETE.
 	Sandbox_EXPIRE_ACTION_UNSPECIFIED Sandbox_ExpireAction = 0
 	Sandbox_DELETE                    Sandbox_ExpireAction = 1
-	// Refused by servers that cannot suspend.
+	// Suspends it, and clears the deadline.
 	Sandbox_SUSPEND Sandbox_ExpireAction = 2
 )
 
@@ -149,7 +169,7 @@ type Sandbox struct {
 	Template string `protobuf:"bytes,3,opt,name=template,proto3" json:"template,omitempty"`
 	// The exact version of that template.
 	TemplateDigest string `protobuf:"bytes,4,opt,name=template_digest,json=templateDigest,proto3" json:"template_digest,omitempty"`
-	// The worker that runs it.
+	// The worker that runs it. Empty while it is suspended.
 	Worker string `protobuf:"bytes,5,opt,name=worker,proto3" json:"worker,omitempty"`
 	// "firecracker" or "qemu".
 	Vmm string `protobuf:"bytes,6,opt,name=vmm,proto3" json:"vmm,omitempty"`
@@ -174,7 +194,24 @@ type Sandbox struct {
 	// What it may reach, with each rule in its one spelling.
 	Egress *EgressPolicy `protobuf:"bytes,19,opt,name=egress,proto3" json:"egress,omitempty"`
 	// From each variable that holds a placeholder to the name of its secret.
-	Secrets       map[string]string `protobuf:"bytes,20,rep,name=secrets,proto3" json:"secrets,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Secrets map[string]string `protobuf:"bytes,20,rep,name=secrets,proto3" json:"secrets,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// How long it may be idle before it is paused. Zero means never.
+	IdlePause *durationpb.Duration `protobuf:"bytes,21,opt,name=idle_pause,json=idlePause,proto3" json:"idle_pause,omitempty"`
+	// How long it may be idle, paused or not, before it is suspended. Zero means never.
+	IdleSuspend *durationpb.Duration `protobuf:"bytes,22,opt,name=idle_suspend,json=idleSuspend,proto3" json:"idle_suspend,omitempty"`
+	// The time between checkpoints. Zero means none.
+	CheckpointInterval *durationpb.Duration `protobuf:"bytes,23,opt,name=checkpoint_interval,json=checkpointInterval,proto3" json:"checkpoint_interval,omitempty"`
+	// How many checkpoints are kept.
+	CheckpointsKept int32 `protobuf:"varint,24,opt,name=checkpoints_kept,json=checkpointsKept,proto3" json:"checkpoints_kept,omitempty"`
+	// The id of the snapshot that it was created from, which may be gone.
+	FromSnapshot string `protobuf:"bytes,25,opt,name=from_snapshot,json=fromSnapshot,proto3" json:"from_snapshot,omitempty"`
+	// The sandbox that it was forked from, which may be gone.
+	ParentId string `protobuf:"bytes,26,opt,name=parent_id,json=parentId,proto3" json:"parent_id,omitempty"`
+	// If its VM was ever lost, the instant that it last went back to.
+	RecoveredFrom *timestamppb.Timestamp `protobuf:"bytes,27,opt,name=recovered_from,json=recoveredFrom,proto3" json:"recovered_from,omitempty"`
+	// Why a change of state or a snapshot last failed. The next snapshot or restore
+	// that succeeds clears it.
+	Problem       *Problem `protobuf:"bytes,28,opt,name=problem,proto3" json:"problem,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -349,6 +386,125 @@ func (x *Sandbox) GetSecrets() map[string]string {
 	return nil
 }
 
+func (x *Sandbox) GetIdlePause() *durationpb.Duration {
+	if x != nil {
+		return x.IdlePause
+	}
+	return nil
+}
+
+func (x *Sandbox) GetIdleSuspend() *durationpb.Duration {
+	if x != nil {
+		return x.IdleSuspend
+	}
+	return nil
+}
+
+func (x *Sandbox) GetCheckpointInterval() *durationpb.Duration {
+	if x != nil {
+		return x.CheckpointInterval
+	}
+	return nil
+}
+
+func (x *Sandbox) GetCheckpointsKept() int32 {
+	if x != nil {
+		return x.CheckpointsKept
+	}
+	return 0
+}
+
+func (x *Sandbox) GetFromSnapshot() string {
+	if x != nil {
+		return x.FromSnapshot
+	}
+	return ""
+}
+
+func (x *Sandbox) GetParentId() string {
+	if x != nil {
+		return x.ParentId
+	}
+	return ""
+}
+
+func (x *Sandbox) GetRecoveredFrom() *timestamppb.Timestamp {
+	if x != nil {
+		return x.RecoveredFrom
+	}
+	return nil
+}
+
+func (x *Sandbox) GetProblem() *Problem {
+	if x != nil {
+		return x.Problem
+	}
+	return nil
+}
+
+// An error that is part of an answer.
+type Problem struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As in an error's ErrorInfo, such as "NO_CAPACITY".
+	Reason  string `protobuf:"bytes,1,opt,name=reason,proto3" json:"reason,omitempty"`
+	Message string `protobuf:"bytes,2,opt,name=message,proto3" json:"message,omitempty"`
+	// Whether it may have had an effect.
+	OutcomeUnknown bool `protobuf:"varint,3,opt,name=outcome_unknown,json=outcomeUnknown,proto3" json:"outcome_unknown,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *Problem) Reset() {
+	*x = Problem{}
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Problem) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Problem) ProtoMessage() {}
+
+func (x *Problem) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Problem.ProtoReflect.Descriptor instead.
+func (*Problem) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Problem) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+func (x *Problem) GetMessage() string {
+	if x != nil {
+		return x.Message
+	}
+	return ""
+}
+
+func (x *Problem) GetOutcomeUnknown() bool {
+	if x != nil {
+		return x.OutcomeUnknown
+	}
+	return false
+}
+
 // Why a sandbox failed.
 type Failure struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
@@ -361,7 +517,7 @@ type Failure struct {
 
 func (x *Failure) Reset() {
 	*x = Failure{}
-	mi := &file_airlock_v1_sandbox_proto_msgTypes[1]
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -373,7 +529,7 @@ func (x *Failure) String() string {
 func (*Failure) ProtoMessage() {}
 
 func (x *Failure) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_sandbox_proto_msgTypes[1]
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -386,7 +542,7 @@ func (x *Failure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Failure.ProtoReflect.Descriptor instead.
 func (*Failure) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{1}
+	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Failure) GetReason() string {
@@ -425,14 +581,27 @@ type CreateSandboxRequest struct {
 	Egress *EgressPolicy `protobuf:"bytes,10,opt,name=egress,proto3" json:"egress,omitempty"`
 	// From a variable to the name of a secret. The variable gets a placeholder, and
 	// the secret's hosts are allowed, unless a rule already speaks of them.
-	Secrets       map[string]string `protobuf:"bytes,11,rep,name=secrets,proto3" json:"secrets,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Secrets map[string]string `protobuf:"bytes,11,rep,name=secrets,proto3" json:"secrets,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Default 5 minutes. Zero means never.
+	IdlePause *durationpb.Duration `protobuf:"bytes,12,opt,name=idle_pause,json=idlePause,proto3" json:"idle_pause,omitempty"`
+	// Default 30 minutes. Zero means never.
+	IdleSuspend *durationpb.Duration `protobuf:"bytes,13,opt,name=idle_suspend,json=idleSuspend,proto3" json:"idle_suspend,omitempty"`
+	// At least 5 seconds. Default: no checkpoints.
+	CheckpointInterval *durationpb.Duration `protobuf:"bytes,14,opt,name=checkpoint_interval,json=checkpointInterval,proto3" json:"checkpoint_interval,omitempty"`
+	// Default 3.
+	CheckpointsKept int32 `protobuf:"varint,15,opt,name=checkpoints_kept,json=checkpointsKept,proto3" json:"checkpoints_kept,omitempty"`
+	// The id or name of a snapshot to carry on from. It sets the template, the size,
+	// and the variables that `env` overrides.
+	FromSnapshot string `protobuf:"bytes,16,opt,name=from_snapshot,json=fromSnapshot,proto3" json:"from_snapshot,omitempty"`
+	// As in ResumeSandboxRequest.
+	BootFromDisk  bool `protobuf:"varint,17,opt,name=boot_from_disk,json=bootFromDisk,proto3" json:"boot_from_disk,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CreateSandboxRequest) Reset() {
 	*x = CreateSandboxRequest{}
-	mi := &file_airlock_v1_sandbox_proto_msgTypes[2]
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -444,7 +613,7 @@ func (x *CreateSandboxRequest) String() string {
 func (*CreateSandboxRequest) ProtoMessage() {}
 
 func (x *CreateSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_sandbox_proto_msgTypes[2]
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -457,7 +626,7 @@ func (x *CreateSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateSandboxRequest.ProtoReflect.Descriptor instead.
 func (*CreateSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{2}
+	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *CreateSandboxRequest) GetTemplate() string {
@@ -537,6 +706,48 @@ func (x *CreateSandboxRequest) GetSecrets() map[string]string {
 	return nil
 }
 
+func (x *CreateSandboxRequest) GetIdlePause() *durationpb.Duration {
+	if x != nil {
+		return x.IdlePause
+	}
+	return nil
+}
+
+func (x *CreateSandboxRequest) GetIdleSuspend() *durationpb.Duration {
+	if x != nil {
+		return x.IdleSuspend
+	}
+	return nil
+}
+
+func (x *CreateSandboxRequest) GetCheckpointInterval() *durationpb.Duration {
+	if x != nil {
+		return x.CheckpointInterval
+	}
+	return nil
+}
+
+func (x *CreateSandboxRequest) GetCheckpointsKept() int32 {
+	if x != nil {
+		return x.CheckpointsKept
+	}
+	return 0
+}
+
+func (x *CreateSandboxRequest) GetFromSnapshot() string {
+	if x != nil {
+		return x.FromSnapshot
+	}
+	return ""
+}
+
+func (x *CreateSandboxRequest) GetBootFromDisk() bool {
+	if x != nil {
+		return x.BootFromDisk
+	}
+	return false
+}
+
 type GetSandboxRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -546,7 +757,7 @@ type GetSandboxRequest struct {
 
 func (x *GetSandboxRequest) Reset() {
 	*x = GetSandboxRequest{}
-	mi := &file_airlock_v1_sandbox_proto_msgTypes[3]
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -558,7 +769,7 @@ func (x *GetSandboxRequest) String() string {
 func (*GetSandboxRequest) ProtoMessage() {}
 
 func (x *GetSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_sandbox_proto_msgTypes[3]
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -571,7 +782,7 @@ func (x *GetSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSandboxRequest.ProtoReflect.Descriptor instead.
 func (*GetSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{3}
+	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *GetSandboxRequest) GetId() string {
@@ -597,7 +808,7 @@ type ListSandboxesRequest struct {
 
 func (x *ListSandboxesRequest) Reset() {
 	*x = ListSandboxesRequest{}
-	mi := &file_airlock_v1_sandbox_proto_msgTypes[4]
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -609,7 +820,7 @@ func (x *ListSandboxesRequest) String() string {
 func (*ListSandboxesRequest) ProtoMessage() {}
 
 func (x *ListSandboxesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_sandbox_proto_msgTypes[4]
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -622,7 +833,7 @@ func (x *ListSandboxesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSandboxesRequest.ProtoReflect.Descriptor instead.
 func (*ListSandboxesRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{4}
+	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *ListSandboxesRequest) GetPageSize() int32 {
@@ -665,7 +876,7 @@ type ListSandboxesResponse struct {
 
 func (x *ListSandboxesResponse) Reset() {
 	*x = ListSandboxesResponse{}
-	mi := &file_airlock_v1_sandbox_proto_msgTypes[5]
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -677,7 +888,7 @@ func (x *ListSandboxesResponse) String() string {
 func (*ListSandboxesResponse) ProtoMessage() {}
 
 func (x *ListSandboxesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_sandbox_proto_msgTypes[5]
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -690,7 +901,7 @@ func (x *ListSandboxesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSandboxesResponse.ProtoReflect.Descriptor instead.
 func (*ListSandboxesResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{5}
+	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ListSandboxesResponse) GetSandboxes() []*Sandbox {
@@ -711,7 +922,8 @@ type UpdateSandboxRequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Id      string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	Sandbox *Sandbox               `protobuf:"bytes,2,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
-	// Any of labels, ttl, expire_time, expire_action, wake_on_use, secrets, egress,
+	// Any of labels, ttl, expire_time, expire_action, wake_on_use, idle_pause,
+	// idle_suspend, checkpoint_interval, checkpoints_kept, secrets, egress,
 	// egress.allow and egress.deny. Over HTTP it defaults to the fields in the body.
 	UpdateMask    *fieldmaskpb.FieldMask `protobuf:"bytes,3,opt,name=update_mask,json=updateMask,proto3" json:"update_mask,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -720,7 +932,7 @@ type UpdateSandboxRequest struct {
 
 func (x *UpdateSandboxRequest) Reset() {
 	*x = UpdateSandboxRequest{}
-	mi := &file_airlock_v1_sandbox_proto_msgTypes[6]
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -732,7 +944,7 @@ func (x *UpdateSandboxRequest) String() string {
 func (*UpdateSandboxRequest) ProtoMessage() {}
 
 func (x *UpdateSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_sandbox_proto_msgTypes[6]
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -745,7 +957,7 @@ func (x *UpdateSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateSandboxRequest.ProtoReflect.Descriptor instead.
 func (*UpdateSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{6}
+	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *UpdateSandboxRequest) GetId() string {
@@ -778,7 +990,7 @@ type DeleteSandboxRequest struct {
 
 func (x *DeleteSandboxRequest) Reset() {
 	*x = DeleteSandboxRequest{}
-	mi := &file_airlock_v1_sandbox_proto_msgTypes[7]
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -790,7 +1002,7 @@ func (x *DeleteSandboxRequest) String() string {
 func (*DeleteSandboxRequest) ProtoMessage() {}
 
 func (x *DeleteSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_sandbox_proto_msgTypes[7]
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -803,7 +1015,7 @@ func (x *DeleteSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSandboxRequest.ProtoReflect.Descriptor instead.
 func (*DeleteSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{7}
+	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *DeleteSandboxRequest) GetId() string {
@@ -813,12 +1025,424 @@ func (x *DeleteSandboxRequest) GetId() string {
 	return ""
 }
 
+type PauseSandboxRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PauseSandboxRequest) Reset() {
+	*x = PauseSandboxRequest{}
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PauseSandboxRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PauseSandboxRequest) ProtoMessage() {}
+
+func (x *PauseSandboxRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PauseSandboxRequest.ProtoReflect.Descriptor instead.
+func (*PauseSandboxRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *PauseSandboxRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+type SuspendSandboxRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SuspendSandboxRequest) Reset() {
+	*x = SuspendSandboxRequest{}
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SuspendSandboxRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SuspendSandboxRequest) ProtoMessage() {}
+
+func (x *SuspendSandboxRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SuspendSandboxRequest.ProtoReflect.Descriptor instead.
+func (*SuspendSandboxRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *SuspendSandboxRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+type ResumeSandboxRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	// Gives up the saved memory, and boots from the saved disk. That works on any
+	// worker, but no process survives it.
+	BootFromDisk  bool `protobuf:"varint,2,opt,name=boot_from_disk,json=bootFromDisk,proto3" json:"boot_from_disk,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResumeSandboxRequest) Reset() {
+	*x = ResumeSandboxRequest{}
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResumeSandboxRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResumeSandboxRequest) ProtoMessage() {}
+
+func (x *ResumeSandboxRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResumeSandboxRequest.ProtoReflect.Descriptor instead.
+func (*ResumeSandboxRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *ResumeSandboxRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *ResumeSandboxRequest) GetBootFromDisk() bool {
+	if x != nil {
+		return x.BootFromDisk
+	}
+	return false
+}
+
+type RollbackSandboxRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	// An id or a name.
+	Snapshot string `protobuf:"bytes,2,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	// As in ResumeSandboxRequest.
+	BootFromDisk  bool `protobuf:"varint,3,opt,name=boot_from_disk,json=bootFromDisk,proto3" json:"boot_from_disk,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RollbackSandboxRequest) Reset() {
+	*x = RollbackSandboxRequest{}
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RollbackSandboxRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RollbackSandboxRequest) ProtoMessage() {}
+
+func (x *RollbackSandboxRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RollbackSandboxRequest.ProtoReflect.Descriptor instead.
+func (*RollbackSandboxRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *RollbackSandboxRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *RollbackSandboxRequest) GetSnapshot() string {
+	if x != nil {
+		return x.Snapshot
+	}
+	return ""
+}
+
+func (x *RollbackSandboxRequest) GetBootFromDisk() bool {
+	if x != nil {
+		return x.BootFromDisk
+	}
+	return false
+}
+
+// Children inherit all of the parent's present settings that this does not override.
+type ForkSandboxRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	// Default 1.
+	Count *int32 `protobuf:"varint,2,opt,name=count,proto3,oneof" json:"count,omitempty"`
+	// Added to the parent's. Only commands started after the fork see them.
+	Env map[string]string `protobuf:"bytes,3,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Added to the parent's.
+	Labels map[string]string `protobuf:"bytes,4,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Default: the parent's deadline. Zero means never.
+	Ttl           *durationpb.Duration `protobuf:"bytes,5,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ForkSandboxRequest) Reset() {
+	*x = ForkSandboxRequest{}
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ForkSandboxRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ForkSandboxRequest) ProtoMessage() {}
+
+func (x *ForkSandboxRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ForkSandboxRequest.ProtoReflect.Descriptor instead.
+func (*ForkSandboxRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *ForkSandboxRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *ForkSandboxRequest) GetCount() int32 {
+	if x != nil && x.Count != nil {
+		return *x.Count
+	}
+	return 0
+}
+
+func (x *ForkSandboxRequest) GetEnv() map[string]string {
+	if x != nil {
+		return x.Env
+	}
+	return nil
+}
+
+func (x *ForkSandboxRequest) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+func (x *ForkSandboxRequest) GetTtl() *durationpb.Duration {
+	if x != nil {
+		return x.Ttl
+	}
+	return nil
+}
+
+type ForkSandboxResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As many as were asked for.
+	Children      []*ForkSandboxResponse_Child `protobuf:"bytes,1,rep,name=children,proto3" json:"children,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ForkSandboxResponse) Reset() {
+	*x = ForkSandboxResponse{}
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ForkSandboxResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ForkSandboxResponse) ProtoMessage() {}
+
+func (x *ForkSandboxResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ForkSandboxResponse.ProtoReflect.Descriptor instead.
+func (*ForkSandboxResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *ForkSandboxResponse) GetChildren() []*ForkSandboxResponse_Child {
+	if x != nil {
+		return x.Children
+	}
+	return nil
+}
+
+type ForkSandboxResponse_Child struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Types that are valid to be assigned to Result:
+	//
+	//	*ForkSandboxResponse_Child_Sandbox
+	//	*ForkSandboxResponse_Child_Problem
+	Result        isForkSandboxResponse_Child_Result `protobuf_oneof:"result"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ForkSandboxResponse_Child) Reset() {
+	*x = ForkSandboxResponse_Child{}
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ForkSandboxResponse_Child) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ForkSandboxResponse_Child) ProtoMessage() {}
+
+func (x *ForkSandboxResponse_Child) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ForkSandboxResponse_Child.ProtoReflect.Descriptor instead.
+func (*ForkSandboxResponse_Child) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{14, 0}
+}
+
+func (x *ForkSandboxResponse_Child) GetResult() isForkSandboxResponse_Child_Result {
+	if x != nil {
+		return x.Result
+	}
+	return nil
+}
+
+func (x *ForkSandboxResponse_Child) GetSandbox() *Sandbox {
+	if x != nil {
+		if x, ok := x.Result.(*ForkSandboxResponse_Child_Sandbox); ok {
+			return x.Sandbox
+		}
+	}
+	return nil
+}
+
+func (x *ForkSandboxResponse_Child) GetProblem() *Problem {
+	if x != nil {
+		if x, ok := x.Result.(*ForkSandboxResponse_Child_Problem); ok {
+			return x.Problem
+		}
+	}
+	return nil
+}
+
+type isForkSandboxResponse_Child_Result interface {
+	isForkSandboxResponse_Child_Result()
+}
+
+type ForkSandboxResponse_Child_Sandbox struct {
+	Sandbox *Sandbox `protobuf:"bytes,1,opt,name=sandbox,proto3,oneof"`
+}
+
+type ForkSandboxResponse_Child_Problem struct {
+	Problem *Problem `protobuf:"bytes,2,opt,name=problem,proto3,oneof"`
+}
+
+func (*ForkSandboxResponse_Child_Sandbox) isForkSandboxResponse_Child_Result() {}
+
+func (*ForkSandboxResponse_Child_Problem) isForkSandboxResponse_Child_Result() {}
+
 var File_airlock_v1_sandbox_proto protoreflect.FileDescriptor
 
 const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
 	"\x18airlock/v1/sandbox.proto\x12\n" +
-	"airlock.v1\x1a\x17airlock/v1/egress.proto\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf8\t\n" +
+	"airlock.v1\x1a\x17airlock/v1/egress.proto\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb5\x0e\n" +
 	"\aSandbox\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12/\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x19.airlock.v1.Sandbox.StateR\x05state\x12\x1a\n" +
@@ -844,29 +1468,54 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\vwake_on_use\x18\x11 \x01(\bH\x00R\twakeOnUse\x88\x01\x01\x12-\n" +
 	"\afailure\x18\x12 \x01(\v2\x13.airlock.v1.FailureR\afailure\x120\n" +
 	"\x06egress\x18\x13 \x01(\v2\x18.airlock.v1.EgressPolicyR\x06egress\x12\x81\x01\n" +
-	"\asecrets\x18\x14 \x03(\v2 .airlock.v1.Sandbox.SecretsEntryBE\xbaHB\x9a\x01?\x10 \"\x15r\x132\x11^[^=\\x00]{1,256}$*$r\"2 ^[A-Za-z_][A-Za-z0-9_.-]{0,127}$R\asecrets\x1a9\n" +
+	"\asecrets\x18\x14 \x03(\v2 .airlock.v1.Sandbox.SecretsEntryBE\xbaHB\x9a\x01?\x10 \"\x15r\x132\x11^[^=\\x00]{1,256}$*$r\"2 ^[A-Za-z_][A-Za-z0-9_.-]{0,127}$R\asecrets\x12J\n" +
+	"\n" +
+	"idle_pause\x18\x15 \x01(\v2\x19.google.protobuf.DurationB\x10\xbaH\r\xaa\x01\n" +
+	"\"\x06\b\x80\x86\xb0\x96\x012\x00R\tidlePause\x12N\n" +
+	"\fidle_suspend\x18\x16 \x01(\v2\x19.google.protobuf.DurationB\x10\xbaH\r\xaa\x01\n" +
+	"\"\x06\b\x80\x86\xb0\x96\x012\x00R\vidleSuspend\x12\\\n" +
+	"\x13checkpoint_interval\x18\x17 \x01(\v2\x19.google.protobuf.DurationB\x10\xbaH\r\xaa\x01\n" +
+	"\"\x06\b\x80\x86\xb0\x96\x012\x00R\x12checkpointInterval\x124\n" +
+	"\x10checkpoints_kept\x18\x18 \x01(\x05B\t\xbaH\x06\x1a\x04\x18\x14(\x00R\x0fcheckpointsKept\x12#\n" +
+	"\rfrom_snapshot\x18\x19 \x01(\tR\ffromSnapshot\x12\x1b\n" +
+	"\tparent_id\x18\x1a \x01(\tR\bparentId\x12A\n" +
+	"\x0erecovered_from\x18\x1b \x01(\v2\x1a.google.protobuf.TimestampR\rrecoveredFrom\x12-\n" +
+	"\aproblem\x18\x1c \x01(\v2\x13.airlock.v1.ProblemR\aproblem\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a:\n" +
 	"\fSecretsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"S\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xab\x01\n" +
 	"\x05State\x12\x15\n" +
 	"\x11STATE_UNSPECIFIED\x10\x00\x12\f\n" +
 	"\bCREATING\x10\x01\x12\v\n" +
 	"\aRUNNING\x10\x02\x12\f\n" +
 	"\bDELETING\x10\x03\x12\n" +
 	"\n" +
-	"\x06FAILED\x10\x04\"F\n" +
+	"\x06FAILED\x10\x04\x12\v\n" +
+	"\aPAUSING\x10\x05\x12\n" +
+	"\n" +
+	"\x06PAUSED\x10\x06\x12\x0e\n" +
+	"\n" +
+	"SUSPENDING\x10\a\x12\r\n" +
+	"\tSUSPENDED\x10\b\x12\f\n" +
+	"\bRESUMING\x10\t\x12\x10\n" +
+	"\fROLLING_BACK\x10\n" +
+	"\"F\n" +
 	"\fExpireAction\x12\x1d\n" +
 	"\x19EXPIRE_ACTION_UNSPECIFIED\x10\x00\x12\n" +
 	"\n" +
 	"\x06DELETE\x10\x01\x12\v\n" +
 	"\aSUSPEND\x10\x02B\x0e\n" +
-	"\f_wake_on_use\";\n" +
+	"\f_wake_on_use\"d\n" +
+	"\aProblem\x12\x16\n" +
+	"\x06reason\x18\x01 \x01(\tR\x06reason\x12\x18\n" +
+	"\amessage\x18\x02 \x01(\tR\amessage\x12'\n" +
+	"\x0foutcome_unknown\x18\x03 \x01(\bR\x0eoutcomeUnknown\";\n" +
 	"\aFailure\x12\x16\n" +
 	"\x06reason\x18\x01 \x01(\tR\x06reason\x12\x18\n" +
-	"\aconsole\x18\x02 \x01(\tR\aconsole\"\x92\b\n" +
+	"\aconsole\x18\x02 \x01(\tR\aconsole\"\x8d\v\n" +
 	"\x14CreateSandboxRequest\x12$\n" +
 	"\btemplate\x18\x01 \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\btemplate\x12\"\n" +
 	"\x04cpus\x18\x02 \x01(\x05B\t\xbaH\x06\x1a\x04\x18 (\x01H\x00R\x04cpus\x88\x01\x01\x120\n" +
@@ -881,7 +1530,17 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\vwake_on_use\x18\t \x01(\bH\x03R\twakeOnUse\x88\x01\x01\x120\n" +
 	"\x06egress\x18\n" +
 	" \x01(\v2\x18.airlock.v1.EgressPolicyR\x06egress\x12\x8e\x01\n" +
-	"\asecrets\x18\v \x03(\v2-.airlock.v1.CreateSandboxRequest.SecretsEntryBE\xbaHB\x9a\x01?\x10 \"\x15r\x132\x11^[^=\\x00]{1,256}$*$r\"2 ^[A-Za-z_][A-Za-z0-9_.-]{0,127}$R\asecrets\x1a6\n" +
+	"\asecrets\x18\v \x03(\v2-.airlock.v1.CreateSandboxRequest.SecretsEntryBE\xbaHB\x9a\x01?\x10 \"\x15r\x132\x11^[^=\\x00]{1,256}$*$r\"2 ^[A-Za-z_][A-Za-z0-9_.-]{0,127}$R\asecrets\x12J\n" +
+	"\n" +
+	"idle_pause\x18\f \x01(\v2\x19.google.protobuf.DurationB\x10\xbaH\r\xaa\x01\n" +
+	"\"\x06\b\x80\x86\xb0\x96\x012\x00R\tidlePause\x12N\n" +
+	"\fidle_suspend\x18\r \x01(\v2\x19.google.protobuf.DurationB\x10\xbaH\r\xaa\x01\n" +
+	"\"\x06\b\x80\x86\xb0\x96\x012\x00R\vidleSuspend\x12\\\n" +
+	"\x13checkpoint_interval\x18\x0e \x01(\v2\x19.google.protobuf.DurationB\x10\xbaH\r\xaa\x01\n" +
+	"\"\x06\b\x80\x86\xb0\x96\x012\x00R\x12checkpointInterval\x124\n" +
+	"\x10checkpoints_kept\x18\x0f \x01(\x05B\t\xbaH\x06\x1a\x04\x18\x14(\x00R\x0fcheckpointsKept\x12#\n" +
+	"\rfrom_snapshot\x18\x10 \x01(\tR\ffromSnapshot\x12$\n" +
+	"\x0eboot_from_disk\x18\x11 \x01(\bR\fbootFromDisk\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
@@ -912,14 +1571,51 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\vupdate_mask\x18\x03 \x01(\v2\x1a.google.protobuf.FieldMaskR\n" +
 	"updateMask\".\n" +
 	"\x14DeleteSandboxRequest\x12\x16\n" +
-	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id2\x91\x04\n" +
+	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\"-\n" +
+	"\x13PauseSandboxRequest\x12\x16\n" +
+	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\"/\n" +
+	"\x15SuspendSandboxRequest\x12\x16\n" +
+	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\"T\n" +
+	"\x14ResumeSandboxRequest\x12\x16\n" +
+	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\x12$\n" +
+	"\x0eboot_from_disk\x18\x02 \x01(\bR\fbootFromDisk\"z\n" +
+	"\x16RollbackSandboxRequest\x12\x16\n" +
+	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\x12\"\n" +
+	"\bsnapshot\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\bsnapshot\x12$\n" +
+	"\x0eboot_from_disk\x18\x03 \x01(\bR\fbootFromDisk\"\xff\x03\n" +
+	"\x12ForkSandboxRequest\x12\x16\n" +
+	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\x12$\n" +
+	"\x05count\x18\x02 \x01(\x05B\t\xbaH\x06\x1a\x04\x18d(\x01H\x00R\x05count\x88\x01\x01\x12c\n" +
+	"\x03env\x18\x03 \x03(\v2'.airlock.v1.ForkSandboxRequest.EnvEntryB(\xbaH%\x9a\x01\"\x10\x80\b\"\x15r\x132\x11^[^=\\x00]{1,256}$*\x06r\x04(\xd0\xf7\aR\x03env\x12\x89\x01\n" +
+	"\x06labels\x18\x04 \x03(\v2*.airlock.v1.ForkSandboxRequest.LabelsEntryBE\xbaHB\x9a\x01?\x10@\"(r&2$^[A-Za-z0-9_][A-Za-z0-9_./-]{0,127}$*\x11r\x0f(\x80\b2\n" +
+	"^[^\\x00]*$R\x06labels\x12=\n" +
+	"\x03ttl\x18\x05 \x01(\v2\x19.google.protobuf.DurationB\x10\xbaH\r\xaa\x01\n" +
+	"\"\x06\b\x80\x86\xb0\x96\x012\x00R\x03ttl\x1a6\n" +
+	"\bEnvEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\b\n" +
+	"\x06_count\"\xcd\x01\n" +
+	"\x13ForkSandboxResponse\x12A\n" +
+	"\bchildren\x18\x01 \x03(\v2%.airlock.v1.ForkSandboxResponse.ChildR\bchildren\x1as\n" +
+	"\x05Child\x12/\n" +
+	"\asandbox\x18\x01 \x01(\v2\x13.airlock.v1.SandboxH\x00R\asandbox\x12/\n" +
+	"\aproblem\x18\x02 \x01(\v2\x13.airlock.v1.ProblemH\x00R\aproblemB\b\n" +
+	"\x06result2\xc3\b\n" +
 	"\x0eSandboxService\x12`\n" +
 	"\rCreateSandbox\x12 .airlock.v1.CreateSandboxRequest\x1a\x13.airlock.v1.Sandbox\"\x18\x82\xd3\xe4\x93\x02\x12:\x01*\"\r/v1/sandboxes\x12\\\n" +
 	"\n" +
 	"GetSandbox\x12\x1d.airlock.v1.GetSandboxRequest\x1a\x13.airlock.v1.Sandbox\"\x1a\x82\xd3\xe4\x93\x02\x14\x12\x12/v1/sandboxes/{id}\x12k\n" +
 	"\rListSandboxes\x12 .airlock.v1.ListSandboxesRequest\x1a!.airlock.v1.ListSandboxesResponse\"\x15\x82\xd3\xe4\x93\x02\x0f\x12\r/v1/sandboxes\x12k\n" +
 	"\rUpdateSandbox\x12 .airlock.v1.UpdateSandboxRequest\x1a\x13.airlock.v1.Sandbox\"#\x82\xd3\xe4\x93\x02\x1d:\asandbox2\x12/v1/sandboxes/{id}\x12e\n" +
-	"\rDeleteSandbox\x12 .airlock.v1.DeleteSandboxRequest\x1a\x16.google.protobuf.Empty\"\x1a\x82\xd3\xe4\x93\x02\x14*\x12/v1/sandboxes/{id}B4Z2github.com/airlock/airlock/pkg/api/airlockv1b\x06proto3"
+	"\rDeleteSandbox\x12 .airlock.v1.DeleteSandboxRequest\x1a\x16.google.protobuf.Empty\"\x1a\x82\xd3\xe4\x93\x02\x14*\x12/v1/sandboxes/{id}\x12i\n" +
+	"\fPauseSandbox\x12\x1f.airlock.v1.PauseSandboxRequest\x1a\x13.airlock.v1.Sandbox\"#\x82\xd3\xe4\x93\x02\x1d:\x01*\"\x18/v1/sandboxes/{id}/pause\x12o\n" +
+	"\x0eSuspendSandbox\x12!.airlock.v1.SuspendSandboxRequest\x1a\x13.airlock.v1.Sandbox\"%\x82\xd3\xe4\x93\x02\x1f:\x01*\"\x1a/v1/sandboxes/{id}/suspend\x12l\n" +
+	"\rResumeSandbox\x12 .airlock.v1.ResumeSandboxRequest\x1a\x13.airlock.v1.Sandbox\"$\x82\xd3\xe4\x93\x02\x1e:\x01*\"\x19/v1/sandboxes/{id}/resume\x12r\n" +
+	"\vForkSandbox\x12\x1e.airlock.v1.ForkSandboxRequest\x1a\x1f.airlock.v1.ForkSandboxResponse\"\"\x82\xd3\xe4\x93\x02\x1c:\x01*\"\x17/v1/sandboxes/{id}/fork\x12r\n" +
+	"\x0fRollbackSandbox\x12\".airlock.v1.RollbackSandboxRequest\x1a\x13.airlock.v1.Sandbox\"&\x82\xd3\xe4\x93\x02 :\x01*\"\x1b/v1/sandboxes/{id}/rollbackB4Z2github.com/airlock/airlock/pkg/api/airlockv1b\x06proto3"
 
 var (
 	file_airlock_v1_sandbox_proto_rawDescOnce sync.Once
@@ -934,64 +1630,98 @@ func file_airlock_v1_sandbox_proto_rawDescGZIP() []byte {
 }
 
 var file_airlock_v1_sandbox_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_airlock_v1_sandbox_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
+var file_airlock_v1_sandbox_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
 var file_airlock_v1_sandbox_proto_goTypes = []any{
-	(Sandbox_State)(0),            // 0: airlock.v1.Sandbox.State
-	(Sandbox_ExpireAction)(0),     // 1: airlock.v1.Sandbox.ExpireAction
-	(*Sandbox)(nil),               // 2: airlock.v1.Sandbox
-	(*Failure)(nil),               // 3: airlock.v1.Failure
-	(*CreateSandboxRequest)(nil),  // 4: airlock.v1.CreateSandboxRequest
-	(*GetSandboxRequest)(nil),     // 5: airlock.v1.GetSandboxRequest
-	(*ListSandboxesRequest)(nil),  // 6: airlock.v1.ListSandboxesRequest
-	(*ListSandboxesResponse)(nil), // 7: airlock.v1.ListSandboxesResponse
-	(*UpdateSandboxRequest)(nil),  // 8: airlock.v1.UpdateSandboxRequest
-	(*DeleteSandboxRequest)(nil),  // 9: airlock.v1.DeleteSandboxRequest
-	nil,                           // 10: airlock.v1.Sandbox.LabelsEntry
-	nil,                           // 11: airlock.v1.Sandbox.SecretsEntry
-	nil,                           // 12: airlock.v1.CreateSandboxRequest.EnvEntry
-	nil,                           // 13: airlock.v1.CreateSandboxRequest.LabelsEntry
-	nil,                           // 14: airlock.v1.CreateSandboxRequest.SecretsEntry
-	(*timestamppb.Timestamp)(nil), // 15: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),   // 16: google.protobuf.Duration
-	(*EgressPolicy)(nil),          // 17: airlock.v1.EgressPolicy
-	(*fieldmaskpb.FieldMask)(nil), // 18: google.protobuf.FieldMask
-	(*emptypb.Empty)(nil),         // 19: google.protobuf.Empty
+	(Sandbox_State)(0),                // 0: airlock.v1.Sandbox.State
+	(Sandbox_ExpireAction)(0),         // 1: airlock.v1.Sandbox.ExpireAction
+	(*Sandbox)(nil),                   // 2: airlock.v1.Sandbox
+	(*Problem)(nil),                   // 3: airlock.v1.Problem
+	(*Failure)(nil),                   // 4: airlock.v1.Failure
+	(*CreateSandboxRequest)(nil),      // 5: airlock.v1.CreateSandboxRequest
+	(*GetSandboxRequest)(nil),         // 6: airlock.v1.GetSandboxRequest
+	(*ListSandboxesRequest)(nil),      // 7: airlock.v1.ListSandboxesRequest
+	(*ListSandboxesResponse)(nil),     // 8: airlock.v1.ListSandboxesResponse
+	(*UpdateSandboxRequest)(nil),      // 9: airlock.v1.UpdateSandboxRequest
+	(*DeleteSandboxRequest)(nil),      // 10: airlock.v1.DeleteSandboxRequest
+	(*PauseSandboxRequest)(nil),       // 11: airlock.v1.PauseSandboxRequest
+	(*SuspendSandboxRequest)(nil),     // 12: airlock.v1.SuspendSandboxRequest
+	(*ResumeSandboxRequest)(nil),      // 13: airlock.v1.ResumeSandboxRequest
+	(*RollbackSandboxRequest)(nil),    // 14: airlock.v1.RollbackSandboxRequest
+	(*ForkSandboxRequest)(nil),        // 15: airlock.v1.ForkSandboxRequest
+	(*ForkSandboxResponse)(nil),       // 16: airlock.v1.ForkSandboxResponse
+	nil,                               // 17: airlock.v1.Sandbox.LabelsEntry
+	nil,                               // 18: airlock.v1.Sandbox.SecretsEntry
+	nil,                               // 19: airlock.v1.CreateSandboxRequest.EnvEntry
+	nil,                               // 20: airlock.v1.CreateSandboxRequest.LabelsEntry
+	nil,                               // 21: airlock.v1.CreateSandboxRequest.SecretsEntry
+	nil,                               // 22: airlock.v1.ForkSandboxRequest.EnvEntry
+	nil,                               // 23: airlock.v1.ForkSandboxRequest.LabelsEntry
+	(*ForkSandboxResponse_Child)(nil), // 24: airlock.v1.ForkSandboxResponse.Child
+	(*timestamppb.Timestamp)(nil),     // 25: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),       // 26: google.protobuf.Duration
+	(*EgressPolicy)(nil),              // 27: airlock.v1.EgressPolicy
+	(*fieldmaskpb.FieldMask)(nil),     // 28: google.protobuf.FieldMask
+	(*emptypb.Empty)(nil),             // 29: google.protobuf.Empty
 }
 var file_airlock_v1_sandbox_proto_depIdxs = []int32{
 	0,  // 0: airlock.v1.Sandbox.state:type_name -> airlock.v1.Sandbox.State
-	10, // 1: airlock.v1.Sandbox.labels:type_name -> airlock.v1.Sandbox.LabelsEntry
-	15, // 2: airlock.v1.Sandbox.create_time:type_name -> google.protobuf.Timestamp
-	15, // 3: airlock.v1.Sandbox.expire_time:type_name -> google.protobuf.Timestamp
-	16, // 4: airlock.v1.Sandbox.ttl:type_name -> google.protobuf.Duration
+	17, // 1: airlock.v1.Sandbox.labels:type_name -> airlock.v1.Sandbox.LabelsEntry
+	25, // 2: airlock.v1.Sandbox.create_time:type_name -> google.protobuf.Timestamp
+	25, // 3: airlock.v1.Sandbox.expire_time:type_name -> google.protobuf.Timestamp
+	26, // 4: airlock.v1.Sandbox.ttl:type_name -> google.protobuf.Duration
 	1,  // 5: airlock.v1.Sandbox.expire_action:type_name -> airlock.v1.Sandbox.ExpireAction
-	3,  // 6: airlock.v1.Sandbox.failure:type_name -> airlock.v1.Failure
-	17, // 7: airlock.v1.Sandbox.egress:type_name -> airlock.v1.EgressPolicy
-	11, // 8: airlock.v1.Sandbox.secrets:type_name -> airlock.v1.Sandbox.SecretsEntry
-	12, // 9: airlock.v1.CreateSandboxRequest.env:type_name -> airlock.v1.CreateSandboxRequest.EnvEntry
-	13, // 10: airlock.v1.CreateSandboxRequest.labels:type_name -> airlock.v1.CreateSandboxRequest.LabelsEntry
-	16, // 11: airlock.v1.CreateSandboxRequest.ttl:type_name -> google.protobuf.Duration
-	1,  // 12: airlock.v1.CreateSandboxRequest.expire_action:type_name -> airlock.v1.Sandbox.ExpireAction
-	17, // 13: airlock.v1.CreateSandboxRequest.egress:type_name -> airlock.v1.EgressPolicy
-	14, // 14: airlock.v1.CreateSandboxRequest.secrets:type_name -> airlock.v1.CreateSandboxRequest.SecretsEntry
-	0,  // 15: airlock.v1.ListSandboxesRequest.state:type_name -> airlock.v1.Sandbox.State
-	2,  // 16: airlock.v1.ListSandboxesResponse.sandboxes:type_name -> airlock.v1.Sandbox
-	2,  // 17: airlock.v1.UpdateSandboxRequest.sandbox:type_name -> airlock.v1.Sandbox
-	18, // 18: airlock.v1.UpdateSandboxRequest.update_mask:type_name -> google.protobuf.FieldMask
-	4,  // 19: airlock.v1.SandboxService.CreateSandbox:input_type -> airlock.v1.CreateSandboxRequest
-	5,  // 20: airlock.v1.SandboxService.GetSandbox:input_type -> airlock.v1.GetSandboxRequest
-	6,  // 21: airlock.v1.SandboxService.ListSandboxes:input_type -> airlock.v1.ListSandboxesRequest
-	8,  // 22: airlock.v1.SandboxService.UpdateSandbox:input_type -> airlock.v1.UpdateSandboxRequest
-	9,  // 23: airlock.v1.SandboxService.DeleteSandbox:input_type -> airlock.v1.DeleteSandboxRequest
-	2,  // 24: airlock.v1.SandboxService.CreateSandbox:output_type -> airlock.v1.Sandbox
-	2,  // 25: airlock.v1.SandboxService.GetSandbox:output_type -> airlock.v1.Sandbox
-	7,  // 26: airlock.v1.SandboxService.ListSandboxes:output_type -> airlock.v1.ListSandboxesResponse
-	2,  // 27: airlock.v1.SandboxService.UpdateSandbox:output_type -> airlock.v1.Sandbox
-	19, // 28: airlock.v1.SandboxService.DeleteSandbox:output_type -> google.protobuf.Empty
-	24, // [24:29] is the sub-list for method output_type
-	19, // [19:24] is the sub-list for method input_type
-	19, // [19:19] is the sub-list for extension type_name
-	19, // [19:19] is the sub-list for extension extendee
-	0,  // [0:19] is the sub-list for field type_name
+	4,  // 6: airlock.v1.Sandbox.failure:type_name -> airlock.v1.Failure
+	27, // 7: airlock.v1.Sandbox.egress:type_name -> airlock.v1.EgressPolicy
+	18, // 8: airlock.v1.Sandbox.secrets:type_name -> airlock.v1.Sandbox.SecretsEntry
+	26, // 9: airlock.v1.Sandbox.idle_pause:type_name -> google.protobuf.Duration
+	26, // 10: airlock.v1.Sandbox.idle_suspend:type_name -> google.protobuf.Duration
+	26, // 11: airlock.v1.Sandbox.checkpoint_interval:type_name -> google.protobuf.Duration
+	25, // 12: airlock.v1.Sandbox.recovered_from:type_name -> google.protobuf.Timestamp
+	3,  // 13: airlock.v1.Sandbox.problem:type_name -> airlock.v1.Problem
+	19, // 14: airlock.v1.CreateSandboxRequest.env:type_name -> airlock.v1.CreateSandboxRequest.EnvEntry
+	20, // 15: airlock.v1.CreateSandboxRequest.labels:type_name -> airlock.v1.CreateSandboxRequest.LabelsEntry
+	26, // 16: airlock.v1.CreateSandboxRequest.ttl:type_name -> google.protobuf.Duration
+	1,  // 17: airlock.v1.CreateSandboxRequest.expire_action:type_name -> airlock.v1.Sandbox.ExpireAction
+	27, // 18: airlock.v1.CreateSandboxRequest.egress:type_name -> airlock.v1.EgressPolicy
+	21, // 19: airlock.v1.CreateSandboxRequest.secrets:type_name -> airlock.v1.CreateSandboxRequest.SecretsEntry
+	26, // 20: airlock.v1.CreateSandboxRequest.idle_pause:type_name -> google.protobuf.Duration
+	26, // 21: airlock.v1.CreateSandboxRequest.idle_suspend:type_name -> google.protobuf.Duration
+	26, // 22: airlock.v1.CreateSandboxRequest.checkpoint_interval:type_name -> google.protobuf.Duration
+	0,  // 23: airlock.v1.ListSandboxesRequest.state:type_name -> airlock.v1.Sandbox.State
+	2,  // 24: airlock.v1.ListSandboxesResponse.sandboxes:type_name -> airlock.v1.Sandbox
+	2,  // 25: airlock.v1.UpdateSandboxRequest.sandbox:type_name -> airlock.v1.Sandbox
+	28, // 26: airlock.v1.UpdateSandboxRequest.update_mask:type_name -> google.protobuf.FieldMask
+	22, // 27: airlock.v1.ForkSandboxRequest.env:type_name -> airlock.v1.ForkSandboxRequest.EnvEntry
+	23, // 28: airlock.v1.ForkSandboxRequest.labels:type_name -> airlock.v1.ForkSandboxRequest.LabelsEntry
+	26, // 29: airlock.v1.ForkSandboxRequest.ttl:type_name -> google.protobuf.Duration
+	24, // 30: airlock.v1.ForkSandboxResponse.children:type_name -> airlock.v1.ForkSandboxResponse.Child
+	2,  // 31: airlock.v1.ForkSandboxResponse.Child.sandbox:type_name -> airlock.v1.Sandbox
+	3,  // 32: airlock.v1.ForkSandboxResponse.Child.problem:type_name -> airlock.v1.Problem
+	5,  // 33: airlock.v1.SandboxService.CreateSandbox:input_type -> airlock.v1.CreateSandboxRequest
+	6,  // 34: airlock.v1.SandboxService.GetSandbox:input_type -> airlock.v1.GetSandboxRequest
+	7,  // 35: airlock.v1.SandboxService.ListSandboxes:input_type -> airlock.v1.ListSandboxesRequest
+	9,  // 36: airlock.v1.SandboxService.UpdateSandbox:input_type -> airlock.v1.UpdateSandboxRequest
+	10, // 37: airlock.v1.SandboxService.DeleteSandbox:input_type -> airlock.v1.DeleteSandboxRequest
+	11, // 38: airlock.v1.SandboxService.PauseSandbox:input_type -> airlock.v1.PauseSandboxRequest
+	12, // 39: airlock.v1.SandboxService.SuspendSandbox:input_type -> airlock.v1.SuspendSandboxRequest
+	13, // 40: airlock.v1.SandboxService.ResumeSandbox:input_type -> airlock.v1.ResumeSandboxRequest
+	15, // 41: airlock.v1.SandboxService.ForkSandbox:input_type -> airlock.v1.ForkSandboxRequest
+	14, // 42: airlock.v1.SandboxService.RollbackSandbox:input_type -> airlock.v1.RollbackSandboxRequest
+	2,  // 43: airlock.v1.SandboxService.CreateSandbox:output_type -> airlock.v1.Sandbox
+	2,  // 44: airlock.v1.SandboxService.GetSandbox:output_type -> airlock.v1.Sandbox
+	8,  // 45: airlock.v1.SandboxService.ListSandboxes:output_type -> airlock.v1.ListSandboxesResponse
+	2,  // 46: airlock.v1.SandboxService.UpdateSandbox:output_type -> airlock.v1.Sandbox
+	29, // 47: airlock.v1.SandboxService.DeleteSandbox:output_type -> google.protobuf.Empty
+	2,  // 48: airlock.v1.SandboxService.PauseSandbox:output_type -> airlock.v1.Sandbox
+	2,  // 49: airlock.v1.SandboxService.SuspendSandbox:output_type -> airlock.v1.Sandbox
+	2,  // 50: airlock.v1.SandboxService.ResumeSandbox:output_type -> airlock.v1.Sandbox
+	16, // 51: airlock.v1.SandboxService.ForkSandbox:output_type -> airlock.v1.ForkSandboxResponse
+	2,  // 52: airlock.v1.SandboxService.RollbackSandbox:output_type -> airlock.v1.Sandbox
+	43, // [43:53] is the sub-list for method output_type
+	33, // [33:43] is the sub-list for method input_type
+	33, // [33:33] is the sub-list for extension type_name
+	33, // [33:33] is the sub-list for extension extendee
+	0,  // [0:33] is the sub-list for field type_name
 }
 
 func init() { file_airlock_v1_sandbox_proto_init() }
@@ -1001,14 +1731,19 @@ func file_airlock_v1_sandbox_proto_init() {
 	}
 	file_airlock_v1_egress_proto_init()
 	file_airlock_v1_sandbox_proto_msgTypes[0].OneofWrappers = []any{}
-	file_airlock_v1_sandbox_proto_msgTypes[2].OneofWrappers = []any{}
+	file_airlock_v1_sandbox_proto_msgTypes[3].OneofWrappers = []any{}
+	file_airlock_v1_sandbox_proto_msgTypes[13].OneofWrappers = []any{}
+	file_airlock_v1_sandbox_proto_msgTypes[22].OneofWrappers = []any{
+		(*ForkSandboxResponse_Child_Sandbox)(nil),
+		(*ForkSandboxResponse_Child_Problem)(nil),
+	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_v1_sandbox_proto_rawDesc), len(file_airlock_v1_sandbox_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   13,
+			NumMessages:   23,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

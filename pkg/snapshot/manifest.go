@@ -1,0 +1,115 @@
+package snapshot
+
+import (
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"os"
+	"regexp"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/airlock/airlock/pkg/api/snapshotv1"
+	"github.com/airlock/airlock/pkg/apierr"
+)
+
+const (
+	// Both are above what the largest sandbox needs.
+	maxManifestBytes = 128 << 20
+	maxFileBytes     = 2 << 40
+	maxFiles         = 16
+)
+
+var (
+	digestForm = regexp.MustCompile(`^[0-9a-f]{64}$`)
+	nameForm   = regexp.MustCompile(`^[a-z]{1,32}$`)
+)
+
+// IsDigest reports whether text could name a manifest, and so is safe in a path.
+func IsDigest(text string) bool { return digestForm.MatchString(text) }
+
+// Manifest is a manifest with the bytes that its name comes from.
+type Manifest struct {
+	*snapshotv1.Manifest
+	Digest string
+	Bytes  []byte
+}
+
+// NewManifest encodes a manifest, which must not change afterwards.
+func NewManifest(m *snapshotv1.Manifest) (*Manifest, error) {
+	data, err := proto.MarshalOptions{Deterministic: true}.MarshalAppend([]byte{format}, m)
+	if err != nil {
+		return nil, err
+	}
+	return parseManifest(data)
+}
+
+// ReadManifest reads a file with a manifest's Bytes.
+func ReadManifest(path string) (*Manifest, error) {
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
+	return parseManifest(data)
+}
+
+func digestOf(data []byte) string { return fmt.Sprintf("%x", sha256.Sum256(data)) }
+
+// parseManifest lets through nothing that could lead outside a file or a folder.
+func parseManifest(data []byte) (*Manifest, error) {
+	if len(data) == 0 || data[0] != format {
+		return nil, apierr.Incompatible.New("the snapshot has the format %v, and this release reads [%d]; run a later release", data[:min(1, len(data))], format)
+	}
+	m := &Manifest{Manifest: new(snapshotv1.Manifest), Digest: digestOf(data), Bytes: data}
+	valid := proto.Unmarshal(data[1:], m.Manifest) == nil && (m.Origin == "" || IsDigest(m.Origin)) && len(m.Files)+len(m.Disks) <= maxFiles
+	for name, sum := range m.Disks {
+		valid = valid && nameForm.MatchString(name) && IsDigest(sum)
+	}
+	for name, f := range m.Files {
+		valid = valid && nameForm.MatchString(name) && validFile(f)
+	}
+	if !valid {
+		return nil, apierr.Damaged.New("the manifest %s is malformed", m.Digest)
+	}
+	return m, nil
+}
+
+func validFile(f *snapshotv1.File) bool {
+	if f == nil || f.Size < 0 || f.Size > maxFileBytes {
+		return false
+	}
+	last := int64(-1)
+	for _, c := range f.Chunks {
+		if c.Window <= last || c.Window > f.Size/windowBytes || len(c.Pages) != windowPages/8 || len(c.Id) != sha256.Size {
+			return false
+		}
+		extents := extentsOf(c, f.Size)
+		if len(extents) == 0 || extents[len(extents)-1].Length <= 0 {
+			return false
+		}
+		last = c.Window
+	}
+	return true
+}
+
+// PutManifest stores a manifest. It comes last, after all that it names.
+func (s *Space) PutManifest(ctx context.Context, m *Manifest) error {
+	key := s.path(manifests, m.Digest)
+	return s.ensure(ctx, key, func() error { return storeFailed(s.store.Put(ctx, key, m.Bytes)) })
+}
+
+// GetManifest reads and checks a manifest. That needs no key.
+func (s *Space) GetManifest(ctx context.Context, digest string) (*Manifest, error) {
+	if !IsDigest(digest) {
+		return nil, apierr.Damaged.New("%q is not the name of a manifest", digest)
+	}
+	key := s.path(manifests, digest)
+	data, err := s.read(ctx, key, maxManifestBytes)
+	if err != nil {
+		return nil, err
+	}
+	if digestOf(data) != digest {
+		return nil, damaged(key, errChecksum)
+	}
+	return parseManifest(data)
+}

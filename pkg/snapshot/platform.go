@@ -1,0 +1,43 @@
+package snapshot
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/airlock/airlock/pkg/api/snapshotv1"
+	"github.com/airlock/airlock/pkg/apierr"
+)
+
+// CheckPlatform says why memory that was saved on one platform cannot run on
+// another. The host's kernel may differ, or each of its updates would cost every
+// suspended sandbox its processes.
+func CheckPlatform(saved, here *snapshotv1.Platform) error {
+	var why string
+	switch {
+	case vmmOf(saved) != vmmOf(here):
+		why = fmt.Sprintf("it needs %s, and the worker runs %s", vmmOf(saved), vmmOf(here))
+	case saved.GetCpu() != here.GetCpu():
+		why = fmt.Sprintf("it needs the CPU %q, and the worker has %q", saved.GetCpu(), here.GetCpu())
+	case saved.GetAgentProtocol() > here.GetAgentProtocol():
+		why = fmt.Sprintf("its agent speaks protocol %d, and the worker only %d", saved.GetAgentProtocol(), here.GetAgentProtocol())
+	default:
+		return nil
+	}
+	return CannotRestore(why)
+}
+
+// CannotRestore is the error for memory that will not run, with the way out.
+func CannotRestore(why string) error {
+	return apierr.Incompatible.New("the saved memory cannot be restored: %s; to give up its processes and keep its files, "+
+		"try again with --boot-from-disk (boot_from_disk in the API)", why)
+}
+
+// vmmOf leaves out the patch level, at which neither VMM changes its format.
+func vmmOf(p *snapshotv1.Platform) string {
+	parts := strings.SplitN(p.GetVmmVersion(), ".", 3)
+	name := p.GetVmm() + " " + strings.Join(parts[:min(2, len(parts))], ".")
+	if p.GetEmulated() {
+		name += " (emulated)"
+	}
+	return name
+}

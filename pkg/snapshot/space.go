@@ -1,0 +1,169 @@
+// Package snapshot is the format in which snapshots and origins lie in the object
+// store: manifests over chunks, each named by its content. docs/snapshot-format.md
+// describes it.
+package snapshot
+
+import (
+	"context"
+	"crypto/aes"
+	"crypto/cipher"
+	"crypto/hkdf"
+	"crypto/hmac"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"strings"
+	"sync"
+
+	"github.com/klauspost/compress/zstd"
+
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/objects"
+)
+
+// format is the first byte of every manifest and chunk.
+const format = 1
+
+// The kinds of object in a space.
+const (
+	manifests = "manifests"
+	chunks    = "chunks"
+	disks     = "disks"
+)
+
+const (
+	publicName = "public"
+	trashName  = "trash"
+)
+
+// Space is the objects under one key, or those of origins, which need none.
+type Space struct {
+	store          objects.Store
+	storeID, keyID string
+	// Both are nil in the public space.
+	naming, sealing []byte
+}
+
+// Public is the space of origins.
+func Public(store objects.Store, storeID string) *Space {
+	return &Space{store: store, storeID: storeID, keyID: publicName}
+}
+
+// Private is a tenant's space.
+func Private(store objects.Store, storeID, keyID string, key []byte) *Space {
+	return &Space{store: store, storeID: storeID, keyID: keyID, naming: derive(key, "naming"), sealing: derive(key, "sealing")}
+}
+
+func derive(key []byte, purpose string) []byte {
+	derived, _ := hkdf.Expand(sha256.New, key, purpose, 32) // The length is allowed.
+	return derived
+}
+
+// Public is the space of origins in the same store.
+func (s *Space) Public() *Space { return Public(s.store, s.storeID) }
+
+// KeyID names the space's key.
+func (s *Space) KeyID() string { return s.keyID }
+
+func (s *Space) path(kind, name string) string {
+	return strings.Join([]string{s.storeID, s.keyID, kind, name}, "/")
+}
+
+func trashed(key string) string { return strings.Replace(key, "/", "/"+trashName+"/", 1) }
+
+// idOf is keyed, so that the store cannot tell what a tenant's chunks hold.
+func (s *Space) idOf(data []byte) []byte {
+	h := sha256.New()
+	if s.naming != nil {
+		h = hmac.New(sha256.New, s.naming)
+	}
+	h.Write(data)
+	return h.Sum(nil)
+}
+
+// aead has a key for each chunk, so that no key ever meets many nonces.
+func (s *Space) aead(id []byte) cipher.AEAD {
+	block, _ := aes.NewCipher(derive(s.sealing, string(id))) // The size is right.
+	gcm, _ := cipher.NewGCMWithRandomNonce(block)
+	return gcm
+}
+
+// With these options neither constructor can fail.
+var (
+	encoder = sync.OnceValue(func() *zstd.Encoder {
+		e, _ := zstd.NewWriter(nil, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithWindowSize(windowBytes), zstd.WithEncoderCRC(false))
+		return e
+	})
+	decoder = sync.OnceValue(func() *zstd.Decoder {
+		d, _ := zstd.NewReader(nil, zstd.WithDecoderMaxMemory(windowBytes))
+		return d
+	})
+)
+
+func (s *Space) seal(id, data []byte) []byte {
+	if s.sealing == nil {
+		return encoder().EncodeAll(data, []byte{format})
+	}
+	return s.aead(id).Seal([]byte{format}, nil, encoder().EncodeAll(data, nil), nil)
+}
+
+func (s *Space) unseal(id, object []byte) (data []byte, err error) {
+	if len(object) == 0 || object[0] != format {
+		return nil, errors.New("it does not start with its format")
+	}
+	if data = object[1:]; s.sealing != nil {
+		if data, err = s.aead(id).Open(nil, nil, data, nil); err != nil {
+			return nil, errors.New("it fails its authentication")
+		}
+	}
+	if data, err = decoder().DecodeAll(data, nil); err == nil && !hmac.Equal(s.idOf(data), id) {
+		err = errChecksum
+	}
+	return data, err
+}
+
+var errChecksum = errors.New("its checksum is wrong")
+
+func damaged(key string, why error) error {
+	return apierr.Damaged.New("the object %s in the store is damaged: %v; put it back from a backup", key, why)
+}
+
+func storeFailed(err error) error {
+	if err == nil {
+		return nil
+	}
+	return apierr.StoreFailed.New("the object store failed: %v", err)
+}
+
+// open looks in the trash too, and then again in case the object has just left it.
+func (s *Space) open(ctx context.Context, key string) (io.ReadCloser, error) {
+	for _, at := range []string{key, trashed(key), key} {
+		if r, err := s.store.Open(ctx, at); !errors.Is(err, fs.ErrNotExist) {
+			return r, storeFailed(err)
+		}
+	}
+	return nil, apierr.Damaged.New("the object %s is missing from the store; put it back from a backup", key)
+}
+
+func (s *Space) read(ctx context.Context, key string, limit int64) ([]byte, error) {
+	r, err := s.open(ctx, key)
+	if err != nil {
+		return nil, err
+	}
+	defer r.Close()
+	data, err := io.ReadAll(io.LimitReader(r, limit+1))
+	if int64(len(data)) > limit {
+		return nil, damaged(key, fmt.Errorf("it is over %d bytes", limit))
+	}
+	return data, storeFailed(err)
+}
+
+// ensure calls put unless the store has the object. One in the trash does not count.
+func (s *Space) ensure(ctx context.Context, key string, put func() error) error {
+	if has, err := s.store.Has(ctx, key); has || err != nil {
+		return storeFailed(err)
+	}
+	return put()
+}
