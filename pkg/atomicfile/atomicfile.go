@@ -75,6 +75,9 @@ func MakeDir(path string, fill func(dir string) error) error {
 		return err
 	}
 	for _, e := range entries {
+		if !e.Type().IsRegular() {
+			continue
+		}
 		if err := syncPath(filepath.Join(scratch, e.Name())); err != nil {
 			return err
 		}

@@ -34,6 +34,8 @@ type Cache struct {
 type manifest struct {
 	Format int    `json:"format"`
 	Digest string `json:"digest"`
+	// Sums has the SHA-256 of each file.
+	Sums map[string]string `json:"sums"`
 }
 
 // Lock keeps other processes from building until the file is closed.
@@ -56,28 +58,27 @@ func (c Cache) Filled(kernel KernelSource) bool {
 	return err == nil
 }
 
-// ensure returns the folder and digest of an entry, building it if need be. The
+// ensure returns the folder and manifest of an entry, building it if need be. The
 // name must cover all that goes into it.
-func (c Cache) ensure(ctx context.Context, name, title string, build func(out, work string) error) (dir, digest string, err error) {
+func (c Cache) ensure(ctx context.Context, name, title string, build func(out, work string) error) (dir string, m manifest, err error) {
 	dir = filepath.Join(c.Dir, name)
-	var m manifest
 	read := func() error { return atomicfile.ReadJSON(filepath.Join(dir, manifestFile), manifestFormat, &m) }
 	if err := read(); !errors.Is(err, fs.ErrNotExist) {
-		return dir, m.Digest, err
+		return dir, m, err
 	}
 	lock, err := c.Lock(ctx)
 	if err != nil {
-		return "", "", err
+		return "", m, err
 	}
 	defer lock.Close()
 	if read() == nil {
-		return dir, m.Digest, nil
+		return dir, m, nil
 	}
 
 	// The work folder is closed to others, since it holds setuid programs.
 	work := filepath.Join(c.Dir, "work")
 	if err := errors.Join(os.RemoveAll(dir), os.RemoveAll(work), os.Mkdir(work, 0o700)); err != nil {
-		return "", "", err
+		return "", m, err
 	}
 	defer os.RemoveAll(work)
 	fmt.Fprintf(c.Progress, "Preparing %s (once)\n", title)
@@ -86,35 +87,37 @@ func (c Cache) ensure(ctx context.Context, name, title string, build func(out, w
 		if err := build(out, work); err != nil {
 			return err
 		}
-		if m.Digest, err = sealFiles(out); err != nil {
+		if m, err = sealFiles(out); err != nil {
 			return err
 		}
-		m.Format = manifestFormat
 		return atomicfile.WriteJSON(filepath.Join(out, manifestFile), m, 0o444)
 	})
 	if err != nil {
-		return "", "", fmt.Errorf("prepare %s: %w", title, err)
+		return "", m, fmt.Errorf("prepare %s: %w", title, err)
 	}
 	fmt.Fprintf(c.Progress, "  done in %s\n", time.Since(start).Round(time.Second))
-	return dir, m.Digest, nil
+	return dir, m, nil
 }
 
-// sealFiles makes the files in dir read-only for all, and returns their digest.
-func sealFiles(dir string) (string, error) {
+// sealFiles makes the files in dir read-only for all, and describes them.
+func sealFiles(dir string) (manifest, error) {
+	m := manifest{Format: manifestFormat, Sums: map[string]string{}}
 	entries, err := os.ReadDir(dir)
 	if err != nil {
-		return "", err
+		return m, err
 	}
 	all := sha256.New()
 	for _, e := range entries {
 		path := filepath.Join(dir, e.Name())
 		sum, err := hashFile(path)
 		if err = errors.Join(err, os.Chmod(path, 0o444)); err != nil {
-			return "", err
+			return m, err
 		}
+		m.Sums[e.Name()] = sum
 		fmt.Fprintf(all, "%s %s\n", sum, e.Name())
 	}
-	return fmt.Sprintf("sha256:%x", all.Sum(nil)), nil
+	m.Digest = fmt.Sprintf("sha256:%x", all.Sum(nil))
+	return m, nil
 }
 
 func hashFile(path string) (string, error) {

@@ -70,10 +70,10 @@ func TestInterruptedBuildIsRunAgain(t *testing.T) {
 		t.Fatal(err)
 	}
 	for range 2 {
-		dir, digest, err := c.ensure(t.Context(), "entry", "it", build)
+		dir, m, err := c.ensure(t.Context(), "entry", "it", build)
 		files, _ := filepath.Glob(dir + "/*")
-		if err != nil || builds != 2 || !strings.HasPrefix(digest, "sha256:") || !slices.Equal(files, []string{dir + "/" + manifestFile, dir + "/whole"}) {
-			t.Fatalf("after %d builds: %v, %q, %v", builds, files, digest, err)
+		if err != nil || builds != 2 || !strings.HasPrefix(m.Digest, "sha256:") || len(m.Sums["whole"]) != 64 || !slices.Equal(files, []string{dir + "/" + manifestFile, dir + "/whole"}) {
+			t.Fatalf("after %d builds: %v, %v, %v", builds, files, m, err)
 		}
 	}
 }

@@ -15,10 +15,10 @@ import (
 type Kernel struct {
 	// Path is the kernel as ELF.
 	Path string
-	// Modules is a disk with the contents of /lib/modules.
-	Modules string
-	Digest  string
-	dir     string
+	// Modules is a disk with the contents of /lib/modules, and ModulesSum its SHA-256.
+	Modules, ModulesSum string
+	Digest              string
+	dir                 string
 }
 
 // KernelSource names an operator's own kernel. The zero value means Debian's.
@@ -48,7 +48,7 @@ func (c Cache) Kernel(ctx context.Context, src KernelSource) (Kernel, error) {
 	if err != nil {
 		return Kernel{}, err
 	}
-	dir, digest, err := c.ensure(ctx, name, "the kernel "+cmp.Or(src.Path, debianKernel), func(out, work string) (err error) {
+	dir, m, err := c.ensure(ctx, name, "the kernel "+cmp.Or(src.Path, debianKernel), func(out, work string) (err error) {
 		if src.Path == "" {
 			if src, err = c.fetchKernel(ctx, work); err != nil {
 				return err
@@ -56,7 +56,7 @@ func (c Cache) Kernel(ctx context.Context, src KernelSource) (Kernel, error) {
 		}
 		return prepareKernel(ctx, src, out, work)
 	})
-	return Kernel{Path: filepath.Join(dir, "vmlinux"), Modules: filepath.Join(dir, "modules.img"), Digest: digest, dir: dir}, err
+	return Kernel{Path: filepath.Join(dir, "vmlinux"), Modules: filepath.Join(dir, "modules.img"), ModulesSum: m.Sums["modules.img"], Digest: m.Digest, dir: dir}, err
 }
 
 func (c Cache) fetchKernel(ctx context.Context, work string) (KernelSource, error) {

@@ -9,7 +9,11 @@ import (
 )
 
 // Root is a read-only root filesystem.
-type Root struct{ Path, Digest string }
+type Root struct {
+	Path, Digest string
+	// Sum is the SHA-256 of the file.
+	Sum string
+}
 
 // Recipe describes a Debian 13 root.
 type Recipe struct {
@@ -39,7 +43,7 @@ var Base = Recipe{
 // Root returns the root that a recipe describes, building it the first time.
 func (c Cache) Root(ctx context.Context, r Recipe) (Root, error) {
 	const file = "root.img"
-	dir, digest, err := c.ensure(ctx, r.entry(), "the "+r.Name+" image", func(out, work string) error {
+	dir, m, err := c.ensure(ctx, r.entry(), "the "+r.Name+" image", func(out, work string) error {
 		tree, script := filepath.Join(work, "root"), filepath.Join(work, "script")
 		if err := os.WriteFile(script, []byte(r.Script), 0o600); err != nil {
 			return err
@@ -57,7 +61,7 @@ func (c Cache) Root(ctx context.Context, r Recipe) (Root, error) {
 		}
 		return PackTree(ctx, filepath.Join(out, file), "", tree)
 	})
-	return Root{Path: filepath.Join(dir, file), Digest: digest}, err
+	return Root{Path: filepath.Join(dir, file), Digest: m.Digest, Sum: m.Sums[file]}, err
 }
 
 // forgetHost removes what the build copied from the host, proxy passwords among it.

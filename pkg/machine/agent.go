@@ -5,11 +5,13 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"crypto/sha256"
 	"encoding/hex"
 	"errors"
 	"fmt"
 	"net"
 	"os"
+	"path/filepath"
 	"time"
 
 	"google.golang.org/grpc"
@@ -110,8 +112,12 @@ func (m *Machine) Configure(ctx context.Context, id Identity) error {
 
 // Trust has the guest trust the interception CA's roots, unless it does already.
 func (m *Machine) Trust(ctx context.Context, roots [][]byte) error {
-	joined := string(bytes.Join(roots, nil))
-	if last := m.trusted.Load(); joined == "" || last != nil && *last == joined {
+	digest, note := fmt.Sprintf("%x", sha256.Sum256(bytes.Join(roots, nil))), filepath.Join(m.spec.Dir, trustedFile)
+	if m.trusted.Load() == nil {
+		noted, _ := os.ReadFile(note)
+		m.trusted.CompareAndSwap(nil, new(string(noted)))
+	}
+	if len(roots) == 0 || *m.trusted.Load() == digest {
 		return nil
 	}
 	ctx, cancel := m.untilDone(ctx)
@@ -119,7 +125,41 @@ func (m *Machine) Trust(ctx context.Context, roots [][]byte) error {
 	if _, err := agentv1.NewAgentServiceClient(m.Agent()).Trust(ctx, &agentv1.TrustRequest{Roots: roots}, grpc.WaitForReady(true)); err != nil {
 		return fmt.Errorf("give the guest its roots: %w", cmp.Or(context.Cause(ctx), err))
 	}
-	m.trusted.Store(&joined)
+	m.trusted.Store(&digest)
+	_ = os.WriteFile(note, []byte(digest), 0o600) // Without it the call is only made again.
+	return nil
+}
+
+// Sync has the guest write its cached data to its disk.
+func (m *Machine) Sync(ctx context.Context) error {
+	ctx, cancel := m.untilDone(ctx)
+	defer cancel()
+	_, err := agentv1.NewAgentServiceClient(m.Agent()).Sync(ctx, &agentv1.SyncRequest{})
+	return err
+}
+
+// SetClock tells the time to a guest that has stood still.
+func (m *Machine) SetClock(ctx context.Context) error { return m.resume(ctx, nil) }
+
+// Moved tells a guest from a snapshot that it is in a new VM. It gets the time
+// and fresh entropy, and if it is another sandbox now, a new machine id.
+func (m *Machine) Moved(ctx context.Context, id Identity, another bool) error {
+	random := make([]byte, 16+32)
+	rand.Read(random)
+	moved := &agentv1.ResumeRequest_Moved{Entropy: random[16:], Env: id.Env, Epoch: id.Epoch, Hostname: id.Hostname}
+	if another {
+		moved.MachineId = hex.EncodeToString(random[:16])
+	}
+	return m.resume(ctx, moved)
+}
+
+func (m *Machine) resume(ctx context.Context, moved *agentv1.ResumeRequest_Moved) error {
+	ctx, cancel := m.untilDone(ctx)
+	defer cancel()
+	req := &agentv1.ResumeRequest{UnixNanos: time.Now().UnixNano(), Moved: moved}
+	if _, err := agentv1.NewAgentServiceClient(m.Agent()).Resume(ctx, req, grpc.WaitForReady(true)); err != nil {
+		return fmt.Errorf("wake the guest's agent: %w", cmp.Or(context.Cause(ctx), err))
+	}
 	return nil
 }
 

@@ -44,7 +44,7 @@ func CgroupName(dir string) string {
 }
 
 // OpenHost takes dir for this process. Call Recover or Clear next, to deal with
-// what an earlier one left. A nil driver serves for Clear alone.
+// what an earlier one left. A nil driver serves for clearing alone.
 func OpenHost(ctx context.Context, dir string, driver vmm.Driver) (*Host, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, err
@@ -87,6 +87,19 @@ func (h *Host) Clear() error {
 		err = errors.Join(err, h.remove(name))
 	}
 	return errors.Join(err, h.cgroups.Destroy(), h.Close())
+}
+
+// ClearUnkept destroys all machines but the living ones that were kept, and counts those.
+func (h *Host) ClearUnkept() (kept int, err error) {
+	for _, name := range h.names() {
+		_, missing := os.Stat(filepath.Join(h.dir, name, recordFile))
+		if pids, unknown := h.cgroups.Child(name).PIDs(); missing == nil && (len(pids) > 0 || unknown != nil) {
+			kept++
+		} else {
+			err = errors.Join(err, h.remove(name))
+		}
+	}
+	return kept, err
 }
 
 // names lists the machines that have left any trace.

@@ -1,9 +1,6 @@
 package machine
 
 import (
-	"context"
-	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
 	"sync"
@@ -11,15 +8,7 @@ import (
 
 	"google.golang.org/grpc"
 
-	"github.com/airlock/airlock/pkg/sparse"
 	"github.com/airlock/airlock/pkg/vmm"
-)
-
-// The files of a saved machine.
-const (
-	stateFile  = "state"
-	memoryFile = "memory"
-	diskFile   = "disk"
 )
 
 // Machine is one VM and all that it holds on the host.
@@ -33,7 +22,7 @@ type Machine struct {
 	vm         vmm.VM
 	agent      *agentLine
 
-	// trusted is the roots that the guest was last given, joined.
+	// trusted is the digest of the roots that the guest was last given.
 	trusted atomic.Pointer[string]
 
 	done   chan struct{}
@@ -50,7 +39,7 @@ func (h *Host) newMachine(name string, uid int) *Machine {
 	}
 }
 
-func (m *Machine) diskPath() string { return filepath.Join(m.spec.Dir, diskFile) }
+func (m *Machine) diskPath() string { return filepath.Join(m.spec.Dir, DiskFile) }
 
 func (m *Machine) attach(vm vmm.VM) (err error) {
 	m.vm = vm
@@ -100,7 +89,7 @@ func (m *Machine) Console() string {
 // EgressFiles opens what an egress gateway needs to serve the machine: its two
 // sockets, and the table of the names that its guest has looked up.
 func (m *Machine) EgressFiles() ([]*os.File, error) {
-	names, err := os.OpenFile(filepath.Join(m.spec.Dir, "names"), os.O_RDWR|os.O_CREATE, 0o600)
+	names, err := os.OpenFile(filepath.Join(m.spec.Dir, namesFile), os.O_RDWR|os.O_CREATE, 0o600)
 	if err != nil {
 		return nil, err
 	}
@@ -110,34 +99,6 @@ func (m *Machine) EgressFiles() ([]*os.File, error) {
 		return nil, err
 	}
 	return []*os.File{tcp, dns, names}, nil
-}
-
-// Save writes a paused machine's devices, memory and disk into an empty folder,
-// and returns the parts of memory that differ from what it started with.
-func (m *Machine) Save(ctx context.Context, dir string) (changed []sparse.Extent, err error) {
-	path := filepath.Join(dir, memoryFile)
-	if m.baseMemory != "" {
-		if err := sparse.Copy(path, m.baseMemory); err != nil {
-			return nil, err
-		}
-	}
-	memory, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o600)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { err = errors.Join(err, memory.Close()) }()
-	if err := memory.Truncate(m.spec.MemoryBytes()); err != nil {
-		return nil, err
-	}
-	if changed, err = m.vm.Snapshot(ctx, filepath.Join(dir, stateFile), memory); err != nil {
-		return nil, fmt.Errorf("snapshot the VM: %w", err)
-	}
-	// Each clone's VMM is another user. It is the folders above that keep others out.
-	return changed, errors.Join(
-		memory.Chmod(0o444),
-		os.Chmod(filepath.Join(dir, stateFile), 0o444),
-		sparse.Copy(filepath.Join(dir, diskFile), m.diskPath()),
-	)
 }
 
 // Destroy ends the VM and removes all that it held. It may be called again,

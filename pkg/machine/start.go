@@ -25,8 +25,17 @@ type Hardware struct {
 
 // Boot starts a machine with an empty disk, and waits for its agent.
 func (h *Host) Boot(ctx context.Context, hw Hardware, kernel vmm.Kernel) (*Machine, error) {
-	return h.start(hw, func(m *Machine) (err error) {
-		if err := image.MakeDisk(ctx, m.diskPath(), guest.DiskLabel, hw.DiskMiB); err != nil {
+	return h.boot(ctx, hw, kernel, func(disk string) error { return image.MakeDisk(ctx, disk, guest.DiskLabel, hw.DiskMiB) })
+}
+
+// BootSaved is Boot with the disk of a saved machine.
+func (h *Host) BootSaved(ctx context.Context, hw Hardware, kernel vmm.Kernel, saved string) (*Machine, error) {
+	return h.boot(ctx, hw, kernel, func(disk string) error { return sparse.Copy(disk, filepath.Join(saved, DiskFile)) })
+}
+
+func (h *Host) boot(ctx context.Context, hw Hardware, kernel vmm.Kernel, makeDisk func(path string) error) (*Machine, error) {
+	return h.start(hw, func(m *Machine) error {
+		if err := makeDisk(m.diskPath()); err != nil {
 			return err
 		}
 		return m.run(ctx, func() (vmm.VM, error) { return h.driver.Boot(ctx, m.spec, kernel) })
@@ -42,19 +51,19 @@ func (h *Host) Restore(ctx context.Context, hw Hardware, saved string, backgroun
 	return h.start(hw, func(m *Machine) error {
 		// A link of its own keeps the file for Save, should the folder be removed.
 		m.baseMemory = filepath.Join(m.spec.Dir, "base")
-		if os.Link(filepath.Join(saved, memoryFile), m.baseMemory) != nil {
-			m.baseMemory = filepath.Join(saved, memoryFile)
+		if os.Link(filepath.Join(saved, MemoryFile), m.baseMemory) != nil {
+			m.baseMemory = filepath.Join(saved, MemoryFile)
 		}
-		if err := sparse.Copy(m.diskPath(), filepath.Join(saved, diskFile)); errors.Is(err, fs.ErrNotExist) {
+		if err := sparse.Copy(m.diskPath(), filepath.Join(saved, DiskFile)); errors.Is(err, fs.ErrNotExist) {
 			return fmt.Errorf("%w: %w", ErrNotLoaded, err)
 		} else if err != nil {
 			return err
 		}
-		if err := m.spec.Cgroup.SetBackground(background); err != nil {
+		if err := errors.Join(copyNotes(m.spec.Dir, saved), m.spec.Cgroup.SetBackground(background)); err != nil {
 			return err
 		}
 		return m.run(ctx, func() (vmm.VM, error) {
-			vm, err := h.driver.Restore(ctx, m.spec, vmm.Image{State: filepath.Join(saved, stateFile), Memory: m.baseMemory})
+			vm, err := h.driver.Restore(ctx, m.spec, vmm.Image{State: filepath.Join(saved, StateFile), Memory: m.baseMemory})
 			if err != nil {
 				err = fmt.Errorf("%w: %w", ErrNotLoaded, err)
 			}

@@ -12,20 +12,20 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
 	"github.com/airlock/airlock/pkg/atomicfile"
 	"github.com/airlock/airlock/pkg/guestkit"
+	"github.com/airlock/airlock/pkg/image"
 	"github.com/airlock/airlock/pkg/machine"
 	"github.com/airlock/airlock/pkg/shape"
 	"github.com/airlock/airlock/pkg/vmm"
 )
 
 const (
-	manifestFile   = "origin.json"
-	manifestFormat = 1
+	indexFile   = "origin.json"
+	indexFormat = 1
 	// maxOrigins bounds the disk that callers can take by asking for odd sizes.
 	// The one used longest ago gives way.
 	maxOrigins = 32
@@ -35,10 +35,11 @@ const (
 type Template struct {
 	Digest string
 	Env    map[string]string
-	image  string
+	image  image.Root
 }
 
-type manifest struct {
+// index says what a local origin is for.
+type index struct {
 	Format int         `json:"format"`
 	Shape  shape.Shape `json:"shape"`
 }
@@ -50,8 +51,8 @@ type Store struct {
 	kit       *guestkit.Kit
 	kernel    vmm.Kernel
 	templates map[string]Template
-	// platform is all that an origin depends on besides its shape and template.
-	platform string
+	// basis is all that an origin depends on besides its shape and template.
+	basis string
 
 	mu      sync.Mutex
 	origins map[shape.Shape]*origin
@@ -75,17 +76,17 @@ func Open(dir string, host *machine.Host, kit *guestkit.Kit) (*Store, error) {
 	}
 	s := &Store{
 		dir: dir, host: host, kit: kit, origins: map[shape.Shape]*origin{},
-		templates: map[string]Template{"base": {Digest: kit.Base.Digest, Env: map[string]string{"LANG": "C.UTF-8"}, image: kit.Base.Path}},
-		platform:  fmt.Sprint(kit.BootDigest, host.Driver().Info(), hostIdentity()),
+		templates: map[string]Template{"base": {Digest: kit.Base.Digest, Env: map[string]string{"LANG": "C.UTF-8"}, image: kit.Base}},
+		basis:     fmt.Sprint(kit.BootDigest, kit.Base.Path, host.Driver().Info(), hostKernel(), cpuField("model"), cpuField("flags")),
 	}
 	entries, err := os.ReadDir(dir)
 	if err != nil {
 		return nil, err
 	}
 	for _, e := range entries {
-		var m manifest
+		var m index
 		path := filepath.Join(dir, e.Name())
-		if atomicfile.ReadJSON(filepath.Join(path, manifestFile), manifestFormat, &m) == nil && s.newOrigin(m.Shape).dir == path {
+		if atomicfile.ReadJSON(filepath.Join(path, indexFile), indexFormat, &m) == nil && s.newOrigin(m.Shape).dir == path {
 			s.origins[m.Shape] = s.newOrigin(m.Shape)
 			s.origins[m.Shape].ready = true
 		} else if err := os.RemoveAll(path); err != nil {
@@ -96,22 +97,8 @@ func Open(dir string, host *machine.Host, kit *guestkit.Kit) (*Store, error) {
 	return s, err
 }
 
-// hostIdentity is the CPU and kernel, which a saved CPU state is bound to.
-func hostIdentity() string {
-	release, _ := os.ReadFile("/proc/sys/kernel/osrelease")
-	cpuinfo, _ := os.ReadFile("/proc/cpuinfo")
-	first, _, _ := strings.Cut(string(cpuinfo), "\n\n")
-	identity := string(release)
-	for line := range strings.Lines(first) {
-		if strings.HasPrefix(line, "model") || strings.HasPrefix(line, "flags") {
-			identity += line
-		}
-	}
-	return identity
-}
-
 func (s *Store) newOrigin(sh shape.Shape) *origin {
-	key := sha256.Sum256(fmt.Append(nil, s.platform, sh, s.templates[sh.Template].Digest))
+	key := sha256.Sum256(fmt.Append(nil, s.basis, sh, s.templates[sh.Template].Digest))
 	return &origin{dir: filepath.Join(s.dir, fmt.Sprintf("%.8x", key)), turn: make(chan struct{}, 1)}
 }
 
@@ -139,7 +126,7 @@ func (s *Store) Clone(ctx context.Context, sh shape.Shape, background bool) (*ma
 		return nil, fmt.Errorf("this worker has no template %q", sh.Template)
 	}
 	hw := s.kit.Hardware(int(sh.CPUs), int(sh.MemoryMiB), int(sh.DiskMiB))
-	hw.Root = template.image
+	hw.Root = template.image.Path
 
 	o := s.acquire(sh)
 	defer s.release(sh, o)
@@ -149,9 +136,26 @@ func (s *Store) Clone(ctx context.Context, sh shape.Shape, background bool) (*ma
 	m, err := s.host.Restore(ctx, hw, o.dir, background)
 	if errors.Is(err, machine.ErrNotLoaded) && ctx.Err() == nil {
 		// It may be damaged, and would then fail every create of this size.
-		_ = os.Remove(filepath.Join(o.dir, manifestFile))
+		_ = os.Remove(filepath.Join(o.dir, indexFile))
 	}
-	return m, err
+	if err != nil {
+		return nil, err
+	}
+	if err := Folder(o.dir).LinkTo(In(m.Spec().Dir)); err != nil {
+		return nil, errors.Join(err, m.Destroy())
+	}
+	return m, nil
+}
+
+// Find returns the origin with a digest, if this host made it and still has it.
+func (s *Store) Find(digest string) (Folder, bool) {
+	for _, sh := range s.Ready() {
+		f := Folder(s.newOrigin(sh).dir)
+		if m, err := f.Manifest(); err == nil && m.Digest == digest {
+			return f, true
+		}
+	}
+	return "", false
 }
 
 func (s *Store) acquire(sh shape.Shape) *origin {
@@ -178,7 +182,7 @@ func (s *Store) release(sh shape.Shape, o *origin) {
 	idle := slices.DeleteFunc(slices.Collect(maps.Keys(s.origins)), func(sh shape.Shape) bool { return s.origins[sh].users > 0 })
 	if len(idle) > 0 {
 		oldest := slices.MinFunc(idle, func(a, b shape.Shape) int { return s.origins[a].lastUsed.Compare(s.origins[b].lastUsed) })
-		_ = os.RemoveAll(s.origins[oldest].dir) // The next Open tries again.
+		_ = Folder(s.origins[oldest].dir).remove() // The next Open tries again.
 		delete(s.origins, oldest)
 	}
 }
@@ -190,7 +194,7 @@ func (s *Store) ensure(ctx context.Context, o *origin, sh shape.Shape, hw machin
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	_, err := os.Stat(filepath.Join(o.dir, manifestFile))
+	_, err := os.Stat(filepath.Join(o.dir, indexFile))
 	if errors.Is(err, fs.ErrNotExist) {
 		err = s.make(ctx, o.dir, sh, hw)
 	}

@@ -51,8 +51,12 @@ func Of(pid int) (*Namespace, error) {
 }
 
 func furnish(owner int) error {
-	// A new namespace inherits IPv4 forwarding from the host.
-	for name, value := range map[string]string{"ipv4/ip_forward": "0", "ipv4/icmp_ratelimit": "0", "ipv6/conf/default/disable_ipv6": "1"} {
+	for name, value := range map[string]string{
+		"ipv4/ip_forward":                "0", // It is inherited from the host.
+		"ipv4/icmp_ratelimit":            "0",
+		"ipv4/tcp_retries2":              "255", // Eight hours, for a paused guest to acknowledge.
+		"ipv6/conf/default/disable_ipv6": "1",
+	} {
 		if err := os.WriteFile("/proc/sys/net/"+name, []byte(value), 0); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}

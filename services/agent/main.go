@@ -47,14 +47,15 @@ func run() error {
 	if err != nil {
 		return fmt.Errorf("set up the network: %w", err)
 	}
+	callers := identity.Track(listener)
 	var replays replay.Memory
 	server := grpc.NewServer(append(limits.ServerOptions(),
 		grpc.StaticStreamWindowSize(limits.GuestWindowBytes),
 		grpc.UnaryInterceptor(replays.Unary),
 		grpc.StreamInterceptor(replays.Stream),
 	)...)
-	agentv1.RegisterAgentServiceServer(server, &identity.Service{Processes: processes})
+	agentv1.RegisterAgentServiceServer(server, &identity.Service{Processes: processes, Callers: callers, Replays: &replays})
 	airlockv1.RegisterProcessServiceServer(server, processes)
 	airlockv1.RegisterFileServiceServer(server, new(files.Service))
-	return server.Serve(listener)
+	return server.Serve(callers)
 }

@@ -405,6 +405,334 @@ func (*ChangeEnvResponse) Descriptor() ([]byte, []int) {
 	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{7}
 }
 
+type SyncRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SyncRequest) Reset() {
+	*x = SyncRequest{}
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SyncRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SyncRequest) ProtoMessage() {}
+
+func (x *SyncRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SyncRequest.ProtoReflect.Descriptor instead.
+func (*SyncRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{8}
+}
+
+type SyncResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SyncResponse) Reset() {
+	*x = SyncResponse{}
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SyncResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SyncResponse) ProtoMessage() {}
+
+func (x *SyncResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SyncResponse.ProtoReflect.Descriptor instead.
+func (*SyncResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{9}
+}
+
+type ResumeRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	UnixNanos     int64                  `protobuf:"varint,1,opt,name=unix_nanos,json=unixNanos,proto3" json:"unix_nanos,omitempty"`
+	Moved         *ResumeRequest_Moved   `protobuf:"bytes,2,opt,name=moved,proto3" json:"moved,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResumeRequest) Reset() {
+	*x = ResumeRequest{}
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResumeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResumeRequest) ProtoMessage() {}
+
+func (x *ResumeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResumeRequest.ProtoReflect.Descriptor instead.
+func (*ResumeRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *ResumeRequest) GetUnixNanos() int64 {
+	if x != nil {
+		return x.UnixNanos
+	}
+	return 0
+}
+
+func (x *ResumeRequest) GetMoved() *ResumeRequest_Moved {
+	if x != nil {
+		return x.Moved
+	}
+	return nil
+}
+
+type ResumeResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResumeResponse) Reset() {
+	*x = ResumeResponse{}
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResumeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResumeResponse) ProtoMessage() {}
+
+func (x *ResumeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResumeResponse.ProtoReflect.Descriptor instead.
+func (*ResumeResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{11}
+}
+
+type GetActivityRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetActivityRequest) Reset() {
+	*x = GetActivityRequest{}
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetActivityRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetActivityRequest) ProtoMessage() {}
+
+func (x *GetActivityRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetActivityRequest.ProtoReflect.Descriptor instead.
+func (*GetActivityRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{12}
+}
+
+type GetActivityResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Used by all but the agent and the kernel's own threads.
+	CpuMicros int64 `protobuf:"varint,1,opt,name=cpu_micros,json=cpuMicros,proto3" json:"cpu_micros,omitempty"`
+	// Sent and received on the workload's card.
+	NetworkBytes  int64 `protobuf:"varint,2,opt,name=network_bytes,json=networkBytes,proto3" json:"network_bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetActivityResponse) Reset() {
+	*x = GetActivityResponse{}
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetActivityResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetActivityResponse) ProtoMessage() {}
+
+func (x *GetActivityResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetActivityResponse.ProtoReflect.Descriptor instead.
+func (*GetActivityResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *GetActivityResponse) GetCpuMicros() int64 {
+	if x != nil {
+		return x.CpuMicros
+	}
+	return 0
+}
+
+func (x *GetActivityResponse) GetNetworkBytes() int64 {
+	if x != nil {
+		return x.NetworkBytes
+	}
+	return 0
+}
+
+// For a guest that is now in another VM.
+type ResumeRequest_Moved struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Entropy []byte                 `protobuf:"bytes,1,opt,name=entropy,proto3" json:"entropy,omitempty"`
+	Env     map[string]string      `protobuf:"bytes,2,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Epoch   int32                  `protobuf:"varint,3,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	// Each is changed only if it is given.
+	Hostname      string `protobuf:"bytes,4,opt,name=hostname,proto3" json:"hostname,omitempty"`
+	MachineId     string `protobuf:"bytes,5,opt,name=machine_id,json=machineId,proto3" json:"machine_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResumeRequest_Moved) Reset() {
+	*x = ResumeRequest_Moved{}
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResumeRequest_Moved) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResumeRequest_Moved) ProtoMessage() {}
+
+func (x *ResumeRequest_Moved) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResumeRequest_Moved.ProtoReflect.Descriptor instead.
+func (*ResumeRequest_Moved) Descriptor() ([]byte, []int) {
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{10, 0}
+}
+
+func (x *ResumeRequest_Moved) GetEntropy() []byte {
+	if x != nil {
+		return x.Entropy
+	}
+	return nil
+}
+
+func (x *ResumeRequest_Moved) GetEnv() map[string]string {
+	if x != nil {
+		return x.Env
+	}
+	return nil
+}
+
+func (x *ResumeRequest_Moved) GetEpoch() int32 {
+	if x != nil {
+		return x.Epoch
+	}
+	return 0
+}
+
+func (x *ResumeRequest_Moved) GetHostname() string {
+	if x != nil {
+		return x.Hostname
+	}
+	return ""
+}
+
+func (x *ResumeRequest_Moved) GetMachineId() string {
+	if x != nil {
+		return x.MachineId
+	}
+	return ""
+}
+
 var File_airlock_agent_v1_agent_proto protoreflect.FileDescriptor
 
 const file_airlock_agent_v1_agent_proto_rawDesc = "" +
@@ -436,12 +764,37 @@ const file_airlock_agent_v1_agent_proto_rawDesc = "" +
 	"\bSetEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x13\n" +
-	"\x11ChangeEnvResponse2\xcb\x02\n" +
+	"\x11ChangeEnvResponse\"\r\n" +
+	"\vSyncRequest\"\x0e\n" +
+	"\fSyncResponse\"\xda\x02\n" +
+	"\rResumeRequest\x12\x1d\n" +
+	"\n" +
+	"unix_nanos\x18\x01 \x01(\x03R\tunixNanos\x12;\n" +
+	"\x05moved\x18\x02 \x01(\v2%.airlock.agent.v1.ResumeRequest.MovedR\x05moved\x1a\xec\x01\n" +
+	"\x05Moved\x12\x18\n" +
+	"\aentropy\x18\x01 \x01(\fR\aentropy\x12@\n" +
+	"\x03env\x18\x02 \x03(\v2..airlock.agent.v1.ResumeRequest.Moved.EnvEntryR\x03env\x12\x14\n" +
+	"\x05epoch\x18\x03 \x01(\x05R\x05epoch\x12\x1a\n" +
+	"\bhostname\x18\x04 \x01(\tR\bhostname\x12\x1d\n" +
+	"\n" +
+	"machine_id\x18\x05 \x01(\tR\tmachineId\x1a6\n" +
+	"\bEnvEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x10\n" +
+	"\x0eResumeResponse\"\x14\n" +
+	"\x12GetActivityRequest\"Y\n" +
+	"\x13GetActivityResponse\x12\x1d\n" +
+	"\n" +
+	"cpu_micros\x18\x01 \x01(\x03R\tcpuMicros\x12#\n" +
+	"\rnetwork_bytes\x18\x02 \x01(\x03R\fnetworkBytes2\xbb\x04\n" +
 	"\fAgentService\x12E\n" +
 	"\x04Ping\x12\x1d.airlock.agent.v1.PingRequest\x1a\x1e.airlock.agent.v1.PingResponse\x12T\n" +
 	"\tConfigure\x12\".airlock.agent.v1.ConfigureRequest\x1a#.airlock.agent.v1.ConfigureResponse\x12H\n" +
 	"\x05Trust\x12\x1e.airlock.agent.v1.TrustRequest\x1a\x1f.airlock.agent.v1.TrustResponse\x12T\n" +
-	"\tChangeEnv\x12\".airlock.agent.v1.ChangeEnvRequest\x1a#.airlock.agent.v1.ChangeEnvResponseB2Z0github.com/airlock/airlock/pkg/api/agentv1b\x06proto3"
+	"\tChangeEnv\x12\".airlock.agent.v1.ChangeEnvRequest\x1a#.airlock.agent.v1.ChangeEnvResponse\x12E\n" +
+	"\x04Sync\x12\x1d.airlock.agent.v1.SyncRequest\x1a\x1e.airlock.agent.v1.SyncResponse\x12K\n" +
+	"\x06Resume\x12\x1f.airlock.agent.v1.ResumeRequest\x1a .airlock.agent.v1.ResumeResponse\x12Z\n" +
+	"\vGetActivity\x12$.airlock.agent.v1.GetActivityRequest\x1a%.airlock.agent.v1.GetActivityResponseB2Z0github.com/airlock/airlock/pkg/api/agentv1b\x06proto3"
 
 var (
 	file_airlock_agent_v1_agent_proto_rawDescOnce sync.Once
@@ -455,35 +808,51 @@ func file_airlock_agent_v1_agent_proto_rawDescGZIP() []byte {
 	return file_airlock_agent_v1_agent_proto_rawDescData
 }
 
-var file_airlock_agent_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
+var file_airlock_agent_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_airlock_agent_v1_agent_proto_goTypes = []any{
-	(*PingRequest)(nil),       // 0: airlock.agent.v1.PingRequest
-	(*PingResponse)(nil),      // 1: airlock.agent.v1.PingResponse
-	(*ConfigureRequest)(nil),  // 2: airlock.agent.v1.ConfigureRequest
-	(*ConfigureResponse)(nil), // 3: airlock.agent.v1.ConfigureResponse
-	(*TrustRequest)(nil),      // 4: airlock.agent.v1.TrustRequest
-	(*TrustResponse)(nil),     // 5: airlock.agent.v1.TrustResponse
-	(*ChangeEnvRequest)(nil),  // 6: airlock.agent.v1.ChangeEnvRequest
-	(*ChangeEnvResponse)(nil), // 7: airlock.agent.v1.ChangeEnvResponse
-	nil,                       // 8: airlock.agent.v1.ConfigureRequest.EnvEntry
-	nil,                       // 9: airlock.agent.v1.ChangeEnvRequest.SetEntry
+	(*PingRequest)(nil),         // 0: airlock.agent.v1.PingRequest
+	(*PingResponse)(nil),        // 1: airlock.agent.v1.PingResponse
+	(*ConfigureRequest)(nil),    // 2: airlock.agent.v1.ConfigureRequest
+	(*ConfigureResponse)(nil),   // 3: airlock.agent.v1.ConfigureResponse
+	(*TrustRequest)(nil),        // 4: airlock.agent.v1.TrustRequest
+	(*TrustResponse)(nil),       // 5: airlock.agent.v1.TrustResponse
+	(*ChangeEnvRequest)(nil),    // 6: airlock.agent.v1.ChangeEnvRequest
+	(*ChangeEnvResponse)(nil),   // 7: airlock.agent.v1.ChangeEnvResponse
+	(*SyncRequest)(nil),         // 8: airlock.agent.v1.SyncRequest
+	(*SyncResponse)(nil),        // 9: airlock.agent.v1.SyncResponse
+	(*ResumeRequest)(nil),       // 10: airlock.agent.v1.ResumeRequest
+	(*ResumeResponse)(nil),      // 11: airlock.agent.v1.ResumeResponse
+	(*GetActivityRequest)(nil),  // 12: airlock.agent.v1.GetActivityRequest
+	(*GetActivityResponse)(nil), // 13: airlock.agent.v1.GetActivityResponse
+	nil,                         // 14: airlock.agent.v1.ConfigureRequest.EnvEntry
+	nil,                         // 15: airlock.agent.v1.ChangeEnvRequest.SetEntry
+	(*ResumeRequest_Moved)(nil), // 16: airlock.agent.v1.ResumeRequest.Moved
+	nil,                         // 17: airlock.agent.v1.ResumeRequest.Moved.EnvEntry
 }
 var file_airlock_agent_v1_agent_proto_depIdxs = []int32{
-	8, // 0: airlock.agent.v1.ConfigureRequest.env:type_name -> airlock.agent.v1.ConfigureRequest.EnvEntry
-	9, // 1: airlock.agent.v1.ChangeEnvRequest.set:type_name -> airlock.agent.v1.ChangeEnvRequest.SetEntry
-	0, // 2: airlock.agent.v1.AgentService.Ping:input_type -> airlock.agent.v1.PingRequest
-	2, // 3: airlock.agent.v1.AgentService.Configure:input_type -> airlock.agent.v1.ConfigureRequest
-	4, // 4: airlock.agent.v1.AgentService.Trust:input_type -> airlock.agent.v1.TrustRequest
-	6, // 5: airlock.agent.v1.AgentService.ChangeEnv:input_type -> airlock.agent.v1.ChangeEnvRequest
-	1, // 6: airlock.agent.v1.AgentService.Ping:output_type -> airlock.agent.v1.PingResponse
-	3, // 7: airlock.agent.v1.AgentService.Configure:output_type -> airlock.agent.v1.ConfigureResponse
-	5, // 8: airlock.agent.v1.AgentService.Trust:output_type -> airlock.agent.v1.TrustResponse
-	7, // 9: airlock.agent.v1.AgentService.ChangeEnv:output_type -> airlock.agent.v1.ChangeEnvResponse
-	6, // [6:10] is the sub-list for method output_type
-	2, // [2:6] is the sub-list for method input_type
-	2, // [2:2] is the sub-list for extension type_name
-	2, // [2:2] is the sub-list for extension extendee
-	0, // [0:2] is the sub-list for field type_name
+	14, // 0: airlock.agent.v1.ConfigureRequest.env:type_name -> airlock.agent.v1.ConfigureRequest.EnvEntry
+	15, // 1: airlock.agent.v1.ChangeEnvRequest.set:type_name -> airlock.agent.v1.ChangeEnvRequest.SetEntry
+	16, // 2: airlock.agent.v1.ResumeRequest.moved:type_name -> airlock.agent.v1.ResumeRequest.Moved
+	17, // 3: airlock.agent.v1.ResumeRequest.Moved.env:type_name -> airlock.agent.v1.ResumeRequest.Moved.EnvEntry
+	0,  // 4: airlock.agent.v1.AgentService.Ping:input_type -> airlock.agent.v1.PingRequest
+	2,  // 5: airlock.agent.v1.AgentService.Configure:input_type -> airlock.agent.v1.ConfigureRequest
+	4,  // 6: airlock.agent.v1.AgentService.Trust:input_type -> airlock.agent.v1.TrustRequest
+	6,  // 7: airlock.agent.v1.AgentService.ChangeEnv:input_type -> airlock.agent.v1.ChangeEnvRequest
+	8,  // 8: airlock.agent.v1.AgentService.Sync:input_type -> airlock.agent.v1.SyncRequest
+	10, // 9: airlock.agent.v1.AgentService.Resume:input_type -> airlock.agent.v1.ResumeRequest
+	12, // 10: airlock.agent.v1.AgentService.GetActivity:input_type -> airlock.agent.v1.GetActivityRequest
+	1,  // 11: airlock.agent.v1.AgentService.Ping:output_type -> airlock.agent.v1.PingResponse
+	3,  // 12: airlock.agent.v1.AgentService.Configure:output_type -> airlock.agent.v1.ConfigureResponse
+	5,  // 13: airlock.agent.v1.AgentService.Trust:output_type -> airlock.agent.v1.TrustResponse
+	7,  // 14: airlock.agent.v1.AgentService.ChangeEnv:output_type -> airlock.agent.v1.ChangeEnvResponse
+	9,  // 15: airlock.agent.v1.AgentService.Sync:output_type -> airlock.agent.v1.SyncResponse
+	11, // 16: airlock.agent.v1.AgentService.Resume:output_type -> airlock.agent.v1.ResumeResponse
+	13, // 17: airlock.agent.v1.AgentService.GetActivity:output_type -> airlock.agent.v1.GetActivityResponse
+	11, // [11:18] is the sub-list for method output_type
+	4,  // [4:11] is the sub-list for method input_type
+	4,  // [4:4] is the sub-list for extension type_name
+	4,  // [4:4] is the sub-list for extension extendee
+	0,  // [0:4] is the sub-list for field type_name
 }
 
 func init() { file_airlock_agent_v1_agent_proto_init() }
@@ -497,7 +866,7 @@ func file_airlock_agent_v1_agent_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_agent_v1_agent_proto_rawDesc), len(file_airlock_agent_v1_agent_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   10,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

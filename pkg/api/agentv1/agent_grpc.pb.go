@@ -19,10 +19,13 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	AgentService_Ping_FullMethodName      = "/airlock.agent.v1.AgentService/Ping"
-	AgentService_Configure_FullMethodName = "/airlock.agent.v1.AgentService/Configure"
-	AgentService_Trust_FullMethodName     = "/airlock.agent.v1.AgentService/Trust"
-	AgentService_ChangeEnv_FullMethodName = "/airlock.agent.v1.AgentService/ChangeEnv"
+	AgentService_Ping_FullMethodName        = "/airlock.agent.v1.AgentService/Ping"
+	AgentService_Configure_FullMethodName   = "/airlock.agent.v1.AgentService/Configure"
+	AgentService_Trust_FullMethodName       = "/airlock.agent.v1.AgentService/Trust"
+	AgentService_ChangeEnv_FullMethodName   = "/airlock.agent.v1.AgentService/ChangeEnv"
+	AgentService_Sync_FullMethodName        = "/airlock.agent.v1.AgentService/Sync"
+	AgentService_Resume_FullMethodName      = "/airlock.agent.v1.AgentService/Resume"
+	AgentService_GetActivity_FullMethodName = "/airlock.agent.v1.AgentService/GetActivity"
 )
 
 // AgentServiceClient is the client API for AgentService service.
@@ -41,6 +44,12 @@ type AgentServiceClient interface {
 	Trust(ctx context.Context, in *TrustRequest, opts ...grpc.CallOption) (*TrustResponse, error)
 	// Changes the variables of later commands.
 	ChangeEnv(ctx context.Context, in *ChangeEnvRequest, opts ...grpc.CallOption) (*ChangeEnvResponse, error)
+	// Writes what is cached to the disk.
+	Sync(ctx context.Context, in *SyncRequest, opts ...grpc.CallOption) (*SyncResponse, error)
+	// Tells a guest that it has stood still.
+	Resume(ctx context.Context, in *ResumeRequest, opts ...grpc.CallOption) (*ResumeResponse, error)
+	// Reads the counters by which a guest is found idle.
+	GetActivity(ctx context.Context, in *GetActivityRequest, opts ...grpc.CallOption) (*GetActivityResponse, error)
 }
 
 type agentServiceClient struct {
@@ -91,6 +100,36 @@ func (c *agentServiceClient) ChangeEnv(ctx context.Context, in *ChangeEnvRequest
 	return out, nil
 }
 
+func (c *agentServiceClient) Sync(ctx context.Context, in *SyncRequest, opts ...grpc.CallOption) (*SyncResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(SyncResponse)
+	err := c.cc.Invoke(ctx, AgentService_Sync_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *agentServiceClient) Resume(ctx context.Context, in *ResumeRequest, opts ...grpc.CallOption) (*ResumeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ResumeResponse)
+	err := c.cc.Invoke(ctx, AgentService_Resume_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *agentServiceClient) GetActivity(ctx context.Context, in *GetActivityRequest, opts ...grpc.CallOption) (*GetActivityResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetActivityResponse)
+	err := c.cc.Invoke(ctx, AgentService_GetActivity_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // AgentServiceServer is the server API for AgentService service.
 // All implementations must embed UnimplementedAgentServiceServer
 // for forward compatibility.
@@ -107,6 +146,12 @@ type AgentServiceServer interface {
 	Trust(context.Context, *TrustRequest) (*TrustResponse, error)
 	// Changes the variables of later commands.
 	ChangeEnv(context.Context, *ChangeEnvRequest) (*ChangeEnvResponse, error)
+	// Writes what is cached to the disk.
+	Sync(context.Context, *SyncRequest) (*SyncResponse, error)
+	// Tells a guest that it has stood still.
+	Resume(context.Context, *ResumeRequest) (*ResumeResponse, error)
+	// Reads the counters by which a guest is found idle.
+	GetActivity(context.Context, *GetActivityRequest) (*GetActivityResponse, error)
 	mustEmbedUnimplementedAgentServiceServer()
 }
 
@@ -128,6 +173,15 @@ func (UnimplementedAgentServiceServer) Trust(context.Context, *TrustRequest) (*T
 }
 func (UnimplementedAgentServiceServer) ChangeEnv(context.Context, *ChangeEnvRequest) (*ChangeEnvResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ChangeEnv not implemented")
+}
+func (UnimplementedAgentServiceServer) Sync(context.Context, *SyncRequest) (*SyncResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Sync not implemented")
+}
+func (UnimplementedAgentServiceServer) Resume(context.Context, *ResumeRequest) (*ResumeResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Resume not implemented")
+}
+func (UnimplementedAgentServiceServer) GetActivity(context.Context, *GetActivityRequest) (*GetActivityResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetActivity not implemented")
 }
 func (UnimplementedAgentServiceServer) mustEmbedUnimplementedAgentServiceServer() {}
 func (UnimplementedAgentServiceServer) testEmbeddedByValue()                      {}
@@ -222,6 +276,60 @@ func _AgentService_ChangeEnv_Handler(srv interface{}, ctx context.Context, dec f
 	return interceptor(ctx, in, info, handler)
 }
 
+func _AgentService_Sync_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(SyncRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AgentServiceServer).Sync(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AgentService_Sync_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AgentServiceServer).Sync(ctx, req.(*SyncRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _AgentService_Resume_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ResumeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AgentServiceServer).Resume(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AgentService_Resume_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AgentServiceServer).Resume(ctx, req.(*ResumeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _AgentService_GetActivity_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetActivityRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AgentServiceServer).GetActivity(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AgentService_GetActivity_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AgentServiceServer).GetActivity(ctx, req.(*GetActivityRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // AgentService_ServiceDesc is the grpc.ServiceDesc for AgentService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -244,6 +352,18 @@ var AgentService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ChangeEnv",
 			Handler:    _AgentService_ChangeEnv_Handler,
+		},
+		{
+			MethodName: "Sync",
+			Handler:    _AgentService_Sync_Handler,
+		},
+		{
+			MethodName: "Resume",
+			Handler:    _AgentService_Resume_Handler,
+		},
+		{
+			MethodName: "GetActivity",
+			Handler:    _AgentService_GetActivity_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

@@ -1,5 +1,5 @@
-// Package identity makes a restored guest differ from the other clones of its
-// snapshot.
+// Package identity serves the worker's own calls. Above all it makes a restored
+// guest differ from the other clones of its snapshot.
 package identity
 
 import (
@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"sync"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -17,6 +18,7 @@ import (
 	"github.com/airlock/airlock/pkg/guest"
 	"github.com/airlock/airlock/pkg/rawtext"
 	"github.com/airlock/airlock/services/agent/internal/process"
+	"github.com/airlock/airlock/services/agent/internal/replay"
 	"github.com/airlock/airlock/services/agent/internal/trust"
 )
 
@@ -24,6 +26,10 @@ import (
 type Service struct {
 	agentv1.UnimplementedAgentServiceServer
 	Processes *process.Service
+	Callers   *Callers
+	Replays   *replay.Memory
+
+	syncing sync.Mutex
 }
 
 // Ping implements agentv1.AgentServiceServer.

@@ -95,6 +95,13 @@ func (s *Service) ChangeEnv(set map[string]string, unset []string) {
 	s.env = env
 }
 
+// ForgetKeys frees the idempotency keys, which in a fork are another sandbox's.
+func (s *Service) ForgetKeys() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	clear(s.byKey)
+}
+
 func (s *Service) forgetAllBut(n int) {
 	for len(s.ended) > n {
 		s.forget(s.ended[0])
@@ -104,7 +111,9 @@ func (s *Service) forgetAllBut(n int) {
 
 func (s *Service) forget(p *process) {
 	delete(s.byID, p.id)
-	delete(s.byKey, p.key)
+	if s.byKey[p.key] == p {
+		delete(s.byKey, p.key)
+	}
 	p.log.Discard()
 }
 

@@ -73,6 +73,16 @@ func (m *Memory) begin(ctx context.Context, key string) (c *call, first bool, er
 	}
 }
 
+// Forget frees the keys of finished calls, which in a fork are another sandbox's.
+func (m *Memory) Forget() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, key := range m.order {
+		delete(m.calls, key)
+	}
+	m.order = nil
+}
+
 // finish forgets a call that has nothing to replay, so that it can be tried again.
 func (m *Memory) finish(key string, c *call) {
 	m.mu.Lock()
