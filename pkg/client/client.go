@@ -38,6 +38,7 @@ import (
 // Client calls one Airlock server. It is safe for concurrent use.
 type Client struct {
 	airlockv1.SandboxServiceClient
+	airlockv1.SnapshotServiceClient
 	airlockv1.ProcessServiceClient
 	airlockv1.FileServiceClient
 	airlockv1.PoolServiceClient
@@ -92,6 +93,7 @@ func New(serverURL, apiKey string) (*Client, error) {
 	}
 	return &Client{
 		SandboxServiceClient:  airlockv1.NewSandboxServiceClient(conn),
+		SnapshotServiceClient: airlockv1.NewSnapshotServiceClient(conn),
 		ProcessServiceClient:  airlockv1.NewProcessServiceClient(conn),
 		FileServiceClient:     airlockv1.NewFileServiceClient(conn),
 		EgressServiceClient:   airlockv1.NewEgressServiceClient(conn),
@@ -141,6 +143,14 @@ func (c *Client) Sandboxes(ctx context.Context, req *airlockv1.ListSandboxesRequ
 		page.PageToken = token
 		resp, err := c.ListSandboxes(ctx, page)
 		return resp.GetSandboxes(), resp.GetNextPageToken(), err
+	})
+}
+
+// Snapshots lists all snapshots, or those of one sandbox, page by page.
+func (c *Client) Snapshots(ctx context.Context, sandbox string) iter.Seq2[*airlockv1.Snapshot, error] {
+	return pages(func(token string) ([]*airlockv1.Snapshot, string, error) {
+		resp, err := c.ListSnapshots(ctx, &airlockv1.ListSnapshotsRequest{SandboxId: sandbox, PageToken: token, PageSize: 1000})
+		return resp.GetSnapshots(), resp.GetNextPageToken(), err
 	})
 }
 

@@ -1,4 +1,4 @@
-// Package settings reads Airlock's environment variables. docs/settings.md
+// Package settings reads Airlock's environment variables. docs/stack.md
 // describes them.
 package settings
 
@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/docker/go-units"
 )
@@ -66,6 +67,19 @@ func Count(name string, fallback int32) (int32, error) {
 		return 0, fmt.Errorf("%s=%s: want a whole number above zero", name, text)
 	}
 	return int32(n), nil
+}
+
+// Duration reads a setting that is a time above zero.
+func Duration(name string, fallback time.Duration) (time.Duration, error) {
+	text := strings.TrimSpace(os.Getenv(name))
+	if text == "" {
+		return fallback, nil
+	}
+	d, err := time.ParseDuration(text)
+	if err != nil || d <= 0 {
+		return 0, fmt.Errorf("%s=%s: want a time above zero, such as 30m or 24h", name, text)
+	}
+	return d, nil
 }
 
 // MiB reads a setting that is a size.

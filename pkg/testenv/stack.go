@@ -50,7 +50,7 @@ func NewStack(dir string, settings ...string) (*Stack, error) {
 	env := slices.DeleteFunc(os.Environ(), func(pair string) bool {
 		name, _, _ := strings.Cut(pair, "=")
 		replaced := slices.ContainsFunc(settings, func(s string) bool { return strings.HasPrefix(s, name+"=") })
-		return replaced || strings.HasPrefix(name, "SUDO_") || strings.HasPrefix(name, "AIRLOCK_") && !slices.Contains(kept, name)
+		return replaced || strings.HasPrefix(name, "SUDO_") || strings.HasPrefix(name, "AWS_") || strings.HasPrefix(name, "AIRLOCK_") && !slices.Contains(kept, name)
 	})
 	return &Stack{Home: dir, Env: append(env, settings...), bin: bin}, nil
 }
@@ -99,12 +99,12 @@ func (s *Stack) Connect() (err error) {
 	return err
 }
 
-// Down runs `airlock down`.
+// Down runs `airlock down --force`.
 func (s *Stack) Down() error {
 	if s.Client != nil {
 		s.Client.Close()
 	}
-	if out, err := s.Command(context.Background(), "down").CombinedOutput(); err != nil {
+	if out, err := s.Command(context.Background(), "down", "--force").CombinedOutput(); err != nil {
 		return fmt.Errorf("airlock down: %w: %s", err, out)
 	}
 	return nil

@@ -1,7 +1,7 @@
-// Package broker keeps secrets and the interception CA's root. It is the only
-// reader of their values: it puts a secret into a request itself, dials the host
-// itself, and hides the value in the answer. So neither a guest nor anything on
-// its worker ever holds one.
+// Package broker keeps secrets, the keys of snapshots and the interception CA's root.
+// It is the only reader of secrets: it puts one into a request itself, dials the
+// host itself, and hides the value in the answer. So neither a guest nor anything
+// on its worker ever holds one.
 package broker
 
 import (
@@ -36,6 +36,7 @@ type broker struct {
 	airlockv1.UnimplementedSecretServiceServer
 	airlockv1.UnimplementedRotationServiceServer
 	fleetv1.UnimplementedAuthorityServiceServer
+	fleetv1.UnimplementedKeyServiceServer
 
 	postgres *pgxpool.Pool
 	db       *db.Queries
@@ -73,11 +74,13 @@ func Run(ctx context.Context) (err error) {
 		return err
 	}
 
-	server := identity.NewServer([]mtls.Role{mtls.Gateway, mtls.Egress}, grpc.ChainUnaryInterceptor(
-		mtls.Reserve(fleetv1.AuthorityService_ServiceDesc.ServiceName, mtls.Egress), record.HideCauses))
+	server := identity.NewServer([]mtls.Role{mtls.Gateway, mtls.Egress, mtls.Worker}, grpc.ChainUnaryInterceptor(
+		mtls.Reserve(fleetv1.AuthorityService_ServiceDesc.ServiceName, mtls.Egress),
+		mtls.Reserve(fleetv1.KeyService_ServiceDesc.ServiceName, mtls.Worker), record.HideCauses))
 	airlockv1.RegisterSecretServiceServer(server, b)
 	airlockv1.RegisterRotationServiceServer(server, b)
 	fleetv1.RegisterAuthorityServiceServer(server, b)
+	fleetv1.RegisterKeyServiceServer(server, b)
 	slog.Info("serving", "address", calls.Addr())
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return daemon.Serve(ctx, server, calls) })

@@ -146,6 +146,9 @@ func (b *broker) RotateMasterKey(ctx context.Context, req *airlockv1.RotateMaste
 				err = q.AuthorityReseal(ctx, r)
 			}
 		}
+		if err == nil {
+			err = b.resealSnapshotKeys(ctx, q)
+		}
 		return &emptypb.Empty{}, err
 	})
 }

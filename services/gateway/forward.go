@@ -35,27 +35,34 @@ func (g *gateway) toBroker(ctx context.Context, call *relay.Call) error {
 	return call.Forward(rpcmeta.Onward(ctx, rpcmeta.Tenant, tenant), hop)
 }
 
-// toWorker tries the route that it knows. If that was refused unread, it asks
-// for the present one, or for the reason that there is none.
+// maxWakes bounds a call's tries at a sandbox that others keep putting to sleep.
+const maxWakes = 32
+
+// toWorker tries the route that it knows. If that was refused unread, it asks for
+// the present one, has the sandbox woken, or finds the reason that it cannot be.
 func (g *gateway) toWorker(ctx context.Context, call *relay.Call) error {
 	key := sandboxKey{callerOf(ctx).Tenant, call.SandboxID()}
 	if key.id == "" {
 		return apierr.Invalid.New("sandbox_id: the call's first message must name the sandbox")
 	}
-	var err error
-	for _, find := range []func(context.Context, sandboxKey) (route, error){g.routes.get, g.routes.refresh} {
-		var r route
-		if r, err = find(ctx, key); err != nil {
-			return err
+	find, refused := g.routes.get, route{}
+	for range maxWakes {
+		r, err := find(ctx, key)
+		if err == nil {
+			onward := rpcmeta.Onward(ctx, rpcmeta.Tenant, key.tenant, rpcmeta.Generation, strconv.FormatInt(r.generation, 10))
+			err = call.Forward(onward, relay.Hop{Conn: r.conn, AwaitAccept: true, Check: g.check})
 		}
-		onward := rpcmeta.Onward(ctx, rpcmeta.Tenant, key.tenant, rpcmeta.Generation, strconv.FormatInt(r.generation, 10))
-		err = call.Forward(onward, relay.Hop{Conn: r.conn, AwaitAccept: true, Check: g.check})
-		if _, notSent := errors.AsType[*relay.NotSentError](err); !notSent && !apierr.StaleRoute.Has(err) {
+		_, notSent := errors.AsType[*relay.NotSentError](err)
+		switch stale := apierr.StaleRoute.Has(err); {
+		case apierr.Asleep.Has(err):
+			find = g.routes.wake
+		case (stale || notSent) && r != refused:
+			find, refused = g.routes.refresh, r
+		case stale:
+			return apierr.NotRunning.New("%s", apierr.Message(err))
+		default:
 			return err
 		}
 	}
-	if apierr.StaleRoute.Has(err) {
-		return apierr.NotRunning.New("%s", apierr.Message(err))
-	}
-	return err
+	return apierr.Unavailable.New("sandbox %s was paused or suspended again each time that it woke; try again", key.id)
 }

@@ -112,7 +112,8 @@ func (g *gateway) newGRPCServer() *grpc.Server {
 	// All are registered as streams, so all pass guard.
 	relay.Register(server, answerHealth, healthService)
 	reflection.Register(server)
-	relay.Register(server, g.checked(g.toScheduler), airlockv1.File_airlock_v1_sandbox_proto.Services().Get(0), airlockv1.File_airlock_v1_egress_proto.Services().Get(0))
+	relay.Register(server, g.checked(g.toScheduler), airlockv1.File_airlock_v1_sandbox_proto.Services().Get(0),
+		airlockv1.File_airlock_v1_snapshot_proto.Services().Get(0), airlockv1.File_airlock_v1_egress_proto.Services().Get(0))
 	relay.Register(server, g.checked(g.toBroker), airlockv1.File_airlock_v1_secret_proto.Services().ByName("SecretService"))
 	relay.Register(server, g.checked(operatorsOnly(g.toBroker)), airlockv1.File_airlock_v1_secret_proto.Services().ByName("RotationService"))
 	relay.Register(server, g.checked(operatorsOnly(g.toScheduler)), airlockv1.File_airlock_v1_pool_proto.Services().Get(0))

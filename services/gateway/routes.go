@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"sync"
@@ -57,13 +58,26 @@ func (r *routes) refresh(ctx context.Context, key sandboxKey) (route, error) {
 	ctx, cancel := context.WithTimeout(ctx, lookupDeadline)
 	defer cancel()
 	at, err := r.directory.Locate(ctx, &fleetv1.LocateRequest{Tenant: key.tenant, SandboxId: key.id})
+	return r.learn(key, at, err)
+}
+
+// wake takes as long as the sandbox does.
+func (r *routes) wake(ctx context.Context, key sandboxKey) (route, error) {
+	at, err := r.directory.Wake(ctx, &fleetv1.WakeRequest{Tenant: key.tenant, SandboxId: key.id})
+	if kind, known := apierr.KindOf(err); known && kind != apierr.Interrupted || ctx.Err() != nil {
+		return route{}, cmp.Or(ctx.Err(), err)
+	}
+	return r.learn(key, at, err)
+}
+
+func (r *routes) learn(key sandboxKey, at *fleetv1.LocateResponse, err error) (route, error) {
 	if apierr.Refused(err) {
 		r.forget(key)
 		return route{}, err
 	}
 	if err != nil {
 		slog.Warn("a sandbox was not located", "sandbox", key.id, "error", err)
-		return route{}, apierr.Unavailable.New("the sandbox cannot be located while the scheduler or its database is down; try again")
+		return route{}, apierr.Unavailable.New("the sandbox cannot be located or woken while the scheduler or its database is down; try again")
 	}
 
 	r.mu.Lock()

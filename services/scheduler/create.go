@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
@@ -19,12 +21,18 @@ import (
 	"github.com/airlock/airlock/pkg/rpcmeta"
 	"github.com/airlock/airlock/pkg/shape"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
+	"github.com/airlock/airlock/services/scheduler/internal/lifecycle"
 )
 
 const (
 	idLength = 20
 	// maxPlacementTries bounds the workers that one create asks the database about.
 	maxPlacementTries = 8
+
+	defaultIdlePause       = 5 * time.Minute
+	defaultIdleSuspend     = 30 * time.Minute
+	defaultCheckpointsKept = 3
+	minCheckpointInterval  = 5 * time.Second
 )
 
 type sized interface {
@@ -43,50 +51,94 @@ func shapeOf(req sized) shape.Shape {
 	}
 }
 
+func shapeOfRow(row db.Sandbox) shape.Shape {
+	return shape.Shape{Template: row.Template, CPUs: row.Cpus, MemoryMiB: row.MemoryMib, DiskMiB: row.DiskMib}
+}
+
+func shapeOfImage(i db.Image) shape.Shape {
+	return shape.Shape{Template: i.Template, CPUs: i.Cpus, MemoryMiB: i.MemoryMib, DiskMiB: i.DiskMib}
+}
+
 func (s *scheduler) CreateSandbox(ctx context.Context, req *airlockv1.CreateSandboxRequest) (*airlockv1.Sandbox, error) {
-	params, err := newSandbox(ctx, req)
-	if err != nil {
-		return nil, err
-	}
 	var row db.Sandbox
-	if err = checkSecrets(ctx, s.db, params.TenantID, req.Secrets); err == nil {
-		row, err = s.place(ctx, params, shapeOf(req))
+	params, n, err := s.planCreate(ctx, req)
+	if err == nil {
+		row, err = s.place(ctx, params, n)
 	}
 	// Whatever went wrong, a first try with this key may have gone right.
-	if err != nil && params.IdempotencyKey != "" {
-		if earlier, lookup := s.createdBy(ctx, params); !errors.Is(lookup, pgx.ErrNoRows) {
+	if key := rpcmeta.Get(ctx, rpcmeta.IdempotencyKey); err != nil && key != "" {
+		if earlier, lookup := s.createdBy(ctx, key, req); !errors.Is(lookup, pgx.ErrNoRows) {
 			row, err = earlier, lookup
 		}
 	}
-	if err == nil && row.State == db.SandboxStateCreating {
-		row, err = await(ctx, s.startSandbox(row))
+	return s.created(ctx, row, err)
+}
+
+// created waits for a sandbox that has been recorded.
+func (s *scheduler) created(ctx context.Context, row db.Sandbox, err error) (*airlockv1.Sandbox, error) {
+	if err == nil && row.State == lifecycle.Creating {
+		row, err = s.drive(row).await(ctx)
 	}
-	switch {
-	case err != nil:
-		return nil, err
-	case row.State == db.SandboxStateDeleted && row.FailureReason == reasonNoAnswer:
-		return nil, apierr.Unavailable.New("the sandbox was not started: %s; try again", row.FailureReason)
-	case row.State == db.SandboxStateDeleted && row.FailureReason != "":
-		return nil, apierr.StartFailed.New("the sandbox did not start, and nothing of it is left: %s", row.FailureReason)
-	case row.State == db.SandboxStateDeleted, row.State == db.SandboxStateDeleting:
-		return nil, apierr.NoSandbox.New("this request created sandbox %s, which has since been deleted; use a new idempotency key for another", row.ID)
+	if err == nil && lifecycle.Gone(row.State) {
+		err = cmp.Or(apierr.FromProblem(decodeProblem(row.Problem)),
+			apierr.NoSandbox.New("this request created sandbox %s, which has since been deleted; use a new idempotency key for another", row.ID))
 	}
-	return toProto(row)
+	return answer(row, err)
+}
+
+func (s *scheduler) planCreate(ctx context.Context, req *airlockv1.CreateSandboxRequest) (p db.SandboxInsertParams, n need, err error) {
+	full, source := req, db.SnapshotGetRow{}
+	if req.FromSnapshot != "" {
+		if source, err = findSnapshot(ctx, s.db, req.FromSnapshot); err == nil {
+			full, err = fillFrom(source, req)
+		}
+		n.image, n.fromDisk = &source.Image, req.BootFromDisk
+	} else if req.BootFromDisk {
+		err = apierr.Invalid.New("boot_from_disk needs a snapshot to take the disk from")
+	}
+	if err == nil {
+		p, err = newSandbox(ctx, full)
+	}
+	if err != nil {
+		return p, n, err
+	}
+	if n.shape, p.Fingerprint = shapeOf(full), rpcmeta.Fingerprint(req); n.image != nil {
+		p.LoadID, p.FromDisk, p.FromSnapshot = &source.Image.ID, req.BootFromDisk, source.Snapshot.ID
+	}
+	return p, n, checkSecrets(ctx, s.db, p.TenantID, req.Secrets)
+}
+
+// fillFrom adds to a request what its snapshot decides.
+func fillFrom(source db.SnapshotGetRow, req *airlockv1.CreateSandboxRequest) (full *airlockv1.CreateSandboxRequest, err error) {
+	sh := shapeOfImage(source.Image)
+	full = proto.CloneOf(req)
+	full.Template, full.Cpus = cmp.Or(req.Template, sh.Template), cmp.Or(req.Cpus, &sh.CPUs)
+	full.MemoryMib, full.DiskMib = cmp.Or(req.MemoryMib, &sh.MemoryMiB), cmp.Or(req.DiskMib, &sh.DiskMiB)
+	if shapeOf(full) != sh {
+		return nil, apierr.Invalid.New("the snapshot is of %s, and neither template nor size can be changed; leave them out", sh)
+	}
+	if source.Image.Digest == "" {
+		return nil, errNotStored(req.FromSnapshot)
+	}
+	full.Env, err = mergeEnv(source.Snapshot.Env, req.Env, req.Secrets)
+	return full, err
 }
 
 func newSandbox(ctx context.Context, req *airlockv1.CreateSandboxRequest) (p db.SandboxInsertParams, err error) {
 	if _, err := rawtext.DecodeEnv(req.Env); err != nil {
 		return p, apierr.Invalid.New("env: %v", err)
 	}
-	if err := checkExpireAction(req.ExpireAction); err != nil {
-		return p, err
-	}
 	sh := shapeOf(req)
 	p = db.SandboxInsertParams{
 		ID: strings.ToLower(rand.Text()[:idLength]), TenantID: rpcmeta.Get(ctx, rpcmeta.Tenant),
-		IdempotencyKey: rpcmeta.Get(ctx, rpcmeta.IdempotencyKey), Fingerprint: rpcmeta.Fingerprint(req),
-		Template: sh.Template, Cpus: sh.CPUs, MemoryMib: sh.MemoryMiB, DiskMib: sh.DiskMiB,
+		IdempotencyKey: rpcmeta.Get(ctx, rpcmeta.IdempotencyKey),
+		Template:       sh.Template, Cpus: sh.CPUs, MemoryMib: sh.MemoryMiB, DiskMib: sh.DiskMiB,
 		Env: encodeMap(req.Env), Labels: encodeMap(req.Labels), WakeOnUse: req.WakeOnUse == nil || *req.WakeOnUse,
+		IdlePauseMillis: millis(req.IdlePause, defaultIdlePause), IdleSuspendMillis: millis(req.IdleSuspend, defaultIdleSuspend),
+		CheckpointsKept: cmp.Or(req.CheckpointsKept, defaultCheckpointsKept), ExpireSuspends: req.ExpireAction == airlockv1.Sandbox_SUSPEND,
+	}
+	if p.CheckpointMillis, err = checkpointMillis(req.CheckpointInterval); err != nil {
+		return p, err
 	}
 	for variable := range req.Secrets {
 		if _, clash := req.Env[variable]; clash {
@@ -103,11 +155,19 @@ func newSandbox(ctx context.Context, req *airlockv1.CreateSandboxRequest) (p db.
 	return p, nil
 }
 
-func checkExpireAction(action airlockv1.Sandbox_ExpireAction) error {
-	if action == airlockv1.Sandbox_SUSPEND {
-		return apierr.Invalid.New("expire_action: this server cannot suspend sandboxes; use DELETE")
+// millis is a duration as it is stored, where zero means never.
+func millis(d *durationpb.Duration, unset time.Duration) int64 {
+	if d == nil {
+		return unset.Milliseconds()
 	}
-	return nil
+	return (d.AsDuration() + time.Millisecond - 1).Milliseconds()
+}
+
+func checkpointMillis(d *durationpb.Duration) (int64, error) {
+	if interval := d.AsDuration(); interval != 0 && interval < minCheckpointInterval {
+		return 0, apierr.Invalid.New("checkpoint_interval: want at least %s, or zero for no checkpoints", minCheckpointInterval)
+	}
+	return millis(d, 0), nil
 }
 
 func encodeMap(m map[string]string) []byte {
@@ -119,8 +179,8 @@ func encodeMap(m map[string]string) []byte {
 }
 
 // place records the sandbox on the best worker that has room, in one statement.
-func (s *scheduler) place(ctx context.Context, p db.SandboxInsertParams, sh shape.Shape) (db.Sandbox, error) {
-	candidates, err := s.fleet.candidates(ctx, sh)
+func (s *scheduler) place(ctx context.Context, p db.SandboxInsertParams, n need) (db.Sandbox, error) {
+	candidates, err := s.fleet.awaitCandidates(ctx, n)
 	if err != nil {
 		return db.Sandbox{}, err
 	}
@@ -128,23 +188,28 @@ func (s *scheduler) place(ctx context.Context, p db.SandboxInsertParams, sh shap
 		p.Worker, p.Vmm, p.Emulated = c.name, c.vmm, c.emulated
 		row, err := s.db.SandboxInsert(ctx, p)
 		if err == nil {
-			s.fleet.placed(c.name, sh)
+			s.fleet.placed(c.name, n)
 		}
 		if !violates(err, "worker_capacity") {
 			return row, err
 		}
 	}
-	return db.Sandbox{}, apierr.NoCapacity.New(
-		"no worker has room for %d vCPUs and %d MiB of memory; delete a sandbox, ask for a smaller one, or try again later", sh.CPUs, sh.MemoryMiB)
+	return db.Sandbox{}, errNoRoom(n.shape)
 }
 
-func (s *scheduler) createdBy(ctx context.Context, p db.SandboxInsertParams) (db.Sandbox, error) {
-	key, err := s.db.IdempotencyKeyGet(ctx, db.IdempotencyKeyGetParams{TenantID: p.TenantID, Key: p.IdempotencyKey})
+func errNoRoom(sh shape.Shape) error {
+	return apierr.NoCapacity.New(
+		"no worker has room for %d vCPUs and %d MiB of memory; suspend or delete a sandbox, ask for a smaller one, or try again later", sh.CPUs, sh.MemoryMiB)
+}
+
+func (s *scheduler) createdBy(ctx context.Context, idempotencyKey string, req *airlockv1.CreateSandboxRequest) (db.Sandbox, error) {
+	tenant := rpcmeta.Get(ctx, rpcmeta.Tenant)
+	key, err := s.db.IdempotencyKeyGet(ctx, db.IdempotencyKeyGetParams{TenantID: tenant, Key: idempotencyKey})
 	if err != nil {
 		return db.Sandbox{}, err
 	}
-	if !bytes.Equal(key.Fingerprint, p.Fingerprint) || key.SandboxID == nil {
+	if !bytes.Equal(key.Fingerprint, rpcmeta.Fingerprint(req)) || key.SandboxID == nil {
 		return db.Sandbox{}, record.KeyReused(key.Key)
 	}
-	return s.db.SandboxGet(ctx, db.SandboxGetParams{ID: *key.SandboxID, TenantID: p.TenantID})
+	return s.db.SandboxGet(ctx, db.SandboxGetParams{ID: *key.SandboxID, TenantID: tenant})
 }

@@ -10,7 +10,6 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
-	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/mtls"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
@@ -50,9 +49,9 @@ func (s *scheduler) trimLogs(ctx context.Context) error {
 }
 
 func (s *scheduler) ListEgressLog(ctx context.Context, req *airlockv1.ListEgressLogRequest) (*airlockv1.ListEgressLogResponse, error) {
-	after, err := strconv.ParseInt(cmp.Or(req.PageToken, "0"), 10, 64)
+	after, err := parsePageToken(req.PageToken)
 	if err != nil {
-		return nil, apierr.Invalid.New("page_token: %q is not the next_page_token of an earlier page", req.PageToken)
+		return nil, err
 	}
 	size := min(cmp.Or(req.PageSize, maxPageSize), maxPageSize)
 	for deadline := time.Now().Add(followPatience); ; {

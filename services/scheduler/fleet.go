@@ -4,7 +4,6 @@ import (
 	"context"
 	"maps"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -30,16 +29,17 @@ type fleet struct {
 }
 
 type member struct {
-	report *fleetv1.Report
-	heard  time.Time
-	used   placement.Resources
-	warm   map[shape.Shape]int32
+	report    *fleetv1.Report
+	heard     time.Time
+	used      placement.Resources
+	warm      map[shape.Shape]int32
+	snapshots []string
 }
 
 func newFleet() *fleet { return &fleet{workers: map[string]*member{}, changed: make(chan struct{})} }
 
 func (f *fleet) update(report *fleetv1.Report, used placement.Resources) {
-	m := &member{report: report, heard: time.Now(), used: used, warm: map[shape.Shape]int32{}}
+	m := &member{report: report, heard: time.Now(), used: used, warm: map[shape.Shape]int32{}, snapshots: report.Snapshots}
 	for _, p := range report.Pools {
 		m.warm[shape.FromProto(p.Shape)] = p.Ready
 	}
@@ -51,12 +51,13 @@ func (f *fleet) update(report *fleetv1.Report, used placement.Resources) {
 }
 
 // placed corrects the view until the worker's next report.
-func (f *fleet) placed(worker string, sh shape.Shape) {
+func (f *fleet) placed(worker string, n need) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if m := f.workers[worker]; m != nil {
-		m.used = m.used.With(sh)
-		m.warm[sh] = max(0, m.warm[sh]-1)
+	if m := f.workers[worker]; m != nil && worker != n.staysOn {
+		if m.used = m.used.With(n.shape); n.image == nil {
+			m.warm[n.shape] = max(0, m.warm[n.shape]-1)
+		}
 	}
 }
 
@@ -66,70 +67,32 @@ func (f *fleet) live() map[string]*member {
 	return f.workers
 }
 
-// candidate is a worker that could hold a shape.
-type candidate struct {
-	name, vmm string
-	emulated  bool
+// cached corrects the view likewise, for a snapshot that a worker has just taken.
+func (f *fleet) cached(worker, digest string) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if m := f.workers[worker]; m != nil {
+		m.snapshots = append(slices.Clip(m.snapshots), digest)
+	}
 }
 
-// candidates ranks the workers for a shape, or says why none could ever do.
-func (f *fleet) candidates(ctx context.Context, sh shape.Shape) ([]candidate, error) {
-	impatient := time.After(workerPatience)
-	for {
+// awaitWorker waits until any worker has been heard.
+func (f *fleet) awaitWorker(ctx context.Context) error {
+	for impatient := time.After(workerPatience); ; {
 		f.mu.Lock()
-		if len(f.live()) > 0 {
-			defer f.mu.Unlock()
-			return f.rank(sh)
-		}
-		changed := f.changed
+		heard, changed := len(f.live()) > 0, f.changed
 		f.mu.Unlock()
+		if heard {
+			return nil
+		}
 		select {
 		case <-changed:
 		case <-impatient:
-			return nil, apierr.Unavailable.New("no worker is running; try again, or ask the operator to look at the worker's log")
+			return apierr.Unavailable.New("no worker is running; try again, or ask the operator to look at the worker's log")
 		case <-ctx.Done():
-			return nil, ctx.Err()
+			return ctx.Err()
 		}
 	}
-}
-
-func (f *fleet) rank(sh shape.Shape) ([]candidate, error) {
-	view := make([]placement.Worker, 0, len(f.workers))
-	for name, m := range f.workers {
-		c := m.report.Capacity
-		view = append(view, placement.Worker{
-			Name: name, Used: m.used, LargestDiskMiB: c.GetDiskMib(), HasWarmVM: m.warm[sh] > 0,
-			Capacity:    placement.Resources{CPUs: c.GetCpus(), MemoryMiB: c.GetMemoryMib(), Sandboxes: c.GetSandboxes()},
-			HasTemplate: slices.Contains(m.report.Templates, sh.Template),
-			HasOrigin:   slices.ContainsFunc(m.report.Origins, func(o *fleetv1.Shape) bool { return shape.FromProto(o) == sh }),
-		})
-	}
-	var ranked []candidate
-	for _, w := range placement.Rank(view, sh) {
-		report := f.workers[w.Name].report
-		ranked = append(ranked, candidate{w.Name, report.Vmm, report.Emulated})
-	}
-	if ranked == nil {
-		return nil, f.whyNone(sh)
-	}
-	return ranked, nil
-}
-
-func (f *fleet) whyNone(sh shape.Shape) error {
-	var templates []string
-	var cpus, memory, disk int32
-	for _, m := range f.workers {
-		templates = append(templates, m.report.Templates...)
-		c := m.report.Capacity
-		cpus, memory, disk = max(cpus, c.GetCpus()), max(memory, c.GetMemoryMib()), max(disk, c.GetDiskMib())
-	}
-	if slices.Sort(templates); !slices.Contains(templates, sh.Template) {
-		return apierr.NoTemplate.New("there is no template %q; choose from: %s", sh.Template, strings.Join(slices.Compact(templates), ", "))
-	}
-	if disk == 0 {
-		return apierr.NoCapacity.New("every worker's disk is nearly full; delete a sandbox, or ask the operator to free space")
-	}
-	return apierr.Invalid.New("no worker is large enough for %s; the largest offer %d vCPUs, %d MiB of memory and %d MiB of disk", sh, cpus, memory, disk)
 }
 
 // poolState sums a pool over the fleet.

@@ -21,15 +21,21 @@ const (
 	maxPageBytes = 2 << 20
 )
 
+func parsePageToken(token string) (int64, error) {
+	after, err := strconv.ParseInt(cmp.Or(token, "0"), 10, 64)
+	if err != nil {
+		return 0, apierr.Invalid.New("page_token: %q is not the next_page_token of an earlier page", token)
+	}
+	return after, nil
+}
+
 func (s *scheduler) ListSandboxes(ctx context.Context, req *airlockv1.ListSandboxesRequest) (*airlockv1.ListSandboxesResponse, error) {
 	size := min(cmp.Or(req.PageSize, defaultPageSize), maxPageSize)
-	p := db.SandboxListParams{TenantID: rpcmeta.Get(ctx, rpcmeta.Tenant), PageSize: size + 1, Labels: []string{}, States: []string{}}
-	if req.PageToken != "" {
-		var err error
-		if p.After, err = strconv.ParseInt(req.PageToken, 10, 64); err != nil {
-			return nil, apierr.Invalid.New("page_token: %q is not the next_page_token of an earlier page", req.PageToken)
-		}
+	after, err := parsePageToken(req.PageToken)
+	if err != nil {
+		return nil, err
 	}
+	p := db.SandboxListParams{TenantID: rpcmeta.Get(ctx, rpcmeta.Tenant), After: after, PageSize: size + 1, Labels: []string{}, States: []string{}}
 	for _, label := range req.Label {
 		key, value, ok := strings.Cut(label, "=")
 		if !ok || strings.Contains(label, "\x00") {

@@ -13,6 +13,7 @@ import (
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/policy"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
+	"github.com/airlock/airlock/services/scheduler/internal/lifecycle"
 )
 
 // spellRules checks rules, and returns the one spelling of each.
@@ -60,20 +61,19 @@ func (s *scheduler) policyOf(ctx context.Context, row db.Sandbox) (*fleetv1.Poli
 // enforce returns once the sandbox's recorded policy is in force.
 func (s *scheduler) enforce(ctx context.Context, tenant, id string) error {
 	row, err := s.db.SandboxGet(ctx, db.SandboxGetParams{ID: id, TenantID: tenant})
-	if err == nil && row.State == db.SandboxStateCreating {
-		row, err = await(ctx, s.startSandbox(row))
+	// A VM that is being started may have been given the policy before.
+	if err == nil && (row.State == lifecycle.Creating || row.LoadID != nil) {
+		row, err = s.drive(row).await(ctx)
 	}
-	if err != nil || row.State != db.SandboxStateRunning {
+	if err != nil || !lifecycle.Placed(row.State) || lifecycle.Gone(row.State) {
 		return err
 	}
 	p, err := s.policyOf(ctx, row)
 	if err != nil {
 		return err
 	}
-	order := stayOf(row).order()
-	order.Action = &fleetv1.Order_SetPolicy{SetPolicy: p}
-	status, err := s.insist(ctx, row.Worker, order, fleetv1.SandboxStatus_STARTING)
-	if err != nil || status.Phase == fleetv1.SandboxStatus_RUNNING && status.PolicyVersion < p.Version {
+	status, err := s.insist(ctx, stayOf(row), &fleetv1.Order{Action: &fleetv1.Order_SetPolicy{SetPolicy: p}})
+	if err != nil || !ended(status) && status.PolicyVersion < p.Version {
 		return apierr.Interrupted.New("the change is recorded, but is not yet in force for sandbox %s; it will be once worker %s answers", id, row.Worker)
 	}
 	return nil

@@ -29,7 +29,7 @@ func (s *scheduler) describePool(sh shape.Shape, size int32) *airlockv1.Pool {
 func (s *scheduler) SetPool(ctx context.Context, req *airlockv1.SetPoolRequest) (*airlockv1.Pool, error) {
 	sh := shapeOf(req)
 	// A pool that no worker can hold any longer can still be removed.
-	if _, err := s.fleet.candidates(ctx, sh); err != nil && (req.GetSize() > 0 || apierr.NoTemplate.Has(err)) {
+	if _, err := s.fleet.awaitCandidates(ctx, need{shape: sh}); err != nil && (req.GetSize() > 0 || apierr.NoTemplate.Has(err)) {
 		return nil, err
 	}
 	resp := new(airlockv1.Pool)

@@ -11,6 +11,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
+	"github.com/airlock/airlock/services/scheduler/internal/lifecycle"
 	"github.com/airlock/airlock/services/scheduler/internal/placement"
 )
 
@@ -39,6 +40,9 @@ func (s *scheduler) hear(report *fleetv1.Report) *fleetv1.ReportReply {
 	}
 	if err == nil {
 		reply.Roots, err = s.db.AuthorityCertificates(ctx)
+	}
+	if err == nil && len(report.Snapshots) > 0 {
+		reply.Unwanted, err = s.db.ImageListUnwanted(ctx, report.Snapshots)
 	}
 	if err != nil && s.life.Err() == nil {
 		slog.Warn("a report was not handled", "worker", report.Worker, "error", err)
@@ -75,8 +79,9 @@ func (s *scheduler) reconcile(ctx context.Context, report *fleetv1.Report) error
 	if err != nil {
 		return err
 	}
+	generations := map[string]int64{}
 	for _, row := range rows {
-		if row.Worker != report.Worker {
+		if generations[row.ID] = row.Generation; row.Worker != report.Worker {
 			continue
 		}
 		p := stay{row.ID, row.Worker, row.Generation}
@@ -87,7 +92,9 @@ func (s *scheduler) reconcile(ctx context.Context, report *fleetv1.Report) error
 		}
 	}
 	for p, status := range reported {
-		if status.Phase == fleetv1.SandboxStatus_RUNNING {
+		if p.generation < generations[p.id] {
+			s.clear(p, false)
+		} else if status.Phase == fleetv1.SandboxStatus_RUNNING {
 			s.quarantine(p)
 		}
 	}
@@ -95,36 +102,38 @@ func (s *scheduler) reconcile(ctx context.Context, report *fleetv1.Report) error
 }
 
 func (s *scheduler) repair(ctx context.Context, row db.SandboxListForWorkerRow, p stay, status *fleetv1.SandboxStatus, hostUptime int64) error {
-	switch row.State {
-	case db.SandboxStateCreating:
-		if row.AgeSeconds < ownCreateSeconds {
-			return nil
-		}
-		// It may have run and been used before the host went down, and only the
-		// word of that was lost. A blank one must not take its place.
-		if row.AgeSeconds > hostUptime {
-			return s.markFailed(ctx, p, nil)
-		}
-		full, err := s.db.SandboxGet(ctx, db.SandboxGetParams{ID: row.ID, TenantID: row.TenantID})
-		if err == nil && full.State == db.SandboxStateCreating {
-			s.startSandbox(full)
-		}
-		return err
-	case db.SandboxStateRunning:
-		if status.GetPhase() != fleetv1.SandboxStatus_RUNNING {
-			s.confirm(p)
-		} else if status.PolicyVersion < row.PolicyVersion {
-			s.once("policy", p, func(ctx context.Context) (db.Sandbox, error) {
+	agreed := row.State == lifecycle.Running && status.GetPhase() == fleetv1.SandboxStatus_RUNNING ||
+		row.State == lifecycle.Paused && status.GetPhase() == fleetv1.SandboxStatus_PAUSED
+	if agreed {
+		if s.applyRules(row, status); status.PolicyVersion < row.PolicyVersion {
+			s.once("policy", p, 0, func(ctx context.Context) (db.Sandbox, error) {
 				return db.Sandbox{}, s.enforce(ctx, row.TenantID, row.ID)
 			})
 		}
-	case db.SandboxStateDeleting, db.SandboxStateDeleted, db.SandboxStateFailed:
-		s.destroySandbox(p)
 	}
-	return nil
+	switch {
+	case !lifecycle.Placed(row.State):
+		s.clear(p, row.State == lifecycle.Suspended)
+		return nil
+	case agreed && row.CaptureID == nil, row.State == lifecycle.Creating && row.AgeSeconds < ownCreateSeconds:
+		return nil
+	}
+	full, err := s.db.SandboxGet(ctx, db.SandboxGetParams{ID: row.ID, TenantID: row.TenantID})
+	switch {
+	case err != nil || full.Step != row.Step || full.State != row.State:
+	case row.State == lifecycle.Creating && row.AgeSeconds > hostUptime:
+		// It may have run and been used before the host went down, and only the
+		// word of that was lost. A blank one must not take its place.
+		_, err = s.noteEnd(ctx, full, nil)
+	case !agreed && !lifecycle.Busy(row.State):
+		s.confirm(full) // It asks again, since the report may be older than the row.
+	default:
+		s.carryOn(full)
+	}
+	return err
 }
 
-// keepHouse deletes sandboxes at their deadline, and prunes old rows.
+// keepHouse acts on deadlines, and prunes old rows.
 func (s *scheduler) keepHouse(ctx context.Context) {
 	var pruned time.Time
 	for daemon.Sleep(ctx, time.Second) {
@@ -137,16 +146,6 @@ func (s *scheduler) keepHouse(ctx context.Context) {
 			slog.Warn("housekeeping failed", "error", err)
 		}
 	}
-}
-
-func (s *scheduler) expire(ctx context.Context, now time.Time) error {
-	ctx, cancel := context.WithTimeout(ctx, queryDeadline)
-	defer cancel()
-	rows, err := s.db.SandboxMarkExpired(ctx, now)
-	for _, row := range rows {
-		s.destroySandbox(stay{row.ID, row.Worker, row.Generation})
-	}
-	return err
 }
 
 func (s *scheduler) prune(ctx context.Context, now time.Time) error {

@@ -1,16 +1,17 @@
 package scheduler
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"regexp"
-	"slices"
 	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/emptypb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -18,6 +19,7 @@ import (
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/rpcmeta"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
+	"github.com/airlock/airlock/services/scheduler/internal/lifecycle"
 )
 
 var idForm = regexp.MustCompile(`^[a-z0-9]{1,64}$`)
@@ -44,12 +46,28 @@ func findAndLock(ctx context.Context, q *db.Queries, id string) (db.Sandbox, err
 	})
 }
 
+func duration(millis int64) *durationpb.Duration {
+	return durationpb.New(time.Duration(millis) * time.Millisecond)
+}
+
 func toProto(row db.Sandbox) (*airlockv1.Sandbox, error) {
 	sb := &airlockv1.Sandbox{
 		Id: row.ID, State: airlockv1.Sandbox_State(airlockv1.Sandbox_State_value[strings.ToUpper(string(row.State))]),
 		Template: row.Template, TemplateDigest: row.TemplateDigest, Cpus: row.Cpus, MemoryMib: row.MemoryMib, DiskMib: row.DiskMib,
 		Worker: row.Worker, Vmm: row.Vmm, Emulated: row.Emulated, PoolHit: row.PoolHit,
 		CreateTime: timestamppb.New(row.CreateTime), ExpireAction: airlockv1.Sandbox_DELETE, WakeOnUse: &row.WakeOnUse,
+		IdlePause: duration(row.IdlePauseMillis), IdleSuspend: duration(row.IdleSuspendMillis),
+		CheckpointInterval: duration(row.CheckpointMillis), CheckpointsKept: row.CheckpointsKept,
+		FromSnapshot: row.FromSnapshot, ParentId: row.ParentID, Problem: decodeProblem(row.Problem),
+	}
+	if row.ExpireSuspends {
+		sb.ExpireAction = airlockv1.Sandbox_SUSPEND
+	}
+	if row.State == lifecycle.Suspended {
+		sb.Worker = ""
+	}
+	if row.RecoveredFrom != nil {
+		sb.RecoveredFrom = timestamppb.New(*row.RecoveredFrom)
 	}
 	if row.ExpireTime != nil {
 		sb.ExpireTime = timestamppb.New(*row.ExpireTime)
@@ -69,105 +87,15 @@ func (s *scheduler) GetSandbox(ctx context.Context, req *airlockv1.GetSandboxReq
 	return toProto(row)
 }
 
-func (s *scheduler) UpdateSandbox(ctx context.Context, req *airlockv1.UpdateSandboxRequest) (*airlockv1.Sandbox, error) {
-	resp := new(airlockv1.Sandbox)
-	err := s.mutate(ctx, req, resp, func(q *db.Queries) (proto.Message, error) {
-		row, err := findAndLock(ctx, q, req.Id)
-		if err != nil {
-			return nil, err
-		}
-		if row.State == db.SandboxStateDeleting {
-			return nil, apierr.NotRunning.New("sandbox %s is being deleted", row.ID)
-		}
-		update := db.SandboxUpdateParams{ID: row.ID, Labels: row.Labels, ExpireTime: row.ExpireTime, WakeOnUse: row.WakeOnUse,
-			AllowRules: row.AllowRules, DenyRules: row.DenyRules, Secrets: row.Secrets, PolicyVersion: row.PolicyVersion}
-		if slices.Contains(req.UpdateMask.GetPaths(), "secrets") {
-			if err := checkSecrets(ctx, q, row.TenantID, req.Sandbox.Secrets); err != nil {
-				return nil, err
-			}
-		}
-		if err := applyMask(&update, req.Sandbox, req.UpdateMask.GetPaths(), time.Now()); err != nil {
-			return nil, err
-		}
-		if row, err = q.SandboxUpdate(ctx, update); err != nil {
-			return nil, err
-		}
-		return toProto(row)
-	})
-	if err == nil && slices.ContainsFunc(req.UpdateMask.GetPaths(), changesPolicy) {
-		err = s.enforce(ctx, rpcmeta.Get(ctx, rpcmeta.Tenant), req.Id)
-	}
-	return resp, err
-}
-
-func changesPolicy(path string) bool { return path == "secrets" || strings.HasPrefix(path, "egress") }
-
-func applyMask(update *db.SandboxUpdateParams, sb *airlockv1.Sandbox, paths []string, now time.Time) error {
-	const updatable = "labels, ttl, expire_time, expire_action, wake_on_use, egress and secrets"
-	if len(paths) == 0 {
-		return apierr.Invalid.New("update_mask: name what to change, from %s", updatable)
-	}
-	for _, path := range paths {
-		if changesPolicy(path) {
-			update.PolicyVersion++
-		}
-		switch path {
-		case "secrets":
-			update.Secrets = encodeMap(sb.Secrets)
-		case "egress", "egress.allow", "egress.deny":
-			allow, deny, err := spellRules(sb.Egress)
-			if err != nil {
-				return err
-			}
-			if path != "egress.deny" {
-				update.AllowRules = allow
-			}
-			if path != "egress.allow" {
-				update.DenyRules = deny
-			}
-		case "labels":
-			update.Labels = encodeMap(sb.Labels)
-		case "wake_on_use":
-			update.WakeOnUse = sb.WakeOnUse == nil || *sb.WakeOnUse
-		case "expire_action":
-			if err := checkExpireAction(sb.ExpireAction); err != nil {
-				return err
-			}
-		case "ttl", "expire_time":
-			var err error
-			if update.ExpireTime, err = deadlineOf(sb, now); err != nil {
-				return err
-			}
-		default:
-			return apierr.Invalid.New("update_mask: %q cannot be changed; %s can", path, updatable)
-		}
-	}
-	return nil
-}
-
-func deadlineOf(sb *airlockv1.Sandbox, now time.Time) (*time.Time, error) {
-	switch {
-	case sb.Ttl != nil && sb.ExpireTime != nil:
-		return nil, apierr.Invalid.New("give ttl or expire_time, not both")
-	case sb.Ttl != nil:
-		return new(now.Add(sb.Ttl.AsDuration())), nil
-	case sb.ExpireTime == nil:
-		return nil, nil
-	case !sb.ExpireTime.IsValid() || sb.ExpireTime.AsTime().Before(now):
-		return nil, apierr.Invalid.New("expire_time must be in the future; to end the sandbox now, delete it")
-	default:
-		return new(sb.ExpireTime.AsTime()), nil
-	}
-}
-
 func (s *scheduler) DeleteSandbox(ctx context.Context, req *airlockv1.DeleteSandboxRequest) (*emptypb.Empty, error) {
 	resp := new(emptypb.Empty)
 	err := s.mutate(ctx, req, resp, func(q *db.Queries) (proto.Message, error) {
 		row, err := findAndLock(ctx, q, req.Id)
-		if err == nil {
-			_, err = q.SandboxMarkDeleting(ctx, db.SandboxMarkDeletingParams{ID: row.ID, TenantID: row.TenantID})
+		if err != nil || row.State == lifecycle.Deleting {
+			return &emptypb.Empty{}, err
 		}
-		return &emptypb.Empty{}, err
+		c := newChange(q, row)
+		return &emptypb.Empty{}, cmp.Or(c.apply(ctx, lifecycle.Delete, nil), c.save(ctx))
 	})
 	if err != nil {
 		return nil, err
@@ -177,7 +105,7 @@ func (s *scheduler) DeleteSandbox(ctx context.Context, req *airlockv1.DeleteSand
 		return resp, nil
 	}
 	if err == nil {
-		_, err = await(ctx, s.destroySandbox(stayOf(row)))
+		_, err = s.drive(row).await(ctx)
 	}
 	return resp, err
 }

@@ -22,6 +22,7 @@ import (
 	"github.com/airlock/airlock/pkg/bus"
 	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/mtls"
+	"github.com/airlock/airlock/pkg/objects"
 	"github.com/airlock/airlock/pkg/record"
 	"github.com/airlock/airlock/pkg/settings"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
@@ -31,6 +32,7 @@ import (
 // each request's fields against the rules in its .proto file.
 type scheduler struct {
 	airlockv1.UnimplementedSandboxServiceServer
+	airlockv1.UnimplementedSnapshotServiceServer
 	airlockv1.UnimplementedPoolServiceServer
 	airlockv1.UnimplementedEgressServiceServer
 	fleetv1.UnimplementedEgressLogServiceServer
@@ -53,7 +55,13 @@ func Run(ctx context.Context) error {
 	databaseURL, err2 := settings.Required("AIRLOCK_DATABASE_URL")
 	natsURL, err3 := settings.Required("AIRLOCK_NATS_URL")
 	identity, err4 := mtls.FromEnv()
-	if err := errors.Join(err1, err2, err3, err4); err != nil {
+	blobURL, err5 := settings.Required("AIRLOCK_BLOB_URL")
+	grace, err6 := settings.Duration("AIRLOCK_BLOB_GRACE", defaultGrace)
+	if err := errors.Join(err1, err2, err3, err4, err5, err6); err != nil {
+		return err
+	}
+	store, err := objects.Open(ctx, blobURL)
+	if err != nil {
 		return err
 	}
 	listener, err := daemon.Listen(ctx, address)
@@ -70,12 +78,14 @@ func Run(ctx context.Context) error {
 		return err
 	}
 	go s.keepHouse(ctx)
+	go s.keepCollecting(ctx, store, grace)
 
 	server := identity.NewServer([]mtls.Role{mtls.Gateway, mtls.Egress}, grpc.ChainUnaryInterceptor(
 		mtls.Reserve(fleetv1.EgressLogService_ServiceDesc.ServiceName, mtls.Egress), record.HideCauses))
 	airlockv1.RegisterEgressServiceServer(server, s)
 	fleetv1.RegisterEgressLogServiceServer(server, s)
 	airlockv1.RegisterSandboxServiceServer(server, s)
+	airlockv1.RegisterSnapshotServiceServer(server, s)
 	airlockv1.RegisterPoolServiceServer(server, s)
 	fleetv1.RegisterDirectoryServiceServer(server, s)
 	slog.Info("serving", "address", listener.Addr())

@@ -24,12 +24,15 @@ const (
 	vCPUsPerCore        = 32
 	memoryPercent       = 85
 	defaultMaxSandboxes = 1000
+	defaultCacheMiB     = 10 << 10
 )
 
 type config struct {
 	name, dir             string
 	listen, address       string
 	natsURL, egressSocket string
+	broker, blobURL       string
+	cacheMiB              int32
 	capacity              *fleetv1.Report_Capacity
 }
 
@@ -66,12 +69,15 @@ func configFromEnv() (config, error) {
 	hostname, _, _ = strings.Cut(hostname, ".")
 	c := config{name: cmp.Or(os.Getenv("AIRLOCK_WORKER_NAME"), hostname), address: os.Getenv("AIRLOCK_WORKER_ADDRESS")}
 	var home string
-	var errs [6]error
+	var errs [9]error
 	home, errs[0] = settings.Home()
 	c.dir = Dir(home)
 	c.listen, errs[1] = settings.Required("AIRLOCK_WORKER_LISTEN")
 	c.natsURL, errs[2] = settings.Required("AIRLOCK_NATS_URL")
 	c.egressSocket, errs[5] = settings.Required("AIRLOCK_EGRESS_SOCKET")
+	c.broker, errs[6] = settings.Required("AIRLOCK_BROKER_ADDRESS")
+	c.blobURL, errs[7] = settings.Required("AIRLOCK_BLOB_URL")
+	c.cacheMiB, errs[8] = settings.MiB("AIRLOCK_WORKER_CACHE", defaultCacheMiB)
 	c.capacity, errs[3] = Capacity()
 	if !bus.WorkerName.MatchString(c.name) {
 		errs[4] = fmt.Errorf("AIRLOCK_WORKER_NAME=%s: want up to 63 letters, digits, '-' and '_'", c.name)

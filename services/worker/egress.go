@@ -112,6 +112,10 @@ func (e *egressLine) serve(p placement, m *machine.Machine, policy *fleetv1.Poli
 	if m.Ended() {
 		return errors.New("the VM has ended") // It may have been dropped already.
 	}
+	if s != nil && s.Generation < p.Generation {
+		e.detach(p.ID)
+		s = nil
+	}
 	if s == nil {
 		s = &served{placement: p, machine: m}
 		e.wanted[p.ID] = s
@@ -135,9 +139,15 @@ func (e *egressLine) want(p placement, m *machine.Machine, policy *fleetv1.Polic
 }
 
 // drop ends a sandbox's network. If the gateway is away, the next connection does.
-func (e *egressLine) drop(id string) {
+func (e *egressLine) drop(p placement) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	if s := e.wanted[p.ID]; s == nil || s.Generation <= p.Generation {
+		e.detach(p.ID)
+	}
+}
+
+func (e *egressLine) detach(id string) {
 	if delete(e.wanted, id); e.conn != nil {
 		_, _ = e.call(&fleetv1.ControlRequest{Action: fleetv1.ControlRequest_DETACH, SandboxId: id})
 	}

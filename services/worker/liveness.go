@@ -15,9 +15,11 @@ const (
 // liveness releases the calls that wait on a guest whose kernel has hung.
 // Timeouts cannot, since it is the guest that keeps them.
 type liveness struct {
-	mu     sync.Mutex
-	ctx    context.Context
-	cancel context.CancelFunc
+	mu      sync.Mutex
+	ctx     context.Context
+	cancel  context.CancelFunc
+	still   bool
+	changed time.Time
 }
 
 // current ends when the guest is next found silent.
@@ -30,29 +32,50 @@ func (l *liveness) current() context.Context {
 	return l.ctx
 }
 
-func (l *liveness) giveUp() {
+// standStill says that the guest's CPUs stop or start, which excuses its silence.
+func (l *liveness) standStill(still bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.cancel != nil {
+	l.still, l.changed = still, time.Now()
+}
+
+func (l *liveness) standsStill() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.still
+}
+
+func (l *liveness) giveUp(silentSince time.Time) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.cancel != nil && !l.still && l.changed.Before(silentSince) {
 		l.cancel()
 	}
 }
 
-// pingUntilEnd asks after the agent while calls are waiting on it.
-func (s *sandbox) pingUntilEnd() {
-	for {
+// tendUntilEnd asks after the agent while calls are waiting on it, and otherwise
+// after the guest's activity.
+func (s *sandbox) tendUntilEnd() {
+	for pinged := time.Now(); ; {
 		select {
 		case <-s.machine.Done():
 			return
-		case <-time.After(pingInterval):
+		case <-time.After(minSampleGap):
 		}
-		if s.calls.Load() == 0 {
-			continue
+		switch inCall := s.activity.inCall(); {
+		case s.liveness.standsStill():
+		case inCall && time.Since(pinged) >= pingInterval:
+			pinged = time.Now()
+			ctx, cancel := context.WithTimeout(context.Background(), silencePatience)
+			if s.machine.AwaitAgent(ctx) != nil && ctx.Err() != nil {
+				s.liveness.giveUp(pinged)
+			}
+			cancel()
+		case !inCall && s.activity.sampleDue() && s.control.TryLock():
+			if !s.liveness.standsStill() {
+				s.sampleActivity()
+			}
+			s.control.Unlock()
 		}
-		ctx, cancel := context.WithTimeout(context.Background(), silencePatience)
-		if s.machine.AwaitAgent(ctx) != nil && ctx.Err() != nil {
-			s.liveness.giveUp()
-		}
-		cancel()
 	}
 }

@@ -1,11 +1,11 @@
 package worker
 
 import (
-	"context"
 	"maps"
 	"time"
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/shape"
 )
 
@@ -20,30 +20,61 @@ type tombstone struct {
 // obey carries out an order, which may be late or a repeat.
 func (w *worker) obey(order *fleetv1.Order) *fleetv1.SandboxStatus {
 	p := placement{order.SandboxId, order.Generation}
+	if (order.GetStart() != nil || order.GetDestroy() != nil) && !w.clearEarlier(p) {
+		return &fleetv1.SandboxStatus{SandboxId: p.ID, Generation: p.Generation, Phase: fleetv1.SandboxStatus_STOPPING}
+	}
 	s := w.lookUp(p, order)
-	if s != nil {
-		switch order.Action.(type) {
-		case *fleetv1.Order_Start_:
-			<-s.started
-		case *fleetv1.Order_Destroy_:
-			w.destroy(s)
-		case *fleetv1.Order_Quarantine_:
-			w.quarantine(s)
-		case *fleetv1.Order_SetPolicy:
-			w.setPolicy(s, order.GetSetPolicy())
-		case *fleetv1.Order_Confirm_:
-			w.readmit(s)
+	if s == nil {
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		if t, ok := w.finished[p]; ok && order.GetDestroy() == nil {
+			return t.status
 		}
+		return absent(p)
+	}
+	var captured *fleetv1.SandboxStatus_Captured
+	var err error
+	switch action := order.Action.(type) {
+	case *fleetv1.Order_Start_:
+		<-s.started
+	case *fleetv1.Order_Destroy_:
+		w.destroy(s, map[bool]ending{false: deleted, true: suspended}[action.Destroy.GetSuspended()])
+	case *fleetv1.Order_Quarantine_:
+		err = w.quarantine(s)
+	case *fleetv1.Order_SetPolicy:
+		w.setPolicy(s, action.SetPolicy)
+	case *fleetv1.Order_Run_:
+		err = w.run(s, order.Step)
+	case *fleetv1.Order_Pause_:
+		err = w.pause(s, order.Step, action.Pause)
+	case *fleetv1.Order_Capture_:
+		captured, err = w.capture(s, action.Capture.GetTicket())
+	case *fleetv1.Order_Fetch:
+		err = w.fetch(s, action.Fetch.GetDigest())
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if s != nil {
-		return s.status()
+	status := s.status()
+	if status.Captured = captured; err != nil {
+		status.Problem = apierr.ToProblem(err)
 	}
-	if t, ok := w.finished[p]; ok && order.GetDestroy() == nil {
-		return t.status
+	return status
+}
+
+// clearEarlier destroys an earlier generation of a sandbox, and reports whether none is left.
+func (w *worker) clearEarlier(p placement) bool {
+	earlier := func() *sandbox {
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		if s := w.sandboxes[p.ID]; s != nil && s.Generation < p.Generation {
+			return s
+		}
+		return nil
 	}
-	return absent(p)
+	if s := earlier(); s != nil {
+		w.destroy(s, replaced)
+	}
+	return earlier() == nil
 }
 
 func absent(p placement) *fleetv1.SandboxStatus {
@@ -71,19 +102,21 @@ func (w *worker) lookUp(p placement, order *fleetv1.Order) *sandbox {
 	if start == nil {
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(w.life, startDeadline)
-	s := &sandbox{started: make(chan struct{}), cancel: cancel, phase: fleetv1.SandboxStatus_STARTING}
-	s.lease = lease{placement: p, Tenant: start.Tenant, Shape: shape.FromProto(start.Shape), Policy: storePolicy(start.Policy)}
+	s := w.newSandbox(fleetv1.SandboxStatus_STARTING)
+	s.lease = lease{
+		placement: p, Tenant: start.Tenant, Shape: shape.FromProto(start.Shape),
+		Policy: storePolicy(start.Policy), Variables: placeholders(start.Policy), Step: order.Step,
+	}
 	s.policyVersion.Store(start.Policy.GetVersion())
-	s.TemplateDigest = w.origins.Templates()[s.Shape.Template].Digest
 	w.sandboxes[p.ID] = s
 	w.pools.reserve(s.Shape.MemoryMiB)
-	go w.launch(ctx, s, start.Env)
+	go w.launch(s, s.lease, start)
 	return s
 }
 
 // finish replaces a sandbox by its tombstone. The caller holds w.mu.
 func (w *worker) finish(s *sandbox) {
+	s.cancel()
 	delete(w.sandboxes, s.ID)
 	w.finished[s.placement] = tombstone{s.status(), time.Now()}
 }
@@ -98,6 +131,7 @@ func (w *worker) forgetOldTombstones() {
 func (s *sandbox) status() *fleetv1.SandboxStatus {
 	return &fleetv1.SandboxStatus{
 		SandboxId: s.ID, Generation: s.Generation, Phase: s.phase, PolicyVersion: s.policyVersion.Load(),
-		PoolHit: s.PoolHit, TemplateDigest: s.TemplateDigest, Failure: s.failure,
+		PoolHit: s.PoolHit, TemplateDigest: s.TemplateDigest, Failure: s.failure, Problem: s.problem,
+		Lost: s.phase == fleetv1.SandboxStatus_FAILED && s.machine == nil,
 	}
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/agentv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/credential"
+	"github.com/airlock/airlock/pkg/machine"
 )
 
 // storedPolicy is a policy in a lease, in protobuf's wire format.
@@ -42,14 +43,12 @@ func placeholders(p *fleetv1.Policy) map[string]string {
 // setPolicy counts a policy as in force only once the gateway has it. Until then
 // the scheduler sends it again.
 func (w *worker) setPolicy(s *sandbox, p *fleetv1.Policy) {
-	<-s.started
-	s.control.Lock()
+	phase, alive := w.control(s)
 	defer s.control.Unlock()
-	if w.phaseOf(s) != fleetv1.SandboxStatus_RUNNING || p.Version <= s.policyVersion.Load() {
+	if !alive || p.Version <= s.policyVersion.Load() {
 		return
 	}
 	l := s.lease
-	before := s.Policy.load()
 	l.Policy = storePolicy(p)
 	err := s.machine.Keep(l)
 	if err == nil {
@@ -61,20 +60,39 @@ func (w *worker) setPolicy(s *sandbox, p *fleetv1.Policy) {
 	}
 	s.Policy = l.Policy
 	s.policyVersion.Store(p.Version)
-	if maps.Equal(before.Variables, p.Variables) {
+	if phase == fleetv1.SandboxStatus_RUNNING {
+		w.updateGuest(s)
+	}
+}
+
+// updateGuest gives a running guest the placeholders and roots that it lacks. One
+// that does not listen harms only itself. It needs s.control.
+func (w *worker) updateGuest(s *sandbox) {
+	ctx, cancel := context.WithTimeout(s.life, controlDeadline)
+	defer cancel()
+	w.giveRoots(ctx, s.ID, s.machine)
+	wanted := placeholders(s.Policy.load())
+	if maps.Equal(s.Variables, wanted) {
 		return
 	}
-	// A guest that does not listen harms only itself: placeholders are worth nothing.
-	ctx, cancel := context.WithTimeout(w.life, controlDeadline)
-	defer cancel()
-	change := &agentv1.ChangeEnvRequest{Set: placeholders(p), Unset: slices.Collect(maps.Keys(before.Variables))}
-	if _, err := agentv1.NewAgentServiceClient(s.machine.Agent()).ChangeEnv(ctx, change); err != nil {
+	_, err := agentv1.NewAgentServiceClient(s.machine.Agent()).ChangeEnv(ctx, &agentv1.ChangeEnvRequest{Set: wanted, Unset: slices.Collect(maps.Keys(s.Variables))})
+	if err == nil {
+		s.Variables = wanted
+		err = s.machine.Keep(s.lease)
+	}
+	if err != nil {
 		slog.Warn("a guest's variables were not changed", "sandbox", s.ID, "error", err)
 	}
 }
 
+func (w *worker) giveRoots(ctx context.Context, id string, m *machine.Machine) {
+	if err := m.Trust(ctx, w.pools.roots()); err != nil {
+		slog.Warn("a guest did not take the new roots", "sandbox", id, "error", err)
+	}
+}
+
 // setRoots passes a change of the interception CA's roots on to running guests.
-// Warm ones get it when they are claimed.
+// Others get it when they next run.
 func (w *worker) setRoots(roots [][]byte) {
 	if len(roots) == 0 || slices.EqualFunc(w.pools.roots(), roots, bytes.Equal) {
 		return
@@ -84,11 +102,10 @@ func (w *worker) setRoots(roots [][]byte) {
 	defer w.mu.Unlock()
 	for _, s := range w.sandboxes {
 		go func() {
-			<-s.started
-			ctx, cancel := context.WithTimeout(w.life, startDeadline)
-			defer cancel()
-			if s.machine != nil && s.machine.Trust(ctx, w.pools.roots()) != nil {
-				slog.Warn("a guest did not take the new roots", "sandbox", s.ID)
+			phase, _ := w.control(s)
+			defer s.control.Unlock()
+			if phase == fleetv1.SandboxStatus_RUNNING {
+				w.updateGuest(s)
 			}
 		}()
 	}

@@ -30,20 +30,11 @@ var guestErrors = []apierr.Kind{
 // relay passes a gateway's call to the sandbox's agent.
 func (w *worker) relay(ctx context.Context, call *relay.Call) error {
 	generation, _ := strconv.ParseInt(rpcmeta.Get(ctx, rpcmeta.Generation), 10, 64)
-	p := placement{call.SandboxID(), generation}
-	w.mu.Lock()
-	s := w.sandboxes[p.ID]
-	w.mu.Unlock()
-	if s == nil || s.placement != p || s.Tenant != rpcmeta.Get(ctx, rpcmeta.Tenant) {
-		return apierr.StaleRoute.New("worker %s does not hold sandbox %s", w.config.name, p.ID)
+	s, end, err := w.admit(placement{call.SandboxID(), generation}, rpcmeta.Get(ctx, rpcmeta.Tenant))
+	if err != nil {
+		return err
 	}
-	if why := w.whyNotRunning(s); why != "" {
-		return apierr.StaleRoute.New("sandbox %s is not running: %s", s.ID, why)
-	}
-	defer s.calls.Add(-1)
-	if s.calls.Add(1) > maxCalls {
-		return apierr.LimitReached.New("sandbox %s has %d calls in progress; let some finish", s.ID, maxCalls)
-	}
+	defer end()
 	if err := call.Accept(); err != nil {
 		return err
 	}
@@ -51,11 +42,31 @@ func (w *worker) relay(ctx context.Context, call *relay.Call) error {
 	defer cancel()
 	silent := s.liveness.current()
 	defer context.AfterFunc(silent, cancel)()
-	err := call.Forward(onward, relay.Hop{Conn: s.machine.Agent(), CheckReply: checkReply, Amend: w.withRefusals(call, s.ID)})
+	err = call.Forward(onward, relay.Hop{Conn: s.machine.Agent(), CheckReply: checkReply, Amend: w.withRefusals(call, s.ID)})
 	if err != nil && silent.Err() != nil {
 		return apierr.SandboxSilent.New("sandbox %s has not answered for %s; its kernel may be hung, so delete it if this lasts", s.ID, silencePatience)
 	}
 	return w.explain(ctx, s, err)
+}
+
+// admit counts a call as in progress, which keeps the idle rules away.
+func (w *worker) admit(p placement, tenant string) (s *sandbox, end func(), err error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	switch s = w.sandboxes[p.ID]; {
+	case s == nil || s.placement != p || s.Tenant != tenant:
+		return nil, nil, apierr.StaleRoute.New("worker %s does not hold sandbox %s", w.config.name, p.ID)
+	case s.phase == fleetv1.SandboxStatus_PAUSED:
+		return nil, nil, apierr.Asleep.New("sandbox %s is paused", s.ID)
+	case s.phase != fleetv1.SandboxStatus_RUNNING:
+		return nil, nil, apierr.StaleRoute.New("sandbox %s is not running: %s", s.ID, s.whyNotRunning())
+	}
+	calls, end := s.activity.begin()
+	if calls > maxCalls {
+		end()
+		return nil, nil, apierr.LimitReached.New("sandbox %s has %d calls in progress; let some finish", s.ID, maxCalls)
+	}
+	return s, end, nil
 }
 
 // maxReplyFields is above the longest list that an agent sends.
@@ -74,11 +85,10 @@ func checkReply(wire []byte) error {
 	return nil
 }
 
-func (w *worker) whyNotRunning(s *sandbox) string {
-	w.mu.Lock()
-	defer w.mu.Unlock()
+// whyNotRunning needs worker.mu.
+func (s *sandbox) whyNotRunning() string {
 	switch s.phase {
-	case fleetv1.SandboxStatus_RUNNING:
+	case fleetv1.SandboxStatus_RUNNING, fleetv1.SandboxStatus_PAUSED:
 		return ""
 	case fleetv1.SandboxStatus_STARTING:
 		return "it is being created"
@@ -88,7 +98,7 @@ func (w *worker) whyNotRunning(s *sandbox) string {
 	if s.failure != nil {
 		return s.failure.Reason
 	}
-	return "it was deleted"
+	return string(s.ending)
 }
 
 func (w *worker) explain(ctx context.Context, s *sandbox, err error) error {
@@ -106,7 +116,13 @@ func (w *worker) explain(ctx context.Context, s *sandbox, err error) error {
 		}
 		return clean
 	}
-	if why := w.whyNotRunning(s); why != "" {
+	w.mu.Lock()
+	why := s.whyNotRunning()
+	w.mu.Unlock()
+	if why == string(suspended) {
+		return apierr.SandboxSuspended.New("sandbox %s was suspended during the call; its commands go on when it wakes, so attach again, or repeat the call with its idempotency key", s.ID)
+	}
+	if why != "" {
 		return apierr.SandboxEnded.New("sandbox %s ended during the call: %s", s.ID, why)
 	}
 	if _, notSent := errors.AsType[*relay.NotSentError](err); notSent {

@@ -54,6 +54,9 @@ func (w *worker) sendReport(ctx context.Context) error {
 			sizes[shape.FromProto(p.Shape)] = int(p.Size)
 		}
 	}
+	for _, digest := range reply.Unwanted {
+		w.shelf.Drop(digest)
+	}
 	w.setRoots(reply.Roots)
 	w.pools.setSizes(sizes)
 	return nil
@@ -68,7 +71,7 @@ func (w *worker) report() *fleetv1.Report {
 	r := &fleetv1.Report{
 		Worker: w.config.name, Address: w.config.address, Vmm: info.Name, Emulated: info.Emulated,
 		Capacity: capacity, HostUptimeSeconds: host.Uptime, Pools: w.pools.report(),
-		Templates: slices.Sorted(maps.Keys(w.origins.Templates())),
+		Templates: slices.Sorted(maps.Keys(w.origins.Templates())), Platform: w.origins.Platform(), Snapshots: w.shelf.Cached(),
 	}
 	for _, sh := range w.origins.Ready() {
 		r.Origins = append(r.Origins, sh.Proto())
@@ -76,7 +79,10 @@ func (w *worker) report() *fleetv1.Report {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for _, s := range w.sandboxes {
-		r.Sandboxes = append(r.Sandboxes, &fleetv1.SandboxStatus{SandboxId: s.ID, Generation: s.Generation, Phase: s.phase, PolicyVersion: s.policyVersion.Load()})
+		r.Sandboxes = append(r.Sandboxes, &fleetv1.SandboxStatus{
+			SandboxId: s.ID, Generation: s.Generation, Phase: s.phase, PolicyVersion: s.policyVersion.Load(),
+			IdleMillis: s.activity.idle(s.phase == fleetv1.SandboxStatus_PAUSED).Milliseconds(),
+		})
 	}
 	return r
 }

@@ -3,10 +3,8 @@ package worker
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"log/slog"
-	"maps"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -15,9 +13,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/machine"
-	"github.com/airlock/airlock/pkg/rawtext"
 	"github.com/airlock/airlock/pkg/shape"
-	"github.com/airlock/airlock/pkg/vmm"
 )
 
 const (
@@ -41,20 +37,28 @@ type lease struct {
 	Shape          shape.Shape `json:"shape"`
 	TemplateDigest string      `json:"template_digest"`
 	PoolHit        bool        `json:"pool_hit"`
-	// Policy alone changes later, under sandbox.control.
+
+	// These alone change later, under sandbox.control.
 	Policy storedPolicy `json:"policy"`
+	// Variables are the placeholders that the guest has been given.
+	Variables map[string]string `json:"variables"`
+	// Step is that of the last order to run or pause.
+	Step   int64 `json:"step"`
+	Paused bool  `json:"paused"`
 }
 
 type sandbox struct {
-	// lease and machine are fixed once started is closed. The machine is nil if
-	// it never ran, or ended while no worker was there.
+	// lease and machine are set once started is closed. The machine is nil if it
+	// never ran, or ended while no worker was there.
 	lease
-	machine       *machine.Machine
-	started       chan struct{}
+	machine *machine.Machine
+	started chan struct{}
+	// life ends when it is destroyed, or the worker stops.
+	life          context.Context
 	cancel        context.CancelFunc
 	policyVersion atomic.Int64
-	calls         atomic.Int32
 	liveness      liveness
+	activity      activity
 
 	// control orders the steps that change a started VM.
 	control sync.Mutex
@@ -62,90 +66,32 @@ type sandbox struct {
 	// These are guarded by worker.mu.
 	phase   fleetv1.SandboxStatus_Phase
 	failure *airlockv1.Failure
+	problem *airlockv1.Problem
+	ending  ending
+	capture *capture
 }
 
-// launch brings a sandbox to RUNNING, or leaves nothing of it.
-func (w *worker) launch(ctx context.Context, s *sandbox, env map[string]string) {
-	defer close(s.started)
-	defer s.cancel()
-	m, l, err := w.obtain(ctx, s.lease, env)
+// ending is why a placement was destroyed.
+type ending string
 
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if err != nil {
-		slog.Error("a sandbox did not start", "sandbox", s.ID, "error", err)
-		w.pools.giveBack(s.Shape.MemoryMiB)
-		s.phase, s.failure = fleetv1.SandboxStatus_START_FAILED, &airlockv1.Failure{Reason: rawtext.Encode(err.Error())}
-		// A start that our own stopping cut short is left for the next worker.
-		if w.life.Err() != nil {
-			s.phase = fleetv1.SandboxStatus_STARTING
-			return
-		}
-		w.finish(s)
-		return
-	}
-	s.machine, s.PoolHit = m, l.PoolHit
-	if s.phase == fleetv1.SandboxStatus_STARTING {
-		s.phase = fleetv1.SandboxStatus_RUNNING
-	}
-	go w.watch(s)
-}
+const (
+	deleted   ending = "it was deleted"
+	suspended ending = "it was suspended"
+	replaced  ending = "it was rolled back or moved"
+)
 
-// obtain claims a warm VM, or failing that restores one.
-func (w *worker) obtain(ctx context.Context, l lease, env map[string]string) (*machine.Machine, lease, error) {
-	identity := machine.Identity{Hostname: l.ID, Epoch: 1, Env: map[string]string{}}
-	maps.Copy(identity.Env, w.origins.Templates()[l.Shape.Template].Env)
-	maps.Copy(identity.Env, env)
-	maps.Copy(identity.Env, placeholders(l.Policy.load()))
-
-	if m := w.pools.take(l.Shape); m != nil {
-		l.PoolHit = true
-		err := w.handOver(ctx, m, l, identity)
-		if err == nil {
-			return m, l, nil
-		}
-		slog.Warn("a pooled VM was unfit", "sandbox", l.ID, "error", err)
-	}
-	l.PoolHit = false
-	m, err := w.origins.Clone(ctx, l.Shape, false)
-	if err == nil {
-		err = w.handOver(ctx, m, l, identity)
-	}
-	return m, l, err
-}
-
-// handOver makes a clone the sandbox's own, or destroys it.
-func (w *worker) handOver(ctx context.Context, m *machine.Machine, l lease, identity machine.Identity) error {
-	ctx, cancel := context.WithTimeout(ctx, controlDeadline)
-	defer cancel()
-	// While the guest is being set up.
-	served := make(chan error, 1)
-	go func() { served <- w.egress.serve(l.placement, m, l.Policy.load()) }()
-	var err error
-	if l.PoolHit {
-		err = m.VM().Resume(ctx)
-	}
-	if err == nil {
-		err = m.Trust(ctx, w.pools.roots())
-	}
-	if err == nil {
-		err = m.Configure(ctx, identity)
-	}
-	if err = errors.Join(err, <-served); err == nil {
-		err = m.Keep(l)
-	}
-	if err != nil {
-		w.egress.drop(l.ID)
-		return errors.Join(err, m.Destroy())
-	}
-	return nil
+func (w *worker) newSandbox(phase fleetv1.SandboxStatus_Phase) *sandbox {
+	s := &sandbox{started: make(chan struct{}), phase: phase}
+	s.life, s.cancel = context.WithCancel(w.life)
+	s.activity.touch()
+	return s
 }
 
 // watch reports a VM that ends by itself.
 func (w *worker) watch(s *sandbox) {
-	s.pingUntilEnd()
+	s.tendUntilEnd()
 	w.mu.Lock()
-	if s.phase == fleetv1.SandboxStatus_STOPPING {
+	if s.ending != "" {
 		w.mu.Unlock()
 		return
 	}
@@ -155,21 +101,23 @@ func (w *worker) watch(s *sandbox) {
 	// The scheduler records the failure and orders the remains destroyed. So by
 	// the time that a waiting caller is let go, the record agrees with its error.
 	w.reportUp.Send()
-	daemon.Sleep(w.life, time.Second)
-	w.egress.drop(s.ID)
+	daemon.Sleep(s.life, time.Second)
+	w.egress.drop(s.placement)
 	if err := s.machine.Destroy(); err != nil {
 		slog.Error("a failed sandbox was not cleaned up", "sandbox", s.ID, "error", err)
 	}
 }
 
 // destroy removes a sandbox, in whatever phase.
-func (w *worker) destroy(s *sandbox) {
+func (w *worker) destroy(s *sandbox, why ending) {
 	w.mu.Lock()
-	s.phase = fleetv1.SandboxStatus_STOPPING
+	if s.ending == "" {
+		s.phase, s.ending = fleetv1.SandboxStatus_STOPPING, why
+	}
 	w.mu.Unlock()
 	s.cancel()
 	<-s.started
-	w.egress.drop(s.ID)
+	w.egress.drop(s.placement)
 	if s.machine != nil {
 		if err := s.machine.Destroy(); err != nil {
 			slog.Error("a sandbox was not cleaned up", "sandbox", s.ID, "error", err)
@@ -187,40 +135,19 @@ func (w *worker) destroy(s *sandbox) {
 	}
 }
 
-// quarantine pauses a VM that the record does not know. It may be someone's work.
-func (w *worker) quarantine(s *sandbox) {
-	w.step(s, fleetv1.SandboxStatus_RUNNING, fleetv1.SandboxStatus_QUARANTINED, vmm.VM.Pause)
+func (w *worker) phaseOf(s *sandbox) fleetv1.SandboxStatus_Phase {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return s.phase
 }
 
-// readmit undoes quarantine.
-func (w *worker) readmit(s *sandbox) {
-	w.step(s, fleetv1.SandboxStatus_QUARANTINED, fleetv1.SandboxStatus_RUNNING, vmm.VM.Resume)
-}
-
-// step takes a sandbox from one phase to another, if it is in the first.
-func (w *worker) step(s *sandbox, from, to fleetv1.SandboxStatus_Phase, act func(vmm.VM, context.Context) error) {
-	s.control.Lock()
-	defer s.control.Unlock()
-	if w.phaseOf(s) != from {
-		return
-	}
-	ctx, cancel := context.WithTimeout(w.life, controlDeadline)
-	defer cancel()
-	if err := act(s.machine.VM(), ctx); err != nil {
-		slog.Error("a VM did not obey", "sandbox", s.ID, "wanted", to, "error", err)
-		return
-	}
+// shift changes a sandbox's phase, unless it has just ended.
+func (w *worker) shift(s *sandbox, from, to fleetv1.SandboxStatus_Phase) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if s.phase == from {
 		s.phase = to
 	}
-}
-
-func (w *worker) phaseOf(s *sandbox) fleetv1.SandboxStatus_Phase {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	return s.phase
 }
 
 // adopt takes over the sandboxes of the worker process before this one.
@@ -232,7 +159,8 @@ func (w *worker) adopt() error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for _, r := range recovered {
-		s := &sandbox{machine: r.Machine, started: make(chan struct{}), cancel: func() {}, phase: fleetv1.SandboxStatus_RUNNING}
+		s := w.newSandbox(fleetv1.SandboxStatus_RUNNING)
+		s.machine = r.Machine
 		close(s.started)
 		if err := json.Unmarshal(r.Owner, &s.lease); err != nil {
 			return fmt.Errorf("read a sandbox's record: %w", err)
@@ -242,12 +170,18 @@ func (w *worker) adopt() error {
 			s.phase, s.failure = fleetv1.SandboxStatus_FAILED, &airlockv1.Failure{Reason: "the VM ended while its worker was not running"}
 			continue
 		}
+		if s.Paused {
+			s.phase = fleetv1.SandboxStatus_PAUSED
+		}
 		w.pools.reserve(s.Shape.MemoryMiB)
 		w.egress.want(s.placement, s.machine, s.Policy.load())
 		s.policyVersion.Store(s.Policy.load().Version)
+		s.control.Lock() // Before any order.
+		go func() {
+			defer s.control.Unlock()
+			w.alignWithLease(s)
+		}()
 		go w.watch(s)
-		// It may have been quarantined. If it still should be, the order will come.
-		go w.step(s, fleetv1.SandboxStatus_RUNNING, fleetv1.SandboxStatus_RUNNING, vmm.VM.Resume)
 	}
 	return nil
 }

@@ -14,13 +14,16 @@ import (
 	"runtime/debug"
 	"sync"
 
+	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/bus"
 	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/guestkit"
 	"github.com/airlock/airlock/pkg/machine"
 	"github.com/airlock/airlock/pkg/mtls"
+	"github.com/airlock/airlock/pkg/objects"
 	"github.com/airlock/airlock/pkg/origin"
 	"github.com/airlock/airlock/pkg/relay"
+	"github.com/airlock/airlock/services/worker/internal/images"
 )
 
 type worker struct {
@@ -28,6 +31,9 @@ type worker struct {
 	host    *machine.Host
 	origins *origin.Store
 	pools   *pools
+	shelf   *images.Shelf
+	store   objects.Store
+	broker  fleetv1.KeyServiceClient
 	bus     *bus.Bus
 	egress  *egressLine
 	// life ends when the worker is told to stop. Work does not end with its order.
@@ -60,6 +66,15 @@ func Run(ctx context.Context) error {
 	}
 	w := &worker{config: config, life: ctx, reportUp: daemon.NewNudge(), sandboxes: map[string]*sandbox{}, finished: map[placement]tombstone{}}
 	w.egress = &egressLine{path: config.egressSocket, wanted: map[string]*served{}}
+	if w.store, err = objects.Open(ctx, config.blobURL); err != nil {
+		return err
+	}
+	broker, err := identity.Dial(config.broker, mtls.Broker)
+	if err != nil {
+		return err
+	}
+	defer broker.Close()
+	w.broker = fleetv1.NewKeyServiceClient(broker)
 	if err := w.openHost(ctx, os.Stderr); err != nil {
 		return err
 	}
@@ -103,17 +118,26 @@ func (w *worker) openHost(ctx context.Context, progress io.Writer) error {
 	if w.host, err = machine.OpenHost(ctx, machinesDir(w.config.dir), kit.Driver); err != nil {
 		return fmt.Errorf("take the worker's folder: %w", err)
 	}
-	w.origins, err = origin.Open(filepath.Join(w.config.dir, "origins"), w.host, kit)
+	if w.origins, err = origin.Open(filepath.Join(w.config.dir, "origins"), w.host, kit); err != nil {
+		return err
+	}
+	w.shelf, err = images.Open(filepath.Join(w.config.dir, "cache"), int64(w.config.cacheMiB)<<20, w.host, w.origins)
 	return err
 }
 
 func machinesDir(workerDir string) string { return filepath.Join(workerDir, "machines") }
 
-// DestroyAll ends every VM of the stopped worker whose folder is dir.
-func DestroyAll(ctx context.Context, dir string) error {
+// Clear ends the VMs of the stopped worker whose folder is dir. Unless force is
+// set, it leaves those that are sandboxes, and says how many they are.
+func Clear(ctx context.Context, dir string, force bool) (left int, err error) {
 	host, err := machine.OpenHost(ctx, machinesDir(dir), nil)
 	if err != nil {
-		return err
+		return 0, err
 	}
-	return host.Clear()
+	if !force {
+		if left, err = host.ClearUnkept(); left > 0 || err != nil {
+			return left, errors.Join(err, host.Close())
+		}
+	}
+	return 0, host.Clear()
 }

@@ -48,16 +48,16 @@ func sizeFlags(flags *pflag.FlagSet, cpus, memory, disk **int32) {
 
 func createFlags(flags *pflag.FlagSet, req *airlockv1.CreateSandboxRequest) {
 	flags.StringVar(&req.Template, "template", "", "the `name` of the template to start from (default base)")
-	sizeFlags(flags, &req.Cpus, &req.MemoryMib, &req.DiskMib)
-	envFlag(flags, &req.Env)
-	req.Labels = map[string]string{}
-	flags.VarP(setter{"K=V", func(text string) error {
-		key, value, ok := strings.Cut(text, "=")
-		if req.Labels[key] = value; !ok || !utf8.ValidString(text) {
-			return errors.New("want KEY=VALUE")
+	flags.Var(setter{"SNAPSHOT", func(text string) error {
+		if req.FromSnapshot = rawtext.Encode(text); text == "" {
+			return errors.New("want the id or name of a snapshot")
 		}
 		return nil
-	}}, "label", "l", "a label to find it by; may be repeated")
+	}}, "from", "a snapshot to carry on from, with its processes")
+	fromDiskFlag(flags, &req.BootFromDisk)
+	sizeFlags(flags, &req.Cpus, &req.MemoryMib, &req.DiskMib)
+	envFlag(flags, &req.Env)
+	labelFlag(flags, &req.Labels)
 	req.Egress, req.Secrets = new(airlockv1.EgressPolicy), map[string]string{}
 	ruleFlags(flags, req.Egress)
 	flags.Var(setter{"[VAR=]NAME", func(text string) error {
@@ -68,6 +68,21 @@ func createFlags(flags *pflag.FlagSet, req *airlockv1.CreateSandboxRequest) {
 		return nil
 	}}, "secret", "a secret to use, through a placeholder in the variable VAR (default NAME); may be repeated")
 	flags.Var(durationFlag(&req.Ttl), "ttl", "delete it after this long, such as 90s, 30m or 2d (default never)")
+	flags.Var(durationOrNever(&req.IdlePause), "idle-pause", "pause it when idle for this long, or never (default 5m)")
+	flags.Var(durationOrNever(&req.IdleSuspend), "idle-suspend", "suspend it when idle for this long, or never (default 30m)")
+	flags.Var(durationOrNever(&req.CheckpointInterval), "checkpoint-every", "take checkpoints, so that a lost worker costs this much work (default never)")
+	flags.Int32Var(&req.CheckpointsKept, "checkpoints-kept", 0, "how many checkpoints to keep (default 3)")
+}
+
+func labelFlag(flags *pflag.FlagSet, into *map[string]string) {
+	*into = map[string]string{}
+	flags.VarP(setter{"K=V", func(text string) error {
+		key, value, ok := strings.Cut(text, "=")
+		if (*into)[key] = value; !ok || !utf8.ValidString(text) {
+			return errors.New("want KEY=VALUE")
+		}
+		return nil
+	}}, "label", "l", "a label to find it by; may be repeated")
 }
 
 func ruleFlags(flags *pflag.FlagSet, into *airlockv1.EgressPolicy) {
@@ -102,6 +117,15 @@ func durationFlag(into **durationpb.Duration) setter {
 		if *into = nil; d > 0 {
 			*into = durationpb.New(d)
 		}
+		return err
+	}}
+}
+
+// durationOrNever is for the fields in which never is zero, and unset is the default.
+func durationOrNever(into **durationpb.Duration) setter {
+	return setter{"DURATION", func(text string) error {
+		d, err := parseDuration(text)
+		*into = durationpb.New(d)
 		return err
 	}}
 }

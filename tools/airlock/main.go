@@ -43,9 +43,10 @@ func newRoot() *cobra.Command {
 	}
 	root.SetFlagErrorFunc(usageError)
 	root.AddCommand(stackCommands()...)
+	root.AddCommand(stateCommands()...)
 	root.AddCommand(
 		runCommand(), createCommand(), listCommand(), getCommand(), removeCommand(), poolCommand(), egressCommand(), secretCommand(),
-		execCommand(), shellCommand(), psCommand(), attachCommand(), killCommand(), copyCommand(),
+		execCommand(), shellCommand(), psCommand(), attachCommand(), killCommand(), copyCommand(), snapshotCommand(),
 	)
 	return root
 }

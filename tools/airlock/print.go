@@ -12,6 +12,7 @@ import (
 
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 )
 
@@ -73,6 +74,13 @@ func showMiB(mib int32) string {
 
 func showAge(since *timestamppb.Timestamp) time.Duration {
 	return max(0, time.Since(since.AsTime()).Round(time.Second))
+}
+
+func showAfter(d *durationpb.Duration) string {
+	if d.AsDuration() == 0 {
+		return "never"
+	}
+	return "after " + d.AsDuration().String()
 }
 
 func showState(state fmt.Stringer) string { return strings.ToLower(state.String()) }

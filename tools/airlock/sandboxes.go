@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -40,7 +41,7 @@ func createCommand() *cobra.Command {
 func create(ctx context.Context, c *client.Client, req *airlockv1.CreateSandboxRequest) (*airlockv1.Sandbox, error) {
 	if isTerminal(os.Stderr) {
 		defer time.AfterFunc(2*time.Second, func() {
-			fmt.Fprintln(os.Stderr, "airlock: still creating; the first sandbox of a size takes a boot")
+			fmt.Fprintln(os.Stderr, "airlock: still creating; the first sandbox of a size takes a boot, and a snapshot may take a download")
 		}).Stop()
 	}
 	return c.CreateSandbox(ctx, req)
@@ -114,12 +115,25 @@ func printSandbox(sb *airlockv1.Sandbox) {
 	line("state", showState(sb.State))
 	line("template", sb.Template)
 	line("size", fmt.Sprintf("%d vCPU, %s of memory, %s of disk", sb.Cpus, showMiB(sb.MemoryMib), showMiB(sb.DiskMib)))
-	line("worker", sb.Worker)
+	line("worker", cmp.Or(sb.Worker, "none"))
 	line("vmm", sb.Vmm+map[bool]string{true: " (emulated)"}[sb.Emulated])
 	line("pool hit", sb.PoolHit)
 	line("created", sb.CreateTime.AsTime().Format(time.RFC3339))
 	if sb.ExpireTime != nil {
 		line("expires", sb.ExpireTime.AsTime().Format(time.RFC3339))
+	}
+	line("idle", fmt.Sprintf("pause %s, suspend %s", showAfter(sb.IdlePause), showAfter(sb.IdleSuspend)))
+	if every := sb.CheckpointInterval.AsDuration(); every > 0 {
+		line("keeps", fmt.Sprintf("%d checkpoints, one every %s", sb.CheckpointsKept, every))
+	}
+	if from := cmp.Or(sb.FromSnapshot, sb.ParentId); from != "" {
+		line("from", from)
+	}
+	if sb.RecoveredFrom != nil {
+		line("lost", "its VM was, and it went back to "+sb.RecoveredFrom.AsTime().Format(time.RFC3339))
+	}
+	if sb.Problem != nil {
+		line("problem", sb.Problem.Message)
 	}
 	if len(sb.Labels) > 0 {
 		line("labels", showLabels(sb.Labels))

@@ -23,9 +23,10 @@ func stackCommands() []*cobra.Command {
 	up.Flags().BoolP("detach", "d", false, "leave it running in the background")
 	doctor := &cobra.Command{Use: "doctor", Short: "Check what this machine needs to run the stack", Args: wantArgs(0), RunE: handToDaemon}
 	doctor.Flags().Bool("json", false, "print JSON")
+	down := &cobra.Command{Use: "down", Short: "Suspend the local stack's sandboxes, and stop it", Args: wantArgs(0), RunE: handToDaemon}
+	down.Flags().Bool("force", false, "end the VMs instead of suspending them")
 	return []*cobra.Command{
-		up, doctor,
-		{Use: "down", Short: "Stop the local stack, and end its sandboxes", Args: wantArgs(0), RunE: handToDaemon},
+		up, down, doctor,
 		{Use: "env", Short: "Print export lines for calling the local stack", Example: `  eval "$(airlock env)"`, Args: wantArgs(0), RunE: printEnv},
 	}
 }

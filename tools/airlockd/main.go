@@ -43,9 +43,9 @@ func main() {
 	add("prepare", "Fill the cache with the kernel and the base template, and choose a VMM", stack.Prepare)
 
 	// These are behind the airlock commands of the same names.
-	var detach, asJSON bool
+	var detach, force, asJSON bool
 	add("up", "", func(ctx context.Context) error { return stack.Up(ctx, detach) }).Flags().BoolVar(&detach, "detach", false, "")
-	add("down", "", stack.Down)
+	add("down", "", func(ctx context.Context) error { return stack.Down(ctx, force) }).Flags().BoolVar(&force, "force", false, "")
 	add("doctor", "", func(ctx context.Context) error { return stack.Doctor(ctx, os.Stdout, asJSON) }).Flags().BoolVar(&asJSON, "json", false, "")
 	add(stack.SuperviseCommand, "", stack.SuperviseDetached)
 

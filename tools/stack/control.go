@@ -21,6 +21,7 @@ const (
 	askReady    = "ready?"
 	answerReady = "ready"
 	askDown     = "down!"
+	askForce    = "down now!"
 	answerDown  = "down"
 )
 
@@ -36,7 +37,7 @@ func askSupervisor(ctx context.Context, dir, question string) (running bool, err
 		return false, err
 	}
 	answer, err := io.ReadAll(conn)
-	if string(answer) == map[string]string{askReady: answerReady, askDown: answerDown}[question] {
+	if string(answer) == map[string]string{askReady: answerReady, askDown: answerDown, askForce: answerDown}[question] {
 		return true, nil
 	}
 	if len(answer) > 0 {
@@ -47,9 +48,9 @@ func askSupervisor(ctx context.Context, dir, question string) (running bool, err
 
 // control serves the socket.
 type control struct {
-	listener net.Listener
-	path     string
-	stop     func()
+	listener    net.Listener
+	path        string
+	stop, force func()
 
 	ready, ended chan struct{}
 	// outcome is set once ended is closed.
@@ -57,8 +58,8 @@ type control struct {
 	callers sync.WaitGroup
 }
 
-func listenControl(dir string, stop func()) (*control, error) {
-	c := &control{path: home.ControlSocket(dir), stop: stop, ready: make(chan struct{}), ended: make(chan struct{})}
+func listenControl(dir string, stop, force func()) (*control, error) {
+	c := &control{path: home.ControlSocket(dir), stop: stop, force: force, ready: make(chan struct{}), ended: make(chan struct{})}
 	if err := os.Remove(c.path); err != nil && !errors.Is(err, os.ErrNotExist) {
 		return nil, err
 	}
@@ -86,7 +87,7 @@ func (c *control) serve(conn net.Conn) {
 	_ = conn.SetDeadline(time.Now().Add(5 * time.Second))
 	question, _ := bufio.NewReader(io.LimitReader(conn, 64)).ReadString('\n')
 	var answer string
-	switch strings.TrimSpace(question) {
+	switch question = strings.TrimSpace(question); question {
 	case askReady:
 		select {
 		case <-c.ready:
@@ -94,7 +95,10 @@ func (c *control) serve(conn net.Conn) {
 		case <-c.ended:
 			answer = "the stack stopped as it was starting"
 		}
-	case askDown:
+	case askDown, askForce:
+		if question == askForce {
+			c.force()
+		}
 		c.stop()
 		<-c.ended
 		if answer = answerDown; c.outcome != nil {

@@ -59,7 +59,7 @@ func prerequisites(ctx context.Context) (f findings) {
 	_, err2 := worker.Capacity()
 	_, err3 := settings.Home()
 	_, err4 := outbound.FromEnv()
-	f.add("settings", "valid", errors.Join(err1, err2, err3, err4), missing, "correct or unset it; see docs/settings.md")
+	f.add("settings", "valid", errors.Join(err1, err2, err3, err4, checkStoreSetting(ctx)), missing, "correct or unset it; see docs/stack.md")
 
 	_, err := os.Stat(config.Agent)
 	f.add("agent", config.Agent, err, missing, "run `make build`, and keep the three programs in one folder")

@@ -27,7 +27,7 @@ func claimHome(dir string) error {
 	if err := atomicfile.ReadJSON(marker, layoutFormat, new(struct{})); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	for _, name := range []string{"run", "logs", "worker", "postgres", "broker", filepath.Base(home.AccessFile(dir))} {
+	for _, name := range []string{"run", "logs", "worker", "postgres", "broker", "objects", otherWorkers, filepath.Base(settingsFile(dir)), filepath.Base(home.AccessFile(dir))} {
 		if _, err := os.Lstat(filepath.Join(dir, name)); err == nil {
 			return fmt.Errorf("AIRLOCK_HOME: %s already holds a %q that is not Airlock's; choose an empty folder", dir, name)
 		}
@@ -62,13 +62,15 @@ func publishAccess(dir, url string) (home.Access, error) {
 	return access, giveToInvoker(home.AccessFile(dir))
 }
 
+func ownerOf(info fs.FileInfo) int { return int(info.Sys().(*syscall.Stat_t).Uid) }
+
 // privateDir makes a folder that only uid can enter.
 func privateDir(path string, uid int) error {
 	if err := os.MkdirAll(path, 0o700); err != nil {
 		return err
 	}
 	info, err := os.Stat(path)
-	if err != nil || int(info.Sys().(*syscall.Stat_t).Uid) == uid {
+	if err != nil || ownerOf(info) == uid {
 		return err
 	}
 	// A home that has moved gets other users. The top goes last, as the sign

@@ -42,12 +42,17 @@ type plan struct {
 	exits       chan error
 	workerHeard chan struct{}
 	undo        []func()
+	// beforeGateway is the length that undo had then, and scheduler that service's address.
+	beforeGateway int
+	scheduler     string
 }
 
-func (p *plan) stop() {
-	for _, undo := range slices.Backward(p.undo) {
+// stopSince stops what was started after the first n steps.
+func (p *plan) stopSince(n int) {
+	for _, undo := range slices.Backward(p.undo[n:]) {
 		undo()
 	}
+	p.undo = p.undo[:n]
 }
 
 func (p *plan) runDir() string { return filepath.Join(p.dir, "run") }
@@ -70,12 +75,12 @@ func (p *plan) start(ctx context.Context) (err error) {
 	}
 
 	w := wiring{api: api, natsURL: os.Getenv("AIRLOCK_NATS_URL"), databaseURL: os.Getenv("AIRLOCK_DATABASE_URL")}
-	for _, s := range []*socket{&w.scheduler, &w.worker, &w.broker, &w.brokerForward} {
+	for _, s := range []*socket{&w.scheduler, &w.broker, &w.brokerForward} {
 		if *s, err = p.listen(ctx, "127.0.0.1:0"); err != nil {
 			return err
 		}
 	}
-	if w.egress, err = p.listenUnix("egress.sock"); err != nil {
+	if w.store, err = p.prepareStore(); err != nil {
 		return err
 	}
 	if w.natsURL == "" {
@@ -83,7 +88,7 @@ func (p *plan) start(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	if err := p.listenForWorker(w.natsURL, workerName()); err != nil {
+	if err := p.listenForWorkers(w.natsURL, workerNames()); err != nil {
 		return err
 	}
 	if w.databaseURL == "" {
@@ -91,8 +96,9 @@ func (p *plan) start(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	services, err := p.services(w)
+	services, err := p.services(ctx, w)
 	for i := 0; i < len(services) && err == nil; i++ {
+		p.scheduler, p.beforeGateway = w.scheduler.address, len(p.undo) // It is the last.
 		err = p.startService(services[i])
 	}
 	return err
@@ -148,7 +154,7 @@ func (p *plan) listenUnix(name string) (socket, error) {
 	return p.hold(listener, path)
 }
 
-func (p *plan) listenForWorker(natsURL, name string) error {
+func (p *plan) listenForWorkers(natsURL string, names []string) error {
 	b, err := bus.Connect(natsURL, "supervisor")
 	if err != nil {
 		return err
@@ -159,8 +165,11 @@ func (p *plan) listenForWorker(natsURL, name string) error {
 		close(p.workerHeard)
 		b.Close()
 	})
+	var mu sync.Mutex
 	return b.OnReport(func(r *fleetv1.Report) *fleetv1.ReportReply {
-		if r.Worker == name {
+		mu.Lock()
+		defer mu.Unlock()
+		if names = slices.DeleteFunc(names, func(name string) bool { return name == r.Worker }); len(names) == 0 {
 			heard()
 		}
 		return nil

@@ -2,6 +2,7 @@ package stack
 
 import (
 	"cmp"
+	"context"
 	"crypto/sha256"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/airlock/airlock/pkg/bus"
 	"github.com/airlock/airlock/pkg/confine"
 	"github.com/airlock/airlock/pkg/mtls"
 	"github.com/airlock/airlock/pkg/sparse"
@@ -18,14 +20,17 @@ import (
 
 // wiring is how the services reach each other.
 type wiring struct {
-	api, scheduler, worker, egress, broker, brokerForward socket
-	natsURL, databaseURL                                  string
-	databaseBinds                                         []confine.Bind
+	api, scheduler, broker, brokerForward socket
+	natsURL, databaseURL                  string
+	databaseBinds                         []confine.Bind
+	store                                 storeAccess
 }
 
 // service is one run of `airlockd ROLE`. Each is told only what it needs.
 type service struct {
 	role mtls.Role
+	// worker is the one that it belongs to, if any.
+	worker string
 	// uid is zero for root.
 	uid int
 	// sockets become descriptors 3 and up.
@@ -34,10 +39,23 @@ type service struct {
 	env     []string
 }
 
-func workerName() string { return cmp.Or(os.Getenv("AIRLOCK_WORKER_NAME"), "local") }
+// name is that of its log.
+func (s service) name() string {
+	if s.worker == "" || s.worker == workerNames()[0] {
+		return string(s.role)
+	}
+	return string(s.role) + "-" + s.worker
+}
+
+// otherWorkers is the folder of a home for the workers after the first.
+const otherWorkers = "workers"
+
+func workerNames() []string {
+	return strings.Split(cmp.Or(os.Getenv("AIRLOCK_WORKER_NAME"), "local"), ",")
+}
 
 // services lists them in the order of starting. They stop in reverse.
-func (p *plan) services(w wiring) ([]service, error) {
+func (p *plan) services(ctx context.Context, w wiring) ([]service, error) {
 	keys := filepath.Join(p.dir, "broker")
 	workerEnv, err1 := workerSettings()
 	outboundEnv, outboundBinds, err2 := p.outboundSettings()
@@ -46,23 +64,39 @@ func (p *plan) services(w wiring) ([]service, error) {
 	}
 	database, nats := "AIRLOCK_DATABASE_URL="+w.databaseURL, "AIRLOCK_NATS_URL="+w.natsURL
 	scheduler, broker := "AIRLOCK_SCHEDULER_ADDRESS="+w.scheduler.address, "AIRLOCK_BROKER_ADDRESS="+w.broker.address
-	return []service{
-		{mtls.Scheduler, p.user(userScheduler), []socket{w.scheduler}, w.databaseBinds, []string{
-			"AIRLOCK_SCHEDULER_LISTEN=fd:3", database, nats, fmt.Sprintf("AIRLOCK_FIRST_KEY_SHA256=%x", sha256.Sum256([]byte(p.access.APIKey))),
-		}},
-		{mtls.Broker, p.user(userBroker), []socket{w.broker, w.brokerForward},
+	all := []service{
+		{mtls.Scheduler, "", p.user(userScheduler), []socket{w.scheduler}, slices.Concat(w.databaseBinds, w.store.schedulerBinds),
+			slices.Concat(w.store.schedulerEnv, []string{
+				"AIRLOCK_SCHEDULER_LISTEN=fd:3", database, nats, fmt.Sprintf("AIRLOCK_FIRST_KEY_SHA256=%x", sha256.Sum256([]byte(p.access.APIKey))),
+			})},
+		{mtls.Broker, "", p.user(userBroker), []socket{w.broker, w.brokerForward},
 			slices.Concat(w.databaseBinds, outboundBinds, []confine.Bind{{Source: keys, Target: "keys", Writable: true}}),
 			slices.Concat(outboundEnv, []string{
 				"AIRLOCK_BROKER_LISTEN=fd:3", "AIRLOCK_BROKER_FORWARD_LISTEN=fd:4", database, "AIRLOCK_MASTER_KEY_FILE=" + sandboxedTmp + "/keys/master-keys.json",
 			})},
-		{mtls.Egress, p.user(userEgress), []socket{w.egress}, outboundBinds, slices.Concat(outboundEnv, []string{
-			"AIRLOCK_EGRESS_LISTEN=fd:3", scheduler, broker, "AIRLOCK_BROKER_FORWARD_ADDRESS=" + w.brokerForward.address,
-		})},
-		{mtls.Worker, 0, []socket{w.worker}, nil, append(workerEnv,
-			"AIRLOCK_WORKER_LISTEN=fd:3", "AIRLOCK_WORKER_NAME="+workerName(), "AIRLOCK_HOME="+p.dir, nats, "AIRLOCK_EGRESS_SOCKET="+w.egress.address,
-		)},
-		{mtls.Gateway, p.user(userGateway), []socket{w.api}, nil, []string{"AIRLOCK_LISTEN=fd:3", scheduler, broker}},
-	}, nil
+	}
+	for i, name := range workerNames() {
+		if !bus.WorkerName.MatchString(name) || slices.Index(workerNames(), name) != i {
+			return nil, fmt.Errorf("AIRLOCK_WORKER_NAME: %q is there twice, or is not up to 63 letters, digits, '-' and '_'", name)
+		}
+		calls, err1 := p.listen(ctx, "127.0.0.1:0")
+		egress, err2 := p.listenUnix(fmt.Sprint("egress", i, ".sock"))
+		if err := errors.Join(err1, err2); err != nil {
+			return nil, err
+		}
+		dir := p.dir
+		if i > 0 {
+			dir = filepath.Join(p.dir, otherWorkers, name)
+		}
+		all = append(all,
+			service{mtls.Egress, name, p.user(userEgress), []socket{egress}, outboundBinds, slices.Concat(outboundEnv, []string{
+				"AIRLOCK_EGRESS_LISTEN=fd:3", scheduler, broker, "AIRLOCK_BROKER_FORWARD_ADDRESS=" + w.brokerForward.address,
+			})},
+			service{mtls.Worker, name, 0, []socket{calls}, nil, slices.Concat(workerEnv, w.store.workerEnv, []string{
+				"AIRLOCK_WORKER_LISTEN=fd:3", "AIRLOCK_WORKER_NAME=" + name, "AIRLOCK_HOME=" + dir, nats, broker, "AIRLOCK_EGRESS_SOCKET=" + egress.address,
+			})})
+	}
+	return append(all, service{mtls.Gateway, "", p.user(userGateway), []socket{w.api}, nil, []string{"AIRLOCK_LISTEN=fd:3", scheduler, broker}}), nil
 }
 
 // outboundSettings passes on the operator's word on where requests may go.
@@ -80,14 +114,16 @@ func (p *plan) outboundSettings() (env []string, binds []confine.Bind, err error
 	return append(env, "AIRLOCK_EGRESS_CA_FILE="+sandboxedTmp+"/roots.pem"), []confine.Bind{{Source: readable, Target: "roots.pem"}}, err
 }
 
+var pathSettings = []string{"AIRLOCK_CACHE", "AIRLOCK_KERNEL", "AIRLOCK_KERNEL_MODULES", "AIRLOCK_FIRECRACKER_DIR", "AIRLOCK_EGRESS_CA_FILE"}
+
 // workerSettings passes on what is meant for the worker, and so no database URL.
 // Paths are made absolute, since it runs in another folder.
 func workerSettings() ([]string, error) {
 	var env []string
-	for _, name := range []string{"PATH", "AIRLOCK_VMM", "AIRLOCK_KERNEL_ARGS", "AIRLOCK_WORKER_CPUS", "AIRLOCK_WORKER_MEMORY", "AIRLOCK_WORKER_SANDBOXES"} {
+	for _, name := range []string{"PATH", "AIRLOCK_VMM", "AIRLOCK_KERNEL_ARGS", "AIRLOCK_WORKER_CPUS", "AIRLOCK_WORKER_MEMORY", "AIRLOCK_WORKER_SANDBOXES", "AIRLOCK_WORKER_CACHE"} {
 		env = append(env, name+"="+os.Getenv(name))
 	}
-	for _, name := range []string{"AIRLOCK_CACHE", "AIRLOCK_KERNEL", "AIRLOCK_KERNEL_MODULES", "AIRLOCK_FIRECRACKER_DIR"} {
+	for _, name := range pathSettings {
 		if value := os.Getenv(name); value != "" {
 			path, err := filepath.Abs(value)
 			if err != nil {
@@ -102,8 +138,8 @@ func workerSettings() ([]string, error) {
 func (p *plan) startService(s service) error {
 	role, uid := s.role, s.uid
 	self, err1 := os.Executable()
-	identity, err2 := p.authority.Issue(role, workerName())
-	identityFile := filepath.Join(p.runDir(), string(role)+".pem")
+	identity, err2 := p.authority.Issue(role, s.worker)
+	identityFile := filepath.Join(p.runDir(), s.name()+".pem")
 	if err := errors.Join(err1, err2, os.WriteFile(identityFile, identity, 0o400), os.Chown(identityFile, uid, uid)); err != nil {
 		return err
 	}
@@ -122,5 +158,5 @@ func (p *plan) startService(s service) error {
 			cmd.Env = append(cmd.Env, pair)
 		}
 	}
-	return p.keepRunning(string(role), cmd, syscall.SIGTERM)
+	return p.keepRunning(s.name(), cmd, syscall.SIGTERM)
 }

@@ -27,7 +27,7 @@ func becomeRoot() error {
 	keep := []string{"AIRLOCK_HOME"}
 	for _, pair := range os.Environ() {
 		name, _, _ := strings.Cut(pair, "=")
-		if strings.HasPrefix(name, "AIRLOCK_") || strings.HasSuffix(strings.ToLower(name), "_proxy") {
+		if isSetting(name) || strings.HasSuffix(strings.ToLower(name), "_proxy") {
 			keep = append(keep, name)
 		}
 	}

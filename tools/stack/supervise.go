@@ -5,15 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"os"
 	"slices"
 	"time"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/client"
 	"github.com/airlock/airlock/pkg/daemon"
-	"github.com/airlock/airlock/pkg/home"
-	"github.com/airlock/airlock/services/worker"
 )
 
 // startDeadline covers the first boot of the base template on a slow host.
@@ -26,12 +23,12 @@ func supervise(ctx context.Context, dir string, ready func()) (err error) {
 		return err
 	}
 	defer lock.Close()
-	// A socket that is still there means that VMs may have outlived a supervisor.
-	_, err = os.Lstat(home.ControlSocket(dir))
-	inherited := err == nil
+	// Suspending goes on after ctx has ended, until `airlock down --force`.
+	patience, force := context.WithCancel(context.WithoutCancel(ctx))
+	defer force()
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-	control, err := listenControl(dir, stop)
+	control, err := listenControl(dir, stop, force)
 	if err != nil {
 		return err
 	}
@@ -40,32 +37,23 @@ func supervise(ctx context.Context, dir string, ready func()) (err error) {
 	if err = p.start(ctx); err == nil {
 		err = p.awaitReady(ctx)
 	}
+	var unsuspended error
+	if err == nil {
+		err = noteSettings(dir)
+	}
 	if err == nil {
 		close(control.ready)
 		ready()
 		<-ctx.Done()
+		unsuspended = p.suspendAll(patience)
 	}
-	p.stop()
-	// A start that failed must not cost anyone the sandboxes that it found.
-	cleanup := errors.New("the stack did not start, and the VMs of the one before were left running")
-	if err == nil || !inherited {
-		cleanup = worker.DestroyAll(context.WithoutCancel(ctx), worker.Dir(dir))
+	p.stopSince(0)
+	left, cleanup := clearWorkers(context.WithoutCancel(ctx), dir, patience.Err() != nil)
+	if left > 0 {
+		cleanup = errors.Join(cleanup, unsuspended, errLeft(left))
 	}
 	control.finish(cleanup, func() { lock.Close() })
 	return errors.Join(err, cleanup)
-}
-
-// clearAfterCrash ends the VMs that a dead supervisor has left.
-func clearAfterCrash(ctx context.Context, dir string) error {
-	lock, err := lockHome(dir)
-	if err != nil {
-		return err
-	}
-	defer lock.Close()
-	if err := worker.DestroyAll(ctx, worker.Dir(dir)); err != nil {
-		return err
-	}
-	return os.Remove(home.ControlSocket(dir))
 }
 
 // awaitReady waits until a create would be answered, from a pool if there is one.

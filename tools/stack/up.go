@@ -133,27 +133,3 @@ func SuperviseDetached(ctx context.Context) error {
 	}
 	return err
 }
-
-// Down stops the stack and ends its VMs, even if its supervisor has died.
-func Down(ctx context.Context) error {
-	dir, err := settings.Home()
-	if err != nil {
-		return err
-	}
-	running, err := askSupervisor(ctx, dir, askDown)
-	if !running {
-		// A supervisor that stops in good order removes its socket last.
-		if _, err := os.Lstat(home.ControlSocket(dir)); errors.Is(err, os.ErrNotExist) {
-			fmt.Fprintln(os.Stderr, "Airlock is not running in", dir)
-			return nil
-		}
-		if err := becomeRoot(); err != nil {
-			return err
-		}
-		err = clearAfterCrash(ctx, dir)
-	}
-	if err == nil {
-		fmt.Fprintln(os.Stderr, "Airlock is down")
-	}
-	return err
-}

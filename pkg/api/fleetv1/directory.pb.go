@@ -230,6 +230,138 @@ func (x *LocateResponse) GetGeneration() int64 {
 	return 0
 }
 
+type WakeRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Tenant        string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	SandboxId     string                 `protobuf:"bytes,2,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WakeRequest) Reset() {
+	*x = WakeRequest{}
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WakeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WakeRequest) ProtoMessage() {}
+
+func (x *WakeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WakeRequest.ProtoReflect.Descriptor instead.
+func (*WakeRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *WakeRequest) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *WakeRequest) GetSandboxId() string {
+	if x != nil {
+		return x.SandboxId
+	}
+	return ""
+}
+
+type VacateRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Workers       []string               `protobuf:"bytes,1,rep,name=workers,proto3" json:"workers,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *VacateRequest) Reset() {
+	*x = VacateRequest{}
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *VacateRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*VacateRequest) ProtoMessage() {}
+
+func (x *VacateRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use VacateRequest.ProtoReflect.Descriptor instead.
+func (*VacateRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *VacateRequest) GetWorkers() []string {
+	if x != nil {
+		return x.Workers
+	}
+	return nil
+}
+
+type VacateResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *VacateResponse) Reset() {
+	*x = VacateResponse{}
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *VacateResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*VacateResponse) ProtoMessage() {}
+
+func (x *VacateResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use VacateResponse.ProtoReflect.Descriptor instead.
+func (*VacateResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{6}
+}
+
 type SyncPoliciesRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Tenant        string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
@@ -239,7 +371,7 @@ type SyncPoliciesRequest struct {
 
 func (x *SyncPoliciesRequest) Reset() {
 	*x = SyncPoliciesRequest{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[4]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -251,7 +383,7 @@ func (x *SyncPoliciesRequest) String() string {
 func (*SyncPoliciesRequest) ProtoMessage() {}
 
 func (x *SyncPoliciesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[4]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -264,7 +396,7 @@ func (x *SyncPoliciesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SyncPoliciesRequest.ProtoReflect.Descriptor instead.
 func (*SyncPoliciesRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{4}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *SyncPoliciesRequest) GetTenant() string {
@@ -282,7 +414,7 @@ type SyncPoliciesResponse struct {
 
 func (x *SyncPoliciesResponse) Reset() {
 	*x = SyncPoliciesResponse{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[5]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -294,7 +426,7 @@ func (x *SyncPoliciesResponse) String() string {
 func (*SyncPoliciesResponse) ProtoMessage() {}
 
 func (x *SyncPoliciesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[5]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -307,7 +439,7 @@ func (x *SyncPoliciesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SyncPoliciesResponse.ProtoReflect.Descriptor instead.
 func (*SyncPoliciesResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{5}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{8}
 }
 
 var File_airlock_fleet_v1_directory_proto protoreflect.FileDescriptor
@@ -330,13 +462,22 @@ const file_airlock_fleet_v1_directory_proto_rawDesc = "" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x1e\n" +
 	"\n" +
 	"generation\x18\x03 \x01(\x03R\n" +
-	"generation\"-\n" +
+	"generation\"D\n" +
+	"\vWakeRequest\x12\x16\n" +
+	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x1d\n" +
+	"\n" +
+	"sandbox_id\x18\x02 \x01(\tR\tsandboxId\")\n" +
+	"\rVacateRequest\x12\x18\n" +
+	"\aworkers\x18\x01 \x03(\tR\aworkers\"\x10\n" +
+	"\x0eVacateResponse\"-\n" +
 	"\x13SyncPoliciesRequest\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\"\x16\n" +
-	"\x14SyncPoliciesResponse2\x9d\x02\n" +
+	"\x14SyncPoliciesResponse2\xb3\x03\n" +
 	"\x10DirectoryService\x12]\n" +
 	"\fAuthenticate\x12%.airlock.fleet.v1.AuthenticateRequest\x1a&.airlock.fleet.v1.AuthenticateResponse\x12K\n" +
-	"\x06Locate\x12\x1f.airlock.fleet.v1.LocateRequest\x1a .airlock.fleet.v1.LocateResponse\x12]\n" +
+	"\x06Locate\x12\x1f.airlock.fleet.v1.LocateRequest\x1a .airlock.fleet.v1.LocateResponse\x12G\n" +
+	"\x04Wake\x12\x1d.airlock.fleet.v1.WakeRequest\x1a .airlock.fleet.v1.LocateResponse\x12K\n" +
+	"\x06Vacate\x12\x1f.airlock.fleet.v1.VacateRequest\x1a .airlock.fleet.v1.VacateResponse\x12]\n" +
 	"\fSyncPolicies\x12%.airlock.fleet.v1.SyncPoliciesRequest\x1a&.airlock.fleet.v1.SyncPoliciesResponseB2Z0github.com/airlock/airlock/pkg/api/fleetv1b\x06proto3"
 
 var (
@@ -351,24 +492,31 @@ func file_airlock_fleet_v1_directory_proto_rawDescGZIP() []byte {
 	return file_airlock_fleet_v1_directory_proto_rawDescData
 }
 
-var file_airlock_fleet_v1_directory_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
+var file_airlock_fleet_v1_directory_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_airlock_fleet_v1_directory_proto_goTypes = []any{
 	(*AuthenticateRequest)(nil),  // 0: airlock.fleet.v1.AuthenticateRequest
 	(*AuthenticateResponse)(nil), // 1: airlock.fleet.v1.AuthenticateResponse
 	(*LocateRequest)(nil),        // 2: airlock.fleet.v1.LocateRequest
 	(*LocateResponse)(nil),       // 3: airlock.fleet.v1.LocateResponse
-	(*SyncPoliciesRequest)(nil),  // 4: airlock.fleet.v1.SyncPoliciesRequest
-	(*SyncPoliciesResponse)(nil), // 5: airlock.fleet.v1.SyncPoliciesResponse
+	(*WakeRequest)(nil),          // 4: airlock.fleet.v1.WakeRequest
+	(*VacateRequest)(nil),        // 5: airlock.fleet.v1.VacateRequest
+	(*VacateResponse)(nil),       // 6: airlock.fleet.v1.VacateResponse
+	(*SyncPoliciesRequest)(nil),  // 7: airlock.fleet.v1.SyncPoliciesRequest
+	(*SyncPoliciesResponse)(nil), // 8: airlock.fleet.v1.SyncPoliciesResponse
 }
 var file_airlock_fleet_v1_directory_proto_depIdxs = []int32{
 	0, // 0: airlock.fleet.v1.DirectoryService.Authenticate:input_type -> airlock.fleet.v1.AuthenticateRequest
 	2, // 1: airlock.fleet.v1.DirectoryService.Locate:input_type -> airlock.fleet.v1.LocateRequest
-	4, // 2: airlock.fleet.v1.DirectoryService.SyncPolicies:input_type -> airlock.fleet.v1.SyncPoliciesRequest
-	1, // 3: airlock.fleet.v1.DirectoryService.Authenticate:output_type -> airlock.fleet.v1.AuthenticateResponse
-	3, // 4: airlock.fleet.v1.DirectoryService.Locate:output_type -> airlock.fleet.v1.LocateResponse
-	5, // 5: airlock.fleet.v1.DirectoryService.SyncPolicies:output_type -> airlock.fleet.v1.SyncPoliciesResponse
-	3, // [3:6] is the sub-list for method output_type
-	0, // [0:3] is the sub-list for method input_type
+	4, // 2: airlock.fleet.v1.DirectoryService.Wake:input_type -> airlock.fleet.v1.WakeRequest
+	5, // 3: airlock.fleet.v1.DirectoryService.Vacate:input_type -> airlock.fleet.v1.VacateRequest
+	7, // 4: airlock.fleet.v1.DirectoryService.SyncPolicies:input_type -> airlock.fleet.v1.SyncPoliciesRequest
+	1, // 5: airlock.fleet.v1.DirectoryService.Authenticate:output_type -> airlock.fleet.v1.AuthenticateResponse
+	3, // 6: airlock.fleet.v1.DirectoryService.Locate:output_type -> airlock.fleet.v1.LocateResponse
+	3, // 7: airlock.fleet.v1.DirectoryService.Wake:output_type -> airlock.fleet.v1.LocateResponse
+	6, // 8: airlock.fleet.v1.DirectoryService.Vacate:output_type -> airlock.fleet.v1.VacateResponse
+	8, // 9: airlock.fleet.v1.DirectoryService.SyncPolicies:output_type -> airlock.fleet.v1.SyncPoliciesResponse
+	5, // [5:10] is the sub-list for method output_type
+	0, // [0:5] is the sub-list for method input_type
 	0, // [0:0] is the sub-list for extension type_name
 	0, // [0:0] is the sub-list for extension extendee
 	0, // [0:0] is the sub-list for field type_name
@@ -385,7 +533,7 @@ func file_airlock_fleet_v1_directory_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_fleet_v1_directory_proto_rawDesc), len(file_airlock_fleet_v1_directory_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   6,
+			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -21,6 +21,8 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	DirectoryService_Authenticate_FullMethodName = "/airlock.fleet.v1.DirectoryService/Authenticate"
 	DirectoryService_Locate_FullMethodName       = "/airlock.fleet.v1.DirectoryService/Locate"
+	DirectoryService_Wake_FullMethodName         = "/airlock.fleet.v1.DirectoryService/Wake"
+	DirectoryService_Vacate_FullMethodName       = "/airlock.fleet.v1.DirectoryService/Vacate"
 	DirectoryService_SyncPolicies_FullMethodName = "/airlock.fleet.v1.DirectoryService/SyncPolicies"
 )
 
@@ -34,6 +36,10 @@ type DirectoryServiceClient interface {
 	Authenticate(ctx context.Context, in *AuthenticateRequest, opts ...grpc.CallOption) (*AuthenticateResponse, error)
 	// Says where a running sandbox is.
 	Locate(ctx context.Context, in *LocateRequest, opts ...grpc.CallOption) (*LocateResponse, error)
+	// Says where a sandbox is, once it runs.
+	Wake(ctx context.Context, in *WakeRequest, opts ...grpc.CallOption) (*LocateResponse, error)
+	// Suspends all sandboxes of a worker that is about to stop.
+	Vacate(ctx context.Context, in *VacateRequest, opts ...grpc.CallOption) (*VacateResponse, error)
 	// Answers once a tenant's sandboxes have the policies that the record says.
 	SyncPolicies(ctx context.Context, in *SyncPoliciesRequest, opts ...grpc.CallOption) (*SyncPoliciesResponse, error)
 }
@@ -66,6 +72,26 @@ func (c *directoryServiceClient) Locate(ctx context.Context, in *LocateRequest, 
 	return out, nil
 }
 
+func (c *directoryServiceClient) Wake(ctx context.Context, in *WakeRequest, opts ...grpc.CallOption) (*LocateResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(LocateResponse)
+	err := c.cc.Invoke(ctx, DirectoryService_Wake_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *directoryServiceClient) Vacate(ctx context.Context, in *VacateRequest, opts ...grpc.CallOption) (*VacateResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(VacateResponse)
+	err := c.cc.Invoke(ctx, DirectoryService_Vacate_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *directoryServiceClient) SyncPolicies(ctx context.Context, in *SyncPoliciesRequest, opts ...grpc.CallOption) (*SyncPoliciesResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(SyncPoliciesResponse)
@@ -86,6 +112,10 @@ type DirectoryServiceServer interface {
 	Authenticate(context.Context, *AuthenticateRequest) (*AuthenticateResponse, error)
 	// Says where a running sandbox is.
 	Locate(context.Context, *LocateRequest) (*LocateResponse, error)
+	// Says where a sandbox is, once it runs.
+	Wake(context.Context, *WakeRequest) (*LocateResponse, error)
+	// Suspends all sandboxes of a worker that is about to stop.
+	Vacate(context.Context, *VacateRequest) (*VacateResponse, error)
 	// Answers once a tenant's sandboxes have the policies that the record says.
 	SyncPolicies(context.Context, *SyncPoliciesRequest) (*SyncPoliciesResponse, error)
 	mustEmbedUnimplementedDirectoryServiceServer()
@@ -103,6 +133,12 @@ func (UnimplementedDirectoryServiceServer) Authenticate(context.Context, *Authen
 }
 func (UnimplementedDirectoryServiceServer) Locate(context.Context, *LocateRequest) (*LocateResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Locate not implemented")
+}
+func (UnimplementedDirectoryServiceServer) Wake(context.Context, *WakeRequest) (*LocateResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Wake not implemented")
+}
+func (UnimplementedDirectoryServiceServer) Vacate(context.Context, *VacateRequest) (*VacateResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Vacate not implemented")
 }
 func (UnimplementedDirectoryServiceServer) SyncPolicies(context.Context, *SyncPoliciesRequest) (*SyncPoliciesResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method SyncPolicies not implemented")
@@ -164,6 +200,42 @@ func _DirectoryService_Locate_Handler(srv interface{}, ctx context.Context, dec 
 	return interceptor(ctx, in, info, handler)
 }
 
+func _DirectoryService_Wake_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(WakeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(DirectoryServiceServer).Wake(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: DirectoryService_Wake_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(DirectoryServiceServer).Wake(ctx, req.(*WakeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _DirectoryService_Vacate_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(VacateRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(DirectoryServiceServer).Vacate(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: DirectoryService_Vacate_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(DirectoryServiceServer).Vacate(ctx, req.(*VacateRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _DirectoryService_SyncPolicies_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(SyncPoliciesRequest)
 	if err := dec(in); err != nil {
@@ -196,6 +268,14 @@ var DirectoryService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Locate",
 			Handler:    _DirectoryService_Locate_Handler,
+		},
+		{
+			MethodName: "Wake",
+			Handler:    _DirectoryService_Wake_Handler,
+		},
+		{
+			MethodName: "Vacate",
+			Handler:    _DirectoryService_Vacate_Handler,
 		},
 		{
 			MethodName: "SyncPolicies",

@@ -11,6 +11,7 @@ package fleetv1
 
 import (
 	airlockv1 "github.com/airlock/airlock/pkg/api/airlockv1"
+	snapshotv1 "github.com/airlock/airlock/pkg/api/snapshotv1"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	reflect "reflect"
@@ -39,6 +40,7 @@ const (
 	SandboxStatus_FAILED      SandboxStatus_Phase = 5
 	SandboxStatus_QUARANTINED SandboxStatus_Phase = 6
 	SandboxStatus_STOPPING    SandboxStatus_Phase = 7
+	SandboxStatus_PAUSED      SandboxStatus_Phase = 8
 )
 
 // Enum value maps for SandboxStatus_Phase.
@@ -52,6 +54,7 @@ var (
 		5: "FAILED",
 		6: "QUARANTINED",
 		7: "STOPPING",
+		8: "PAUSED",
 	}
 	SandboxStatus_Phase_value = map[string]int32{
 		"PHASE_UNSPECIFIED": 0,
@@ -62,6 +65,7 @@ var (
 		"FAILED":            5,
 		"QUARANTINED":       6,
 		"STOPPING":          7,
+		"PAUSED":            8,
 	}
 )
 
@@ -170,10 +174,15 @@ type Order struct {
 	//
 	//	*Order_Start_
 	//	*Order_Destroy_
-	//	*Order_Confirm_
+	//	*Order_Run_
 	//	*Order_Quarantine_
 	//	*Order_SetPolicy
-	Action        isOrder_Action `protobuf_oneof:"action"`
+	//	*Order_Pause_
+	//	*Order_Capture_
+	//	*Order_Fetch
+	Action isOrder_Action `protobuf_oneof:"action"`
+	// Grows with each change of state. Run and Pause are void after a later one.
+	Step          int64 `protobuf:"varint,8,opt,name=step,proto3" json:"step,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -247,10 +256,10 @@ func (x *Order) GetDestroy() *Order_Destroy {
 	return nil
 }
 
-func (x *Order) GetConfirm() *Order_Confirm {
+func (x *Order) GetRun() *Order_Run {
 	if x != nil {
-		if x, ok := x.Action.(*Order_Confirm_); ok {
-			return x.Confirm
+		if x, ok := x.Action.(*Order_Run_); ok {
+			return x.Run
 		}
 	}
 	return nil
@@ -274,6 +283,40 @@ func (x *Order) GetSetPolicy() *Policy {
 	return nil
 }
 
+func (x *Order) GetPause() *Order_Pause {
+	if x != nil {
+		if x, ok := x.Action.(*Order_Pause_); ok {
+			return x.Pause
+		}
+	}
+	return nil
+}
+
+func (x *Order) GetCapture() *Order_Capture {
+	if x != nil {
+		if x, ok := x.Action.(*Order_Capture_); ok {
+			return x.Capture
+		}
+	}
+	return nil
+}
+
+func (x *Order) GetFetch() *snapshotv1.Ref {
+	if x != nil {
+		if x, ok := x.Action.(*Order_Fetch); ok {
+			return x.Fetch
+		}
+	}
+	return nil
+}
+
+func (x *Order) GetStep() int64 {
+	if x != nil {
+		return x.Step
+	}
+	return 0
+}
+
 type isOrder_Action interface {
 	isOrder_Action()
 }
@@ -286,8 +329,8 @@ type Order_Destroy_ struct {
 	Destroy *Order_Destroy `protobuf:"bytes,4,opt,name=destroy,proto3,oneof"`
 }
 
-type Order_Confirm_ struct {
-	Confirm *Order_Confirm `protobuf:"bytes,5,opt,name=confirm,proto3,oneof"`
+type Order_Run_ struct {
+	Run *Order_Run `protobuf:"bytes,5,opt,name=run,proto3,oneof"`
 }
 
 type Order_Quarantine_ struct {
@@ -299,15 +342,34 @@ type Order_SetPolicy struct {
 	SetPolicy *Policy `protobuf:"bytes,7,opt,name=set_policy,json=setPolicy,proto3,oneof"`
 }
 
+type Order_Pause_ struct {
+	Pause *Order_Pause `protobuf:"bytes,9,opt,name=pause,proto3,oneof"`
+}
+
+type Order_Capture_ struct {
+	Capture *Order_Capture `protobuf:"bytes,10,opt,name=capture,proto3,oneof"`
+}
+
+type Order_Fetch struct {
+	// Makes sure that a snapshot is whole and at hand.
+	Fetch *snapshotv1.Ref `protobuf:"bytes,11,opt,name=fetch,proto3,oneof"`
+}
+
 func (*Order_Start_) isOrder_Action() {}
 
 func (*Order_Destroy_) isOrder_Action() {}
 
-func (*Order_Confirm_) isOrder_Action() {}
+func (*Order_Run_) isOrder_Action() {}
 
 func (*Order_Quarantine_) isOrder_Action() {}
 
 func (*Order_SetPolicy) isOrder_Action() {}
+
+func (*Order_Pause_) isOrder_Action() {}
+
+func (*Order_Capture_) isOrder_Action() {}
+
+func (*Order_Fetch) isOrder_Action() {}
 
 // What a worker knows of one placement.
 type SandboxStatus struct {
@@ -316,12 +378,19 @@ type SandboxStatus struct {
 	Generation    int64                  `protobuf:"varint,2,opt,name=generation,proto3" json:"generation,omitempty"`
 	Phase         SandboxStatus_Phase    `protobuf:"varint,3,opt,name=phase,proto3,enum=airlock.fleet.v1.SandboxStatus_Phase" json:"phase,omitempty"`
 	PolicyVersion int64                  `protobuf:"varint,7,opt,name=policy_version,json=policyVersion,proto3" json:"policy_version,omitempty"`
+	// How long it is known to have been idle.
+	IdleMillis int64 `protobuf:"varint,8,opt,name=idle_millis,json=idleMillis,proto3" json:"idle_millis,omitempty"`
 	// A Report leaves out this and the rest.
 	PoolHit        bool               `protobuf:"varint,4,opt,name=pool_hit,json=poolHit,proto3" json:"pool_hit,omitempty"`
 	TemplateDigest string             `protobuf:"bytes,5,opt,name=template_digest,json=templateDigest,proto3" json:"template_digest,omitempty"`
 	Failure        *airlockv1.Failure `protobuf:"bytes,6,opt,name=failure,proto3" json:"failure,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// Whether it FAILED while no worker was there, as when its host stops.
+	Lost bool `protobuf:"varint,9,opt,name=lost,proto3" json:"lost,omitempty"`
+	// Why the order was not carried out.
+	Problem       *airlockv1.Problem      `protobuf:"bytes,10,opt,name=problem,proto3" json:"problem,omitempty"`
+	Captured      *SandboxStatus_Captured `protobuf:"bytes,11,opt,name=captured,proto3" json:"captured,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *SandboxStatus) Reset() {
@@ -382,6 +451,13 @@ func (x *SandboxStatus) GetPolicyVersion() int64 {
 	return 0
 }
 
+func (x *SandboxStatus) GetIdleMillis() int64 {
+	if x != nil {
+		return x.IdleMillis
+	}
+	return 0
+}
+
 func (x *SandboxStatus) GetPoolHit() bool {
 	if x != nil {
 		return x.PoolHit
@@ -403,6 +479,27 @@ func (x *SandboxStatus) GetFailure() *airlockv1.Failure {
 	return nil
 }
 
+func (x *SandboxStatus) GetLost() bool {
+	if x != nil {
+		return x.Lost
+	}
+	return false
+}
+
+func (x *SandboxStatus) GetProblem() *airlockv1.Problem {
+	if x != nil {
+		return x.Problem
+	}
+	return nil
+}
+
+func (x *SandboxStatus) GetCaptured() *SandboxStatus_Captured {
+	if x != nil {
+		return x.Captured
+	}
+	return nil
+}
+
 // A worker's heartbeat. The answer is a ReportReply.
 type Report struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
@@ -419,9 +516,12 @@ type Report struct {
 	Pools     []*Report_Pool   `protobuf:"bytes,8,rep,name=pools,proto3" json:"pools,omitempty"`
 	Sandboxes []*SandboxStatus `protobuf:"bytes,9,rep,name=sandboxes,proto3" json:"sandboxes,omitempty"`
 	// How long its host has been up. No VM there is older.
-	HostUptimeSeconds int64 `protobuf:"varint,10,opt,name=host_uptime_seconds,json=hostUptimeSeconds,proto3" json:"host_uptime_seconds,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	HostUptimeSeconds int64                `protobuf:"varint,10,opt,name=host_uptime_seconds,json=hostUptimeSeconds,proto3" json:"host_uptime_seconds,omitempty"`
+	Platform          *snapshotv1.Platform `protobuf:"bytes,11,opt,name=platform,proto3" json:"platform,omitempty"`
+	// The digests of the snapshots in its cache.
+	Snapshots     []string `protobuf:"bytes,12,rep,name=snapshots,proto3" json:"snapshots,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Report) Reset() {
@@ -524,12 +624,28 @@ func (x *Report) GetHostUptimeSeconds() int64 {
 	return 0
 }
 
+func (x *Report) GetPlatform() *snapshotv1.Platform {
+	if x != nil {
+		return x.Platform
+	}
+	return nil
+}
+
+func (x *Report) GetSnapshots() []string {
+	if x != nil {
+		return x.Snapshots
+	}
+	return nil
+}
+
 type ReportReply struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// All the pools that the worker should keep.
 	Pools []*ReportReply_Pool `protobuf:"bytes,1,rep,name=pools,proto3" json:"pools,omitempty"`
 	// The interception CA's roots that guests should trust, as DER.
-	Roots         [][]byte `protobuf:"bytes,2,rep,name=roots,proto3" json:"roots,omitempty"`
+	Roots [][]byte `protobuf:"bytes,2,rep,name=roots,proto3" json:"roots,omitempty"`
+	// The reported snapshots that nothing needs any more.
+	Unwanted      []string `protobuf:"bytes,3,rep,name=unwanted,proto3" json:"unwanted,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -578,13 +694,25 @@ func (x *ReportReply) GetRoots() [][]byte {
 	return nil
 }
 
-// Starts the sandbox, and answers when it runs or has failed.
+func (x *ReportReply) GetUnwanted() []string {
+	if x != nil {
+		return x.Unwanted
+	}
+	return nil
+}
+
+// Starts the sandbox, in place of any earlier generation, and answers when it
+// runs or has failed.
 type Order_Start struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Tenant        string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
-	Shape         *Shape                 `protobuf:"bytes,2,opt,name=shape,proto3" json:"shape,omitempty"`
-	Env           map[string]string      `protobuf:"bytes,3,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	Policy        *Policy                `protobuf:"bytes,4,opt,name=policy,proto3" json:"policy,omitempty"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Tenant string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Shape  *Shape                 `protobuf:"bytes,2,opt,name=shape,proto3" json:"shape,omitempty"`
+	Env    map[string]string      `protobuf:"bytes,3,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Policy *Policy                `protobuf:"bytes,4,opt,name=policy,proto3" json:"policy,omitempty"`
+	// What to carry on from, if not from the template.
+	Snapshot      *snapshotv1.Ref `protobuf:"bytes,5,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	FromDisk      bool            `protobuf:"varint,6,opt,name=from_disk,json=fromDisk,proto3" json:"from_disk,omitempty"`
+	Epoch         int32           `protobuf:"varint,7,opt,name=epoch,proto3" json:"epoch,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -647,9 +775,32 @@ func (x *Order_Start) GetPolicy() *Policy {
 	return nil
 }
 
-// Removes the sandbox and all that it holds.
+func (x *Order_Start) GetSnapshot() *snapshotv1.Ref {
+	if x != nil {
+		return x.Snapshot
+	}
+	return nil
+}
+
+func (x *Order_Start) GetFromDisk() bool {
+	if x != nil {
+		return x.FromDisk
+	}
+	return false
+}
+
+func (x *Order_Start) GetEpoch() int32 {
+	if x != nil {
+		return x.Epoch
+	}
+	return 0
+}
+
+// Removes the sandbox and all that it holds, of this generation or an earlier one.
 type Order_Destroy struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// For the sake of the calls that this cuts.
+	Suspended     bool `protobuf:"varint,1,opt,name=suspended,proto3" json:"suspended,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -684,27 +835,34 @@ func (*Order_Destroy) Descriptor() ([]byte, []int) {
 	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{1, 1}
 }
 
-// Says that the record has the sandbox as running, which ends a quarantine.
-type Order_Confirm struct {
+func (x *Order_Destroy) GetSuspended() bool {
+	if x != nil {
+		return x.Suspended
+	}
+	return false
+}
+
+// Lets the sandbox run. That also ends a quarantine.
+type Order_Run struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *Order_Confirm) Reset() {
-	*x = Order_Confirm{}
+func (x *Order_Run) Reset() {
+	*x = Order_Run{}
 	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *Order_Confirm) String() string {
+func (x *Order_Run) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*Order_Confirm) ProtoMessage() {}
+func (*Order_Run) ProtoMessage() {}
 
-func (x *Order_Confirm) ProtoReflect() protoreflect.Message {
+func (x *Order_Run) ProtoReflect() protoreflect.Message {
 	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -716,9 +874,110 @@ func (x *Order_Confirm) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use Order_Confirm.ProtoReflect.Descriptor instead.
-func (*Order_Confirm) Descriptor() ([]byte, []int) {
+// Deprecated: Use Order_Run.ProtoReflect.Descriptor instead.
+func (*Order_Run) Descriptor() ([]byte, []int) {
 	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{1, 2}
+}
+
+// Pauses the sandbox until an order to run.
+type Order_Pause struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Unless it has been used within this time.
+	IfIdleMillis int64 `protobuf:"varint,1,opt,name=if_idle_millis,json=ifIdleMillis,proto3" json:"if_idle_millis,omitempty"`
+	// Has the guest write its disk first.
+	Sync          bool `protobuf:"varint,2,opt,name=sync,proto3" json:"sync,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Order_Pause) Reset() {
+	*x = Order_Pause{}
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Order_Pause) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Order_Pause) ProtoMessage() {}
+
+func (x *Order_Pause) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Order_Pause.ProtoReflect.Descriptor instead.
+func (*Order_Pause) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{1, 3}
+}
+
+func (x *Order_Pause) GetIfIdleMillis() int64 {
+	if x != nil {
+		return x.IfIdleMillis
+	}
+	return 0
+}
+
+func (x *Order_Pause) GetSync() bool {
+	if x != nil {
+		return x.Sync
+	}
+	return false
+}
+
+// Snapshots the sandbox, and answers when that is in the object store.
+type Order_Capture struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Tells a repeat from a later capture, and is greater for that.
+	Ticket        int64 `protobuf:"varint,1,opt,name=ticket,proto3" json:"ticket,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Order_Capture) Reset() {
+	*x = Order_Capture{}
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Order_Capture) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Order_Capture) ProtoMessage() {}
+
+func (x *Order_Capture) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Order_Capture.ProtoReflect.Descriptor instead.
+func (*Order_Capture) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{1, 4}
+}
+
+func (x *Order_Capture) GetTicket() int64 {
+	if x != nil {
+		return x.Ticket
+	}
+	return 0
 }
 
 // Pauses a VM that the record does not know.
@@ -730,7 +989,7 @@ type Order_Quarantine struct {
 
 func (x *Order_Quarantine) Reset() {
 	*x = Order_Quarantine{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[8]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -742,7 +1001,7 @@ func (x *Order_Quarantine) String() string {
 func (*Order_Quarantine) ProtoMessage() {}
 
 func (x *Order_Quarantine) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[8]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -755,7 +1014,75 @@ func (x *Order_Quarantine) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_Quarantine.ProtoReflect.Descriptor instead.
 func (*Order_Quarantine) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{1, 3}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{1, 5}
+}
+
+type SandboxStatus_Captured struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Ref           *snapshotv1.Ref        `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	Platform      *snapshotv1.Platform   `protobuf:"bytes,2,opt,name=platform,proto3" json:"platform,omitempty"`
+	SizeBytes     int64                  `protobuf:"varint,3,opt,name=size_bytes,json=sizeBytes,proto3" json:"size_bytes,omitempty"`
+	AddedBytes    int64                  `protobuf:"varint,4,opt,name=added_bytes,json=addedBytes,proto3" json:"added_bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SandboxStatus_Captured) Reset() {
+	*x = SandboxStatus_Captured{}
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SandboxStatus_Captured) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SandboxStatus_Captured) ProtoMessage() {}
+
+func (x *SandboxStatus_Captured) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SandboxStatus_Captured.ProtoReflect.Descriptor instead.
+func (*SandboxStatus_Captured) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 0}
+}
+
+func (x *SandboxStatus_Captured) GetRef() *snapshotv1.Ref {
+	if x != nil {
+		return x.Ref
+	}
+	return nil
+}
+
+func (x *SandboxStatus_Captured) GetPlatform() *snapshotv1.Platform {
+	if x != nil {
+		return x.Platform
+	}
+	return nil
+}
+
+func (x *SandboxStatus_Captured) GetSizeBytes() int64 {
+	if x != nil {
+		return x.SizeBytes
+	}
+	return 0
+}
+
+func (x *SandboxStatus_Captured) GetAddedBytes() int64 {
+	if x != nil {
+		return x.AddedBytes
+	}
+	return 0
 }
 
 type Report_Capacity struct {
@@ -772,7 +1099,7 @@ type Report_Capacity struct {
 
 func (x *Report_Capacity) Reset() {
 	*x = Report_Capacity{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[10]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -784,7 +1111,7 @@ func (x *Report_Capacity) String() string {
 func (*Report_Capacity) ProtoMessage() {}
 
 func (x *Report_Capacity) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[10]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -839,7 +1166,7 @@ type Report_Pool struct {
 
 func (x *Report_Pool) Reset() {
 	*x = Report_Pool{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[11]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -851,7 +1178,7 @@ func (x *Report_Pool) String() string {
 func (*Report_Pool) ProtoMessage() {}
 
 func (x *Report_Pool) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[11]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -898,7 +1225,7 @@ type ReportReply_Pool struct {
 
 func (x *ReportReply_Pool) Reset() {
 	*x = ReportReply_Pool{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[12]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -910,7 +1237,7 @@ func (x *ReportReply_Pool) String() string {
 func (*ReportReply_Pool) ProtoMessage() {}
 
 func (x *ReportReply_Pool) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[12]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -944,13 +1271,13 @@ var File_airlock_fleet_v1_worker_proto protoreflect.FileDescriptor
 
 const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\n" +
-	"\x1dairlock/fleet/v1/worker.proto\x12\x10airlock.fleet.v1\x1a\x1dairlock/fleet/v1/egress.proto\x1a\x18airlock/v1/sandbox.proto\"q\n" +
+	"\x1dairlock/fleet/v1/worker.proto\x12\x10airlock.fleet.v1\x1a\x1dairlock/fleet/v1/egress.proto\x1a\"airlock/snapshot/v1/manifest.proto\x1a\x18airlock/v1/sandbox.proto\"q\n" +
 	"\x05Shape\x12\x1a\n" +
 	"\btemplate\x18\x01 \x01(\tR\btemplate\x12\x12\n" +
 	"\x04cpus\x18\x02 \x01(\x05R\x04cpus\x12\x1d\n" +
 	"\n" +
 	"memory_mib\x18\x03 \x01(\x05R\tmemoryMib\x12\x19\n" +
-	"\bdisk_mib\x18\x04 \x01(\x05R\adiskMib\"\x9b\x05\n" +
+	"\bdisk_mib\x18\x04 \x01(\x05R\adiskMib\"\xb2\b\n" +
 	"\x05Order\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1e\n" +
@@ -958,26 +1285,40 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"generation\x18\x02 \x01(\x03R\n" +
 	"generation\x125\n" +
 	"\x05start\x18\x03 \x01(\v2\x1d.airlock.fleet.v1.Order.StartH\x00R\x05start\x12;\n" +
-	"\adestroy\x18\x04 \x01(\v2\x1f.airlock.fleet.v1.Order.DestroyH\x00R\adestroy\x12;\n" +
-	"\aconfirm\x18\x05 \x01(\v2\x1f.airlock.fleet.v1.Order.ConfirmH\x00R\aconfirm\x12D\n" +
+	"\adestroy\x18\x04 \x01(\v2\x1f.airlock.fleet.v1.Order.DestroyH\x00R\adestroy\x12/\n" +
+	"\x03run\x18\x05 \x01(\v2\x1b.airlock.fleet.v1.Order.RunH\x00R\x03run\x12D\n" +
 	"\n" +
 	"quarantine\x18\x06 \x01(\v2\".airlock.fleet.v1.Order.QuarantineH\x00R\n" +
 	"quarantine\x129\n" +
 	"\n" +
-	"set_policy\x18\a \x01(\v2\x18.airlock.fleet.v1.PolicyH\x00R\tsetPolicy\x1a\xf2\x01\n" +
+	"set_policy\x18\a \x01(\v2\x18.airlock.fleet.v1.PolicyH\x00R\tsetPolicy\x125\n" +
+	"\x05pause\x18\t \x01(\v2\x1d.airlock.fleet.v1.Order.PauseH\x00R\x05pause\x12;\n" +
+	"\acapture\x18\n" +
+	" \x01(\v2\x1f.airlock.fleet.v1.Order.CaptureH\x00R\acapture\x120\n" +
+	"\x05fetch\x18\v \x01(\v2\x18.airlock.snapshot.v1.RefH\x00R\x05fetch\x12\x12\n" +
+	"\x04step\x18\b \x01(\x03R\x04step\x1a\xdb\x02\n" +
 	"\x05Start\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12-\n" +
 	"\x05shape\x18\x02 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x128\n" +
 	"\x03env\x18\x03 \x03(\v2&.airlock.fleet.v1.Order.Start.EnvEntryR\x03env\x120\n" +
-	"\x06policy\x18\x04 \x01(\v2\x18.airlock.fleet.v1.PolicyR\x06policy\x1a6\n" +
+	"\x06policy\x18\x04 \x01(\v2\x18.airlock.fleet.v1.PolicyR\x06policy\x124\n" +
+	"\bsnapshot\x18\x05 \x01(\v2\x18.airlock.snapshot.v1.RefR\bsnapshot\x12\x1b\n" +
+	"\tfrom_disk\x18\x06 \x01(\bR\bfromDisk\x12\x14\n" +
+	"\x05epoch\x18\a \x01(\x05R\x05epoch\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a\t\n" +
-	"\aDestroy\x1a\t\n" +
-	"\aConfirm\x1a\f\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a'\n" +
+	"\aDestroy\x12\x1c\n" +
+	"\tsuspended\x18\x01 \x01(\bR\tsuspended\x1a\x05\n" +
+	"\x03Run\x1aA\n" +
+	"\x05Pause\x12$\n" +
+	"\x0eif_idle_millis\x18\x01 \x01(\x03R\fifIdleMillis\x12\x12\n" +
+	"\x04sync\x18\x02 \x01(\bR\x04sync\x1a!\n" +
+	"\aCapture\x12\x16\n" +
+	"\x06ticket\x18\x01 \x01(\x03R\x06ticket\x1a\f\n" +
 	"\n" +
 	"QuarantineB\b\n" +
-	"\x06action\"\xaa\x03\n" +
+	"\x06action\"\x94\x06\n" +
 	"\rSandboxStatus\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1e\n" +
@@ -985,10 +1326,23 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"generation\x18\x02 \x01(\x03R\n" +
 	"generation\x12;\n" +
 	"\x05phase\x18\x03 \x01(\x0e2%.airlock.fleet.v1.SandboxStatus.PhaseR\x05phase\x12%\n" +
-	"\x0epolicy_version\x18\a \x01(\x03R\rpolicyVersion\x12\x19\n" +
+	"\x0epolicy_version\x18\a \x01(\x03R\rpolicyVersion\x12\x1f\n" +
+	"\vidle_millis\x18\b \x01(\x03R\n" +
+	"idleMillis\x12\x19\n" +
 	"\bpool_hit\x18\x04 \x01(\bR\apoolHit\x12'\n" +
 	"\x0ftemplate_digest\x18\x05 \x01(\tR\x0etemplateDigest\x12-\n" +
-	"\afailure\x18\x06 \x01(\v2\x13.airlock.v1.FailureR\afailure\"\x82\x01\n" +
+	"\afailure\x18\x06 \x01(\v2\x13.airlock.v1.FailureR\afailure\x12\x12\n" +
+	"\x04lost\x18\t \x01(\bR\x04lost\x12-\n" +
+	"\aproblem\x18\n" +
+	" \x01(\v2\x13.airlock.v1.ProblemR\aproblem\x12D\n" +
+	"\bcaptured\x18\v \x01(\v2(.airlock.fleet.v1.SandboxStatus.CapturedR\bcaptured\x1a\xb1\x01\n" +
+	"\bCaptured\x12*\n" +
+	"\x03ref\x18\x01 \x01(\v2\x18.airlock.snapshot.v1.RefR\x03ref\x129\n" +
+	"\bplatform\x18\x02 \x01(\v2\x1d.airlock.snapshot.v1.PlatformR\bplatform\x12\x1d\n" +
+	"\n" +
+	"size_bytes\x18\x03 \x01(\x03R\tsizeBytes\x12\x1f\n" +
+	"\vadded_bytes\x18\x04 \x01(\x03R\n" +
+	"addedBytes\"\x8e\x01\n" +
 	"\x05Phase\x12\x15\n" +
 	"\x11PHASE_UNSPECIFIED\x10\x00\x12\n" +
 	"\n" +
@@ -999,7 +1353,9 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\n" +
 	"\x06FAILED\x10\x05\x12\x0f\n" +
 	"\vQUARANTINED\x10\x06\x12\f\n" +
-	"\bSTOPPING\x10\a\"\xfb\x04\n" +
+	"\bSTOPPING\x10\a\x12\n" +
+	"\n" +
+	"\x06PAUSED\x10\b\"\xd4\x05\n" +
 	"\x06Report\x12\x16\n" +
 	"\x06worker\x18\x01 \x01(\tR\x06worker\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x10\n" +
@@ -1011,7 +1367,9 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\x05pools\x18\b \x03(\v2\x1d.airlock.fleet.v1.Report.PoolR\x05pools\x12=\n" +
 	"\tsandboxes\x18\t \x03(\v2\x1f.airlock.fleet.v1.SandboxStatusR\tsandboxes\x12.\n" +
 	"\x13host_uptime_seconds\x18\n" +
-	" \x01(\x03R\x11hostUptimeSeconds\x1av\n" +
+	" \x01(\x03R\x11hostUptimeSeconds\x129\n" +
+	"\bplatform\x18\v \x01(\v2\x1d.airlock.snapshot.v1.PlatformR\bplatform\x12\x1c\n" +
+	"\tsnapshots\x18\f \x03(\tR\tsnapshots\x1av\n" +
 	"\bCapacity\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\x05R\x04cpus\x12\x1d\n" +
 	"\n" +
@@ -1021,10 +1379,11 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\x04Pool\x12-\n" +
 	"\x05shape\x18\x01 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x12\x14\n" +
 	"\x05ready\x18\x02 \x01(\x05R\x05ready\x12\x18\n" +
-	"\aproblem\x18\x03 \x01(\tR\aproblem\"\xa8\x01\n" +
+	"\aproblem\x18\x03 \x01(\tR\aproblem\"\xc4\x01\n" +
 	"\vReportReply\x128\n" +
 	"\x05pools\x18\x01 \x03(\v2\".airlock.fleet.v1.ReportReply.PoolR\x05pools\x12\x14\n" +
-	"\x05roots\x18\x02 \x03(\fR\x05roots\x1aI\n" +
+	"\x05roots\x18\x02 \x03(\fR\x05roots\x12\x1a\n" +
+	"\bunwanted\x18\x03 \x03(\tR\bunwanted\x1aI\n" +
 	"\x04Pool\x12-\n" +
 	"\x05shape\x18\x01 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\x05R\x04sizeB2Z0github.com/airlock/airlock/pkg/api/fleetv1b\x06proto3"
@@ -1042,48 +1401,63 @@ func file_airlock_fleet_v1_worker_proto_rawDescGZIP() []byte {
 }
 
 var file_airlock_fleet_v1_worker_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_airlock_fleet_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
+var file_airlock_fleet_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
 var file_airlock_fleet_v1_worker_proto_goTypes = []any{
-	(SandboxStatus_Phase)(0),  // 0: airlock.fleet.v1.SandboxStatus.Phase
-	(*Shape)(nil),             // 1: airlock.fleet.v1.Shape
-	(*Order)(nil),             // 2: airlock.fleet.v1.Order
-	(*SandboxStatus)(nil),     // 3: airlock.fleet.v1.SandboxStatus
-	(*Report)(nil),            // 4: airlock.fleet.v1.Report
-	(*ReportReply)(nil),       // 5: airlock.fleet.v1.ReportReply
-	(*Order_Start)(nil),       // 6: airlock.fleet.v1.Order.Start
-	(*Order_Destroy)(nil),     // 7: airlock.fleet.v1.Order.Destroy
-	(*Order_Confirm)(nil),     // 8: airlock.fleet.v1.Order.Confirm
-	(*Order_Quarantine)(nil),  // 9: airlock.fleet.v1.Order.Quarantine
-	nil,                       // 10: airlock.fleet.v1.Order.Start.EnvEntry
-	(*Report_Capacity)(nil),   // 11: airlock.fleet.v1.Report.Capacity
-	(*Report_Pool)(nil),       // 12: airlock.fleet.v1.Report.Pool
-	(*ReportReply_Pool)(nil),  // 13: airlock.fleet.v1.ReportReply.Pool
-	(*Policy)(nil),            // 14: airlock.fleet.v1.Policy
-	(*airlockv1.Failure)(nil), // 15: airlock.v1.Failure
+	(SandboxStatus_Phase)(0),       // 0: airlock.fleet.v1.SandboxStatus.Phase
+	(*Shape)(nil),                  // 1: airlock.fleet.v1.Shape
+	(*Order)(nil),                  // 2: airlock.fleet.v1.Order
+	(*SandboxStatus)(nil),          // 3: airlock.fleet.v1.SandboxStatus
+	(*Report)(nil),                 // 4: airlock.fleet.v1.Report
+	(*ReportReply)(nil),            // 5: airlock.fleet.v1.ReportReply
+	(*Order_Start)(nil),            // 6: airlock.fleet.v1.Order.Start
+	(*Order_Destroy)(nil),          // 7: airlock.fleet.v1.Order.Destroy
+	(*Order_Run)(nil),              // 8: airlock.fleet.v1.Order.Run
+	(*Order_Pause)(nil),            // 9: airlock.fleet.v1.Order.Pause
+	(*Order_Capture)(nil),          // 10: airlock.fleet.v1.Order.Capture
+	(*Order_Quarantine)(nil),       // 11: airlock.fleet.v1.Order.Quarantine
+	nil,                            // 12: airlock.fleet.v1.Order.Start.EnvEntry
+	(*SandboxStatus_Captured)(nil), // 13: airlock.fleet.v1.SandboxStatus.Captured
+	(*Report_Capacity)(nil),        // 14: airlock.fleet.v1.Report.Capacity
+	(*Report_Pool)(nil),            // 15: airlock.fleet.v1.Report.Pool
+	(*ReportReply_Pool)(nil),       // 16: airlock.fleet.v1.ReportReply.Pool
+	(*Policy)(nil),                 // 17: airlock.fleet.v1.Policy
+	(*snapshotv1.Ref)(nil),         // 18: airlock.snapshot.v1.Ref
+	(*airlockv1.Failure)(nil),      // 19: airlock.v1.Failure
+	(*airlockv1.Problem)(nil),      // 20: airlock.v1.Problem
+	(*snapshotv1.Platform)(nil),    // 21: airlock.snapshot.v1.Platform
 }
 var file_airlock_fleet_v1_worker_proto_depIdxs = []int32{
 	6,  // 0: airlock.fleet.v1.Order.start:type_name -> airlock.fleet.v1.Order.Start
 	7,  // 1: airlock.fleet.v1.Order.destroy:type_name -> airlock.fleet.v1.Order.Destroy
-	8,  // 2: airlock.fleet.v1.Order.confirm:type_name -> airlock.fleet.v1.Order.Confirm
-	9,  // 3: airlock.fleet.v1.Order.quarantine:type_name -> airlock.fleet.v1.Order.Quarantine
-	14, // 4: airlock.fleet.v1.Order.set_policy:type_name -> airlock.fleet.v1.Policy
-	0,  // 5: airlock.fleet.v1.SandboxStatus.phase:type_name -> airlock.fleet.v1.SandboxStatus.Phase
-	15, // 6: airlock.fleet.v1.SandboxStatus.failure:type_name -> airlock.v1.Failure
-	11, // 7: airlock.fleet.v1.Report.capacity:type_name -> airlock.fleet.v1.Report.Capacity
-	1,  // 8: airlock.fleet.v1.Report.origins:type_name -> airlock.fleet.v1.Shape
-	12, // 9: airlock.fleet.v1.Report.pools:type_name -> airlock.fleet.v1.Report.Pool
-	3,  // 10: airlock.fleet.v1.Report.sandboxes:type_name -> airlock.fleet.v1.SandboxStatus
-	13, // 11: airlock.fleet.v1.ReportReply.pools:type_name -> airlock.fleet.v1.ReportReply.Pool
-	1,  // 12: airlock.fleet.v1.Order.Start.shape:type_name -> airlock.fleet.v1.Shape
-	10, // 13: airlock.fleet.v1.Order.Start.env:type_name -> airlock.fleet.v1.Order.Start.EnvEntry
-	14, // 14: airlock.fleet.v1.Order.Start.policy:type_name -> airlock.fleet.v1.Policy
-	1,  // 15: airlock.fleet.v1.Report.Pool.shape:type_name -> airlock.fleet.v1.Shape
-	1,  // 16: airlock.fleet.v1.ReportReply.Pool.shape:type_name -> airlock.fleet.v1.Shape
-	17, // [17:17] is the sub-list for method output_type
-	17, // [17:17] is the sub-list for method input_type
-	17, // [17:17] is the sub-list for extension type_name
-	17, // [17:17] is the sub-list for extension extendee
-	0,  // [0:17] is the sub-list for field type_name
+	8,  // 2: airlock.fleet.v1.Order.run:type_name -> airlock.fleet.v1.Order.Run
+	11, // 3: airlock.fleet.v1.Order.quarantine:type_name -> airlock.fleet.v1.Order.Quarantine
+	17, // 4: airlock.fleet.v1.Order.set_policy:type_name -> airlock.fleet.v1.Policy
+	9,  // 5: airlock.fleet.v1.Order.pause:type_name -> airlock.fleet.v1.Order.Pause
+	10, // 6: airlock.fleet.v1.Order.capture:type_name -> airlock.fleet.v1.Order.Capture
+	18, // 7: airlock.fleet.v1.Order.fetch:type_name -> airlock.snapshot.v1.Ref
+	0,  // 8: airlock.fleet.v1.SandboxStatus.phase:type_name -> airlock.fleet.v1.SandboxStatus.Phase
+	19, // 9: airlock.fleet.v1.SandboxStatus.failure:type_name -> airlock.v1.Failure
+	20, // 10: airlock.fleet.v1.SandboxStatus.problem:type_name -> airlock.v1.Problem
+	13, // 11: airlock.fleet.v1.SandboxStatus.captured:type_name -> airlock.fleet.v1.SandboxStatus.Captured
+	14, // 12: airlock.fleet.v1.Report.capacity:type_name -> airlock.fleet.v1.Report.Capacity
+	1,  // 13: airlock.fleet.v1.Report.origins:type_name -> airlock.fleet.v1.Shape
+	15, // 14: airlock.fleet.v1.Report.pools:type_name -> airlock.fleet.v1.Report.Pool
+	3,  // 15: airlock.fleet.v1.Report.sandboxes:type_name -> airlock.fleet.v1.SandboxStatus
+	21, // 16: airlock.fleet.v1.Report.platform:type_name -> airlock.snapshot.v1.Platform
+	16, // 17: airlock.fleet.v1.ReportReply.pools:type_name -> airlock.fleet.v1.ReportReply.Pool
+	1,  // 18: airlock.fleet.v1.Order.Start.shape:type_name -> airlock.fleet.v1.Shape
+	12, // 19: airlock.fleet.v1.Order.Start.env:type_name -> airlock.fleet.v1.Order.Start.EnvEntry
+	17, // 20: airlock.fleet.v1.Order.Start.policy:type_name -> airlock.fleet.v1.Policy
+	18, // 21: airlock.fleet.v1.Order.Start.snapshot:type_name -> airlock.snapshot.v1.Ref
+	18, // 22: airlock.fleet.v1.SandboxStatus.Captured.ref:type_name -> airlock.snapshot.v1.Ref
+	21, // 23: airlock.fleet.v1.SandboxStatus.Captured.platform:type_name -> airlock.snapshot.v1.Platform
+	1,  // 24: airlock.fleet.v1.Report.Pool.shape:type_name -> airlock.fleet.v1.Shape
+	1,  // 25: airlock.fleet.v1.ReportReply.Pool.shape:type_name -> airlock.fleet.v1.Shape
+	26, // [26:26] is the sub-list for method output_type
+	26, // [26:26] is the sub-list for method input_type
+	26, // [26:26] is the sub-list for extension type_name
+	26, // [26:26] is the sub-list for extension extendee
+	0,  // [0:26] is the sub-list for field type_name
 }
 
 func init() { file_airlock_fleet_v1_worker_proto_init() }
@@ -1095,9 +1469,12 @@ func file_airlock_fleet_v1_worker_proto_init() {
 	file_airlock_fleet_v1_worker_proto_msgTypes[1].OneofWrappers = []any{
 		(*Order_Start_)(nil),
 		(*Order_Destroy_)(nil),
-		(*Order_Confirm_)(nil),
+		(*Order_Run_)(nil),
 		(*Order_Quarantine_)(nil),
 		(*Order_SetPolicy)(nil),
+		(*Order_Pause_)(nil),
+		(*Order_Capture_)(nil),
+		(*Order_Fetch)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1105,7 +1482,7 @@ func file_airlock_fleet_v1_worker_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_fleet_v1_worker_proto_rawDesc), len(file_airlock_fleet_v1_worker_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   13,
+			NumMessages:   16,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -35,7 +35,7 @@ WHERE s.tenant_id = @tenant_id AND s.state <> 'deleted'
 -- name: SecretsOfPlacement :many
 SELECT b.allow_rules, b.deny_rules, sqlc.embed(s)
 FROM sandboxes b JOIN secrets s ON s.tenant_id = b.tenant_id AND s.name IN (SELECT e.value FROM jsonb_each_text(b.secrets) e)
-WHERE b.id = @id AND b.worker = @worker AND b.generation = @generation AND b.state IN ('creating', 'running')
+WHERE b.id = @id AND b.worker = @worker AND b.generation = @generation AND placed(b.state) AND b.state <> 'deleting'
 ORDER BY s.name;
 
 -- name: AuthorityList :many
@@ -52,3 +52,17 @@ INSERT INTO authorities (certificate, link, sealed) VALUES (@certificate, @link,
 
 -- name: AuthorityReseal :exec
 UPDATE authorities SET sealed = @sealed WHERE id = @id;
+
+-- name: SnapshotKeyOfPlacement :one
+SELECT b.tenant_id, k.id, k.sealed, (SELECT s.id FROM store s)::text AS store_id
+FROM sandboxes b LEFT JOIN snapshot_keys k ON k.tenant_id = b.tenant_id
+WHERE b.id = @id AND b.worker = @worker AND b.generation = @generation AND placed(b.state) AND b.state <> 'deleting';
+
+-- name: SnapshotKeyAdd :exec
+INSERT INTO snapshot_keys (id, tenant_id, sealed) VALUES (@id, @tenant_id, @sealed) ON CONFLICT DO NOTHING;
+
+-- name: SnapshotKeyList :many
+SELECT * FROM snapshot_keys;
+
+-- name: SnapshotKeyReseal :exec
+UPDATE snapshot_keys SET sealed = @sealed WHERE id = @id;

@@ -269,7 +269,7 @@ func (q *Queries) SecretSet(ctx context.Context, arg SecretSetParams) (Secret, e
 const secretsOfPlacement = `-- name: SecretsOfPlacement :many
 SELECT b.allow_rules, b.deny_rules, s.tenant_id, s.name, s.hosts, s.header, s.replace_in, s.sealed, s.update_time
 FROM sandboxes b JOIN secrets s ON s.tenant_id = b.tenant_id AND s.name IN (SELECT e.value FROM jsonb_each_text(b.secrets) e)
-WHERE b.id = $1 AND b.worker = $2 AND b.generation = $3 AND b.state IN ('creating', 'running')
+WHERE b.id = $1 AND b.worker = $2 AND b.generation = $3 AND placed(b.state) AND b.state <> 'deleting'
 ORDER BY s.name
 `
 
@@ -313,4 +313,88 @@ func (q *Queries) SecretsOfPlacement(ctx context.Context, arg SecretsOfPlacement
 		return nil, err
 	}
 	return items, nil
+}
+
+const snapshotKeyAdd = `-- name: SnapshotKeyAdd :exec
+INSERT INTO snapshot_keys (id, tenant_id, sealed) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING
+`
+
+type SnapshotKeyAddParams struct {
+	ID       string
+	TenantID string
+	Sealed   []byte
+}
+
+func (q *Queries) SnapshotKeyAdd(ctx context.Context, arg SnapshotKeyAddParams) error {
+	_, err := q.db.Exec(ctx, snapshotKeyAdd, arg.ID, arg.TenantID, arg.Sealed)
+	return err
+}
+
+const snapshotKeyList = `-- name: SnapshotKeyList :many
+SELECT id, tenant_id, sealed FROM snapshot_keys
+`
+
+func (q *Queries) SnapshotKeyList(ctx context.Context) ([]SnapshotKey, error) {
+	rows, err := q.db.Query(ctx, snapshotKeyList)
+	if err != nil {
+		return nil, err
+	}
+	defer rows.Close()
+	var items []SnapshotKey
+	for rows.Next() {
+		var i SnapshotKey
+		if err := rows.Scan(&i.ID, &i.TenantID, &i.Sealed); err != nil {
+			return nil, err
+		}
+		items = append(items, i)
+	}
+	if err := rows.Err(); err != nil {
+		return nil, err
+	}
+	return items, nil
+}
+
+const snapshotKeyOfPlacement = `-- name: SnapshotKeyOfPlacement :one
+SELECT b.tenant_id, k.id, k.sealed, (SELECT s.id FROM store s)::text AS store_id
+FROM sandboxes b LEFT JOIN snapshot_keys k ON k.tenant_id = b.tenant_id
+WHERE b.id = $1 AND b.worker = $2 AND b.generation = $3 AND placed(b.state) AND b.state <> 'deleting'
+`
+
+type SnapshotKeyOfPlacementParams struct {
+	ID         string
+	Worker     string
+	Generation int64
+}
+
+type SnapshotKeyOfPlacementRow struct {
+	TenantID string
+	ID       *string
+	Sealed   []byte
+	StoreID  string
+}
+
+func (q *Queries) SnapshotKeyOfPlacement(ctx context.Context, arg SnapshotKeyOfPlacementParams) (SnapshotKeyOfPlacementRow, error) {
+	row := q.db.QueryRow(ctx, snapshotKeyOfPlacement, arg.ID, arg.Worker, arg.Generation)
+	var i SnapshotKeyOfPlacementRow
+	err := row.Scan(
+		&i.TenantID,
+		&i.ID,
+		&i.Sealed,
+		&i.StoreID,
+	)
+	return i, err
+}
+
+const snapshotKeyReseal = `-- name: SnapshotKeyReseal :exec
+UPDATE snapshot_keys SET sealed = $1 WHERE id = $2
+`
+
+type SnapshotKeyResealParams struct {
+	Sealed []byte
+	ID     string
+}
+
+func (q *Queries) SnapshotKeyReseal(ctx context.Context, arg SnapshotKeyResealParams) error {
+	_, err := q.db.Exec(ctx, snapshotKeyReseal, arg.Sealed, arg.ID)
+	return err
 }

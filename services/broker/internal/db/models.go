@@ -25,3 +25,9 @@ type Secret struct {
 	Sealed     []byte
 	UpdateTime time.Time
 }
+
+type SnapshotKey struct {
+	ID       string
+	TenantID string
+	Sealed   []byte
+}

@@ -49,6 +49,7 @@ func New(ctx context.Context, conn *grpc.ClientConn, admit func(*http.Request) e
 	)
 	if err := errors.Join(
 		rest.RegisterSandboxServiceHandler(ctx, generated, conn),
+		rest.RegisterSnapshotServiceHandler(ctx, generated, conn),
 		rest.RegisterProcessServiceHandler(ctx, generated, conn),
 		rest.RegisterFileServiceHandler(ctx, generated, conn),
 		rest.RegisterEgressServiceHandler(ctx, generated, conn),

@@ -121,7 +121,7 @@ func (q *Queries) EgressLogTrim(ctx context.Context, arg EgressLogTrimParams) er
 
 const sandboxListChangedPolicies = `-- name: SandboxListChangedPolicies :many
 SELECT id, worker, generation, policy_version FROM sandboxes
-WHERE tenant_id = $1 AND state IN ('creating', 'running') AND policy_version > 0
+WHERE tenant_id = $1 AND placed(state) AND policy_version > 0
 `
 
 type SandboxListChangedPoliciesRow struct {

@@ -35,6 +35,29 @@ func (q *Queries) APIKeyGet(ctx context.Context, sha256 []byte) (APIKeyGetRow, e
 	return i, err
 }
 
+const idempotencyKeyFree = `-- name: IdempotencyKeyFree :exec
+DELETE FROM idempotency_keys WHERE tenant_id = $1 AND key = $2
+`
+
+type IdempotencyKeyFreeParams struct {
+	TenantID string
+	Key      string
+}
+
+func (q *Queries) IdempotencyKeyFree(ctx context.Context, arg IdempotencyKeyFreeParams) error {
+	_, err := q.db.Exec(ctx, idempotencyKeyFree, arg.TenantID, arg.Key)
+	return err
+}
+
+const idempotencyKeyFreeCreate = `-- name: IdempotencyKeyFreeCreate :exec
+DELETE FROM idempotency_keys WHERE sandbox_id = $1
+`
+
+func (q *Queries) IdempotencyKeyFreeCreate(ctx context.Context, sandboxID *string) error {
+	_, err := q.db.Exec(ctx, idempotencyKeyFreeCreate, sandboxID)
+	return err
+}
+
 const idempotencyKeyGet = `-- name: IdempotencyKeyGet :one
 SELECT tenant_id, key, fingerprint, sandbox_id, response, create_time FROM idempotency_keys WHERE tenant_id = $1 AND key = $2
 `

@@ -13,11 +13,17 @@ import (
 type SandboxState string
 
 const (
-	SandboxStateCreating SandboxState = "creating"
-	SandboxStateRunning  SandboxState = "running"
-	SandboxStateDeleting SandboxState = "deleting"
-	SandboxStateFailed   SandboxState = "failed"
-	SandboxStateDeleted  SandboxState = "deleted"
+	SandboxStateCreating    SandboxState = "creating"
+	SandboxStateRunning     SandboxState = "running"
+	SandboxStateDeleting    SandboxState = "deleting"
+	SandboxStateFailed      SandboxState = "failed"
+	SandboxStateDeleted     SandboxState = "deleted"
+	SandboxStatePausing     SandboxState = "pausing"
+	SandboxStatePaused      SandboxState = "paused"
+	SandboxStateSuspending  SandboxState = "suspending"
+	SandboxStateSuspended   SandboxState = "suspended"
+	SandboxStateResuming    SandboxState = "resuming"
+	SandboxStateRollingBack SandboxState = "rolling_back"
 )
 
 func (e *SandboxState) Scan(src interface{}) error {
@@ -55,6 +61,49 @@ func (ns NullSandboxState) Value() (driver.Value, error) {
 	return string(ns.SandboxState), nil
 }
 
+type SnapshotKind string
+
+const (
+	SnapshotKindAsked      SnapshotKind = "asked"
+	SnapshotKindCheckpoint SnapshotKind = "checkpoint"
+	SnapshotKindFork       SnapshotKind = "fork"
+)
+
+func (e *SnapshotKind) Scan(src interface{}) error {
+	switch s := src.(type) {
+	case []byte:
+		*e = SnapshotKind(s)
+	case string:
+		*e = SnapshotKind(s)
+	default:
+		return fmt.Errorf("unsupported scan type for SnapshotKind: %T", src)
+	}
+	return nil
+}
+
+type NullSnapshotKind struct {
+	SnapshotKind SnapshotKind
+	Valid        bool // Valid is true if SnapshotKind is not NULL
+}
+
+// Scan implements the Scanner interface.
+func (ns *NullSnapshotKind) Scan(value interface{}) error {
+	if value == nil {
+		ns.SnapshotKind, ns.Valid = "", false
+		return nil
+	}
+	ns.Valid = true
+	return ns.SnapshotKind.Scan(value)
+}
+
+// Value implements the driver Valuer interface.
+func (ns NullSnapshotKind) Value() (driver.Value, error) {
+	if !ns.Valid {
+		return nil, nil
+	}
+	return string(ns.SnapshotKind), nil
+}
+
 type IdempotencyKey struct {
 	TenantID    string
 	Key         string
@@ -62,6 +111,22 @@ type IdempotencyKey struct {
 	SandboxID   *string
 	Response    []byte
 	CreateTime  time.Time
+}
+
+type Image struct {
+	ID         int64
+	TenantID   string
+	Template   string
+	Cpus       int32
+	MemoryMib  int32
+	DiskMib    int32
+	CreateTime time.Time
+	KeyID      string
+	Digest     string
+	Platform   []byte
+	SizeBytes  int64
+	AddedBytes int64
+	Problem    []byte
 }
 
 type Pool struct {
@@ -74,32 +139,65 @@ type Pool struct {
 }
 
 type Sandbox struct {
-	ID             string
-	Seq            int64
-	TenantID       string
-	State          SandboxState
-	Template       string
-	TemplateDigest string
-	Cpus           int32
-	MemoryMib      int32
-	DiskMib        int32
-	Env            []byte
-	Labels         []byte
-	Worker         string
-	Generation     int64
-	Vmm            string
-	Emulated       bool
-	PoolHit        bool
-	WakeOnUse      bool
-	CreateTime     time.Time
-	ExpireTime     *time.Time
-	DeleteTime     *time.Time
-	FailureReason  string
-	FailureConsole string
-	AllowRules     []string
-	DenyRules      []string
-	Secrets        []byte
-	PolicyVersion  int64
+	ID                string
+	Seq               int64
+	TenantID          string
+	State             SandboxState
+	Template          string
+	TemplateDigest    string
+	Cpus              int32
+	MemoryMib         int32
+	DiskMib           int32
+	Env               []byte
+	Labels            []byte
+	Worker            string
+	Generation        int64
+	Vmm               string
+	Emulated          bool
+	PoolHit           bool
+	WakeOnUse         bool
+	CreateTime        time.Time
+	ExpireTime        *time.Time
+	DeleteTime        *time.Time
+	FailureReason     string
+	FailureConsole    string
+	AllowRules        []string
+	DenyRules         []string
+	Secrets           []byte
+	PolicyVersion     int64
+	Step              int64
+	PriorState        SandboxState
+	FailedSteps       []int64
+	Problem           []byte
+	ProblemTime       *time.Time
+	IfIdleMillis      int64
+	Epoch             int32
+	ImageID           *int64
+	LoadID            *int64
+	CaptureID         *int64
+	FromDisk          bool
+	RecoveredFrom     *time.Time
+	CheckpointTime    time.Time
+	CheckpointStep    int64
+	CheckpointMillis  int64
+	CheckpointsKept   int32
+	IdlePauseMillis   int64
+	IdleSuspendMillis int64
+	ExpireSuspends    bool
+	FromSnapshot      string
+	ParentID          string
+}
+
+type Snapshot struct {
+	ID         string
+	Seq        int64
+	TenantID   string
+	Name       *string
+	Kind       SnapshotKind
+	SandboxID  string
+	ImageID    int64
+	Env        []byte
+	CreateTime time.Time
 }
 
 type Worker struct {

@@ -10,29 +10,8 @@ import (
 	"time"
 )
 
-const sandboxAbandon = `-- name: SandboxAbandon :exec
-WITH abandoned AS (
-    UPDATE sandboxes s SET state = 'deleted', delete_time = now(), env = '', failure_reason = $1
-    WHERE s.id = $2 AND s.generation = $3 AND s.state = 'creating'
-    RETURNING s.id
-)
-DELETE FROM idempotency_keys k WHERE k.sandbox_id IN (SELECT a.id FROM abandoned a)
-`
-
-type SandboxAbandonParams struct {
-	Reason     string
-	ID         string
-	Generation int64
-}
-
-// A create that failed leaves nothing to list, and frees its key for a retry.
-func (q *Queries) SandboxAbandon(ctx context.Context, arg SandboxAbandonParams) error {
-	_, err := q.db.Exec(ctx, sandboxAbandon, arg.Reason, arg.ID, arg.Generation)
-	return err
-}
-
 const sandboxGet = `-- name: SandboxGet :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version FROM sandboxes WHERE id = $1 AND tenant_id = $2
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id FROM sandboxes WHERE id = $1 AND tenant_id = $2
 `
 
 type SandboxGetParams struct {
@@ -70,6 +49,27 @@ func (q *Queries) SandboxGet(ctx context.Context, arg SandboxGetParams) (Sandbox
 		&i.DenyRules,
 		&i.Secrets,
 		&i.PolicyVersion,
+		&i.Step,
+		&i.PriorState,
+		&i.FailedSteps,
+		&i.Problem,
+		&i.ProblemTime,
+		&i.IfIdleMillis,
+		&i.Epoch,
+		&i.ImageID,
+		&i.LoadID,
+		&i.CaptureID,
+		&i.FromDisk,
+		&i.RecoveredFrom,
+		&i.CheckpointTime,
+		&i.CheckpointStep,
+		&i.CheckpointMillis,
+		&i.CheckpointsKept,
+		&i.IdlePauseMillis,
+		&i.IdleSuspendMillis,
+		&i.ExpireSuspends,
+		&i.FromSnapshot,
+		&i.ParentID,
 	)
 	return i, err
 }
@@ -77,35 +77,46 @@ func (q *Queries) SandboxGet(ctx context.Context, arg SandboxGetParams) (Sandbox
 const sandboxInsert = `-- name: SandboxInsert :one
 WITH remembered AS (
     INSERT INTO idempotency_keys (tenant_id, key, fingerprint, sandbox_id)
-    SELECT $2, $17::text, $18::bytea, $1
-    WHERE $17::text <> ''
+    SELECT $2, $26::text, $27::bytea, $1
+    WHERE $26::text <> ''
 )
 INSERT INTO sandboxes (id, tenant_id, template, cpus, memory_mib, disk_mib, env, labels, worker, vmm, emulated, wake_on_use, expire_time,
-    allow_rules, deny_rules, secrets)
+    allow_rules, deny_rules, secrets, load_id, from_disk, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
+    expire_suspends, from_snapshot, parent_id)
 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13,
-    $14, $15, $16)
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version
+    $14, $15, $16, $17, $18, $19, $20, $21, $22,
+    $23, $24, $25)
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id
 `
 
 type SandboxInsertParams struct {
-	ID             string
-	TenantID       string
-	Template       string
-	Cpus           int32
-	MemoryMib      int32
-	DiskMib        int32
-	Env            []byte
-	Labels         []byte
-	Worker         string
-	Vmm            string
-	Emulated       bool
-	WakeOnUse      bool
-	ExpireTime     *time.Time
-	AllowRules     []string
-	DenyRules      []string
-	Secrets        []byte
-	IdempotencyKey string
-	Fingerprint    []byte
+	ID                string
+	TenantID          string
+	Template          string
+	Cpus              int32
+	MemoryMib         int32
+	DiskMib           int32
+	Env               []byte
+	Labels            []byte
+	Worker            string
+	Vmm               string
+	Emulated          bool
+	WakeOnUse         bool
+	ExpireTime        *time.Time
+	AllowRules        []string
+	DenyRules         []string
+	Secrets           []byte
+	LoadID            *int64
+	FromDisk          bool
+	CheckpointMillis  int64
+	CheckpointsKept   int32
+	IdlePauseMillis   int64
+	IdleSuspendMillis int64
+	ExpireSuspends    bool
+	FromSnapshot      string
+	ParentID          string
+	IdempotencyKey    string
+	Fingerprint       []byte
 }
 
 func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (Sandbox, error) {
@@ -126,6 +137,15 @@ func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (S
 		arg.AllowRules,
 		arg.DenyRules,
 		arg.Secrets,
+		arg.LoadID,
+		arg.FromDisk,
+		arg.CheckpointMillis,
+		arg.CheckpointsKept,
+		arg.IdlePauseMillis,
+		arg.IdleSuspendMillis,
+		arg.ExpireSuspends,
+		arg.FromSnapshot,
+		arg.ParentID,
 		arg.IdempotencyKey,
 		arg.Fingerprint,
 	)
@@ -157,6 +177,27 @@ func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (S
 		&i.DenyRules,
 		&i.Secrets,
 		&i.PolicyVersion,
+		&i.Step,
+		&i.PriorState,
+		&i.FailedSteps,
+		&i.Problem,
+		&i.ProblemTime,
+		&i.IfIdleMillis,
+		&i.Epoch,
+		&i.ImageID,
+		&i.LoadID,
+		&i.CaptureID,
+		&i.FromDisk,
+		&i.RecoveredFrom,
+		&i.CheckpointTime,
+		&i.CheckpointStep,
+		&i.CheckpointMillis,
+		&i.CheckpointsKept,
+		&i.IdlePauseMillis,
+		&i.IdleSuspendMillis,
+		&i.ExpireSuspends,
+		&i.FromSnapshot,
+		&i.ParentID,
 	)
 	return i, err
 }
@@ -164,7 +205,10 @@ func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (S
 const sandboxList = `-- name: SandboxList :many
 SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, ''::bytea AS env, labels,
     worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time,
-    failure_reason, ''::text AS failure_console, allow_rules, deny_rules, secrets, policy_version
+    failure_reason, ''::text AS failure_console, allow_rules, deny_rules, secrets, policy_version,
+    step, prior_state, failed_steps, problem, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk,
+    recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
+    expire_suspends, from_snapshot, parent_id
 FROM sandboxes
 WHERE tenant_id = $1 AND state <> 'deleted' AND seq > $2
     AND labels @> ALL ($3::text[]::jsonb[])
@@ -182,32 +226,53 @@ type SandboxListParams struct {
 }
 
 type SandboxListRow struct {
-	ID             string
-	Seq            int64
-	TenantID       string
-	State          SandboxState
-	Template       string
-	TemplateDigest string
-	Cpus           int32
-	MemoryMib      int32
-	DiskMib        int32
-	Env            []byte
-	Labels         []byte
-	Worker         string
-	Generation     int64
-	Vmm            string
-	Emulated       bool
-	PoolHit        bool
-	WakeOnUse      bool
-	CreateTime     time.Time
-	ExpireTime     *time.Time
-	DeleteTime     *time.Time
-	FailureReason  string
-	FailureConsole string
-	AllowRules     []string
-	DenyRules      []string
-	Secrets        []byte
-	PolicyVersion  int64
+	ID                string
+	Seq               int64
+	TenantID          string
+	State             SandboxState
+	Template          string
+	TemplateDigest    string
+	Cpus              int32
+	MemoryMib         int32
+	DiskMib           int32
+	Env               []byte
+	Labels            []byte
+	Worker            string
+	Generation        int64
+	Vmm               string
+	Emulated          bool
+	PoolHit           bool
+	WakeOnUse         bool
+	CreateTime        time.Time
+	ExpireTime        *time.Time
+	DeleteTime        *time.Time
+	FailureReason     string
+	FailureConsole    string
+	AllowRules        []string
+	DenyRules         []string
+	Secrets           []byte
+	PolicyVersion     int64
+	Step              int64
+	PriorState        SandboxState
+	FailedSteps       []int64
+	Problem           []byte
+	ProblemTime       *time.Time
+	IfIdleMillis      int64
+	Epoch             int32
+	ImageID           *int64
+	LoadID            *int64
+	CaptureID         *int64
+	FromDisk          bool
+	RecoveredFrom     *time.Time
+	CheckpointTime    time.Time
+	CheckpointStep    int64
+	CheckpointMillis  int64
+	CheckpointsKept   int32
+	IdlePauseMillis   int64
+	IdleSuspendMillis int64
+	ExpireSuspends    bool
+	FromSnapshot      string
+	ParentID          string
 }
 
 // It has the table's columns, with the two large ones left empty.
@@ -253,6 +318,27 @@ func (q *Queries) SandboxList(ctx context.Context, arg SandboxListParams) ([]San
 			&i.DenyRules,
 			&i.Secrets,
 			&i.PolicyVersion,
+			&i.Step,
+			&i.PriorState,
+			&i.FailedSteps,
+			&i.Problem,
+			&i.ProblemTime,
+			&i.IfIdleMillis,
+			&i.Epoch,
+			&i.ImageID,
+			&i.LoadID,
+			&i.CaptureID,
+			&i.FromDisk,
+			&i.RecoveredFrom,
+			&i.CheckpointTime,
+			&i.CheckpointStep,
+			&i.CheckpointMillis,
+			&i.CheckpointsKept,
+			&i.IdlePauseMillis,
+			&i.IdleSuspendMillis,
+			&i.ExpireSuspends,
+			&i.FromSnapshot,
+			&i.ParentID,
 		); err != nil {
 			return nil, err
 		}
@@ -264,10 +350,51 @@ func (q *Queries) SandboxList(ctx context.Context, arg SandboxListParams) ([]San
 	return items, nil
 }
 
+const sandboxListExpired = `-- name: SandboxListExpired :many
+SELECT id, tenant_id FROM sandboxes
+WHERE expire_time <= $1::timestamptz AND state <> 'deleted' AND state NOT IN ('creating', 'deleting')
+    AND (NOT expire_suspends OR state = 'suspended'
+        OR state IN ('running', 'paused') AND capture_id IS NULL AND (problem_time IS NULL OR problem_time < $2::timestamptz))
+LIMIT 1000
+`
+
+type SandboxListExpiredParams struct {
+	Now          time.Time
+	FailedBefore time.Time
+}
+
+type SandboxListExpiredRow struct {
+	ID       string
+	TenantID string
+}
+
+// One that is to be suspended waits while it is busy, or has just failed to be.
+func (q *Queries) SandboxListExpired(ctx context.Context, arg SandboxListExpiredParams) ([]SandboxListExpiredRow, error) {
+	rows, err := q.db.Query(ctx, sandboxListExpired, arg.Now, arg.FailedBefore)
+	if err != nil {
+		return nil, err
+	}
+	defer rows.Close()
+	var items []SandboxListExpiredRow
+	for rows.Next() {
+		var i SandboxListExpiredRow
+		if err := rows.Scan(&i.ID, &i.TenantID); err != nil {
+			return nil, err
+		}
+		items = append(items, i)
+	}
+	if err := rows.Err(); err != nil {
+		return nil, err
+	}
+	return items, nil
+}
+
 const sandboxListForWorker = `-- name: SandboxListForWorker :many
-SELECT id, tenant_id, state, worker, generation, policy_version, extract(epoch FROM now() - create_time)::bigint AS age_seconds
+SELECT id, tenant_id, state, worker, generation, step, policy_version, capture_id, problem_time,
+    idle_pause_millis, idle_suspend_millis, checkpoint_millis, checkpoint_time, checkpoint_step,
+    extract(epoch FROM now() - create_time)::bigint AS age_seconds
 FROM sandboxes
-WHERE (worker = $1 AND state IN ('creating', 'running', 'deleting')) OR id = ANY ($2::text[])
+WHERE (worker = $1 AND placed(state)) OR id = ANY ($2::text[])
 `
 
 type SandboxListForWorkerParams struct {
@@ -276,13 +403,21 @@ type SandboxListForWorkerParams struct {
 }
 
 type SandboxListForWorkerRow struct {
-	ID            string
-	TenantID      string
-	State         SandboxState
-	Worker        string
-	Generation    int64
-	PolicyVersion int64
-	AgeSeconds    int64
+	ID                string
+	TenantID          string
+	State             SandboxState
+	Worker            string
+	Generation        int64
+	Step              int64
+	PolicyVersion     int64
+	CaptureID         *int64
+	ProblemTime       *time.Time
+	IdlePauseMillis   int64
+	IdleSuspendMillis int64
+	CheckpointMillis  int64
+	CheckpointTime    time.Time
+	CheckpointStep    int64
+	AgeSeconds        int64
 }
 
 func (q *Queries) SandboxListForWorker(ctx context.Context, arg SandboxListForWorkerParams) ([]SandboxListForWorkerRow, error) {
@@ -300,7 +435,15 @@ func (q *Queries) SandboxListForWorker(ctx context.Context, arg SandboxListForWo
 			&i.State,
 			&i.Worker,
 			&i.Generation,
+			&i.Step,
 			&i.PolicyVersion,
+			&i.CaptureID,
+			&i.ProblemTime,
+			&i.IdlePauseMillis,
+			&i.IdleSuspendMillis,
+			&i.CheckpointMillis,
+			&i.CheckpointTime,
+			&i.CheckpointStep,
 			&i.AgeSeconds,
 		); err != nil {
 			return nil, err
@@ -346,7 +489,7 @@ func (q *Queries) SandboxLocate(ctx context.Context, arg SandboxLocateParams) (S
 }
 
 const sandboxLock = `-- name: SandboxLock :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version FROM sandboxes WHERE id = $1 AND tenant_id = $2 FOR UPDATE
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id FROM sandboxes WHERE id = $1 AND tenant_id = $2 FOR NO KEY UPDATE
 `
 
 type SandboxLockParams struct {
@@ -384,156 +527,27 @@ func (q *Queries) SandboxLock(ctx context.Context, arg SandboxLockParams) (Sandb
 		&i.DenyRules,
 		&i.Secrets,
 		&i.PolicyVersion,
-	)
-	return i, err
-}
-
-const sandboxMarkDeleted = `-- name: SandboxMarkDeleted :exec
-UPDATE sandboxes SET state = 'deleted' WHERE id = $1 AND generation = $2 AND state = 'deleting'
-`
-
-type SandboxMarkDeletedParams struct {
-	ID         string
-	Generation int64
-}
-
-func (q *Queries) SandboxMarkDeleted(ctx context.Context, arg SandboxMarkDeletedParams) error {
-	_, err := q.db.Exec(ctx, sandboxMarkDeleted, arg.ID, arg.Generation)
-	return err
-}
-
-const sandboxMarkDeleting = `-- name: SandboxMarkDeleting :execrows
-UPDATE sandboxes SET
-    state = CASE state WHEN 'failed' THEN 'deleted' ELSE 'deleting' END::sandbox_state,
-    delete_time = now(), env = '', failure_reason = '', failure_console = ''
-WHERE id = $1 AND tenant_id = $2 AND state <> 'deleted'
-`
-
-type SandboxMarkDeletingParams struct {
-	ID       string
-	TenantID string
-}
-
-// A failed sandbox holds nothing on its worker, which may be gone for good.
-func (q *Queries) SandboxMarkDeleting(ctx context.Context, arg SandboxMarkDeletingParams) (int64, error) {
-	result, err := q.db.Exec(ctx, sandboxMarkDeleting, arg.ID, arg.TenantID)
-	if err != nil {
-		return 0, err
-	}
-	return result.RowsAffected(), nil
-}
-
-const sandboxMarkExpired = `-- name: SandboxMarkExpired :many
-UPDATE sandboxes SET
-    state = CASE state WHEN 'failed' THEN 'deleted' ELSE 'deleting' END::sandbox_state,
-    delete_time = now(), env = '', failure_reason = '', failure_console = ''
-WHERE id IN (
-    SELECT e.id FROM sandboxes e
-    WHERE e.expire_time <= $1::timestamptz AND e.state IN ('running', 'failed')
-    LIMIT 1000 FOR UPDATE SKIP LOCKED
-)
-RETURNING id, worker, generation
-`
-
-type SandboxMarkExpiredRow struct {
-	ID         string
-	Worker     string
-	Generation int64
-}
-
-func (q *Queries) SandboxMarkExpired(ctx context.Context, now time.Time) ([]SandboxMarkExpiredRow, error) {
-	rows, err := q.db.Query(ctx, sandboxMarkExpired, now)
-	if err != nil {
-		return nil, err
-	}
-	defer rows.Close()
-	var items []SandboxMarkExpiredRow
-	for rows.Next() {
-		var i SandboxMarkExpiredRow
-		if err := rows.Scan(&i.ID, &i.Worker, &i.Generation); err != nil {
-			return nil, err
-		}
-		items = append(items, i)
-	}
-	if err := rows.Err(); err != nil {
-		return nil, err
-	}
-	return items, nil
-}
-
-const sandboxMarkFailed = `-- name: SandboxMarkFailed :exec
-UPDATE sandboxes SET state = 'failed', failure_reason = $1, failure_console = $2
-WHERE id = $3 AND generation = $4 AND state IN ('creating', 'running')
-`
-
-type SandboxMarkFailedParams struct {
-	Reason     string
-	Console    string
-	ID         string
-	Generation int64
-}
-
-func (q *Queries) SandboxMarkFailed(ctx context.Context, arg SandboxMarkFailedParams) error {
-	_, err := q.db.Exec(ctx, sandboxMarkFailed,
-		arg.Reason,
-		arg.Console,
-		arg.ID,
-		arg.Generation,
-	)
-	return err
-}
-
-const sandboxMarkRunning = `-- name: SandboxMarkRunning :one
-UPDATE sandboxes SET state = 'running', pool_hit = $1, template_digest = $2
-WHERE id = $3 AND generation = $4 AND state = 'creating'
-    AND set_config('synchronous_commit', 'off', true) = 'off'
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version
-`
-
-type SandboxMarkRunningParams struct {
-	PoolHit        bool
-	TemplateDigest string
-	ID             string
-	Generation     int64
-}
-
-// The commit is not waited for. If a crash loses it, the row is still there as
-// creating, and the next report brings it here again.
-func (q *Queries) SandboxMarkRunning(ctx context.Context, arg SandboxMarkRunningParams) (Sandbox, error) {
-	row := q.db.QueryRow(ctx, sandboxMarkRunning,
-		arg.PoolHit,
-		arg.TemplateDigest,
-		arg.ID,
-		arg.Generation,
-	)
-	var i Sandbox
-	err := row.Scan(
-		&i.ID,
-		&i.Seq,
-		&i.TenantID,
-		&i.State,
-		&i.Template,
-		&i.TemplateDigest,
-		&i.Cpus,
-		&i.MemoryMib,
-		&i.DiskMib,
-		&i.Env,
-		&i.Labels,
-		&i.Worker,
-		&i.Generation,
-		&i.Vmm,
-		&i.Emulated,
-		&i.PoolHit,
-		&i.WakeOnUse,
-		&i.CreateTime,
-		&i.ExpireTime,
-		&i.DeleteTime,
-		&i.FailureReason,
-		&i.FailureConsole,
-		&i.AllowRules,
-		&i.DenyRules,
-		&i.Secrets,
-		&i.PolicyVersion,
+		&i.Step,
+		&i.PriorState,
+		&i.FailedSteps,
+		&i.Problem,
+		&i.ProblemTime,
+		&i.IfIdleMillis,
+		&i.Epoch,
+		&i.ImageID,
+		&i.LoadID,
+		&i.CaptureID,
+		&i.FromDisk,
+		&i.RecoveredFrom,
+		&i.CheckpointTime,
+		&i.CheckpointStep,
+		&i.CheckpointMillis,
+		&i.CheckpointsKept,
+		&i.IdlePauseMillis,
+		&i.IdleSuspendMillis,
+		&i.ExpireSuspends,
+		&i.FromSnapshot,
+		&i.ParentID,
 	)
 	return i, err
 }
@@ -547,33 +561,120 @@ func (q *Queries) SandboxPrune(ctx context.Context, before time.Time) error {
 	return err
 }
 
+const sandboxSave = `-- name: SandboxSave :exec
+UPDATE sandboxes SET state = $1, prior_state = $2, step = $3, failed_steps = $4,
+    problem = $5, problem_time = $6, if_idle_millis = $7, epoch = $8,
+    worker = $9, generation = $10, vmm = $11, emulated = $12, pool_hit = $13, template_digest = $14,
+    image_id = $15, load_id = $16, capture_id = $17, from_disk = $18, recovered_from = $19,
+    checkpoint_time = $20, checkpoint_step = $21, expire_time = $22, delete_time = $23,
+    failure_reason = $24, failure_console = $25,
+    env = CASE WHEN $23::timestamptz IS NULL THEN env ELSE '' END
+WHERE id = $26 AND ($27::boolean OR set_config('synchronous_commit', 'off', true) = 'off')
+`
+
+type SandboxSaveParams struct {
+	State          SandboxState
+	PriorState     SandboxState
+	Step           int64
+	FailedSteps    []int64
+	Problem        []byte
+	ProblemTime    *time.Time
+	IfIdleMillis   int64
+	Epoch          int32
+	Worker         string
+	Generation     int64
+	Vmm            string
+	Emulated       bool
+	PoolHit        bool
+	TemplateDigest string
+	ImageID        *int64
+	LoadID         *int64
+	CaptureID      *int64
+	FromDisk       bool
+	RecoveredFrom  *time.Time
+	CheckpointTime time.Time
+	CheckpointStep int64
+	ExpireTime     *time.Time
+	DeleteTime     *time.Time
+	FailureReason  string
+	FailureConsole string
+	ID             string
+	Durable        bool
+}
+
+// Writes all that the state machine changes. A commit that is not durable is not waited for.
+func (q *Queries) SandboxSave(ctx context.Context, arg SandboxSaveParams) error {
+	_, err := q.db.Exec(ctx, sandboxSave,
+		arg.State,
+		arg.PriorState,
+		arg.Step,
+		arg.FailedSteps,
+		arg.Problem,
+		arg.ProblemTime,
+		arg.IfIdleMillis,
+		arg.Epoch,
+		arg.Worker,
+		arg.Generation,
+		arg.Vmm,
+		arg.Emulated,
+		arg.PoolHit,
+		arg.TemplateDigest,
+		arg.ImageID,
+		arg.LoadID,
+		arg.CaptureID,
+		arg.FromDisk,
+		arg.RecoveredFrom,
+		arg.CheckpointTime,
+		arg.CheckpointStep,
+		arg.ExpireTime,
+		arg.DeleteTime,
+		arg.FailureReason,
+		arg.FailureConsole,
+		arg.ID,
+		arg.Durable,
+	)
+	return err
+}
+
 const sandboxUpdate = `-- name: SandboxUpdate :one
-UPDATE sandboxes SET labels = $1, expire_time = $2, wake_on_use = $3,
-    allow_rules = $4, deny_rules = $5, secrets = $6, policy_version = $7
-WHERE id = $8
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version
+UPDATE sandboxes SET labels = $1, expire_time = $2, expire_suspends = $3, wake_on_use = $4,
+    allow_rules = $5, deny_rules = $6, secrets = $7, policy_version = $8,
+    idle_pause_millis = $9, idle_suspend_millis = $10,
+    checkpoint_millis = $11, checkpoints_kept = $12
+WHERE id = $13
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id
 `
 
 type SandboxUpdateParams struct {
-	Labels        []byte
-	ExpireTime    *time.Time
-	WakeOnUse     bool
-	AllowRules    []string
-	DenyRules     []string
-	Secrets       []byte
-	PolicyVersion int64
-	ID            string
+	Labels            []byte
+	ExpireTime        *time.Time
+	ExpireSuspends    bool
+	WakeOnUse         bool
+	AllowRules        []string
+	DenyRules         []string
+	Secrets           []byte
+	PolicyVersion     int64
+	IdlePauseMillis   int64
+	IdleSuspendMillis int64
+	CheckpointMillis  int64
+	CheckpointsKept   int32
+	ID                string
 }
 
 func (q *Queries) SandboxUpdate(ctx context.Context, arg SandboxUpdateParams) (Sandbox, error) {
 	row := q.db.QueryRow(ctx, sandboxUpdate,
 		arg.Labels,
 		arg.ExpireTime,
+		arg.ExpireSuspends,
 		arg.WakeOnUse,
 		arg.AllowRules,
 		arg.DenyRules,
 		arg.Secrets,
 		arg.PolicyVersion,
+		arg.IdlePauseMillis,
+		arg.IdleSuspendMillis,
+		arg.CheckpointMillis,
+		arg.CheckpointsKept,
 		arg.ID,
 	)
 	var i Sandbox
@@ -604,6 +705,27 @@ func (q *Queries) SandboxUpdate(ctx context.Context, arg SandboxUpdateParams) (S
 		&i.DenyRules,
 		&i.Secrets,
 		&i.PolicyVersion,
+		&i.Step,
+		&i.PriorState,
+		&i.FailedSteps,
+		&i.Problem,
+		&i.ProblemTime,
+		&i.IfIdleMillis,
+		&i.Epoch,
+		&i.ImageID,
+		&i.LoadID,
+		&i.CaptureID,
+		&i.FromDisk,
+		&i.RecoveredFrom,
+		&i.CheckpointTime,
+		&i.CheckpointStep,
+		&i.CheckpointMillis,
+		&i.CheckpointsKept,
+		&i.IdlePauseMillis,
+		&i.IdleSuspendMillis,
+		&i.ExpireSuspends,
+		&i.FromSnapshot,
+		&i.ParentID,
 	)
 	return i, err
 }

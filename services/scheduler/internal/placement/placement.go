@@ -28,24 +28,29 @@ type Worker struct {
 	Capacity, Used Resources
 	// LargestDiskMiB is the most that one more sandbox may have.
 	LargestDiskMiB int32
-	HasTemplate    bool
-	HasOrigin      bool
-	HasWarmVM      bool
+	// CanStart says that it has the template, or can run the snapshot.
+	CanStart               bool
+	HasOrigin              bool
+	HasWarmVM, HasSnapshot bool
+	// Holds says that the sandbox has its room there already.
+	Holds bool
 }
 
 // CouldHold reports whether the worker could run the shape if it were empty.
 func (w Worker) CouldHold(s shape.Shape) bool {
-	return w.HasTemplate && s.DiskMiB <= w.LargestDiskMiB && Resources{}.With(s).within(w.Capacity)
+	return w.CanStart && s.DiskMiB <= w.LargestDiskMiB && Resources{}.With(s).within(w.Capacity)
 }
 
-// Rank lists the workers that could hold the shape, best first: with room, then
-// with a warm VM, then with an origin, then the least loaded. Those that seem
-// full come last, since they may have emptied meanwhile.
+// Rank lists the workers that could hold the shape, best first: the one that holds
+// it, then with its snapshot, then with room, then with a warm VM, then with an origin,
+// then the least loaded. Those that seem full are listed too, since they may have emptied.
 func Rank(fleet []Worker, s shape.Shape) []Worker {
 	ranked := slices.DeleteFunc(slices.Clone(fleet), func(w Worker) bool { return !w.CouldHold(s) })
 	load := func(w Worker) float64 { return float64(w.Used.MemoryMiB) / float64(w.Capacity.MemoryMiB) }
 	slices.SortFunc(ranked, func(a, b Worker) int {
 		return cmp.Or(
+			trueFirst(a.Holds, b.Holds),
+			trueFirst(a.HasSnapshot, b.HasSnapshot),
 			trueFirst(a.Used.With(s).within(a.Capacity), b.Used.With(s).within(b.Capacity)),
 			trueFirst(a.HasWarmVM, b.HasWarmVM),
 			trueFirst(a.HasOrigin, b.HasOrigin),

@@ -9,16 +9,18 @@ import (
 
 func TestRank(t *testing.T) {
 	worker := func(name string, usedMiB int32, change func(*Worker)) Worker {
-		w := Worker{Name: name, Capacity: Resources{8, 4096, 10}, Used: Resources{MemoryMiB: usedMiB}, LargestDiskMiB: 8192, HasTemplate: true}
+		w := Worker{Name: name, Capacity: Resources{8, 4096, 10}, Used: Resources{MemoryMiB: usedMiB}, LargestDiskMiB: 8192, CanStart: true}
 		change(&w)
 		return w
 	}
 	fleet := []Worker{
-		worker("no template", 0, func(w *Worker) { w.HasTemplate = false }),
+		worker("no template", 0, func(w *Worker) { w.CanStart = false }),
 		worker("too small", 0, func(w *Worker) { w.Capacity.MemoryMiB = 256 }),
 		worker("no disk", 0, func(w *Worker) { w.LargestDiskMiB = 0 }),
 		worker("warm but full", 4000, func(w *Worker) { w.HasWarmVM = true }),
 		worker("no vCPU left", 0, func(w *Worker) { w.Used.CPUs = 8 }),
+		worker("holds it", 4096, func(w *Worker) { w.Holds = true }),
+		worker("snapshot", 4096, func(w *Worker) { w.HasSnapshot = true }),
 		worker("busy", 2048, func(*Worker) {}),
 		worker("idle", 0, func(*Worker) {}),
 		worker("origin", 3000, func(w *Worker) { w.HasOrigin = true }),
@@ -28,7 +30,7 @@ func TestRank(t *testing.T) {
 	for _, w := range Rank(fleet, shape.Default) {
 		got = append(got, w.Name)
 	}
-	if want := []string{"warm, just fits", "origin", "idle", "busy", "warm but full", "no vCPU left"}; !slices.Equal(got, want) {
+	if want := []string{"holds it", "snapshot", "warm, just fits", "origin", "idle", "busy", "warm but full", "no vCPU left"}; !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)
 	}
 }

@@ -6,7 +6,7 @@ ORDER BY name;
 
 -- name: SandboxListChangedPolicies :many
 SELECT id, worker, generation, policy_version FROM sandboxes
-WHERE tenant_id = @tenant_id AND state IN ('creating', 'running') AND policy_version > 0;
+WHERE tenant_id = @tenant_id AND placed(state) AND policy_version > 0;
 
 -- name: AuthorityCertificates :many
 SELECT certificate FROM authorities WHERE retire_time IS NULL OR retire_time > now() ORDER BY id;

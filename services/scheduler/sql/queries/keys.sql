@@ -9,3 +9,9 @@ SELECT * FROM idempotency_keys WHERE tenant_id = @tenant_id AND key = @key;
 
 -- name: IdempotencyKeyPrune :exec
 DELETE FROM idempotency_keys WHERE create_time < @before;
+
+-- name: IdempotencyKeyFree :exec
+DELETE FROM idempotency_keys WHERE tenant_id = @tenant_id AND key = @key;
+
+-- name: IdempotencyKeyFreeCreate :exec
+DELETE FROM idempotency_keys WHERE sandbox_id = @sandbox_id;

@@ -5,16 +5,18 @@ WITH remembered AS (
     WHERE @idempotency_key::text <> ''
 )
 INSERT INTO sandboxes (id, tenant_id, template, cpus, memory_mib, disk_mib, env, labels, worker, vmm, emulated, wake_on_use, expire_time,
-    allow_rules, deny_rules, secrets)
+    allow_rules, deny_rules, secrets, load_id, from_disk, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
+    expire_suspends, from_snapshot, parent_id)
 VALUES (@id, @tenant_id, @template, @cpus, @memory_mib, @disk_mib, @env, @labels, @worker, @vmm, @emulated, @wake_on_use, @expire_time,
-    @allow_rules, @deny_rules, @secrets)
+    @allow_rules, @deny_rules, @secrets, @load_id, @from_disk, @checkpoint_millis, @checkpoints_kept, @idle_pause_millis, @idle_suspend_millis,
+    @expire_suspends, @from_snapshot, @parent_id)
 RETURNING *;
 
 -- name: SandboxGet :one
 SELECT * FROM sandboxes WHERE id = @id AND tenant_id = @tenant_id;
 
 -- name: SandboxLock :one
-SELECT * FROM sandboxes WHERE id = @id AND tenant_id = @tenant_id FOR UPDATE;
+SELECT * FROM sandboxes WHERE id = @id AND tenant_id = @tenant_id FOR NO KEY UPDATE;
 
 -- name: SandboxLocate :one
 SELECT s.state, s.failure_reason, s.worker, s.generation, w.address
@@ -25,7 +27,10 @@ WHERE s.id = @id AND s.tenant_id = @tenant_id;
 -- It has the table's columns, with the two large ones left empty.
 SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, ''::bytea AS env, labels,
     worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time,
-    failure_reason, ''::text AS failure_console, allow_rules, deny_rules, secrets, policy_version
+    failure_reason, ''::text AS failure_console, allow_rules, deny_rules, secrets, policy_version,
+    step, prior_state, failed_steps, problem, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk,
+    recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
+    expire_suspends, from_snapshot, parent_id
 FROM sandboxes
 WHERE tenant_id = @tenant_id AND state <> 'deleted' AND seq > @after
     AND labels @> ALL (sqlc.arg(labels)::text[]::jsonb[])
@@ -34,57 +39,38 @@ ORDER BY seq
 LIMIT @page_size;
 
 -- name: SandboxListForWorker :many
-SELECT id, tenant_id, state, worker, generation, policy_version, extract(epoch FROM now() - create_time)::bigint AS age_seconds
+SELECT id, tenant_id, state, worker, generation, step, policy_version, capture_id, problem_time,
+    idle_pause_millis, idle_suspend_millis, checkpoint_millis, checkpoint_time, checkpoint_step,
+    extract(epoch FROM now() - create_time)::bigint AS age_seconds
 FROM sandboxes
-WHERE (worker = @worker AND state IN ('creating', 'running', 'deleting')) OR id = ANY (sqlc.arg(reported)::text[]);
+WHERE (worker = @worker AND placed(state)) OR id = ANY (sqlc.arg(reported)::text[]);
+
+-- name: SandboxListExpired :many
+-- One that is to be suspended waits while it is busy, or has just failed to be.
+SELECT id, tenant_id FROM sandboxes
+WHERE expire_time <= sqlc.arg(now)::timestamptz AND state <> 'deleted' AND state NOT IN ('creating', 'deleting')
+    AND (NOT expire_suspends OR state = 'suspended'
+        OR state IN ('running', 'paused') AND capture_id IS NULL AND (problem_time IS NULL OR problem_time < sqlc.arg(failed_before)::timestamptz))
+LIMIT 1000;
 
 -- name: SandboxUpdate :one
-UPDATE sandboxes SET labels = @labels, expire_time = @expire_time, wake_on_use = @wake_on_use,
-    allow_rules = @allow_rules, deny_rules = @deny_rules, secrets = @secrets, policy_version = @policy_version
+UPDATE sandboxes SET labels = @labels, expire_time = @expire_time, expire_suspends = @expire_suspends, wake_on_use = @wake_on_use,
+    allow_rules = @allow_rules, deny_rules = @deny_rules, secrets = @secrets, policy_version = @policy_version,
+    idle_pause_millis = @idle_pause_millis, idle_suspend_millis = @idle_suspend_millis,
+    checkpoint_millis = @checkpoint_millis, checkpoints_kept = @checkpoints_kept
 WHERE id = @id
 RETURNING *;
 
--- name: SandboxMarkRunning :one
--- The commit is not waited for. If a crash loses it, the row is still there as
--- creating, and the next report brings it here again.
-UPDATE sandboxes SET state = 'running', pool_hit = @pool_hit, template_digest = @template_digest
-WHERE id = @id AND generation = @generation AND state = 'creating'
-    AND set_config('synchronous_commit', 'off', true) = 'off'
-RETURNING *;
-
--- name: SandboxAbandon :exec
--- A create that failed leaves nothing to list, and frees its key for a retry.
-WITH abandoned AS (
-    UPDATE sandboxes s SET state = 'deleted', delete_time = now(), env = '', failure_reason = @reason
-    WHERE s.id = @id AND s.generation = @generation AND s.state = 'creating'
-    RETURNING s.id
-)
-DELETE FROM idempotency_keys k WHERE k.sandbox_id IN (SELECT a.id FROM abandoned a);
-
--- name: SandboxMarkFailed :exec
-UPDATE sandboxes SET state = 'failed', failure_reason = @reason, failure_console = @console
-WHERE id = @id AND generation = @generation AND state IN ('creating', 'running');
-
--- name: SandboxMarkDeleting :execrows
--- A failed sandbox holds nothing on its worker, which may be gone for good.
-UPDATE sandboxes SET
-    state = CASE state WHEN 'failed' THEN 'deleted' ELSE 'deleting' END::sandbox_state,
-    delete_time = now(), env = '', failure_reason = '', failure_console = ''
-WHERE id = @id AND tenant_id = @tenant_id AND state <> 'deleted';
-
--- name: SandboxMarkExpired :many
-UPDATE sandboxes SET
-    state = CASE state WHEN 'failed' THEN 'deleted' ELSE 'deleting' END::sandbox_state,
-    delete_time = now(), env = '', failure_reason = '', failure_console = ''
-WHERE id IN (
-    SELECT e.id FROM sandboxes e
-    WHERE e.expire_time <= sqlc.arg(now)::timestamptz AND e.state IN ('running', 'failed')
-    LIMIT 1000 FOR UPDATE SKIP LOCKED
-)
-RETURNING id, worker, generation;
-
--- name: SandboxMarkDeleted :exec
-UPDATE sandboxes SET state = 'deleted' WHERE id = @id AND generation = @generation AND state = 'deleting';
+-- name: SandboxSave :exec
+-- Writes all that the state machine changes. A commit that is not durable is not waited for.
+UPDATE sandboxes SET state = @state, prior_state = @prior_state, step = @step, failed_steps = @failed_steps,
+    problem = @problem, problem_time = @problem_time, if_idle_millis = @if_idle_millis, epoch = @epoch,
+    worker = @worker, generation = @generation, vmm = @vmm, emulated = @emulated, pool_hit = @pool_hit, template_digest = @template_digest,
+    image_id = @image_id, load_id = @load_id, capture_id = @capture_id, from_disk = @from_disk, recovered_from = @recovered_from,
+    checkpoint_time = @checkpoint_time, checkpoint_step = @checkpoint_step, expire_time = @expire_time, delete_time = @delete_time,
+    failure_reason = @failure_reason, failure_console = @failure_console,
+    env = CASE WHEN sqlc.narg(delete_time)::timestamptz IS NULL THEN env ELSE '' END
+WHERE id = @id AND (sqlc.arg(durable)::boolean OR set_config('synchronous_commit', 'off', true) = 'off');
 
 -- name: SandboxPrune :exec
 DELETE FROM sandboxes WHERE state = 'deleted' AND delete_time < sqlc.arg(before)::timestamptz;

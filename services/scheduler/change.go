@@ -1,0 +1,136 @@
+package scheduler
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/services/scheduler/internal/db"
+	"github.com/airlock/airlock/services/scheduler/internal/lifecycle"
+)
+
+// keptFailures is how many failed steps a sandbox remembers for their callers.
+const keptFailures = 64
+
+// change is a sandbox's row, locked in a transaction, and as it is about to be.
+type change struct {
+	db.Sandbox
+	q     *db.Queries
+	was   db.Sandbox
+	dirty bool
+}
+
+func newChange(q *db.Queries, row db.Sandbox) *change { return &change{Sandbox: row, q: q, was: row} }
+
+// update edits a sandbox if it is still in the row's state and step, and returns
+// it as it then is.
+func (s *scheduler) update(ctx context.Context, row db.Sandbox, edit func(context.Context, *change) error) (db.Sandbox, error) {
+	return s.updateAny(ctx, row, func(ctx context.Context, c *change) error {
+		if c.State != row.State || c.Step != row.Step {
+			return nil
+		}
+		return edit(ctx, c)
+	})
+}
+
+// updateAny is update whatever has become of the sandbox.
+func (s *scheduler) updateAny(ctx context.Context, row db.Sandbox, edit func(context.Context, *change) error) (db.Sandbox, error) {
+	ctx, cancel := context.WithTimeout(ctx, queryDeadline)
+	defer cancel()
+	err := pgx.BeginFunc(ctx, s.postgres, func(tx pgx.Tx) error {
+		q := s.db.WithTx(tx)
+		present, err := q.SandboxLock(ctx, db.SandboxLockParams{ID: row.ID, TenantID: row.TenantID})
+		if err != nil {
+			return err
+		}
+		c := newChange(q, present)
+		if err := edit(ctx, c); err != nil {
+			return err
+		}
+		row = c.Sandbox
+		return c.save(ctx)
+	})
+	return row, err
+}
+
+// apply changes the state, and all that goes with that. why is what cut short the
+// change that was under way, if its callers are to be told.
+func (c *change) apply(ctx context.Context, event lifecycle.Event, why error) (err error) {
+	from, ok := c.State, false
+	if c.State, c.PriorState, ok = lifecycle.Next(from, c.PriorState, event); !ok {
+		return cmp.Or(unusable(c.Sandbox), apierr.WrongState.New("sandbox %s is %s, and cannot be %s", c.ID, from, event))
+	}
+	c.dirty = true
+	if event != lifecycle.Finish {
+		if lifecycle.Busy(from) {
+			c.FailedSteps = append(slices.Clone(c.FailedSteps[max(0, len(c.FailedSteps)-keptFailures+1):]), c.Step)
+			c.noteProblem(why)
+		}
+		// From the clock, so that not even an old backup of the record uses one twice.
+		c.Step = max(c.Step+1, time.Now().UnixMicro())
+	}
+	if lifecycle.Busy(from) {
+		c.LoadID, c.FromDisk, c.IfIdleMillis = nil, false, 0
+	}
+	if from == lifecycle.Suspending || !lifecycle.Placed(c.State) || lifecycle.Gone(c.State) {
+		err = c.failCapture(ctx, cmp.Or(why, apierr.NotRunning.New("sandbox %s was %s before its snapshot was stored", c.ID, event)))
+	}
+	if lifecycle.Gone(c.State) && c.DeleteTime == nil {
+		c.DeleteTime, c.ImageID, c.FailureReason, c.FailureConsole = new(time.Now()), nil, "", ""
+		if event == lifecycle.Delete {
+			c.Problem = nil
+			return cmp.Or(err, c.q.SnapshotTrimCheckpoints(ctx, db.SnapshotTrimCheckpointsParams{SandboxID: c.ID}))
+		}
+		// A create that failed frees its key for a retry.
+		return cmp.Or(err, c.q.IdempotencyKeyFreeCreate(ctx, &c.ID))
+	}
+	return err
+}
+
+func (c *change) noteProblem(why error) {
+	if why != nil {
+		c.Problem, c.ProblemTime, c.dirty = encodeProblem(why), new(time.Now()), true
+	}
+}
+
+func (c *change) clearProblem() { c.Problem, c.ProblemTime = nil, nil }
+
+func encodeProblem(why error) []byte {
+	data, _ := proto.Marshal(apierr.ToProblem(why)) // Its text is valid UTF-8.
+	return data
+}
+
+func decodeProblem(data []byte) *airlockv1.Problem {
+	problem := new(airlockv1.Problem)
+	if len(data) == 0 || proto.Unmarshal(data, problem) != nil {
+		return nil
+	}
+	return problem
+}
+
+// storable removes what Postgres's text cannot hold.
+func storable(text string) string { return strings.ReplaceAll(text, "\x00", "?") }
+
+func (c *change) save(ctx context.Context) error {
+	if !c.dirty {
+		return nil
+	}
+	// If a crash loses one of these commits, the next report leads to it again.
+	redone := c.was.State == lifecycle.Creating && c.State == lifecycle.Running || c.was.State == lifecycle.Pausing && c.State == lifecycle.Paused ||
+		c.was.State == lifecycle.Resuming && c.was.PriorState == lifecycle.Paused && c.State == lifecycle.Running
+	return c.q.SandboxSave(ctx, db.SandboxSaveParams{
+		ID: c.ID, Durable: !redone, State: c.State, PriorState: c.PriorState, Step: c.Step, FailedSteps: c.FailedSteps,
+		Problem: c.Problem, ProblemTime: c.ProblemTime, IfIdleMillis: c.IfIdleMillis, Epoch: c.Epoch,
+		Worker: c.Worker, Generation: c.Generation, Vmm: c.Vmm, Emulated: c.Emulated, PoolHit: c.PoolHit, TemplateDigest: c.TemplateDigest,
+		ImageID: c.ImageID, LoadID: c.LoadID, CaptureID: c.CaptureID, FromDisk: c.FromDisk, RecoveredFrom: c.RecoveredFrom,
+		CheckpointTime: c.CheckpointTime, CheckpointStep: c.CheckpointStep, ExpireTime: c.ExpireTime, DeleteTime: c.DeleteTime,
+		FailureReason: storable(c.FailureReason), FailureConsole: storable(c.FailureConsole),
+	})
+}

@@ -1,0 +1,175 @@
+package scheduler
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"time"
+
+	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/services/scheduler/internal/db"
+	"github.com/airlock/airlock/services/scheduler/internal/lifecycle"
+)
+
+// drive sees a busy sandbox's change through, and gives the row as it then is.
+func (s *scheduler) drive(row db.Sandbox) job {
+	return s.once("drive", stayOf(row), row.Step, func(ctx context.Context) (db.Sandbox, error) {
+		switch {
+		case row.State == lifecycle.Deleting:
+			return s.driveDelete(ctx, row)
+		case row.State == lifecycle.Suspending:
+			return s.driveSuspend(ctx, row)
+		case row.State == lifecycle.Pausing, row.State == lifecycle.Resuming && row.PriorState == lifecycle.Paused:
+			status, err := s.insist(ctx, stayOf(row), holdOrder(row))
+			return s.conclude(ctx, row, status, err, nil)
+		default:
+			return s.driveStart(ctx, row)
+		}
+	})
+}
+
+// holdOrder has a VM run or stand still, as the record wants.
+func holdOrder(row db.Sandbox) *fleetv1.Order {
+	if row.State == lifecycle.Running || row.State == lifecycle.Resuming {
+		return &fleetv1.Order{Step: row.Step, Action: &fleetv1.Order_Run_{Run: &fleetv1.Order_Run{}}}
+	}
+	// Only a caller who asked for a pause would notice the sync.
+	pause := &fleetv1.Order_Pause{IfIdleMillis: row.IfIdleMillis, Sync: row.State == lifecycle.Suspending || row.IfIdleMillis > 0}
+	return &fleetv1.Order{Step: row.Step, Action: &fleetv1.Order_Pause_{Pause: pause}}
+}
+
+func ended(status *fleetv1.SandboxStatus) bool {
+	return status != nil && (status.Phase == fleetv1.SandboxStatus_FAILED || status.Phase == fleetv1.SandboxStatus_ABSENT || status.Phase == fleetv1.SandboxStatus_START_FAILED)
+}
+
+// conclude finishes a change to a VM that was there, or gives it up, by the worker's answer.
+func (s *scheduler) conclude(ctx context.Context, row db.Sandbox, status *fleetv1.SandboxStatus, why error, finishing func(context.Context, *change) error) (db.Sandbox, error) {
+	if ended(status) {
+		return s.noteEnd(ctx, row, status)
+	}
+	if why = cmp.Or(why, apierr.FromProblem(status.GetProblem())); why == nil {
+		return s.update(ctx, row, func(ctx context.Context, c *change) error {
+			if finishing != nil {
+				if err := finishing(ctx, c); err != nil {
+					return err
+				}
+			}
+			return c.apply(ctx, lifecycle.Finish, nil)
+		})
+	}
+	if row.IfIdleMillis > 0 && apierr.WrongState.Has(why) {
+		why = nil // It was used just in time.
+	}
+	row, err := s.update(ctx, row, func(ctx context.Context, c *change) error { return c.apply(ctx, lifecycle.GiveUp, why) })
+	// So that it is as it was when its caller hears. Failing that, a report leads here.
+	if err == nil && status != nil && (row.State == lifecycle.Running || row.State == lifecycle.Paused) {
+		_, _ = s.confirm(row).await(ctx)
+	}
+	return row, err
+}
+
+// confirm brings a VM in line with a row that is running or paused.
+func (s *scheduler) confirm(row db.Sandbox) job {
+	return s.once("confirm", stayOf(row), row.Step, func(ctx context.Context) (db.Sandbox, error) {
+		status, err := s.insist(ctx, stayOf(row), holdOrder(row))
+		if ended(status) {
+			return s.noteEnd(ctx, row, status)
+		}
+		return row, cmp.Or(err, apierr.FromProblem(status.GetProblem()))
+	})
+}
+
+// noteEnd records that a VM is gone. If that was not the guest's own doing, and it
+// asked for checkpoints, it goes back to its last.
+func (s *scheduler) noteEnd(ctx context.Context, row db.Sandbox, status *fleetv1.SandboxStatus) (db.Sandbox, error) {
+	reason := cmp.Or(status.GetFailure().GetReason(), "its VM is gone: its worker or host was lost, or it was ended by `airlock down --force`")
+	lost := status.GetPhase() != fleetv1.SandboxStatus_FAILED || status.Lost
+	after, err := s.update(ctx, row, func(ctx context.Context, c *change) error {
+		if !lost || c.CheckpointMillis == 0 || c.ImageID == nil {
+			c.FailureReason, c.FailureConsole = reason, status.GetFailure().GetConsole()
+			return c.apply(ctx, lifecycle.Die, nil)
+		}
+		image, err := c.q.ImageGet(ctx, *c.ImageID)
+		c.RecoveredFrom, c.Epoch = &image.CreateTime, c.Epoch+1
+		return cmp.Or(err, c.apply(ctx, lifecycle.Recover, apierr.SandboxEnded.New("the VM of sandbox %s was lost; it is suspended at its last checkpoint", c.ID)))
+	})
+	if err == nil && !lifecycle.Placed(after.State) {
+		s.clear(stayOf(row), after.State == lifecycle.Suspended)
+	}
+	return after, err
+}
+
+func (s *scheduler) driveDelete(ctx context.Context, row db.Sandbox) (db.Sandbox, error) {
+	if _, err := s.clear(stayOf(row), false).await(ctx); err != nil {
+		return row, apierr.Interrupted.New("worker %s did not answer; sandbox %s will be deleted when it does", row.Worker, row.ID)
+	}
+	return s.update(ctx, row, func(ctx context.Context, c *change) error { return c.apply(ctx, lifecycle.Finish, nil) })
+}
+
+// driveSuspend destroys the VM only once the record has its snapshot.
+func (s *scheduler) driveSuspend(ctx context.Context, row db.Sandbox) (db.Sandbox, error) {
+	status, why := s.insist(ctx, stayOf(row), holdOrder(row))
+	if why == nil && status.Problem == nil && !ended(status) {
+		order, err := s.captureOrder(ctx, row)
+		if err != nil {
+			return row, err
+		}
+		status, why = s.insist(ctx, stayOf(row), order)
+	}
+	after, err := s.conclude(ctx, row, status, why, func(ctx context.Context, c *change) error {
+		if c.ImageID = c.CaptureID; c.ExpireSuspends && c.ExpireTime != nil && c.ExpireTime.Before(time.Now()) {
+			c.ExpireTime = nil
+		}
+		s.fleet.cached(c.Worker, status.Captured.GetRef().GetDigest())
+		return c.storeCapture(ctx, status.Captured)
+	})
+	if err == nil && after.State == lifecycle.Suspended {
+		_, _ = s.clear(stayOf(row), true).await(ctx) // Failing that, a report leads here.
+	}
+	return after, err
+}
+
+// driveStart starts a VM, from the template or from a snapshot.
+func (s *scheduler) driveStart(ctx context.Context, row db.Sandbox) (db.Sandbox, error) {
+	start := &fleetv1.Order_Start{Tenant: row.TenantID, Shape: shapeOfRow(row).Proto(), FromDisk: row.FromDisk, Epoch: row.Epoch}
+	err := json.Unmarshal(row.Env, &start.Env)
+	if err == nil {
+		start.Policy, err = s.policyOf(ctx, row)
+	}
+	if err == nil && row.LoadID != nil {
+		var image db.Image
+		image, err = s.image(ctx, *row.LoadID)
+		start.Snapshot = refOf(image)
+	}
+	if err != nil {
+		return row, err
+	}
+	status, why := s.insist(ctx, stayOf(row), &fleetv1.Order{Step: row.Step, Action: &fleetv1.Order_Start_{Start: start}})
+	switch phase := status.GetPhase(); {
+	case phase == fleetv1.SandboxStatus_RUNNING, phase == fleetv1.SandboxStatus_PAUSED:
+		return s.update(ctx, row, func(ctx context.Context, c *change) error {
+			c.PoolHit, c.TemplateDigest, c.CheckpointTime, c.FailureReason, c.FailureConsole = status.PoolHit, status.TemplateDigest, time.Now(), "", ""
+			if c.ImageID = nil; c.CheckpointMillis > 0 {
+				c.ImageID = c.LoadID
+			}
+			c.clearProblem()
+			return c.apply(ctx, lifecycle.Finish, nil)
+		})
+	case phase == fleetv1.SandboxStatus_FAILED && row.State == lifecycle.Creating:
+		return s.noteEnd(ctx, row, status)
+	}
+	left := "its snapshot is kept"
+	if row.State == lifecycle.Creating {
+		left = "nothing of it is left"
+	}
+	why = cmp.Or(why, apierr.FromProblem(status.GetProblem()),
+		apierr.StartFailed.New("the sandbox did not start, and %s: %s", left, cmp.Or(status.GetFailure().GetReason(), "its worker dropped it")))
+	// Giving up is safe even if the VM does start: the record then has it destroyed.
+	return s.update(ctx, row, func(ctx context.Context, c *change) error {
+		if c.State == lifecycle.RollingBack && c.ImageID != nil && *c.ImageID == *c.LoadID {
+			why = apierr.Partly(why)
+		}
+		return c.apply(ctx, lifecycle.GiveUp, why)
+	})
+}

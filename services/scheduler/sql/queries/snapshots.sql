@@ -1,0 +1,75 @@
+-- name: ImageInsert :one
+INSERT INTO images (tenant_id, template, cpus, memory_mib, disk_mib)
+VALUES (@tenant_id, @template, @cpus, @memory_mib, @disk_mib)
+RETURNING id;
+
+-- name: ImageGet :one
+SELECT * FROM images WHERE id = @id;
+
+-- name: ImageStore :exec
+UPDATE images SET key_id = @key_id, digest = @digest, platform = @platform, size_bytes = @size_bytes, added_bytes = @added_bytes
+WHERE id = @id;
+
+-- name: ImageFail :exec
+WITH dropped AS (DELETE FROM snapshots n WHERE n.image_id = @id)
+UPDATE images i SET problem = @problem WHERE i.id = @id;
+
+-- name: ImageListLive :many
+SELECT DISTINCT key_id, digest FROM live_images WHERE digest <> '';
+
+-- name: ImageListUnwanted :many
+SELECT d.digest::text FROM unnest(sqlc.arg(digests)::text[]) AS d (digest)
+WHERE NOT EXISTS (SELECT FROM live_images l WHERE l.digest = d.digest);
+
+-- name: ImagePrune :exec
+-- One that failed is kept for those who will ask why.
+DELETE FROM images i
+WHERE NOT EXISTS (SELECT FROM live_images l WHERE l.id = i.id) AND (i.digest <> '' OR i.create_time < now() - interval '1 day');
+
+-- name: SnapshotInsert :exec
+INSERT INTO snapshots (id, tenant_id, name, kind, sandbox_id, image_id, env)
+VALUES (@id, @tenant_id, @name, @kind, @sandbox_id, @image_id, @env);
+
+-- name: SnapshotCount :one
+SELECT count(*) FROM snapshots WHERE tenant_id = @tenant_id AND kind = 'asked';
+
+-- name: SnapshotGet :one
+SELECT sqlc.embed(n), sqlc.embed(i) FROM snapshots n JOIN images i ON i.id = n.image_id
+WHERE n.tenant_id = @tenant_id AND (n.id = @id OR n.name = @id);
+
+-- name: SnapshotList :many
+SELECT n.id, n.seq, n.name, n.kind, n.sandbox_id, n.create_time, sqlc.embed(i) FROM snapshots n JOIN images i ON i.id = n.image_id
+WHERE n.tenant_id = @tenant_id AND n.kind <> 'fork' AND n.seq > @after AND (sqlc.arg(sandbox_id)::text = '' OR n.sandbox_id = sqlc.arg(sandbox_id)::text)
+ORDER BY n.seq
+LIMIT @page_size;
+
+-- name: SnapshotDelete :exec
+DELETE FROM snapshots WHERE id = @id;
+
+-- name: SnapshotTrimCheckpoints :exec
+DELETE FROM snapshots WHERE id IN (
+    SELECT n.id FROM snapshots n WHERE n.sandbox_id = @sandbox_id AND n.kind = 'checkpoint' ORDER BY n.seq DESC OFFSET @kept
+);
+
+-- name: SnapshotPruneForks :exec
+-- Those that a scheduler's death has left.
+DELETE FROM snapshots WHERE kind = 'fork' AND create_time < sqlc.arg(before)::timestamptz;
+
+-- name: StoreID :one
+SELECT id FROM store;
+
+-- name: TrashLock :one
+SELECT pg_try_advisory_lock(7700002);
+
+-- name: TrashListRipe :many
+-- A capture that began before an object was trashed may be counting on it.
+SELECT t.key FROM trash t WHERE t.trash_time < least(
+    clock_timestamp() - make_interval(secs => sqlc.arg(grace_seconds)::float8),
+    (SELECT min(i.create_time) FROM sandboxes s JOIN images i ON i.id = s.capture_id)
+);
+
+-- name: TrashNote :exec
+INSERT INTO trash (key) SELECT unnest(sqlc.arg(keys)::text[]) ON CONFLICT DO NOTHING;
+
+-- name: TrashForget :exec
+DELETE FROM trash WHERE key = ANY (sqlc.arg(keys)::text[]);

@@ -1,0 +1,94 @@
+package scheduler
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/services/scheduler/internal/db"
+	"github.com/airlock/airlock/services/scheduler/internal/lifecycle"
+)
+
+// retryAfter spaces the tries at a suspend that no caller asked for.
+const retryAfter = time.Minute
+
+// unasked begins a change or a checkpoint, if the sandbox is still as it was seen.
+func (s *scheduler) unasked(row db.Sandbox, edit func(context.Context, *change) error) {
+	s.once("unasked", stayOf(row), row.Step, func(ctx context.Context) (db.Sandbox, error) {
+		row, err := s.update(ctx, row, edit)
+		if err == nil {
+			s.carryOn(row)
+		} else if errors.Is(err, errBusy) {
+			err = nil
+		}
+		return row, err
+	})
+}
+
+// carryOn starts the work that a row calls for.
+func (s *scheduler) carryOn(row db.Sandbox) {
+	if lifecycle.Busy(row.State) {
+		s.drive(row)
+	}
+	if row.CaptureID != nil && row.State != lifecycle.Suspending {
+		s.driveCapture(row)
+	}
+}
+
+// applyRules acts on the idle rules and the checkpoint interval of a sandbox at rest.
+func (s *scheduler) applyRules(row db.SandboxListForWorkerRow, status *fleetv1.SandboxStatus) {
+	seen := db.Sandbox{ID: row.ID, TenantID: row.TenantID, State: row.State, Worker: row.Worker, Generation: row.Generation, Step: row.Step}
+	idleFor := func(millis int64) bool { return millis > 0 && status.IdleMillis >= millis }
+	due := func(last time.Time) bool { return time.Since(last).Milliseconds() >= row.CheckpointMillis }
+	switch {
+	case idleFor(row.IdleSuspendMillis) && (row.ProblemTime == nil || time.Since(*row.ProblemTime) > retryAfter):
+		s.unasked(seen, func(ctx context.Context, c *change) error {
+			c.IfIdleMillis = row.IdleSuspendMillis
+			return c.beginSuspend(ctx)
+		})
+	case idleFor(row.IdlePauseMillis) && row.State == lifecycle.Running:
+		s.unasked(seen, func(ctx context.Context, c *change) error {
+			c.IfIdleMillis = row.IdlePauseMillis
+			return c.apply(ctx, lifecycle.Pause, nil)
+		})
+	// One checkpoint serves for the whole of a pause.
+	case row.CheckpointMillis > 0 && due(row.CheckpointTime) && row.CheckpointStep != row.Step:
+		s.unasked(seen, func(ctx context.Context, c *change) error {
+			if c.CaptureID != nil || !due(c.CheckpointTime) {
+				return errBusy
+			}
+			if c.CheckpointTime = time.Now(); c.State == lifecycle.Paused {
+				c.CheckpointStep = c.Step
+			}
+			_, err := c.beginSnapshot(ctx, db.SnapshotKindCheckpoint, nil)
+			return err
+		})
+	}
+}
+
+// expire deletes or suspends the sandboxes whose deadline has come.
+func (s *scheduler) expire(ctx context.Context, now time.Time) error {
+	listing, cancel := context.WithTimeout(ctx, queryDeadline)
+	defer cancel()
+	due, err := s.db.SandboxListExpired(listing, db.SandboxListExpiredParams{Now: now, FailedBefore: now.Add(-retryAfter)})
+	for i := 0; i < len(due) && err == nil; i++ {
+		var row db.Sandbox
+		row, err = s.updateAny(ctx, db.Sandbox{ID: due[i].ID, TenantID: due[i].TenantID}, func(ctx context.Context, c *change) error {
+			switch {
+			case c.ExpireTime == nil || c.ExpireTime.After(now) || lifecycle.Gone(c.State):
+			case !c.ExpireSuspends:
+				return c.apply(ctx, lifecycle.Delete, nil)
+			case c.State == lifecycle.Suspended:
+				c.ExpireTime, c.dirty = nil, true
+			case (c.State == lifecycle.Running || c.State == lifecycle.Paused) && c.CaptureID == nil:
+				return c.beginSuspend(ctx)
+			}
+			return nil
+		})
+		if err == nil {
+			s.carryOn(row)
+		}
+	}
+	return err
+}

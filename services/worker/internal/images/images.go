@@ -1,0 +1,67 @@
+// Package images turns machines into snapshots in the object store, and snapshots
+// back into machines, through the worker's cache.
+//
+// A cached snapshot is a saved machine with its manifest and its origin. Its memory
+// holds only the manifest's pages until it is first restored.
+package images
+
+import (
+	"context"
+	"errors"
+	"runtime"
+	"slices"
+	"syscall"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/machine"
+	"github.com/airlock/airlock/pkg/origin"
+	"github.com/airlock/airlock/pkg/snapshot"
+	"github.com/airlock/airlock/services/worker/internal/cache"
+)
+
+const (
+	// manifestFile is in a cached snapshot, and in each machine restored from it.
+	manifestFile = "manifest"
+	// wholeFile marks a snapshot whose memory has been filled in from its origin.
+	wholeFile = "whole"
+	// freshFor covers the time between a capture and the record's learning of it.
+	freshFor = 10 * time.Second
+)
+
+// Shelf is a worker's snapshots.
+type Shelf struct {
+	host    *machine.Host
+	origins *origin.Store
+	cache   *cache.Cache
+	// So that a burst takes turns, and none of it runs into a deadline.
+	uploads, restores *semaphore.Weighted
+}
+
+// Open keeps up to limit bytes in dir.
+func Open(dir string, limit int64, host *machine.Host, origins *origin.Store) (*Shelf, error) {
+	c, err := cache.Open(dir, limit)
+	cores := int64(runtime.NumCPU())
+	return &Shelf{host: host, origins: origins, cache: c, uploads: semaphore.NewWeighted(2 * cores), restores: semaphore.NewWeighted(8 * cores)}, err
+}
+
+// Cached lists the digests of the snapshots at hand.
+func (s *Shelf) Cached() []string {
+	return slices.DeleteFunc(s.cache.Names(), func(name string) bool { return !snapshot.IsDigest(name) })
+}
+
+// Drop removes the copy of a snapshot that nothing needs.
+func (s *Shelf) Drop(digest string) { s.cache.Drop(digest, freshFor) }
+
+// Keys gets a tenant's space. It is only called if the store is needed.
+type Keys func(context.Context) (*snapshot.Space, error)
+
+// explain gives a kind to the failures that a caller can do something about.
+func explain(err error) error {
+	if _, known := apierr.KindOf(err); !known && (errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT)) {
+		return apierr.DiskFull.New("the worker's disk has no room for the snapshot; delete a sandbox, or ask the operator to free space")
+	}
+	return err
+}

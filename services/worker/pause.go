@@ -1,0 +1,140 @@
+package worker
+
+import (
+	"context"
+	"log/slog"
+	"time"
+
+	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/apierr"
+)
+
+const (
+	// syncDeadline bounds the wait for a guest's disk. What is unwritten is in its memory anyway.
+	syncDeadline = 2 * time.Second
+	// youngCall is how long a call that has just begun may hold up a pause.
+	youngCall = time.Second
+)
+
+// halt and proceed stop and start the CPUs. Neither is cut short by our own
+// stopping. They need s.control.
+func (s *sandbox) halt() error {
+	ctx, cancel := context.WithTimeout(context.Background(), controlDeadline)
+	defer cancel()
+	s.liveness.standStill(true)
+	return s.machine.VM().Pause(ctx)
+}
+
+func (s *sandbox) proceed() error {
+	ctx, cancel := context.WithTimeout(context.Background(), controlDeadline)
+	defer cancel()
+	if err := s.machine.VM().Resume(ctx); err != nil {
+		return err
+	}
+	s.liveness.standStill(false)
+	ctx, cancel = context.WithTimeout(s.life, controlDeadline)
+	defer cancel()
+	if err := s.machine.SetClock(ctx); err != nil && s.life.Err() == nil {
+		slog.Warn("a guest's clock was not set", "sandbox", s.ID, "error", err)
+	}
+	return nil
+}
+
+// syncDisk makes it likelier that the disk would boot without the memory.
+func (s *sandbox) syncDisk() {
+	ctx, cancel := context.WithTimeout(s.life, syncDeadline)
+	defer cancel()
+	_ = s.machine.Sync(ctx)
+}
+
+// alignWithLease finishes what the worker before us may have left half done.
+func (w *worker) alignWithLease(s *sandbox) {
+	act := s.proceed
+	if s.Paused {
+		act = s.halt
+	}
+	if err := act(); err != nil {
+		slog.Error("an adopted VM did not obey", "sandbox", s.ID, "error", err)
+	}
+}
+
+// control takes s.control, and reports whether there is a VM to act on.
+func (w *worker) control(s *sandbox) (phase fleetv1.SandboxStatus_Phase, alive bool) {
+	<-s.started
+	s.control.Lock()
+	phase = w.phaseOf(s)
+	return phase, phase == fleetv1.SandboxStatus_RUNNING || phase == fleetv1.SandboxStatus_PAUSED || phase == fleetv1.SandboxStatus_QUARANTINED
+}
+
+// pause holds a sandbox until a later order, through our own death too. So a
+// suspend can count on its guest doing nothing after the capture.
+func (w *worker) pause(s *sandbox, step int64, order *fleetv1.Order_Pause) error {
+	phase, alive := w.control(s)
+	defer s.control.Unlock()
+	if !alive || step < s.Step {
+		return nil
+	}
+	running, idleFor := phase == fleetv1.SandboxStatus_RUNNING, time.Duration(order.IfIdleMillis)*time.Millisecond
+	if idleFor > 0 && running {
+		s.sampleActivity()
+	}
+	// Under the lock that admits calls.
+	w.mu.Lock()
+	inUse := idleFor > 0 && s.activity.idle(!running) < idleFor
+	if !inUse && s.phase == phase {
+		s.phase = fleetv1.SandboxStatus_PAUSED
+	}
+	w.mu.Unlock()
+	if inUse {
+		return apierr.WrongState.New("it is in use")
+	}
+	if running {
+		s.activity.awaitYoungCalls(youngCall)
+	}
+	if running && order.Sync {
+		s.syncDisk()
+	}
+	if running && idleFor == 0 {
+		s.activity.touch()
+	}
+	s.Step, s.Paused = step, true
+	err := s.machine.Keep(s.lease)
+	if err == nil {
+		err = s.halt()
+	}
+	return err
+}
+
+// run lets a sandbox go on, and brings its guest up to date before any call.
+func (w *worker) run(s *sandbox, step int64) error {
+	phase, alive := w.control(s)
+	defer s.control.Unlock()
+	if !alive || step < s.Step {
+		return nil
+	}
+	if s.Step = step; phase == fleetv1.SandboxStatus_RUNNING {
+		return nil
+	}
+	s.Paused = false
+	if err := s.machine.Keep(s.lease); err != nil {
+		slog.Warn("a resume was not noted", "sandbox", s.ID, "error", err) // The next worker would be told.
+	}
+	if err := s.proceed(); err != nil {
+		return err
+	}
+	w.updateGuest(s)
+	s.activity.touch()
+	w.shift(s, phase, fleetv1.SandboxStatus_RUNNING)
+	return nil
+}
+
+// quarantine pauses a VM that the record does not know. It may be someone's work.
+func (w *worker) quarantine(s *sandbox) error {
+	phase, _ := w.control(s)
+	defer s.control.Unlock()
+	if phase != fleetv1.SandboxStatus_RUNNING {
+		return nil
+	}
+	w.shift(s, phase, fleetv1.SandboxStatus_QUARANTINED)
+	return s.halt()
+}

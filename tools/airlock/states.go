@@ -1,0 +1,73 @@
+package main
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/client"
+	"github.com/airlock/airlock/pkg/rawtext"
+)
+
+func fromDiskFlag(flags *pflag.FlagSet, into *bool) {
+	flags.BoolVar(into, "boot-from-disk", false, "give up the saved memory and processes, and boot from the saved disk")
+}
+
+func stateCommands() []*cobra.Command {
+	command := func(use, short string, args int, call func(context.Context, *client.Client, []string) (*airlockv1.Sandbox, error)) *cobra.Command {
+		return &cobra.Command{Use: use, Short: short, Args: wantArgs(args), RunE: withClient(func(ctx context.Context, c *client.Client, args []string) error {
+			_, err := call(ctx, c, rawtext.EncodeAll(args))
+			return err
+		})}
+	}
+	var fromDisk bool
+	pause := command("pause ID", "Stop a sandbox's CPUs, and keep its memory on the worker", 1,
+		func(ctx context.Context, c *client.Client, args []string) (*airlockv1.Sandbox, error) {
+			return c.PauseSandbox(ctx, &airlockv1.PauseSandboxRequest{Id: args[0]})
+		})
+	suspend := command("suspend ID", "Move a sandbox to the object store, with its processes", 1,
+		func(ctx context.Context, c *client.Client, args []string) (*airlockv1.Sandbox, error) {
+			return c.SuspendSandbox(ctx, &airlockv1.SuspendSandboxRequest{Id: args[0]})
+		})
+	resume := command("resume ID", "Let a paused or suspended sandbox run again; any use does so too", 1,
+		func(ctx context.Context, c *client.Client, args []string) (*airlockv1.Sandbox, error) {
+			return c.ResumeSandbox(ctx, &airlockv1.ResumeSandboxRequest{Id: args[0], BootFromDisk: fromDisk})
+		})
+	rollback := command("rollback ID SNAPSHOT", "Return a sandbox to a snapshot", 2,
+		func(ctx context.Context, c *client.Client, args []string) (*airlockv1.Sandbox, error) {
+			return c.RollbackSandbox(ctx, &airlockv1.RollbackSandboxRequest{Id: args[0], Snapshot: args[1], BootFromDisk: fromDisk})
+		})
+	fromDiskFlag(resume.Flags(), &fromDisk)
+	fromDiskFlag(rollback.Flags(), &fromDisk)
+	return []*cobra.Command{pause, suspend, resume, rollback, forkCommand()}
+}
+
+func forkCommand() *cobra.Command {
+	req := &airlockv1.ForkSandboxRequest{Count: new(int32)}
+	cmd := &cobra.Command{
+		Use: "fork ID", Short: "Start copies of a sandbox, with its processes, and print their ids", Args: wantArgs(1),
+		Example: "  for child in $(airlock fork $id -n 3); do airlock exec $child -- hostname; done",
+		RunE: withClient(func(ctx context.Context, c *client.Client, args []string) error {
+			req.Id = rawtext.Encode(args[0])
+			resp, err := c.ForkSandbox(ctx, req)
+			for i, child := range resp.GetChildren() {
+				if child.GetSandbox() == nil {
+					complain(fmt.Errorf("child %d: %w", i+1, apierr.FromProblem(child.GetProblem())))
+					err = exitStatus(exitFailure)
+				} else if _, err := fmt.Println(child.GetSandbox().Id); err != nil {
+					return err
+				}
+			}
+			return err
+		}),
+	}
+	cmd.Flags().Int32VarP(req.Count, "count", "n", 1, "how many")
+	envFlag(cmd.Flags(), &req.Env)
+	labelFlag(cmd.Flags(), &req.Labels)
+	cmd.Flags().Var(durationOrNever(&req.Ttl), "ttl", "delete them after this long, or never (default the parent's deadline)")
+	return cmd
+}
