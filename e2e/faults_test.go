@@ -131,9 +131,13 @@ func TestFaults(t *testing.T) {
 	s.ok("rm", keeper.Id)
 	equal(t, "left after deleting all", fmt.Sprint(s.leftovers()), "[]")
 
-	vmm := must(s.VMM(s.ok("create")))(t)
+	last := &box{s, must(s.Client.CreateSandbox(s.ctx, &airlockv1.CreateSandboxRequest{}))(t)}
+	last.withMind().tell("a", "a")
+	vmm := must(s.VMM(last.Id))(t)
 	s.Supervisor().Kill()
 	s.ok("down")
 	<-vmm.Done()
 	equal(t, "left after down without a supervisor", fmt.Sprint(s.leftovers()), "[]")
+	check(t, s.Up())
+	last.tell("b", "ab")
 }

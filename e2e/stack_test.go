@@ -49,7 +49,9 @@ func TestUpAndDown(t *testing.T) {
 	check(t, s.Connect())
 	key := s.Access.APIKey
 	b := s.create(&airlockv1.CreateSandboxRequest{})
-	b.want("echo here", "here")
+	b.withMind().tell("a", "a")
+	dozing := s.create(&airlockv1.CreateSandboxRequest{}).withMind()
+	dozing.pause()
 	contains(t, "doctor", s.ok("doctor"), "running in")
 
 	// Another home's key and sandboxes mean nothing here.
@@ -75,7 +77,9 @@ func TestUpAndDown(t *testing.T) {
 	s.ok("up", "--detach")
 	check(t, s.Connect())
 	equal(t, "key", s.Access.APIKey, key)
-	eventually(t, "the record shows what down ended", func() bool { return must(b.get())(t).State == airlockv1.Sandbox_FAILED })
+	equal(t, "after down and up", b.state(), airlockv1.Sandbox_SUSPENDED)
+	b.tell("b", "ab")
+	dozing.tell("c", "c")
 	equal(t, "run", s.ok("run", "--", "echo", "again"), "again")
 }
 
