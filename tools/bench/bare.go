@@ -1,0 +1,77 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/guestkit"
+	"github.com/airlock/airlock/pkg/machine"
+	"github.com/airlock/airlock/pkg/testenv"
+)
+
+// bare is the same VMM, guest and confinement, driven from this process with no
+// service, record or store around it.
+type bare struct {
+	host *machine.Host
+	hw   machine.Hardware
+	dir  string
+}
+
+// withBare also gives a guest that has been restored, as a sandbox's has.
+func (b *bench) withBare(ctx context.Context, measure func(*bare, *machine.Machine) error) (err error) {
+	config, err := testenv.Config()
+	if err != nil {
+		return err
+	}
+	kit, err := guestkit.Prepare(ctx, config)
+	if err != nil {
+		return err
+	}
+	v := &bare{hw: kit.Hardware(1, 512, 8192), dir: filepath.Join(b.dir, "bare")}
+	if v.host, err = machine.OpenHost(ctx, filepath.Join(v.dir, "machines"), kit.Driver); err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, v.host.Clear(), os.RemoveAll(v.dir)) }()
+	kernel, err := kit.Boot(v.dir)
+	if err != nil {
+		return err
+	}
+	m, err := v.host.Boot(ctx, v.hw, kernel)
+	if err != nil {
+		return err
+	}
+	if _, err := m.Exec(ctx, &airlockv1.ExecRequest{Command: "/bin/true; python3 -c pass; sync"}); err != nil {
+		return err
+	}
+	saved, err := v.save(ctx, m)
+	if err = errors.Join(err, m.Destroy()); err != nil {
+		return err
+	}
+	if m, err = v.restoreAndRun(ctx, saved); err != nil {
+		return err
+	}
+	return measure(v, m)
+}
+
+// save leaves the guest running.
+func (v *bare) save(ctx context.Context, m *machine.Machine) (string, error) {
+	dir, err := os.MkdirTemp(v.dir, "saved")
+	if err == nil {
+		err = m.VM().Pause(ctx)
+	}
+	if err == nil {
+		_, err = m.Save(ctx, dir)
+	}
+	return dir, errors.Join(err, m.VM().Resume(ctx))
+}
+
+func (v *bare) restoreAndRun(ctx context.Context, saved string) (*machine.Machine, error) {
+	m, err := v.host.Restore(ctx, v.hw, saved, false)
+	if err != nil {
+		return nil, err
+	}
+	return m, runTrue(ctx, airlockv1.NewProcessServiceClient(m.Agent()), "bare")
+}

@@ -1,0 +1,143 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/machine"
+)
+
+// step is a part of a round. One without a name is not timed.
+type step struct {
+	name string
+	run  func() error
+}
+
+// inTurn runs steps round after round, the first only to warm up, and returns the medians by name.
+func (b *bench) inTurn(rounds int, steps ...step) (map[string]float64, error) {
+	times := make([][]float64, len(steps))
+	for range rounds + 1 {
+		for i, s := range steps {
+			start := time.Now()
+			if err := s.run(); err != nil {
+				return nil, fmt.Errorf("%s: %w", s.name, err)
+			}
+			times[i] = append(times[i], millisSince(start))
+		}
+	}
+	medians := map[string]float64{}
+	for i, s := range steps {
+		if s.name != "" {
+			medians[s.name] = b.report.add(s.name, "ms", times[i][1:])
+		}
+	}
+	return medians, nil
+}
+
+func failure[T any](_ T, err error) error { return err }
+
+func (b *bench) lifecycle(ctx context.Context) error {
+	if err := b.stack.FillPool(ctx, 0); err != nil {
+		return err
+	}
+	return b.withBare(ctx, func(v *bare, m *machine.Machine) error {
+		sb, err := b.create(ctx)
+		if err == nil {
+			err = runTrue(ctx, b.stack.Client, sb.Id)
+		}
+		if err != nil {
+			return err
+		}
+		return errors.Join(b.pauses(ctx, sb.Id, m), b.resumes(ctx, sb.Id, v, m), b.forks(ctx, sb.Id, v, m), b.remove(ctx, sb))
+	})
+}
+
+func (b *bench) pauses(ctx context.Context, id string, m *machine.Machine) error {
+	c := b.stack.Client
+	const ours, theirs = "pause and resume", "pause and resume, bare"
+	got, err := b.inTurn(10*b.samples,
+		step{ours, func() error {
+			return errors.Join(failure(c.PauseSandbox(ctx, &airlockv1.PauseSandboxRequest{Id: id})), failure(c.ResumeSandbox(ctx, &airlockv1.ResumeSandboxRequest{Id: id})))
+		}},
+		step{theirs, func() error { return errors.Join(m.VM().Pause(ctx), m.VM().Resume(ctx), m.SetClock(ctx)) }})
+	b.report.atMost("pause and resume - bare, ms", got[ours]-got[theirs], 10)
+	return err
+}
+
+func (b *bench) resumes(ctx context.Context, id string, v *bare, m *machine.Machine) error {
+	saved, err := v.save(ctx, m)
+	if err != nil {
+		return err
+	}
+	c := b.stack.Client
+	suspend := func() error { return failure(c.SuspendSandbox(ctx, &airlockv1.SuspendSandboxRequest{Id: id})) }
+	resume := func() error {
+		return errors.Join(failure(c.ResumeSandbox(ctx, &airlockv1.ResumeSandboxRequest{Id: id})), runTrue(ctx, c, id))
+	}
+	forget := func() error {
+		cached, err := filepath.Glob(b.stack.Home + "/worker/cache/*/*")
+		for _, entry := range cached {
+			err = errors.Join(err, os.RemoveAll(entry))
+		}
+		return err
+	}
+	var clone *machine.Machine
+	const ours, theirs = "resume and first true, cached", "restore and first true, bare"
+	got, err := b.inTurn(b.samples,
+		step{"suspend", suspend}, step{ours, resume},
+		step{"", suspend}, step{"", forget}, step{"resume and first true, from the store", resume},
+		step{theirs, func() (err error) { clone, err = v.restoreAndRun(ctx, saved); return err }},
+		step{"", func() error { return clone.Destroy() }})
+	b.report.atMost("cached resume / bare", got[ours]/got[theirs], 1.5)
+	return err
+}
+
+func (b *bench) forks(ctx context.Context, id string, v *bare, m *machine.Machine) error {
+	const n = 10
+	var children [n]*airlockv1.Sandbox
+	var clones [n]*machine.Machine
+	each := func(do func(i int) error) error {
+		var group errgroup.Group
+		for i := range n {
+			group.Go(func() error { return do(i) })
+		}
+		return group.Wait()
+	}
+	manifests := func() int {
+		found, _ := filepath.Glob(b.stack.Home + "/objects/*/key-*/manifests/*")
+		return len(found)
+	}
+	rounds, before := max(1, b.samples/6), manifests()
+	_, err := b.inTurn(rounds,
+		step{"fork of 10, each answering", func() error {
+			resp, err := b.stack.Client.ForkSandbox(ctx, &airlockv1.ForkSandboxRequest{Id: id, Count: new(int32(n))})
+			if err != nil {
+				return err
+			}
+			return each(func(i int) error {
+				if children[i] = resp.Children[i].GetSandbox(); children[i] == nil {
+					return apierr.FromProblem(resp.Children[i].GetProblem())
+				}
+				return runTrue(ctx, b.stack.Client, children[i].Id)
+			})
+		}},
+		step{"", func() error { return each(func(i int) error { return b.remove(ctx, children[i]) }) }},
+		step{"a snapshot and 10 restores, bare", func() error {
+			saved, err := v.save(ctx, m)
+			if err != nil {
+				return err
+			}
+			return each(func(i int) (err error) { clones[i], err = v.restoreAndRun(ctx, saved); return err })
+		}},
+		step{"", func() error { return each(func(i int) error { return clones[i].Destroy() }) }})
+	b.report.atMost("snapshots stored per fork of 10", float64(manifests()-before)/float64(rounds+1), 1)
+	return err
+}
