@@ -99,6 +99,13 @@ func (c Cache) ensure(ctx context.Context, name, title string, build func(out, w
 	return dir, m, nil
 }
 
+// SumOf is the SHA-256 of a file in a cache, as it was built.
+func SumOf(path string) (string, error) {
+	var m manifest
+	err := atomicfile.ReadJSON(filepath.Join(filepath.Dir(path), manifestFile), manifestFormat, &m)
+	return m.Sums[filepath.Base(path)], err
+}
+
 // sealFiles makes the files in dir read-only for all, and describes them.
 func sealFiles(dir string) (manifest, error) {
 	m := manifest{Format: manifestFormat, Sums: map[string]string{}}

@@ -69,8 +69,12 @@ func (b bucket) PutFile(ctx context.Context, key, path string) error {
 	if err != nil {
 		return err
 	}
-	defer f.Close()
-	return b.Upload(ctx, key, f, writing())
+	ctx, cancel := context.WithCancel(ctx)
+	// Several parts go at once, and the next is only read when one is through.
+	const patience = 5 * callDeadline
+	r := &watched{f, patience, time.AfterFunc(patience, cancel), cancel}
+	defer r.Close()
+	return b.Upload(ctx, key, r, writing())
 }
 
 // Open gives up on a store that sends nothing for callDeadline.
@@ -83,21 +87,23 @@ func (b bucket) Open(ctx context.Context, key string) (io.ReadCloser, error) {
 		cancel()
 		return nil, translate(err)
 	}
-	return &download{r, silence, cancel}, nil
+	return &watched{r, callDeadline, silence, cancel}, nil
 }
 
-type download struct {
-	body    io.ReadCloser
-	silence *time.Timer
-	cancel  func()
+// watched cancels a transfer that has stalled.
+type watched struct {
+	body     io.ReadCloser
+	patience time.Duration
+	silence  *time.Timer
+	cancel   func()
 }
 
-func (d *download) Read(p []byte) (int, error) {
-	d.silence.Reset(callDeadline)
+func (d *watched) Read(p []byte) (int, error) {
+	d.silence.Reset(d.patience)
 	return d.body.Read(p)
 }
 
-func (d *download) Close() error {
+func (d *watched) Close() error {
 	d.silence.Stop()
 	defer d.cancel()
 	return d.body.Close()

@@ -4,12 +4,14 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/airlock/airlock/pkg/api/snapshotv1"
+	"github.com/airlock/airlock/pkg/image"
 	"github.com/airlock/airlock/pkg/machine"
 	"github.com/airlock/airlock/pkg/shape"
 	"github.com/airlock/airlock/pkg/snapshot"
@@ -93,6 +95,21 @@ func (f Folder) seal(ctx context.Context, m *snapshotv1.Manifest, files ...strin
 	return os.WriteFile(f.Path(manifestFile), sealed.Bytes, 0o400)
 }
 
+// disk checks that a link still leads to the image that it was made for.
+func (f Folder) disk(name, sum string) (string, error) {
+	if target, _ := os.Readlink(f.Path(name)); target != "" {
+		if now, err := image.SumOf(target); now != sum {
+			return "", errors.Join(fmt.Errorf("%s was removed or rebuilt while the sandbox ran on it", target), err)
+		}
+	}
+	return f.Path(name), nil
+}
+
+// Disks names the images that origins on this host link to.
+func (s *Store) Disks() string {
+	return fmt.Sprint(s.kit.Base, s.kit.Kernel.Modules, s.kit.Kernel.ModulesSum)
+}
+
 // Publish puts what the object store lacks of the origin there. It looks for
 // every part each time, since any may have been collected.
 func (f Folder) Publish(ctx context.Context, public *snapshot.Space) error {
@@ -102,7 +119,7 @@ func (f Folder) Publish(ctx context.Context, public *snapshot.Space) error {
 	}
 	group, going := errgroup.WithContext(ctx)
 	for name, sum := range m.Disks {
-		group.Go(func() error { return public.PutDisk(going, sum, f.Path(name)) })
+		group.Go(func() error { return public.PutDisk(going, sum, func() (string, error) { return f.disk(name, sum) }) })
 	}
 	for name, described := range m.Files {
 		group.Go(func() error {

@@ -141,7 +141,14 @@ func (s *Store) Clone(ctx context.Context, sh shape.Shape, background bool) (*ma
 	if err != nil {
 		return nil, err
 	}
-	if err := Folder(o.dir).LinkTo(In(m.Spec().Dir)); err != nil {
+	own := In(m.Spec().Dir)
+	linked := Folder(o.dir).LinkTo(own)
+	mapped, err1 := os.Stat(m.BaseMemory())
+	named, err2 := os.Stat(own.Path(machine.MemoryFile))
+	if err = errors.Join(linked, err1, err2); err == nil && !os.SameFile(mapped, named) {
+		err = errors.New("the template was booted anew meanwhile")
+	}
+	if err != nil {
 		return nil, errors.Join(err, m.Destroy())
 	}
 	return m, nil

@@ -2,6 +2,8 @@ package origin
 
 import (
 	"os"
+	"regexp"
+	"slices"
 	"strings"
 	"sync"
 
@@ -12,11 +14,19 @@ import (
 // Platform is what the memory of this host's new VMs is bound to.
 func (s *Store) Platform() *snapshotv1.Platform {
 	info := s.host.Driver().Info()
+	var features []string
+	if !info.Emulated {
+		features = slices.DeleteFunc(strings.Fields(cpuField("flags")), func(flag string) bool { return !instructionSet.MatchString(flag) })
+	}
 	return &snapshotv1.Platform{
-		Vmm: info.Name, VmmVersion: info.Version, Emulated: info.Emulated, HostKernel: hostKernel(), AgentProtocol: guest.Protocol,
+		CpuFeatures: features,
+		Vmm:         info.Name, VmmVersion: info.Version, Emulated: info.Emulated, HostKernel: hostKernel(), AgentProtocol: guest.Protocol,
 		Cpu: cpuField("vendor_id") + " family " + cpuField("cpu family") + " model " + cpuField("model"),
 	}
 }
+
+// instructionSet leaves out the flags that come and go with the host's kernel.
+var instructionSet = regexp.MustCompile(`^(sse|ssse|avx|amx|bmi|fma|f16c|aes|vaes|sha|gfni|v?pclmul|adx|movbe|movdir|popcnt|rdrand|rdseed|rdpid|rtm|hle|xsave|pku|fsgsbase|cl(flushopt|wb))`)
 
 var hostKernel = sync.OnceValue(func() string {
 	release, _ := os.ReadFile("/proc/sys/kernel/osrelease")

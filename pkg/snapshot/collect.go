@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/airlock/airlock/pkg/api/snapshotv1"
+	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/objects"
 )
 
@@ -42,13 +43,26 @@ func Collect(ctx context.Context, store objects.Store, storeID string, ledger Le
 	if err != nil {
 		return err
 	}
-	needed, err := reach(ctx, store, storeID, live)
-	if err != nil {
-		return fmt.Errorf("nothing is collected while a snapshot cannot be read: %w", err)
+	needed, unread := map[string]bool{}, error(nil)
+	var unsure []string
+	for _, ref := range live {
+		err := reach(ctx, &Space{store: store, storeID: storeID, keyID: ref.KeyId}, ref.Digest, needed)
+		if apierr.StoreFailed.Has(err) {
+			return err
+		}
+		if err != nil {
+			unsure, unread = append(unsure, ref.KeyId, publicName), fmt.Errorf("origins and one tenant's objects are all kept: %w", err)
+		}
 	}
 	listed, err := store.List(ctx, storeID+"/")
 	if err != nil {
 		return err
+	}
+	for _, key := range listed {
+		key = strings.Replace(key, trashed(storeID+"/"), storeID+"/", 1)
+		if slices.Contains(unsure, strings.Split(key, "/")[1]) {
+			needed[key] = true
+		}
 	}
 
 	slices.Sort(ripe)
@@ -76,14 +90,15 @@ func Collect(ctx context.Context, store objects.Store, storeID string, ledger Le
 	if err := ledger.Forget(ctx, slices.Concat(discard, rescue, ripe)); err != nil {
 		return err
 	}
-	if err := errors.Join(
+	failed := errors.Join(
 		eachKey(rescue, func(key string) error { return store.Move(ctx, trashed(key), key) }),
 		eachKey(remove, func(key string) error { return store.Delete(ctx, trashed(key)) }),
 		eachKey(discard, func(key string) error { return store.Move(ctx, key, trashed(key)) }),
-	); err != nil {
-		return err
+	)
+	if failed == nil {
+		wait = append(wait, discard...) // Otherwise the next round finds those that moved.
 	}
-	return ledger.Note(ctx, append(wait, discard...))
+	return errors.Join(unread, failed, ledger.Note(ctx, wait))
 }
 
 func eachKey(keys []string, do func(string) error) error {
@@ -100,27 +115,23 @@ func eachKey(keys []string, do func(string) error) error {
 	return group.Wait()
 }
 
-// reach finds the keys of all that the snapshots and their origins consist of.
-func reach(ctx context.Context, store objects.Store, storeID string, live []*snapshotv1.Ref) (map[string]bool, error) {
-	needed := map[string]bool{}
-	for _, ref := range live {
-		space := &Space{store: store, storeID: storeID, keyID: ref.KeyId}
-		for digest := ref.Digest; digest != "" && !needed[space.path(manifests, digest)]; space = space.Public() {
-			m, err := space.GetManifest(ctx, digest)
-			if err != nil {
-				return nil, err
-			}
-			needed[space.path(manifests, digest)] = true
-			for _, f := range m.Files {
-				for _, c := range f.Chunks {
-					needed[space.chunkPath(c)] = true
-				}
-			}
-			for _, sum := range m.Disks {
-				needed[space.path(disks, sum)] = true
-			}
-			digest = m.Origin
+// reach adds the keys of all that a snapshot and its origin consist of.
+func reach(ctx context.Context, space *Space, digest string, needed map[string]bool) error {
+	for ; digest != "" && !needed[space.path(manifests, digest)]; space = space.Public() {
+		m, err := space.GetManifest(ctx, digest)
+		if err != nil {
+			return err
 		}
+		needed[space.path(manifests, digest)] = true
+		for _, f := range m.Files {
+			for _, c := range f.Chunks {
+				needed[space.chunkPath(c)] = true
+			}
+		}
+		for _, sum := range m.Disks {
+			needed[space.path(disks, sum)] = true
+		}
+		digest = m.Origin
 	}
-	return needed, nil
+	return nil
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"maps"
 	"slices"
+	"strings"
 	"testing"
 
 	"pgregory.net/rapid"
@@ -118,4 +119,21 @@ func TestCollectSparesWhatCapturesNeed(t *testing.T) {
 			t.Fatalf("%d objects and %d notes are left", len(store.data), len(r.trash))
 		}
 	})
+}
+
+func TestCollectKeepsWhatAnUnreadSnapshotMayNeed(t *testing.T) {
+	store := newMemory()
+	for _, key := range []string{"s/k/chunks/1", "s/public/chunks/2", "s/other/chunks/3"} {
+		store.data[key] = []byte{format}
+	}
+	lost := &snapshotv1.Ref{KeyId: "k", Digest: strings.Repeat("0", 64)}
+	r := &record{trash: map[string]int{}, live: []*snapshotv1.Ref{lost}, between: func() error { return nil }}
+	for range 2 {
+		if err := Collect(t.Context(), store, "s", r); err == nil || !strings.Contains(err.Error(), lost.Digest) {
+			t.Errorf("got %v, want the manifest named", err)
+		}
+	}
+	if left := slices.Sorted(maps.Keys(store.data)); !slices.Equal(left, []string{"s/k/chunks/1", "s/public/chunks/2"}) {
+		t.Errorf("%q are left", left)
+	}
 }

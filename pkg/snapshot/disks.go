@@ -10,10 +10,16 @@ import (
 )
 
 // PutDisk stores a read-only disk whole and as it is, which lets a folder store
-// link it. sum is its SHA-256.
-func (s *Space) PutDisk(ctx context.Context, sum, path string) error {
+// link it. sum is its SHA-256. find is only called if the store lacks it.
+func (s *Space) PutDisk(ctx context.Context, sum string, find func() (path string, err error)) error {
 	key := s.path(disks, sum)
-	return s.ensure(ctx, key, func() error { return storeFailed(s.store.PutFile(ctx, key, path)) })
+	return s.ensure(ctx, key, func() error {
+		path, err := find()
+		if err != nil {
+			return err
+		}
+		return storeFailed(s.store.PutFile(ctx, key, path))
+	})
 }
 
 // GetDisk copies a disk to a new file, and checks it.

@@ -2,6 +2,7 @@ package snapshot
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/airlock/airlock/pkg/api/snapshotv1"
@@ -13,11 +14,14 @@ import (
 // suspended sandbox its processes.
 func CheckPlatform(saved, here *snapshotv1.Platform) error {
 	var why string
+	lacking := slices.DeleteFunc(slices.Clone(saved.GetCpuFeatures()), func(f string) bool { return slices.Contains(here.GetCpuFeatures(), f) })
 	switch {
 	case vmmOf(saved) != vmmOf(here):
 		why = fmt.Sprintf("it needs %s, and the worker runs %s", vmmOf(saved), vmmOf(here))
 	case saved.GetCpu() != here.GetCpu():
 		why = fmt.Sprintf("it needs the CPU %q, and the worker has %q", saved.GetCpu(), here.GetCpu())
+	case len(lacking) > 0:
+		why = "it needs CPU features that the worker lacks: " + strings.Join(lacking, ", ")
 	case saved.GetAgentProtocol() > here.GetAgentProtocol():
 		why = fmt.Sprintf("its agent speaks protocol %d, and the worker only %d", saved.GetAgentProtocol(), here.GetAgentProtocol())
 	default:
@@ -28,8 +32,8 @@ func CheckPlatform(saved, here *snapshotv1.Platform) error {
 
 // CannotRestore is the error for memory that will not run, with the way out.
 func CannotRestore(why string) error {
-	return apierr.Incompatible.New("the saved memory cannot be restored: %s; to give up its processes and keep its files, "+
-		"try again with --boot-from-disk (boot_from_disk in the API)", why)
+	return apierr.Incompatible.New("the saved memory cannot be restored: %s; to give up its processes and keep what is on its disk, "+
+		"use --boot-from-disk (boot_from_disk in the API)", why)
 }
 
 // vmmOf leaves out the patch level, at which neither VMM changes its format.

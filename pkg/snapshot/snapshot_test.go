@@ -225,4 +225,8 @@ func TestCheckPlatform(t *testing.T) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}
+	older, newer := &snapshotv1.Platform{CpuFeatures: []string{"avx"}}, &snapshotv1.Platform{CpuFeatures: []string{"avx", "avx2"}}
+	if up, down := CheckPlatform(older, newer), CheckPlatform(newer, older); up != nil || !strings.Contains(apierr.Message(down), "lacks: avx2") {
+		t.Errorf("to more features: %v; to fewer: %v", up, down)
+	}
 }

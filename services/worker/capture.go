@@ -72,7 +72,10 @@ func (w *worker) capture(s *sandbox, ticket int64) (*fleetv1.SandboxStatus_Captu
 }
 
 func (w *worker) snapshot(ctx context.Context, s *sandbox) (*fleetv1.SandboxStatus_Captured, error) {
-	<-s.started
+	ended := apierr.NotRunning.New("sandbox %s has ended", s.ID)
+	if <-s.started; s.machine == nil {
+		return nil, ended
+	}
 	space, err := w.keys(s.placement)(ctx)
 	if err != nil {
 		return nil, err
@@ -82,7 +85,7 @@ func (w *worker) snapshot(ctx context.Context, s *sandbox) (*fleetv1.SandboxStat
 		defer s.control.Unlock()
 		switch {
 		case !alive:
-			return apierr.NotRunning.New("sandbox %s has ended", s.ID)
+			return ended
 		case phase != fleetv1.SandboxStatus_RUNNING:
 			return save()
 		}

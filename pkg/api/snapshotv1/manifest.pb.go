@@ -140,6 +140,8 @@ type Platform struct {
 	// The host's kernel, which is recorded but need not match.
 	HostKernel    string `protobuf:"bytes,5,opt,name=host_kernel,json=hostKernel,proto3" json:"host_kernel,omitempty"`
 	AgentProtocol int32  `protobuf:"varint,6,opt,name=agent_protocol,json=agentProtocol,proto3" json:"agent_protocol,omitempty"`
+	// The instruction sets that the guest may have come to rely on.
+	CpuFeatures   []string `protobuf:"bytes,7,rep,name=cpu_features,json=cpuFeatures,proto3" json:"cpu_features,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -214,6 +216,13 @@ func (x *Platform) GetAgentProtocol() int32 {
 		return x.AgentProtocol
 	}
 	return 0
+}
+
+func (x *Platform) GetCpuFeatures() []string {
+	if x != nil {
+		return x.CpuFeatures
+	}
+	return nil
 }
 
 // The pages of a file that differ from the origin's file of that name, or from zeros.
@@ -411,7 +420,7 @@ const file_airlock_snapshot_v1_manifest_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
 	"\x10TemplateEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xb3\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xd6\x01\n" +
 	"\bPlatform\x12\x10\n" +
 	"\x03vmm\x18\x01 \x01(\tR\x03vmm\x12\x1f\n" +
 	"\vvmm_version\x18\x02 \x01(\tR\n" +
@@ -420,7 +429,8 @@ const file_airlock_snapshot_v1_manifest_proto_rawDesc = "" +
 	"\x03cpu\x18\x04 \x01(\tR\x03cpu\x12\x1f\n" +
 	"\vhost_kernel\x18\x05 \x01(\tR\n" +
 	"hostKernel\x12%\n" +
-	"\x0eagent_protocol\x18\x06 \x01(\x05R\ragentProtocol\"N\n" +
+	"\x0eagent_protocol\x18\x06 \x01(\x05R\ragentProtocol\x12!\n" +
+	"\fcpu_features\x18\a \x03(\tR\vcpuFeatures\"N\n" +
 	"\x04File\x12\x12\n" +
 	"\x04size\x18\x01 \x01(\x03R\x04size\x122\n" +
 	"\x06chunks\x18\x02 \x03(\v2\x1a.airlock.snapshot.v1.ChunkR\x06chunks\"E\n" +

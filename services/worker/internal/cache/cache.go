@@ -4,7 +4,9 @@ package cache
 
 import (
 	"context"
+	"crypto/sha256"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -44,13 +46,14 @@ type Entry struct {
 	lastUsed time.Time
 }
 
-// Open takes over dir, with what it holds from this boot of the host.
-func Open(dir string, limit int64) (*Cache, error) {
+// Open takes over dir, with what it holds from this boot of the host. basis
+// names what entries rely on outside the cache; they are dropped when it changes.
+func Open(dir, basis string, limit int64) (*Cache, error) {
 	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	if err != nil {
 		return nil, err
 	}
-	c := &Cache{dir: filepath.Join(dir, layout+"-"+strings.TrimSpace(string(boot))), limit: limit, entries: map[string]*Entry{}}
+	c := &Cache{dir: filepath.Join(dir, fmt.Sprintf("%s-%.8x", layout, sha256.Sum256(append(boot, basis...)))), limit: limit, entries: map[string]*Entry{}}
 	if err := os.MkdirAll(c.dir, 0o700); err != nil {
 		return nil, err
 	}

@@ -13,7 +13,7 @@ import (
 func TestCache(t *testing.T) {
 	dir := t.TempDir()
 	stale := filepath.Join(dir, "1-an-earlier-boot", "x")
-	c, err := Open(dir, 5<<19)
+	c, err := Open(dir, "", 5<<19)
 	if err = errors.Join(err, os.MkdirAll(stale, 0o700)); err != nil {
 		t.Fatal(err)
 	}
@@ -49,11 +49,15 @@ func TestCache(t *testing.T) {
 	if _, err := c.Get(t.Context(), "e", func(string) error { return os.ErrInvalid }); err == nil {
 		t.Error("a failed fill made an entry")
 	}
-	if c, err = Open(dir, 5<<19); err != nil {
+	if c, err = Open(dir, "", 5<<19); err != nil {
 		t.Fatal(err)
 	}
 	want("[a d] 4")
 	if _, err := os.Stat(stale); err == nil {
 		t.Error("what an earlier boot left is still there")
 	}
+	if c, err = Open(dir, "a rebuilt image", 5<<19); err != nil {
+		t.Fatal(err)
+	}
+	want("[] 4")
 }

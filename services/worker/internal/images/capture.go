@@ -26,25 +26,41 @@ type Still func(save func() error) error
 // Capture snapshots a machine, and returns once all of that is in the store.
 func (s *Shelf) Capture(ctx context.Context, m *machine.Machine, sandbox string, space *snapshot.Space, still Still) (_ *fleetv1.SandboxStatus_Captured, err error) {
 	defer func() { err = explain(err) }()
+	if err := s.uploads.Acquire(ctx, 1); err != nil {
+		return nil, err
+	}
+	defer s.uploads.Release(1)
 	dir, err := s.cache.Scratch()
 	if err != nil {
 		return nil, err
 	}
 	defer os.RemoveAll(dir)
-	var changed []sparse.Extent
+	// The machine's folder outlasts its VM, so if saving works, these were all there.
+	// After that, the machine may go.
+	loaded, err := snapshot.ReadManifest(filepath.Join(m.Spec().Dir, manifestFile))
+	var base *os.File
+	if errors.Is(err, fs.ErrNotExist) {
+		err = nil
+	} else if err == nil {
+		base, err = os.Open(m.BaseMemory())
+		defer base.Close()
+	}
+	if err = cmp.Or(err, origin.In(m.Spec().Dir).LinkTo(origin.In(dir))); err != nil {
+		return nil, err
+	}
+	var changed, inherited []sparse.Extent
 	if err := still(func() (err error) {
 		changed, err = m.SaveChanges(ctx, dir)
 		return err
 	}); err != nil {
 		return nil, err
 	}
-	if err := s.uploads.Acquire(ctx, 1); err != nil {
-		return nil, err
-	}
-	defer s.uploads.Release(1)
-	inherited, err := inherit(m, dir, changed)
-	if err = cmp.Or(err, origin.In(m.Spec().Dir).LinkTo(origin.In(dir))); err != nil {
-		return nil, err
+	// With the pages that differed already when it was restored, no snapshot depends on another.
+	if loaded != nil {
+		inherited = sparse.Without(snapshot.Extents(loaded.Files[machine.MemoryFile]), changed)
+		if err := addMemory(dir, base, inherited); err != nil {
+			return nil, err
+		}
 	}
 	manifest, captured, err := upload(ctx, dir, append(changed, inherited...), space)
 	if err != nil {
@@ -76,35 +92,13 @@ func (s *Shelf) keep(ctx context.Context, dir string, m *snapshot.Manifest) {
 	}
 }
 
-// inherit adds the pages that differed from the origin already when the machine
-// was restored. So no snapshot depends on another.
-func inherit(m *machine.Machine, dir string, changed []sparse.Extent) ([]sparse.Extent, error) {
-	loaded, err := snapshot.ReadManifest(filepath.Join(m.Spec().Dir, manifestFile))
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
-	}
-	if err != nil {
-		return nil, err
-	}
-	inherited := sparse.Without(snapshot.Extents(loaded.Files[machine.MemoryFile]), changed)
-	return inherited, copyParts(filepath.Join(dir, machine.MemoryFile), m.BaseMemory(), func(*os.File) ([]sparse.Extent, error) { return inherited, nil })
-}
-
-func copyParts(to, from string, parts func(from *os.File) ([]sparse.Extent, error)) error {
-	src, err := os.Open(from)
+// addMemory copies parts of another memory file into that of a saved machine.
+func addMemory(dir string, from *os.File, parts []sparse.Extent) error {
+	memory, err := os.OpenFile(filepath.Join(dir, machine.MemoryFile), os.O_WRONLY, 0)
 	if err != nil {
 		return err
 	}
-	defer src.Close()
-	extents, err := parts(src)
-	if err != nil {
-		return err
-	}
-	dst, err := os.OpenFile(to, os.O_WRONLY, 0)
-	if err != nil {
-		return err
-	}
-	return errors.Join(sparse.CopyExtents(dst, src, extents), dst.Close())
+	return errors.Join(sparse.CopyExtents(memory, from, parts), memory.Close())
 }
 
 // upload stores the origin, and all that differs from it.

@@ -7,9 +7,9 @@ package images
 
 import (
 	"context"
-	"errors"
 	"runtime"
 	"slices"
+	"strings"
 	"syscall"
 	"time"
 
@@ -36,13 +36,13 @@ type Shelf struct {
 	host    *machine.Host
 	origins *origin.Store
 	cache   *cache.Cache
-	// So that a burst takes turns, and none of it runs into a deadline.
+	// So that a burst takes turns: captures need disk, and restores have a deadline.
 	uploads, restores *semaphore.Weighted
 }
 
 // Open keeps up to limit bytes in dir.
 func Open(dir string, limit int64, host *machine.Host, origins *origin.Store) (*Shelf, error) {
-	c, err := cache.Open(dir, limit)
+	c, err := cache.Open(dir, origins.Disks(), limit)
 	cores := int64(runtime.NumCPU())
 	return &Shelf{host: host, origins: origins, cache: c, uploads: semaphore.NewWeighted(2 * cores), restores: semaphore.NewWeighted(8 * cores)}, err
 }
@@ -60,7 +60,8 @@ type Keys func(context.Context) (*snapshot.Space, error)
 
 // explain gives a kind to the failures that a caller can do something about.
 func explain(err error) error {
-	if _, known := apierr.KindOf(err); !known && (errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT)) {
+	// By its words, since that is all that a VMM passes on.
+	if _, known := apierr.KindOf(err); !known && err != nil && strings.Contains(strings.ToLower(err.Error()), syscall.ENOSPC.Error()) {
 		return apierr.DiskFull.New("the worker's disk has no room for the snapshot; delete a sandbox, or ask the operator to free space")
 	}
 	return err

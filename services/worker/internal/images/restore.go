@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"sync"
 	"time"
 
 	"github.com/airlock/airlock/pkg/apierr"
@@ -18,8 +19,11 @@ import (
 	"github.com/airlock/airlock/services/worker/internal/cache"
 )
 
-// answerDeadline is how long a guest gets to answer, once its files are at hand.
-const answerDeadline = 5 * time.Minute
+const (
+	// answerDeadline is how long a guest gets to answer, once its files are at hand.
+	answerDeadline = 5 * time.Minute
+	longestTurn    = 5 * time.Second
+)
 
 // Image is a snapshot that is at hand, until it is released.
 type Image struct {
@@ -103,9 +107,13 @@ func (i *Image) fillMemory() error {
 	if _, err := os.Stat(filepath.Join(i.Dir, wholeFile)); err == nil {
 		return nil
 	}
-	if err := copyParts(filepath.Join(i.Dir, machine.MemoryFile), origin.In(i.Dir).Path(machine.MemoryFile), func(*os.File) ([]sparse.Extent, error) {
-		return sparse.Without(snapshot.Extents(i.Origin.Files[machine.MemoryFile]), snapshot.Extents(i.Manifest.Files[machine.MemoryFile])), nil
-	}); err != nil {
+	base, err := os.Open(origin.In(i.Dir).Path(machine.MemoryFile))
+	if err != nil {
+		return err
+	}
+	defer base.Close()
+	unchanged := sparse.Without(snapshot.Extents(i.Origin.Files[machine.MemoryFile]), snapshot.Extents(i.Manifest.Files[machine.MemoryFile]))
+	if err := addMemory(i.Dir, base, unchanged); err != nil {
 		return err
 	}
 	return os.WriteFile(filepath.Join(i.Dir, wholeFile), nil, 0o400)
@@ -118,7 +126,10 @@ func (i *Image) Start(ctx context.Context, sh shape.Shape, fromDisk bool) (m *ma
 		i.Release()
 		return nil, err
 	}
-	defer s.restores.Release(1)
+	// Or guests that never answer could hold up everyone else's.
+	next := sync.OnceFunc(func() { s.restores.Release(1) })
+	defer next()
+	defer time.AfterFunc(longestTurn, next).Stop()
 	bounded, cancel := context.WithTimeout(ctx, answerDeadline)
 	defer cancel()
 	if fromDisk {
@@ -126,15 +137,12 @@ func (i *Image) Start(ctx context.Context, sh shape.Shape, fromDisk bool) (m *ma
 	} else {
 		m, err = i.restore(bounded, sh)
 	}
-	if _, started := errors.AsType[*machine.StartError](err); !started || ctx.Err() != nil {
+	if !errors.Is(err, machine.ErrNotLoaded) || ctx.Err() != nil {
 		i.Release()
 		return m, explain(err)
 	}
 	i.discard()
-	if full := explain(err); fromDisk || apierr.DiskFull.Has(full) {
-		return nil, full
-	}
-	return nil, snapshot.CannotRestore(fmt.Sprint("it did not run here: ", err))
+	return nil, snapshot.CannotRestore(fmt.Sprint("the VMM did not take it, which may not happen on a second try: ", err))
 }
 
 func (i *Image) restore(ctx context.Context, sh shape.Shape) (*machine.Machine, error) {
