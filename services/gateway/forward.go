@@ -14,10 +14,18 @@ import (
 
 func (g *gateway) toScheduler(ctx context.Context, call *relay.Call) error {
 	tenant := callerOf(ctx).Tenant
-	if req, ok := call.First.(*airlockv1.DeleteSandboxRequest); ok {
-		defer g.routes.forget(sandboxKey{tenant, req.Id})
+	hop := relay.Hop{Conn: g.scheduler}
+	switch call.First.(type) {
+	case *airlockv1.DeleteSandboxRequest, *airlockv1.RollbackSandboxRequest:
+		// Before the answer, since a worker that is cut off would still take calls for the old VM.
+		forget := func([]byte) error {
+			g.routes.forget(sandboxKey{tenant, call.First.(interface{ GetId() string }).GetId()})
+			return nil
+		}
+		hop.CheckReply = forget
+		defer func() { _ = forget(nil) }()
 	}
-	return call.Forward(rpcmeta.Onward(ctx, rpcmeta.Tenant, tenant), relay.Hop{Conn: g.scheduler})
+	return call.Forward(rpcmeta.Onward(ctx, rpcmeta.Tenant, tenant), hop)
 }
 
 // toBroker holds back the answer to a change of a secret until the sandboxes that

@@ -106,7 +106,7 @@ func (s *scheduler) driveCapture(row db.Sandbox) job {
 				return nil
 			}
 			if why != nil {
-				c.noteProblem(why)
+				c.noteProblem(why, 0)
 				return c.failCapture(ctx, why)
 			}
 			if c.CheckpointMillis > 0 {

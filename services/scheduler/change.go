@@ -71,10 +71,9 @@ func (c *change) apply(ctx context.Context, event lifecycle.Event, why error) (e
 	if event != lifecycle.Finish {
 		if lifecycle.Busy(from) {
 			c.FailedSteps = append(slices.Clone(c.FailedSteps[max(0, len(c.FailedSteps)-keptFailures+1):]), c.Step)
-			c.noteProblem(why)
+			c.noteProblem(why, c.Step)
 		}
-		// From the clock, so that not even an old backup of the record uses one twice.
-		c.Step = max(c.Step+1, time.Now().UnixMicro())
+		c.nextStep()
 	}
 	if lifecycle.Busy(from) {
 		c.LoadID, c.FromDisk, c.IfIdleMillis = nil, false, 0
@@ -94,9 +93,12 @@ func (c *change) apply(ctx context.Context, event lifecycle.Event, why error) (e
 	return err
 }
 
-func (c *change) noteProblem(why error) {
+// nextStep goes by the clock, so that not even an old backup of the record uses one twice.
+func (c *change) nextStep() { c.Step, c.dirty = max(c.Step+1, time.Now().UnixMicro()), true }
+
+func (c *change) noteProblem(why error, step int64) {
 	if why != nil {
-		c.Problem, c.ProblemTime, c.dirty = encodeProblem(why), new(time.Now()), true
+		c.Problem, c.ProblemStep, c.ProblemTime, c.dirty = encodeProblem(why), step, new(time.Now()), true
 	}
 }
 
@@ -127,7 +129,7 @@ func (c *change) save(ctx context.Context) error {
 		c.was.State == lifecycle.Resuming && c.was.PriorState == lifecycle.Paused && c.State == lifecycle.Running
 	return c.q.SandboxSave(ctx, db.SandboxSaveParams{
 		ID: c.ID, Durable: !redone, State: c.State, PriorState: c.PriorState, Step: c.Step, FailedSteps: c.FailedSteps,
-		Problem: c.Problem, ProblemTime: c.ProblemTime, IfIdleMillis: c.IfIdleMillis, Epoch: c.Epoch,
+		Problem: c.Problem, ProblemStep: c.ProblemStep, ProblemTime: c.ProblemTime, IfIdleMillis: c.IfIdleMillis, Epoch: c.Epoch,
 		Worker: c.Worker, Generation: c.Generation, Vmm: c.Vmm, Emulated: c.Emulated, PoolHit: c.PoolHit, TemplateDigest: c.TemplateDigest,
 		ImageID: c.ImageID, LoadID: c.LoadID, CaptureID: c.CaptureID, FromDisk: c.FromDisk, RecoveredFrom: c.RecoveredFrom,
 		CheckpointTime: c.CheckpointTime, CheckpointStep: c.CheckpointStep, ExpireTime: c.ExpireTime, DeleteTime: c.DeleteTime,

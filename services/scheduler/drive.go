@@ -45,7 +45,8 @@ func ended(status *fleetv1.SandboxStatus) bool {
 
 // conclude finishes a change to a VM that was there, or gives it up, by the worker's answer.
 func (s *scheduler) conclude(ctx context.Context, row db.Sandbox, status *fleetv1.SandboxStatus, why error, finishing func(context.Context, *change) error) (db.Sandbox, error) {
-	if ended(status) {
+	// A VM that ends once its snapshot is stored has lost nothing.
+	if ended(status) && status.Captured == nil {
 		return s.noteEnd(ctx, row, status)
 	}
 	if why = cmp.Or(why, apierr.FromProblem(status.GetProblem())); why == nil {
@@ -69,6 +70,11 @@ func (s *scheduler) conclude(ctx context.Context, row db.Sandbox, status *fleetv
 	return row, err
 }
 
+func agrees(state lifecycle.State, status *fleetv1.SandboxStatus) bool {
+	return state == lifecycle.Running && status.GetPhase() == fleetv1.SandboxStatus_RUNNING ||
+		state == lifecycle.Paused && status.GetPhase() == fleetv1.SandboxStatus_PAUSED
+}
+
 // confirm brings a VM in line with a row that is running or paused.
 func (s *scheduler) confirm(row db.Sandbox) job {
 	return s.once("confirm", stayOf(row), row.Step, func(ctx context.Context) (db.Sandbox, error) {
@@ -76,7 +82,14 @@ func (s *scheduler) confirm(row db.Sandbox) job {
 		if ended(status) {
 			return s.noteEnd(ctx, row, status)
 		}
-		return row, cmp.Or(err, apierr.FromProblem(status.GetProblem()))
+		if err = cmp.Or(err, apierr.FromProblem(status.GetProblem())); err != nil || agrees(row.State, status) {
+			return row, err
+		}
+		// The worker has had a later step. If the record has not, it is from a backup.
+		return s.update(ctx, row, func(_ context.Context, c *change) error {
+			c.nextStep()
+			return nil
+		})
 	})
 }
 
@@ -159,7 +172,7 @@ func (s *scheduler) driveStart(ctx context.Context, row db.Sandbox) (db.Sandbox,
 	case phase == fleetv1.SandboxStatus_FAILED && row.State == lifecycle.Creating:
 		return s.noteEnd(ctx, row, status)
 	}
-	left := "its snapshot is kept"
+	left := "its snapshot is kept (try again, or as a last resort boot it from its disk)"
 	if row.State == lifecycle.Creating {
 		left = "nothing of it is left"
 	}

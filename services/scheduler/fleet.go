@@ -50,6 +50,14 @@ func (f *fleet) update(report *fleetv1.Report, used placement.Resources) {
 	f.changed = make(chan struct{})
 }
 
+func (f *fleet) heardFrom(worker string) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if m := f.workers[worker]; m != nil {
+		m.heard = time.Now()
+	}
+}
+
 // placed corrects the view until the worker's next report.
 func (f *fleet) placed(worker string, n need) {
 	f.mu.Lock()

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math/rand/v2"
 	"slices"
 	"time"
 
@@ -64,7 +65,8 @@ func (s *scheduler) insist(ctx context.Context, p stay, order *fleetv1.Order) (*
 	ctx, cancel := context.WithTimeout(ctx, orderDeadline)
 	defer cancel()
 	for lastSeen := time.Now(); ctx.Err() == nil; {
-		attempt, cancel := context.WithTimeout(ctx, resendInterval)
+		// Unevenly, so that work of a fixed length cannot always end between two tries.
+		attempt, cancel := context.WithTimeout(ctx, resendInterval+rand.N(resendInterval/2))
 		status, err := s.bus.Order(attempt, p.worker, order)
 		cancel()
 		if err == nil && !slices.Contains(busy, status.Phase) {

@@ -30,6 +30,7 @@ const (
 func (s *scheduler) hear(report *fleetv1.Report) *fleetv1.ReportReply {
 	ctx, cancel := context.WithTimeout(s.life, queryDeadline)
 	defer cancel()
+	s.fleet.heardFrom(report.Worker) // A slow database must not make it look silent.
 	var reply *fleetv1.ReportReply
 	err := s.register(ctx, report)
 	if err == nil {
@@ -102,8 +103,7 @@ func (s *scheduler) reconcile(ctx context.Context, report *fleetv1.Report) error
 }
 
 func (s *scheduler) repair(ctx context.Context, row db.SandboxListForWorkerRow, p stay, status *fleetv1.SandboxStatus, hostUptime int64) error {
-	agreed := row.State == lifecycle.Running && status.GetPhase() == fleetv1.SandboxStatus_RUNNING ||
-		row.State == lifecycle.Paused && status.GetPhase() == fleetv1.SandboxStatus_PAUSED
+	agreed := agrees(row.State, status)
 	if agreed {
 		if s.applyRules(row, status); status.PolicyVersion < row.PolicyVersion {
 			s.once("policy", p, 0, func(ctx context.Context) (db.Sandbox, error) {
@@ -138,7 +138,7 @@ func (s *scheduler) keepHouse(ctx context.Context) {
 	var pruned time.Time
 	for daemon.Sleep(ctx, time.Second) {
 		now := time.Now()
-		err := errors.Join(s.expire(ctx, now), s.trimLogs(ctx))
+		err := errors.Join(s.expire(ctx, now), s.trimLogs(ctx), s.adoptCaptures(ctx))
 		if now.Sub(pruned) > 10*time.Minute {
 			pruned, err = now, errors.Join(err, s.prune(ctx, now))
 		}
@@ -146,6 +146,17 @@ func (s *scheduler) keepHouse(ctx context.Context) {
 			slog.Warn("housekeeping failed", "error", err)
 		}
 	}
+}
+
+// adoptCaptures sees to those that no report leads to, since they hold the collector back.
+func (s *scheduler) adoptCaptures(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, queryDeadline)
+	defer cancel()
+	rows, err := s.db.SandboxListLongCaptures(ctx)
+	for _, row := range rows {
+		s.carryOn(row)
+	}
+	return err
 }
 
 func (s *scheduler) prune(ctx context.Context, now time.Time) error {

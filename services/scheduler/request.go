@@ -90,10 +90,10 @@ func (s *scheduler) outcome(ctx context.Context, row db.Sandbox, step int64) (_ 
 	}
 	if step != 0 && slices.Contains(row.FailedSteps, step) {
 		s.freeKey(ctx)
-		if problem := decodeProblem(row.Problem); problem != nil && row.ProblemTime.UnixMicro() >= step {
+		if problem := decodeProblem(row.Problem); problem != nil && row.ProblemStep == step {
 			return row, apierr.FromProblem(problem)
 		}
-		return row, cmp.Or(unusable(row), apierr.Unavailable.New("the change to sandbox %s was given up; try again", row.ID))
+		return row, cmp.Or(unusable(row), apierr.Interrupted.New("the change to sandbox %s failed, and its cause is no longer on record; try again", row.ID))
 	}
 	if lifecycle.Gone(row.State) {
 		return row, unusable(row)

@@ -142,7 +142,9 @@ func (s *scheduler) RollbackSandbox(ctx context.Context, req *airlockv1.Rollback
 	}
 	// Gateways may still know the way to the old VM.
 	if err == nil && row.Worker != before.Worker && lifecycle.Placed(before.State) && s.fleet.hears(before.Worker) {
-		_, err = s.clear(stayOf(before), false).await(ctx)
+		if _, err = s.clear(stayOf(before), false).await(ctx); err != nil {
+			err = apierr.Interrupted.New("sandbox %s is rolled back, but worker %s has not yet ended its old VM; try again with the same idempotency key", row.ID, before.Worker)
+		}
 	}
 	return answer(row, err)
 }

@@ -1,6 +1,7 @@
 package worker
 
 import (
+	"fmt"
 	"maps"
 	"time"
 
@@ -44,13 +45,13 @@ func (w *worker) obey(order *fleetv1.Order) *fleetv1.SandboxStatus {
 	case *fleetv1.Order_SetPolicy:
 		w.setPolicy(s, action.SetPolicy)
 	case *fleetv1.Order_Run_:
-		err = w.run(s, order.Step)
+		err = s.join(order, func() error { return w.run(s, order.Step) })
 	case *fleetv1.Order_Pause_:
-		err = w.pause(s, order.Step, action.Pause)
+		err = s.join(order, func() error { return w.pause(s, order.Step, action.Pause) })
 	case *fleetv1.Order_Capture_:
 		captured, err = w.capture(s, action.Capture.GetTicket())
 	case *fleetv1.Order_Fetch:
-		err = w.fetch(s, action.Fetch.GetDigest())
+		err = s.join(order, func() error { return w.fetch(s, action.Fetch.GetDigest()) })
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -59,6 +60,13 @@ func (w *worker) obey(order *fleetv1.Order) *fleetv1.SandboxStatus {
 		status.Problem = apierr.ToProblem(err)
 	}
 	return status
+}
+
+// join gives the repeats of a slow order the outcome of the first. Only the last
+// of them is still being waited for.
+func (s *sandbox) join(order *fleetv1.Order, act func() error) error {
+	_, err, _ := s.orders.Do(fmt.Sprintf("%T %d %s", order.Action, order.Step, order.GetFetch().GetDigest()), func() (any, error) { return nil, act() })
+	return err
 }
 
 // clearEarlier destroys an earlier generation of a sandbox, and reports whether none is left.

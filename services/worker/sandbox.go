@@ -9,6 +9,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/singleflight"
+
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/daemon"
@@ -62,6 +64,7 @@ type sandbox struct {
 
 	// control orders the steps that change a started VM.
 	control sync.Mutex
+	orders  singleflight.Group
 
 	// These are guarded by worker.mu.
 	phase   fleetv1.SandboxStatus_Phase

@@ -169,6 +169,7 @@ type Sandbox struct {
 	PriorState        SandboxState
 	FailedSteps       []int64
 	Problem           []byte
+	ProblemStep       int64
 	ProblemTime       *time.Time
 	IfIdleMillis      int64
 	Epoch             int32

@@ -11,7 +11,7 @@ import (
 )
 
 const sandboxGet = `-- name: SandboxGet :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id FROM sandboxes WHERE id = $1 AND tenant_id = $2
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id FROM sandboxes WHERE id = $1 AND tenant_id = $2
 `
 
 type SandboxGetParams struct {
@@ -53,6 +53,7 @@ func (q *Queries) SandboxGet(ctx context.Context, arg SandboxGetParams) (Sandbox
 		&i.PriorState,
 		&i.FailedSteps,
 		&i.Problem,
+		&i.ProblemStep,
 		&i.ProblemTime,
 		&i.IfIdleMillis,
 		&i.Epoch,
@@ -86,7 +87,7 @@ INSERT INTO sandboxes (id, tenant_id, template, cpus, memory_mib, disk_mib, env,
 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13,
     $14, $15, $16, $17, $18, $19, $20, $21, $22,
     $23, $24, $25)
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id
 `
 
 type SandboxInsertParams struct {
@@ -181,6 +182,7 @@ func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (S
 		&i.PriorState,
 		&i.FailedSteps,
 		&i.Problem,
+		&i.ProblemStep,
 		&i.ProblemTime,
 		&i.IfIdleMillis,
 		&i.Epoch,
@@ -206,7 +208,7 @@ const sandboxList = `-- name: SandboxList :many
 SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, ''::bytea AS env, labels,
     worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time,
     failure_reason, ''::text AS failure_console, allow_rules, deny_rules, secrets, policy_version,
-    step, prior_state, failed_steps, problem, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk,
+    step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk,
     recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
     expire_suspends, from_snapshot, parent_id
 FROM sandboxes
@@ -256,6 +258,7 @@ type SandboxListRow struct {
 	PriorState        SandboxState
 	FailedSteps       []int64
 	Problem           []byte
+	ProblemStep       int64
 	ProblemTime       *time.Time
 	IfIdleMillis      int64
 	Epoch             int32
@@ -322,6 +325,7 @@ func (q *Queries) SandboxList(ctx context.Context, arg SandboxListParams) ([]San
 			&i.PriorState,
 			&i.FailedSteps,
 			&i.Problem,
+			&i.ProblemStep,
 			&i.ProblemTime,
 			&i.IfIdleMillis,
 			&i.Epoch,
@@ -456,6 +460,79 @@ func (q *Queries) SandboxListForWorker(ctx context.Context, arg SandboxListForWo
 	return items, nil
 }
 
+const sandboxListLongCaptures = `-- name: SandboxListLongCaptures :many
+SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id FROM sandboxes s JOIN images i ON i.id = s.capture_id WHERE i.create_time < now() - interval '5 minutes'
+`
+
+func (q *Queries) SandboxListLongCaptures(ctx context.Context) ([]Sandbox, error) {
+	rows, err := q.db.Query(ctx, sandboxListLongCaptures)
+	if err != nil {
+		return nil, err
+	}
+	defer rows.Close()
+	var items []Sandbox
+	for rows.Next() {
+		var i Sandbox
+		if err := rows.Scan(
+			&i.ID,
+			&i.Seq,
+			&i.TenantID,
+			&i.State,
+			&i.Template,
+			&i.TemplateDigest,
+			&i.Cpus,
+			&i.MemoryMib,
+			&i.DiskMib,
+			&i.Env,
+			&i.Labels,
+			&i.Worker,
+			&i.Generation,
+			&i.Vmm,
+			&i.Emulated,
+			&i.PoolHit,
+			&i.WakeOnUse,
+			&i.CreateTime,
+			&i.ExpireTime,
+			&i.DeleteTime,
+			&i.FailureReason,
+			&i.FailureConsole,
+			&i.AllowRules,
+			&i.DenyRules,
+			&i.Secrets,
+			&i.PolicyVersion,
+			&i.Step,
+			&i.PriorState,
+			&i.FailedSteps,
+			&i.Problem,
+			&i.ProblemStep,
+			&i.ProblemTime,
+			&i.IfIdleMillis,
+			&i.Epoch,
+			&i.ImageID,
+			&i.LoadID,
+			&i.CaptureID,
+			&i.FromDisk,
+			&i.RecoveredFrom,
+			&i.CheckpointTime,
+			&i.CheckpointStep,
+			&i.CheckpointMillis,
+			&i.CheckpointsKept,
+			&i.IdlePauseMillis,
+			&i.IdleSuspendMillis,
+			&i.ExpireSuspends,
+			&i.FromSnapshot,
+			&i.ParentID,
+		); err != nil {
+			return nil, err
+		}
+		items = append(items, i)
+	}
+	if err := rows.Err(); err != nil {
+		return nil, err
+	}
+	return items, nil
+}
+
 const sandboxLocate = `-- name: SandboxLocate :one
 SELECT s.state, s.failure_reason, s.worker, s.generation, w.address
 FROM sandboxes s JOIN workers w ON w.name = s.worker
@@ -489,7 +566,7 @@ func (q *Queries) SandboxLocate(ctx context.Context, arg SandboxLocateParams) (S
 }
 
 const sandboxLock = `-- name: SandboxLock :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id FROM sandboxes WHERE id = $1 AND tenant_id = $2 FOR NO KEY UPDATE
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id FROM sandboxes WHERE id = $1 AND tenant_id = $2 FOR NO KEY UPDATE
 `
 
 type SandboxLockParams struct {
@@ -531,6 +608,7 @@ func (q *Queries) SandboxLock(ctx context.Context, arg SandboxLockParams) (Sandb
 		&i.PriorState,
 		&i.FailedSteps,
 		&i.Problem,
+		&i.ProblemStep,
 		&i.ProblemTime,
 		&i.IfIdleMillis,
 		&i.Epoch,
@@ -563,13 +641,13 @@ func (q *Queries) SandboxPrune(ctx context.Context, before time.Time) error {
 
 const sandboxSave = `-- name: SandboxSave :exec
 UPDATE sandboxes SET state = $1, prior_state = $2, step = $3, failed_steps = $4,
-    problem = $5, problem_time = $6, if_idle_millis = $7, epoch = $8,
-    worker = $9, generation = $10, vmm = $11, emulated = $12, pool_hit = $13, template_digest = $14,
-    image_id = $15, load_id = $16, capture_id = $17, from_disk = $18, recovered_from = $19,
-    checkpoint_time = $20, checkpoint_step = $21, expire_time = $22, delete_time = $23,
-    failure_reason = $24, failure_console = $25,
-    env = CASE WHEN $23::timestamptz IS NULL THEN env ELSE '' END
-WHERE id = $26 AND ($27::boolean OR set_config('synchronous_commit', 'off', true) = 'off')
+    problem = $5, problem_step = $6, problem_time = $7, if_idle_millis = $8, epoch = $9,
+    worker = $10, generation = $11, vmm = $12, emulated = $13, pool_hit = $14, template_digest = $15,
+    image_id = $16, load_id = $17, capture_id = $18, from_disk = $19, recovered_from = $20,
+    checkpoint_time = $21, checkpoint_step = $22, expire_time = $23, delete_time = $24,
+    failure_reason = $25, failure_console = $26,
+    env = CASE WHEN $24::timestamptz IS NULL THEN env ELSE '' END
+WHERE id = $27 AND ($28::boolean OR set_config('synchronous_commit', 'off', true) = 'off')
 `
 
 type SandboxSaveParams struct {
@@ -578,6 +656,7 @@ type SandboxSaveParams struct {
 	Step           int64
 	FailedSteps    []int64
 	Problem        []byte
+	ProblemStep    int64
 	ProblemTime    *time.Time
 	IfIdleMillis   int64
 	Epoch          int32
@@ -610,6 +689,7 @@ func (q *Queries) SandboxSave(ctx context.Context, arg SandboxSaveParams) error 
 		arg.Step,
 		arg.FailedSteps,
 		arg.Problem,
+		arg.ProblemStep,
 		arg.ProblemTime,
 		arg.IfIdleMillis,
 		arg.Epoch,
@@ -642,7 +722,7 @@ UPDATE sandboxes SET labels = $1, expire_time = $2, expire_suspends = $3, wake_o
     idle_pause_millis = $9, idle_suspend_millis = $10,
     checkpoint_millis = $11, checkpoints_kept = $12
 WHERE id = $13
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id
 `
 
 type SandboxUpdateParams struct {
@@ -709,6 +789,7 @@ func (q *Queries) SandboxUpdate(ctx context.Context, arg SandboxUpdateParams) (S
 		&i.PriorState,
 		&i.FailedSteps,
 		&i.Problem,
+		&i.ProblemStep,
 		&i.ProblemTime,
 		&i.IfIdleMillis,
 		&i.Epoch,

@@ -42,22 +42,27 @@ func (w Worker) CouldHold(s shape.Shape) bool {
 }
 
 // Rank lists the workers that could hold the shape, best first: the one that holds
-// it, then with its snapshot, then with room, then with a warm VM, then with an origin,
-// then the least loaded. Those that seem full are listed too, since they may have emptied.
+// it, then with room, then with its snapshot or a warm VM, then with an origin, then
+// the least loaded. Those that seem full come last, since they may have emptied.
 func Rank(fleet []Worker, s shape.Shape) []Worker {
 	ranked := slices.DeleteFunc(slices.Clone(fleet), func(w Worker) bool { return !w.CouldHold(s) })
 	load := func(w Worker) float64 { return float64(w.Used.MemoryMiB) / float64(w.Capacity.MemoryMiB) }
 	slices.SortFunc(ranked, func(a, b Worker) int {
 		return cmp.Or(
 			trueFirst(a.Holds, b.Holds),
-			trueFirst(a.HasSnapshot, b.HasSnapshot),
 			trueFirst(a.Used.With(s).within(a.Capacity), b.Used.With(s).within(b.Capacity)),
+			trueFirst(a.HasSnapshot, b.HasSnapshot),
 			trueFirst(a.HasWarmVM, b.HasWarmVM),
 			trueFirst(a.HasOrigin, b.HasOrigin),
 			cmp.Compare(load(a), load(b)),
 			cmp.Compare(a.Name, b.Name),
 		)
 	})
+	// One try is cheap beside a download, and a suspend has just made room there.
+	if i := slices.IndexFunc(ranked, func(w Worker) bool { return w.HasSnapshot || w.Holds }); i > 0 {
+		best := ranked[i]
+		ranked = slices.Insert(slices.Delete(ranked, i, i+1), 0, best)
+	}
 	return ranked
 }
 

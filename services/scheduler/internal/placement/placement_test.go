@@ -19,7 +19,7 @@ func TestRank(t *testing.T) {
 		worker("no disk", 0, func(w *Worker) { w.LargestDiskMiB = 0 }),
 		worker("warm but full", 4000, func(w *Worker) { w.HasWarmVM = true }),
 		worker("no vCPU left", 0, func(w *Worker) { w.Used.CPUs = 8 }),
-		worker("holds it", 4096, func(w *Worker) { w.Holds = true }),
+		worker("snapshot too", 4096, func(w *Worker) { w.HasSnapshot = true }),
 		worker("snapshot", 4096, func(w *Worker) { w.HasSnapshot = true }),
 		worker("busy", 2048, func(*Worker) {}),
 		worker("idle", 0, func(*Worker) {}),
@@ -30,7 +30,10 @@ func TestRank(t *testing.T) {
 	for _, w := range Rank(fleet, shape.Default) {
 		got = append(got, w.Name)
 	}
-	if want := []string{"holds it", "snapshot", "warm, just fits", "origin", "idle", "busy", "warm but full", "no vCPU left"}; !slices.Equal(got, want) {
+	if want := []string{"snapshot", "warm, just fits", "origin", "idle", "busy", "snapshot too", "warm but full", "no vCPU left"}; !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)
+	}
+	if best := Rank(append(fleet, worker("holds it", 4096, func(w *Worker) { w.Holds = true })), shape.Default)[0]; !best.Holds {
+		t.Errorf("%q comes before the worker that holds it", best.Name)
 	}
 }

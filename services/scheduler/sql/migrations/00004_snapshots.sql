@@ -60,9 +60,10 @@ ALTER TABLE sandboxes
     ADD COLUMN step bigint NOT NULL DEFAULT 0,
     -- Where a change that is given up leads back to.
     ADD COLUMN prior_state sandbox_state NOT NULL DEFAULT 'deleted',
-    -- The last steps that failed, and the last one's airlock.v1.Problem.
+    -- The last steps that failed, and the last airlock.v1.Problem, with its step if it had one.
     ADD COLUMN failed_steps bigint[] NOT NULL DEFAULT '{}',
     ADD COLUMN problem bytea,
+    ADD COLUMN problem_step bigint NOT NULL DEFAULT 0,
     ADD COLUMN problem_time timestamptz,
     -- Above zero if an idle rule began the change, which use then calls off.
     ADD COLUMN if_idle_millis bigint NOT NULL DEFAULT 0,

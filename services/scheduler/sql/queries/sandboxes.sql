@@ -28,7 +28,7 @@ WHERE s.id = @id AND s.tenant_id = @tenant_id;
 SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, ''::bytea AS env, labels,
     worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time,
     failure_reason, ''::text AS failure_console, allow_rules, deny_rules, secrets, policy_version,
-    step, prior_state, failed_steps, problem, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk,
+    step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk,
     recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
     expire_suspends, from_snapshot, parent_id
 FROM sandboxes
@@ -53,6 +53,9 @@ WHERE expire_time <= sqlc.arg(now)::timestamptz AND state <> 'deleted' AND state
         OR state IN ('running', 'paused') AND capture_id IS NULL AND (problem_time IS NULL OR problem_time < sqlc.arg(failed_before)::timestamptz))
 LIMIT 1000;
 
+-- name: SandboxListLongCaptures :many
+SELECT s.* FROM sandboxes s JOIN images i ON i.id = s.capture_id WHERE i.create_time < now() - interval '5 minutes';
+
 -- name: SandboxUpdate :one
 UPDATE sandboxes SET labels = @labels, expire_time = @expire_time, expire_suspends = @expire_suspends, wake_on_use = @wake_on_use,
     allow_rules = @allow_rules, deny_rules = @deny_rules, secrets = @secrets, policy_version = @policy_version,
@@ -64,7 +67,7 @@ RETURNING *;
 -- name: SandboxSave :exec
 -- Writes all that the state machine changes. A commit that is not durable is not waited for.
 UPDATE sandboxes SET state = @state, prior_state = @prior_state, step = @step, failed_steps = @failed_steps,
-    problem = @problem, problem_time = @problem_time, if_idle_millis = @if_idle_millis, epoch = @epoch,
+    problem = @problem, problem_step = @problem_step, problem_time = @problem_time, if_idle_millis = @if_idle_millis, epoch = @epoch,
     worker = @worker, generation = @generation, vmm = @vmm, emulated = @emulated, pool_hit = @pool_hit, template_digest = @template_digest,
     image_id = @image_id, load_id = @load_id, capture_id = @capture_id, from_disk = @from_disk, recovered_from = @recovered_from,
     checkpoint_time = @checkpoint_time, checkpoint_step = @checkpoint_step, expire_time = @expire_time, delete_time = @delete_time,
