@@ -40,7 +40,8 @@ test-full: test-setup
 	AIRLOCK_TEST_FULL=1 $(GO_TEST) -timeout 90m $(TEST_FLAGS) $(PACKAGES)
 	@$(MAKE) --no-print-directory fuzz
 
-FUZZ_TIME ?= 5s
+# A count, since Go's fuzzer sometimes reports the end of its time as a failure.
+FUZZ_TIME ?= 10000x
 fuzz:
 	@set -e; git grep --untracked -o '^func Fuzz\w*' -- '*_test.go' | while IFS=': ' read -r file _ name; do \
 		echo "$$name"; go test "./$$(dirname "$$file")" -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZ_TIME); done
