@@ -10,6 +10,8 @@ import (
 	"path/filepath"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/airlock/airlock/pkg/atomicfile"
 	"github.com/airlock/airlock/pkg/confine"
 	"github.com/airlock/airlock/pkg/vmm"
@@ -50,6 +52,10 @@ func (m *Machine) Keep(owner any) error {
 	path := filepath.Join(m.spec.Dir, recordFile)
 	if err := os.WriteFile(path+".new", data, 0o600); err != nil {
 		return err
+	}
+	// Renaming over a file would make ext4 write it out, which a pause would wait for.
+	if unix.Renameat2(unix.AT_FDCWD, path+".new", unix.AT_FDCWD, path, unix.RENAME_EXCHANGE) == nil {
+		return os.Remove(path + ".new")
 	}
 	return os.Rename(path+".new", path)
 }

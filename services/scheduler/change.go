@@ -3,6 +3,7 @@ package scheduler
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
 	"strings"
 	"time"
@@ -38,6 +39,18 @@ func (s *scheduler) update(ctx context.Context, row db.Sandbox, edit func(contex
 		}
 		return edit(ctx, c)
 	})
+}
+
+// finish is update in one statement, for the changes whose end touches no snapshot.
+func (s *scheduler) finish(ctx context.Context, row db.Sandbox) (db.Sandbox, error) {
+	ctx, cancel := context.WithTimeout(ctx, queryDeadline)
+	defer cancel()
+	next, _, _ := lifecycle.Next(row.State, row.PriorState, lifecycle.Finish)
+	after, err := s.db.SandboxFinish(ctx, db.SandboxFinishParams{ID: row.ID, Was: row.State, Step: row.Step, State: next, PoolHit: row.PoolHit, TemplateDigest: row.TemplateDigest})
+	if errors.Is(err, pgx.ErrNoRows) {
+		return s.db.SandboxGet(ctx, db.SandboxGetParams{ID: row.ID, TenantID: row.TenantID})
+	}
+	return after, err
 }
 
 // updateAny is update whatever has become of the sandbox.
@@ -124,11 +137,8 @@ func (c *change) save(ctx context.Context) error {
 	if !c.dirty {
 		return nil
 	}
-	// If a crash loses one of these commits, the next report leads to it again.
-	redone := c.was.State == lifecycle.Creating && c.State == lifecycle.Running || c.was.State == lifecycle.Pausing && c.State == lifecycle.Paused ||
-		c.was.State == lifecycle.Resuming && c.was.PriorState == lifecycle.Paused && c.State == lifecycle.Running
 	return c.q.SandboxSave(ctx, db.SandboxSaveParams{
-		ID: c.ID, Durable: !redone, State: c.State, PriorState: c.PriorState, Step: c.Step, FailedSteps: c.FailedSteps,
+		ID: c.ID, State: c.State, PriorState: c.PriorState, Step: c.Step, FailedSteps: c.FailedSteps,
 		Problem: c.Problem, ProblemStep: c.ProblemStep, ProblemTime: c.ProblemTime, IfIdleMillis: c.IfIdleMillis, Epoch: c.Epoch,
 		Worker: c.Worker, Generation: c.Generation, Vmm: c.Vmm, Emulated: c.Emulated, PoolHit: c.PoolHit, TemplateDigest: c.TemplateDigest,
 		ImageID: c.ImageID, LoadID: c.LoadID, CaptureID: c.CaptureID, FromDisk: c.FromDisk, RecoveredFrom: c.RecoveredFrom,

@@ -22,7 +22,7 @@ func (s *scheduler) drive(row db.Sandbox) job {
 			return s.driveSuspend(ctx, row)
 		case row.State == lifecycle.Pausing, row.State == lifecycle.Resuming && row.PriorState == lifecycle.Paused:
 			status, err := s.insist(ctx, stayOf(row), holdOrder(row))
-			return s.conclude(ctx, row, status, err, nil)
+			return s.conclude(ctx, row, status, err, s.finish)
 		default:
 			return s.driveStart(ctx, row)
 		}
@@ -44,20 +44,13 @@ func ended(status *fleetv1.SandboxStatus) bool {
 }
 
 // conclude finishes a change to a VM that was there, or gives it up, by the worker's answer.
-func (s *scheduler) conclude(ctx context.Context, row db.Sandbox, status *fleetv1.SandboxStatus, why error, finishing func(context.Context, *change) error) (db.Sandbox, error) {
+func (s *scheduler) conclude(ctx context.Context, row db.Sandbox, status *fleetv1.SandboxStatus, why error, finish func(context.Context, db.Sandbox) (db.Sandbox, error)) (db.Sandbox, error) {
 	// A VM that ends once its snapshot is stored has lost nothing.
 	if ended(status) && status.Captured == nil {
 		return s.noteEnd(ctx, row, status)
 	}
 	if why = cmp.Or(why, apierr.FromProblem(status.GetProblem())); why == nil {
-		return s.update(ctx, row, func(ctx context.Context, c *change) error {
-			if finishing != nil {
-				if err := finishing(ctx, c); err != nil {
-					return err
-				}
-			}
-			return c.apply(ctx, lifecycle.Finish, nil)
-		})
+		return finish(ctx, row)
 	}
 	if row.IfIdleMillis > 0 && apierr.WrongState.Has(why) {
 		why = nil // It was used just in time.
@@ -130,13 +123,17 @@ func (s *scheduler) driveSuspend(ctx context.Context, row db.Sandbox) (db.Sandbo
 		}
 		status, why = s.insist(ctx, stayOf(row), order)
 	}
-	after, err := s.conclude(ctx, row, status, why, func(ctx context.Context, c *change) error {
+	commit := func(ctx context.Context, c *change) error {
 		if c.ImageID = c.CaptureID; c.ExpireSuspends && c.ExpireTime != nil && c.ExpireTime.Before(time.Now()) {
 			c.ExpireTime = nil
 		}
 		s.fleet.cached(c.Worker, status.Captured.GetRef().GetDigest())
-		return c.storeCapture(ctx, status.Captured)
-	})
+		if err := c.storeCapture(ctx, status.Captured); err != nil {
+			return err
+		}
+		return c.apply(ctx, lifecycle.Finish, nil)
+	}
+	after, err := s.conclude(ctx, row, status, why, func(ctx context.Context, row db.Sandbox) (db.Sandbox, error) { return s.update(ctx, row, commit) })
 	if err == nil && after.State == lifecycle.Suspended {
 		_, _ = s.clear(stayOf(row), true).await(ctx) // Failing that, a report leads here.
 	}
@@ -160,6 +157,9 @@ func (s *scheduler) driveStart(ctx context.Context, row db.Sandbox) (db.Sandbox,
 	}
 	status, why := s.insist(ctx, stayOf(row), &fleetv1.Order{Step: row.Step, Action: &fleetv1.Order_Start_{Start: start}})
 	switch phase := status.GetPhase(); {
+	case phase == fleetv1.SandboxStatus_RUNNING && row.LoadID == nil:
+		row.PoolHit, row.TemplateDigest = status.PoolHit, status.TemplateDigest
+		return s.finish(ctx, row)
 	case phase == fleetv1.SandboxStatus_RUNNING, phase == fleetv1.SandboxStatus_PAUSED:
 		return s.update(ctx, row, func(ctx context.Context, c *change) error {
 			c.PoolHit, c.TemplateDigest, c.CheckpointTime, c.FailureReason, c.FailureConsole = status.PoolHit, status.TemplateDigest, time.Now(), "", ""

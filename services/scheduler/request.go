@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"time"
 
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/protobuf/proto"
@@ -79,6 +80,24 @@ func (s *scheduler) request(ctx context.Context, req proto.Message, id string, p
 		return row, err
 	}
 	return s.outcome(ctx, row, ticket.Step)
+}
+
+// quickly is request for a pause and its end, which are short enough for round
+// trips to count. It begins them in one statement, if the sandbox is as expected.
+func (s *scheduler) quickly(ctx context.Context, req proto.Message, id string, expected lifecycle.State, event lifecycle.Event, p plan) (db.Sandbox, error) {
+	next, _, _ := lifecycle.Next(expected, expected, event)
+	step := time.Now().UnixMicro()
+	ticket, _ := proto.Marshal(&fleetv1.Ticket{Step: step}) // A number always marshals.
+	if idForm.MatchString(id) {
+		row, err := s.db.SandboxBegin(ctx, db.SandboxBeginParams{
+			ID: id, TenantID: rpcmeta.Get(ctx, rpcmeta.Tenant), Was: expected, State: next, Step: step,
+			IdempotencyKey: rpcmeta.Get(ctx, rpcmeta.IdempotencyKey), Fingerprint: rpcmeta.Fingerprint(req), Response: ticket,
+		})
+		if err == nil {
+			return s.outcome(ctx, db.Sandbox(row), step)
+		}
+	}
+	return s.request(ctx, req, id, p)
 }
 
 // outcome waits for a step, which may be over already.

@@ -28,7 +28,7 @@ func (c *change) ticket(err error) (*fleetv1.Ticket, error) {
 }
 
 func (s *scheduler) PauseSandbox(ctx context.Context, req *airlockv1.PauseSandboxRequest) (*airlockv1.Sandbox, error) {
-	return answer(s.request(ctx, req, req.Id, func(c *change, _ []string) (*fleetv1.Ticket, error) {
+	return answer(s.quickly(ctx, req, req.Id, lifecycle.Running, lifecycle.Pause, func(c *change, _ []string) (*fleetv1.Ticket, error) {
 		if c.State == lifecycle.Paused || c.State == lifecycle.Suspended {
 			return nothingToDo()
 		}
@@ -56,12 +56,16 @@ func (c *change) beginSuspend(ctx context.Context) error {
 }
 
 func (s *scheduler) ResumeSandbox(ctx context.Context, req *airlockv1.ResumeSandboxRequest) (*airlockv1.Sandbox, error) {
-	return answer(s.request(ctx, req, req.Id, func(c *change, full []string) (*fleetv1.Ticket, error) {
+	resume := func(c *change, full []string) (*fleetv1.Ticket, error) {
 		if req.BootFromDisk && lifecycle.Placed(c.State) {
 			return nil, apierr.WrongState.New("sandbox %s is %s; only a suspended one can be booted from its disk", c.ID, c.State)
 		}
 		return s.planResume(ctx, c, req.BootFromDisk, full)
-	}))
+	}
+	if req.BootFromDisk {
+		return answer(s.request(ctx, req, req.Id, resume))
+	}
+	return answer(s.quickly(ctx, req, req.Id, lifecycle.Paused, lifecycle.Resume, resume))
 }
 
 func (s *scheduler) planResume(ctx context.Context, c *change, fromDisk bool, full []string) (*fleetv1.Ticket, error) {

@@ -10,6 +10,226 @@ import (
 	"time"
 )
 
+const sandboxBegin = `-- name: SandboxBegin :one
+WITH begun AS (
+    UPDATE sandboxes s SET state = $1, prior_state = s.state, step = $2
+    WHERE s.id = $3 AND s.tenant_id = $4 AND s.state = $5 AND s.step < $2
+    RETURNING s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id
+), remembered AS (
+    INSERT INTO idempotency_keys (tenant_id, key, fingerprint, response)
+    SELECT b.tenant_id, $6::text, $7::bytea, $8::bytea FROM begun b
+    WHERE $6::text <> ''
+)
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id FROM begun
+`
+
+type SandboxBeginParams struct {
+	State          SandboxState
+	Step           int64
+	ID             string
+	TenantID       string
+	Was            SandboxState
+	IdempotencyKey string
+	Fingerprint    []byte
+	Response       []byte
+}
+
+type SandboxBeginRow struct {
+	ID                string
+	Seq               int64
+	TenantID          string
+	State             SandboxState
+	Template          string
+	TemplateDigest    string
+	Cpus              int32
+	MemoryMib         int32
+	DiskMib           int32
+	Env               []byte
+	Labels            []byte
+	Worker            string
+	Generation        int64
+	Vmm               string
+	Emulated          bool
+	PoolHit           bool
+	WakeOnUse         bool
+	CreateTime        time.Time
+	ExpireTime        *time.Time
+	DeleteTime        *time.Time
+	FailureReason     string
+	FailureConsole    string
+	AllowRules        []string
+	DenyRules         []string
+	Secrets           []byte
+	PolicyVersion     int64
+	Step              int64
+	PriorState        SandboxState
+	FailedSteps       []int64
+	Problem           []byte
+	ProblemStep       int64
+	ProblemTime       *time.Time
+	IfIdleMillis      int64
+	Epoch             int32
+	ImageID           *int64
+	LoadID            *int64
+	CaptureID         *int64
+	FromDisk          bool
+	RecoveredFrom     *time.Time
+	CheckpointTime    time.Time
+	CheckpointStep    int64
+	CheckpointMillis  int64
+	CheckpointsKept   int32
+	IdlePauseMillis   int64
+	IdleSuspendMillis int64
+	ExpireSuspends    bool
+	FromSnapshot      string
+	ParentID          string
+}
+
+func (q *Queries) SandboxBegin(ctx context.Context, arg SandboxBeginParams) (SandboxBeginRow, error) {
+	row := q.db.QueryRow(ctx, sandboxBegin,
+		arg.State,
+		arg.Step,
+		arg.ID,
+		arg.TenantID,
+		arg.Was,
+		arg.IdempotencyKey,
+		arg.Fingerprint,
+		arg.Response,
+	)
+	var i SandboxBeginRow
+	err := row.Scan(
+		&i.ID,
+		&i.Seq,
+		&i.TenantID,
+		&i.State,
+		&i.Template,
+		&i.TemplateDigest,
+		&i.Cpus,
+		&i.MemoryMib,
+		&i.DiskMib,
+		&i.Env,
+		&i.Labels,
+		&i.Worker,
+		&i.Generation,
+		&i.Vmm,
+		&i.Emulated,
+		&i.PoolHit,
+		&i.WakeOnUse,
+		&i.CreateTime,
+		&i.ExpireTime,
+		&i.DeleteTime,
+		&i.FailureReason,
+		&i.FailureConsole,
+		&i.AllowRules,
+		&i.DenyRules,
+		&i.Secrets,
+		&i.PolicyVersion,
+		&i.Step,
+		&i.PriorState,
+		&i.FailedSteps,
+		&i.Problem,
+		&i.ProblemStep,
+		&i.ProblemTime,
+		&i.IfIdleMillis,
+		&i.Epoch,
+		&i.ImageID,
+		&i.LoadID,
+		&i.CaptureID,
+		&i.FromDisk,
+		&i.RecoveredFrom,
+		&i.CheckpointTime,
+		&i.CheckpointStep,
+		&i.CheckpointMillis,
+		&i.CheckpointsKept,
+		&i.IdlePauseMillis,
+		&i.IdleSuspendMillis,
+		&i.ExpireSuspends,
+		&i.FromSnapshot,
+		&i.ParentID,
+	)
+	return i, err
+}
+
+const sandboxFinish = `-- name: SandboxFinish :one
+UPDATE sandboxes SET state = $1, if_idle_millis = 0, pool_hit = $2, template_digest = $3
+WHERE id = $4 AND state = $5 AND step = $6 AND set_config('synchronous_commit', 'off', true) = 'off'
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id
+`
+
+type SandboxFinishParams struct {
+	State          SandboxState
+	PoolHit        bool
+	TemplateDigest string
+	ID             string
+	Was            SandboxState
+	Step           int64
+}
+
+// The commit is not waited for. If a crash loses it, the row is still there as
+// busy, and the next report brings it here again.
+func (q *Queries) SandboxFinish(ctx context.Context, arg SandboxFinishParams) (Sandbox, error) {
+	row := q.db.QueryRow(ctx, sandboxFinish,
+		arg.State,
+		arg.PoolHit,
+		arg.TemplateDigest,
+		arg.ID,
+		arg.Was,
+		arg.Step,
+	)
+	var i Sandbox
+	err := row.Scan(
+		&i.ID,
+		&i.Seq,
+		&i.TenantID,
+		&i.State,
+		&i.Template,
+		&i.TemplateDigest,
+		&i.Cpus,
+		&i.MemoryMib,
+		&i.DiskMib,
+		&i.Env,
+		&i.Labels,
+		&i.Worker,
+		&i.Generation,
+		&i.Vmm,
+		&i.Emulated,
+		&i.PoolHit,
+		&i.WakeOnUse,
+		&i.CreateTime,
+		&i.ExpireTime,
+		&i.DeleteTime,
+		&i.FailureReason,
+		&i.FailureConsole,
+		&i.AllowRules,
+		&i.DenyRules,
+		&i.Secrets,
+		&i.PolicyVersion,
+		&i.Step,
+		&i.PriorState,
+		&i.FailedSteps,
+		&i.Problem,
+		&i.ProblemStep,
+		&i.ProblemTime,
+		&i.IfIdleMillis,
+		&i.Epoch,
+		&i.ImageID,
+		&i.LoadID,
+		&i.CaptureID,
+		&i.FromDisk,
+		&i.RecoveredFrom,
+		&i.CheckpointTime,
+		&i.CheckpointStep,
+		&i.CheckpointMillis,
+		&i.CheckpointsKept,
+		&i.IdlePauseMillis,
+		&i.IdleSuspendMillis,
+		&i.ExpireSuspends,
+		&i.FromSnapshot,
+		&i.ParentID,
+	)
+	return i, err
+}
+
 const sandboxGet = `-- name: SandboxGet :one
 SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id FROM sandboxes WHERE id = $1 AND tenant_id = $2
 `
@@ -647,7 +867,7 @@ UPDATE sandboxes SET state = $1, prior_state = $2, step = $3, failed_steps = $4,
     checkpoint_time = $21, checkpoint_step = $22, expire_time = $23, delete_time = $24,
     failure_reason = $25, failure_console = $26,
     env = CASE WHEN $24::timestamptz IS NULL THEN env ELSE '' END
-WHERE id = $27 AND ($28::boolean OR set_config('synchronous_commit', 'off', true) = 'off')
+WHERE id = $27
 `
 
 type SandboxSaveParams struct {
@@ -678,10 +898,9 @@ type SandboxSaveParams struct {
 	FailureReason  string
 	FailureConsole string
 	ID             string
-	Durable        bool
 }
 
-// Writes all that the state machine changes. A commit that is not durable is not waited for.
+// Writes all that the state machine changes.
 func (q *Queries) SandboxSave(ctx context.Context, arg SandboxSaveParams) error {
 	_, err := q.db.Exec(ctx, sandboxSave,
 		arg.State,
@@ -711,7 +930,6 @@ func (q *Queries) SandboxSave(ctx context.Context, arg SandboxSaveParams) error 
 		arg.FailureReason,
 		arg.FailureConsole,
 		arg.ID,
-		arg.Durable,
 	)
 	return err
 }

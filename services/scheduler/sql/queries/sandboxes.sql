@@ -65,7 +65,7 @@ WHERE id = @id
 RETURNING *;
 
 -- name: SandboxSave :exec
--- Writes all that the state machine changes. A commit that is not durable is not waited for.
+-- Writes all that the state machine changes.
 UPDATE sandboxes SET state = @state, prior_state = @prior_state, step = @step, failed_steps = @failed_steps,
     problem = @problem, problem_step = @problem_step, problem_time = @problem_time, if_idle_millis = @if_idle_millis, epoch = @epoch,
     worker = @worker, generation = @generation, vmm = @vmm, emulated = @emulated, pool_hit = @pool_hit, template_digest = @template_digest,
@@ -73,7 +73,26 @@ UPDATE sandboxes SET state = @state, prior_state = @prior_state, step = @step, f
     checkpoint_time = @checkpoint_time, checkpoint_step = @checkpoint_step, expire_time = @expire_time, delete_time = @delete_time,
     failure_reason = @failure_reason, failure_console = @failure_console,
     env = CASE WHEN sqlc.narg(delete_time)::timestamptz IS NULL THEN env ELSE '' END
-WHERE id = @id AND (sqlc.arg(durable)::boolean OR set_config('synchronous_commit', 'off', true) = 'off');
+WHERE id = @id;
+
+-- name: SandboxBegin :one
+WITH begun AS (
+    UPDATE sandboxes s SET state = @state, prior_state = s.state, step = @step
+    WHERE s.id = @id AND s.tenant_id = @tenant_id AND s.state = @was AND s.step < @step
+    RETURNING s.*
+), remembered AS (
+    INSERT INTO idempotency_keys (tenant_id, key, fingerprint, response)
+    SELECT b.tenant_id, @idempotency_key::text, @fingerprint::bytea, @response::bytea FROM begun b
+    WHERE @idempotency_key::text <> ''
+)
+SELECT * FROM begun;
+
+-- name: SandboxFinish :one
+-- The commit is not waited for. If a crash loses it, the row is still there as
+-- busy, and the next report brings it here again.
+UPDATE sandboxes SET state = @state, if_idle_millis = 0, pool_hit = @pool_hit, template_digest = @template_digest
+WHERE id = @id AND state = @was AND step = @step AND set_config('synchronous_commit', 'off', true) = 'off'
+RETURNING *;
 
 -- name: SandboxPrune :exec
 DELETE FROM sandboxes WHERE state = 'deleted' AND delete_time < sqlc.arg(before)::timestamptz;
