@@ -52,7 +52,7 @@ func TestFaultsOfSnapshots(t *testing.T) {
 		// The failures spoil nothing, and leave name and key free.
 		b.ok("snapshot", "create", b.Id, "--name", "retried")
 		check(t, b.trySuspend())
-		b.dropCaches()
+		check(t, b.DropCaches())
 		goesOn(b, "c")
 		b.from("retried").tell("x", "abx")
 	})
@@ -67,7 +67,7 @@ func TestFaultsOfSnapshots(t *testing.T) {
 		goesOn(b, "d")
 
 		b.pause()
-		b.dropCaches()
+		check(t, b.DropCaches())
 		var st syscall.Statfs_t
 		check(t, syscall.Statfs(disk, &st))
 		check(t, syscall.Mount("", disk, "", syscall.MS_REMOUNT, fmt.Sprint("nr_blocks=", st.Blocks-st.Bfree+64)))
@@ -99,7 +99,7 @@ func TestFaultsOfSnapshots(t *testing.T) {
 			}
 			whole := must(os.ReadFile(chunk))(t)
 			check(t, harm(chunk))
-			b.dropCaches()
+			check(t, b.DropCaches())
 			_, err := b.try(&airlockv1.ExecRequest{Command: "true"})
 			wantError(t, err, apierr.Damaged, filepath.Base(chunk))
 			equal(t, "after a failed wake", b.state(), airlockv1.Sandbox_SUSPENDED)
@@ -116,7 +116,7 @@ func TestFaultsOfSnapshots(t *testing.T) {
 
 	t.Run("a failure that takes long to show", func(t *testing.T) {
 		b := b.in(t)
-		b.dropCaches()
+		check(t, b.DropCaches())
 		broker := must(b.Service("broker"))(t)
 		broker.Signal(syscall.SIGSTOP)
 		defer broker.Signal(syscall.SIGCONT)
@@ -163,7 +163,7 @@ func TestFaultsOfSnapshots(t *testing.T) {
 		b.want("hostname; cat /root/heard; pgrep -f 'read -r [w]ord' || :", b.Id+"\n"+words)
 		b.sh("echo again >/dev/shm/mark")
 		b.suspend()
-		b.dropCaches()
+		check(t, b.DropCaches())
 		b.want("cat /dev/shm/mark /root/heard", "again\n"+words)
 	})
 }

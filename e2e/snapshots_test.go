@@ -222,6 +222,6 @@ for i in range(%d * 256): sys.stdout.buffer.write((b"%.4s" + i.to_bytes(4)) * 51
 	want := b.sh(sums)
 	second := b.snapshot()
 	s.ok("rm", b.Id)
-	s.dropCaches()
+	check(t, s.DropCaches())
 	s.from(second.Id).want(sums, want)
 }

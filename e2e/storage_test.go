@@ -13,13 +13,6 @@ import (
 	"github.com/airlock/airlock/pkg/client"
 )
 
-// dropCaches leaves the worker nothing of any snapshot.
-func (s *stack) dropCaches() {
-	for _, entry := range must(filepath.Glob(s.Home + "/worker/cache/*/*"))(s.t) {
-		check(s.t, os.RemoveAll(entry))
-	}
-}
-
 func filesUnder(dir string) (paths []string) {
 	_ = filepath.WalkDir(dir, func(path string, d fs.DirEntry, err error) error {
 		if err == nil && d.Type().IsRegular() {

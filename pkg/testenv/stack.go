@@ -3,6 +3,7 @@ package testenv
 import (
 	"bufio"
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
@@ -154,6 +155,19 @@ func (s *Stack) VMM(sandbox string) (*confine.Process, error) {
 		}
 	}
 	return nil, fmt.Errorf("no VMM runs sandbox %s", sandbox)
+}
+
+// DropCaches leaves the worker nothing of any snapshot.
+func (s *Stack) DropCaches() error {
+	entries, err := filepath.Glob(filepath.Join(s.Home, "worker/cache/*/[^.]*"))
+	for _, entry := range entries {
+		// At one stroke, since the worker may be writing there.
+		gone := filepath.Join(filepath.Dir(entry), "."+rand.Text())
+		if os.Rename(entry, gone) == nil {
+			err = errors.Join(err, os.RemoveAll(gone))
+		}
+	}
+	return err
 }
 
 // FillPool sets the size of the default pool, and waits until it is reached.

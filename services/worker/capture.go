@@ -111,3 +111,16 @@ func (w *worker) fetch(s *sandbox, digest string) error {
 	}
 	return err
 }
+
+// prepareWake readies the snapshot of a sandbox that has just been suspended.
+func (w *worker) prepareWake(s *sandbox) {
+	w.mu.Lock()
+	c := s.capture
+	w.mu.Unlock()
+	if c == nil {
+		return
+	}
+	if <-c.done; c.err == nil {
+		w.shelf.Prepare(w.life, c.result.Ref.Digest)
+	}
+}

@@ -40,6 +40,9 @@ func (w *worker) obey(order *fleetv1.Order) *fleetv1.SandboxStatus {
 		<-s.started
 	case *fleetv1.Order_Destroy_:
 		w.destroy(s, map[bool]ending{false: deleted, true: suspended}[action.Destroy.GetSuspended()])
+		if action.Destroy.GetSuspended() {
+			go w.prepareWake(s)
+		}
 	case *fleetv1.Order_Quarantine_:
 		err = w.quarantine(s)
 	case *fleetv1.Order_SetPolicy:

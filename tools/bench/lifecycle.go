@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 	"time"
 
@@ -82,19 +81,14 @@ func (b *bench) resumes(ctx context.Context, id string, v *bare, m *machine.Mach
 	resume := func() error {
 		return errors.Join(failure(c.ResumeSandbox(ctx, &airlockv1.ResumeSandboxRequest{Id: id})), runTrue(ctx, c, id))
 	}
-	forget := func() error {
-		cached, err := filepath.Glob(b.stack.Home + "/worker/cache/*/*")
-		for _, entry := range cached {
-			err = errors.Join(err, os.RemoveAll(entry))
-		}
-		return err
-	}
+	// The worker readies a snapshot just after its suspend.
+	rest := func() error { time.Sleep(500 * time.Millisecond); return nil }
 	var clone *machine.Machine
 	const ours, theirs = "resume and first true, cached", "restore and first true, bare"
 	got, err := b.inTurn(b.samples,
-		step{"suspend", suspend}, step{ours, resume},
-		step{"", suspend}, step{"", forget}, step{"resume and first true, from the store", resume},
-		step{theirs, func() (err error) { clone, err = v.restoreAndRun(ctx, saved); return err }},
+		step{"suspend", suspend}, step{"", rest}, step{ours, resume},
+		step{"", suspend}, step{"", rest}, step{"", b.stack.DropCaches}, step{"resume and first true, from the store", resume},
+		step{"", rest}, step{theirs, func() (err error) { clone, err = v.restoreAndRun(ctx, saved); return err }},
 		step{"", func() error { return clone.Destroy() }})
 	b.report.atMost("cached resume / bare", got[ours]/got[theirs], 1.5)
 	return err

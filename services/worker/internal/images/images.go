@@ -2,7 +2,7 @@
 // back into machines, through the worker's cache.
 //
 // A cached snapshot is a saved machine with its manifest and its origin. Its memory
-// holds only the manifest's pages until it is first restored.
+// holds only the manifest's pages until it is prepared or first restored.
 package images
 
 import (
@@ -10,6 +10,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -38,6 +39,7 @@ type Shelf struct {
 	cache   *cache.Cache
 	// So that a burst takes turns: captures need disk, and restores have a deadline.
 	uploads, restores *semaphore.Weighted
+	preparing         sync.Mutex
 }
 
 // Open keeps up to limit bytes in dir.

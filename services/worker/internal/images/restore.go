@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"sync"
@@ -117,6 +118,20 @@ func (i *Image) fillMemory() error {
 		return err
 	}
 	return os.WriteFile(filepath.Join(i.Dir, wholeFile), nil, 0o400)
+}
+
+// Prepare spares a cached snapshot's first restore the filling of its memory. In a
+// burst it does nothing.
+func (s *Shelf) Prepare(ctx context.Context, digest string) {
+	if !s.preparing.TryLock() {
+		return
+	}
+	defer s.preparing.Unlock()
+	image, err := s.Fetch(ctx, digest, func(context.Context) (*snapshot.Space, error) { return nil, fs.ErrNotExist })
+	if err == nil {
+		_ = image.Change(ctx, image.fillMemory) // The restore tries again.
+		image.Release()
+	}
 }
 
 // Start runs a machine from the snapshot, or only from its disk, and releases the image.
