@@ -7,10 +7,12 @@ import (
 	"fmt"
 	"net/http"
 	"strings"
+	"time"
 
 	"google.golang.org/genproto/googleapis/rpc/errdetails"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/durationpb"
 )
 
 const (
@@ -49,6 +51,10 @@ var (
 	NoSecret         = kind("SECRET_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
 	NoSnapshot       = kind("SNAPSHOT_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
 	SnapshotExists   = kind("SNAPSHOT_EXISTS", codes.AlreadyExists, http.StatusConflict, outcomeRefused)
+	NoTenant         = kind("TENANT_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
+	TenantExists     = kind("TENANT_EXISTS", codes.AlreadyExists, http.StatusConflict, outcomeRefused)
+	NoKey            = kind("KEY_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
+	NoWorker         = kind("WORKER_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
 	Damaged          = kind("SNAPSHOT_DAMAGED", codes.DataLoss, http.StatusInternalServerError, outcomeRefused)
 	Incompatible     = kind("SNAPSHOT_INCOMPATIBLE", codes.FailedPrecondition, http.StatusConflict, outcomeRefused)
 	StoreFailed      = kind("STORE_FAILED", codes.Aborted, http.StatusBadGateway, outcomeRefused)
@@ -63,6 +69,8 @@ var (
 	OutOfRange       = kind("OUT_OF_RANGE", codes.OutOfRange, http.StatusRequestedRangeNotSatisfiable, outcomeRefused)
 	NoCapacity       = kind("NO_CAPACITY", codes.ResourceExhausted, http.StatusTooManyRequests, outcomeRefused)
 	LimitReached     = kind("LIMIT_REACHED", codes.ResourceExhausted, http.StatusTooManyRequests, outcomeRefused)
+	RateLimited      = kind("RATE_LIMITED", codes.ResourceExhausted, http.StatusTooManyRequests, outcomeRefused)
+	OverQuota        = kind("QUOTA_EXCEEDED", codes.ResourceExhausted, http.StatusForbidden, outcomeRefused)
 	StartFailed      = kind("START_FAILED", codes.Internal, http.StatusInternalServerError, outcomeRefused)
 	Unavailable      = kind("UNAVAILABLE", codes.Unavailable, http.StatusServiceUnavailable, outcomeRefused)
 	Interrupted      = kind("INTERRUPTED", codes.Unavailable, http.StatusServiceUnavailable, outcomeUnknown)
@@ -75,6 +83,8 @@ var (
 	// StaleRoute tells a gateway that a worker does not hold the placement that
 	// it asked for. Callers never see it.
 	StaleRoute = kind("STALE_ROUTE", codes.Unavailable, http.StatusServiceUnavailable, outcomeRefused)
+	// Unconfirmed tells a gateway that a worker cannot be sure of that. Nor do they see this.
+	Unconfirmed = kind("UNCONFIRMED", codes.Unavailable, http.StatusServiceUnavailable, outcomeRefused)
 	// Asleep tells a gateway to have a sandbox woken first. Callers never see it either.
 	Asleep = kind("ASLEEP", codes.Unavailable, http.StatusServiceUnavailable, outcomeRefused)
 )
@@ -91,6 +101,9 @@ func (k Kind) New(format string, args ...any) error {
 	}
 	s := status.New(k.Code, strings.ToValidUTF8(message, "\uFFFD"))
 	detailed, err := s.WithDetails(&errdetails.ErrorInfo{Domain: domain, Reason: k.Reason, Metadata: map[string]string{"outcome": k.outcome}})
+	if err == nil && (k.Reason == NoCapacity.Reason || k.Reason == RateLimited.Reason) {
+		detailed, err = detailed.WithDetails(&errdetails.RetryInfo{RetryDelay: durationpb.New(time.Second)})
+	}
 	if err != nil {
 		return s.Err()
 	}

@@ -4,18 +4,23 @@ package daemon
 import (
 	"context"
 	"fmt"
+	"log/slog"
 	"net"
 	"os"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
 )
 
-// Listen opens host:port, or takes over the listening descriptor "fd:N". A
+// Listen opens host:port or "unix:PATH", or takes over the listening descriptor "fd:N". A
 // supervisor that keeps the socket lets callers wait through a restart.
 func Listen(ctx context.Context, address string) (net.Listener, error) {
+	if path, ok := strings.CutPrefix(address, "unix:"); ok {
+		return listenUnix(path)
+	}
 	number, inherited := strings.CutPrefix(address, "fd:")
 	if !inherited {
 		return new(net.ListenConfig).Listen(ctx, "tcp", address)
@@ -28,6 +33,29 @@ func Listen(ctx context.Context, address string) (net.Listener, error) {
 	defer file.Close()
 	return net.FileListener(file)
 }
+
+// listenUnix makes a socket for our own user and root, in place of any that we left.
+func listenUnix(path string) (net.Listener, error) {
+	if info, err := os.Lstat(path); err == nil && info.Mode()&os.ModeSocket != 0 {
+		os.Remove(path)
+	}
+	listener, err := net.Listen("unix", path)
+	if err != nil {
+		return nil, err
+	}
+	return listener, os.Chmod(path, 0o600)
+}
+
+var ready atomic.Bool
+
+// Ready says that this process's service has started.
+func Ready(attributes ...any) {
+	ready.Store(true)
+	slog.Info("serving", attributes...)
+}
+
+// IsReady reports whether Ready has been called.
+func IsReady() bool { return ready.Load() }
 
 // Grace is how long calls may go on once a service has been told to stop.
 const Grace = 2 * time.Second

@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/sha256"
 
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/protobuf/proto"
 )
@@ -14,6 +15,13 @@ const (
 	IdempotencyKey = "idempotency-key"
 	// Tenant is whom a gateway has authenticated.
 	Tenant = "airlock-tenant"
+	// KeyID is the key that it did so by, and Operator is set for an operator's.
+	KeyID    = "airlock-key"
+	Operator = "airlock-operator"
+	// Seed follows from that key's secret. New keys are derived from it.
+	Seed = "airlock-seed"
+	// Confirmed is set if the gateway has just found the placement in the record.
+	Confirmed = "airlock-confirmed"
 	// Generation is the placement that a gateway believes a worker to hold.
 	Generation = "airlock-generation"
 )
@@ -43,3 +51,15 @@ func Fingerprint(req proto.Message) []byte {
 	sum := sha256.Sum256(data)
 	return sum[:]
 }
+
+// StreamWith gives a stream another context.
+func StreamWith(ctx context.Context, stream grpc.ServerStream) grpc.ServerStream {
+	return streamWith{stream, ctx}
+}
+
+type streamWith struct {
+	grpc.ServerStream
+	ctx context.Context
+}
+
+func (s streamWith) Context() context.Context { return s.ctx }

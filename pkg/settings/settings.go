@@ -1,4 +1,4 @@
-// Package settings reads Airlock's environment variables. docs/stack.md
+// Package settings reads Airlock's environment variables. docs/settings.md
 // describes them.
 package settings
 
@@ -53,7 +53,20 @@ func Required(name string) (string, error) {
 	if value := os.Getenv(name); value != "" {
 		return value, nil
 	}
-	return "", fmt.Errorf("%s is not set; `airlock up` runs the services with all that they need", name)
+	return "", fmt.Errorf("%s is not set; `airlock up` runs the services with all that they need, and docs/settings.md describes them", name)
+}
+
+// Secret reads a setting, or else the file that the setting NAME_FILE names.
+func Secret(name string) (string, error) {
+	path := os.Getenv(name + "_FILE")
+	if value := os.Getenv(name); value != "" || path == "" {
+		return value, nil
+	}
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return "", fmt.Errorf("%s_FILE: %w", name, err)
+	}
+	return strings.TrimSpace(strings.TrimPrefix(string(data), "\uFEFF")), nil
 }
 
 // Count reads a setting that is a positive number.
