@@ -99,9 +99,10 @@ func use(t *testing.T, s *testenv.Stack) *stack {
 	ctx, cancel := context.WithTimeout(t.Context(), 3*patience)
 	t.Cleanup(cancel)
 	t.Cleanup(func() {
-		for _, service := range []string{"worker", "scheduler", "gateway", "egress", "broker"} {
-			if log, err := os.ReadFile(filepath.Join(s.Home, "logs", service+".log")); err == nil && t.Failed() {
-				t.Logf("%s's log ends:\n%s", service, log[max(0, len(log)-1500):])
+		logs, _ := filepath.Glob(filepath.Join(s.Home, "logs", "*.log"))
+		for _, path := range logs {
+			if log, err := os.ReadFile(path); err == nil && t.Failed() {
+				t.Logf("%s ends:\n%s", filepath.Base(path), log[max(0, len(log)-1500):])
 			}
 		}
 	})

@@ -216,7 +216,7 @@ func TestBrokerChecksForItself(t *testing.T) {
 	environ := string(must(os.ReadFile(fmt.Sprintf("/proc/%d/environ", must(s.Service("egress"))(t).PID())))(t))
 	address := regexp.MustCompile(`FORWARD_ADDRESS=([\d.:]+)`).FindStringSubmatch(environ)[1]
 	ask := func(role, sandbox, generation, host, path string) string {
-		identity := must(mtls.Parse(must(os.ReadFile(s.Home + "/run/" + role + ".pem"))(t)))(t)
+		identity := must(mtls.Parse(must(os.ReadFile(s.Home + "/run/" + role + "/identity.pem"))(t)))(t)
 		r := must(http.NewRequestWithContext(s.ctx, "GET", "https://"+address+path, nil))(t)
 		r.Host, r.Close = host, true
 		r.Header = http.Header{

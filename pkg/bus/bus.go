@@ -4,29 +4,24 @@ package bus
 
 import (
 	"context"
+	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"log/slog"
-	"regexp"
+	"strings"
 	"time"
 
 	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nkeys"
+	"golang.org/x/time/rate"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/mtls"
 )
 
-// ReportInterval is how often a worker reports when nothing changes.
-const ReportInterval = 2 * time.Second
-
-const (
-	orderPrefix     = "airlock.order."
-	reportPrefix    = "airlock.report."
-	rollCallSubject = "airlock.rollcall"
-)
-
-// WorkerName is the form of a worker's name, which becomes part of a subject.
-var WorkerName = regexp.MustCompile(`^[A-Za-z0-9_-]{1,63}$`)
+// AnswerLife is far longer than anyone waits for the answer to one message.
+const AnswerLife = 30 * time.Second
 
 // ErrNobody means that the message reached no one, and so had no effect.
 var ErrNobody = nats.ErrNoResponders
@@ -34,20 +29,62 @@ var ErrNobody = nats.ErrNoResponders
 // Bus is a connection that heals itself.
 type Bus struct{ conn *nats.Conn }
 
-// Connect starts to connect, and keeps at it in the background.
-func Connect(url, name string) (*Bus, error) {
-	conn, err := nats.Connect(url, nats.Name(name),
-		nats.RetryOnFailedConnect(true), nats.MaxReconnects(-1), nats.ReconnectWait(200*time.Millisecond),
+// Connect starts to connect, and keeps at it in the background. It signs in with
+// the identity, unless the URL has credentials of its own.
+func Connect(url string, id *mtls.Identity) (*Bus, error) {
+	complain := func(_ *nats.Conn, err error) { slog.Warn("NATS refused or failed", "error", err) }
+	rarely := rate.Sometimes{Interval: 10 * time.Second}
+	options := []nats.Option{
+		nats.Name(fmt.Sprint(id.Role(), " ", id.Name())), nats.CustomInboxPrefix(inbox(id.Role(), id.Name())),
+		nats.RetryOnFailedConnect(true), nats.MaxReconnects(-1), nats.ReconnectWait(200 * time.Millisecond), nats.ReconnectJitter(100*time.Millisecond, 300*time.Millisecond),
 		nats.ReconnectBufSize(-1), // A message that waited out an outage would only mislead.
-	)
+		nats.PingInterval(5 * time.Second), nats.MaxPingsOutstanding(3),
+		nats.IgnoreAuthErrorAbort(), // Credentials expire, and are renewed.
+		nats.ErrorHandler(func(c *nats.Conn, _ *nats.Subscription, err error) { rarely.Do(func() { complain(c, err) }) }),
+		nats.ReconnectErrHandler(func(c *nats.Conn, err error) { rarely.Do(func() { complain(c, err) }) }),
+	}
+	if !strings.Contains(url, "@") {
+		options = append(options, signIn(id))
+	}
+	if strings.HasPrefix(url, "tls://") {
+		roots, err := x509.SystemCertPool()
+		if err != nil {
+			return nil, err
+		}
+		roots.AddCert(id.Root())
+		options = append(options, nats.Secure(&tls.Config{MinVersion: tls.VersionTLS12, RootCAs: roots}))
+	}
+	conn, err := nats.Connect(url, options...)
 	if err != nil {
 		return nil, fmt.Errorf("connect to NATS: %w", err)
 	}
 	return &Bus{conn}, nil
 }
 
+func signIn(id *mtls.Identity) nats.Option {
+	return nats.UserJWT(func() (string, error) {
+		jwt, _ := id.NATS()
+		return jwt, nil
+	}, func(nonce []byte) ([]byte, error) {
+		_, seed := id.NATS()
+		user, err := nkeys.FromSeed([]byte(seed))
+		if err != nil {
+			return nil, err
+		}
+		return user.Sign(nonce)
+	})
+}
+
 // Close ends the connection.
 func (b *Bus) Close() { b.conn.Close() }
+
+// Ping returns once the server has answered, and so has all that we sent before.
+func (b *Bus) Ping(timeout time.Duration) error {
+	if !b.conn.IsConnected() {
+		return nats.ErrConnectionReconnecting
+	}
+	return b.conn.FlushTimeout(timeout)
+}
 
 func (b *Bus) request(ctx context.Context, subject string, req, reply proto.Message) error {
 	data, err := proto.Marshal(req)
@@ -64,60 +101,19 @@ func (b *Bus) request(ctx context.Context, subject string, req, reply proto.Mess
 	return proto.Unmarshal(msg.Data, reply)
 }
 
-func respond(msg *nats.Msg, reply proto.Message) {
-	data, err := proto.Marshal(reply)
-	if err == nil {
-		err = msg.Respond(data)
-	}
-	if err != nil {
-		slog.Warn("an answer was not sent", "subject", msg.Subject, "error", err)
-	}
-}
-
-// Order sends an order to a worker, and waits for its answer.
-func (b *Bus) Order(ctx context.Context, worker string, order *fleetv1.Order) (*fleetv1.SandboxStatus, error) {
-	status := new(fleetv1.SandboxStatus)
-	return status, b.request(ctx, orderPrefix+worker, order, status)
-}
-
-// OnOrder calls handle, concurrently, for each order to the worker.
-func (b *Bus) OnOrder(worker string, handle func(*fleetv1.Order) *fleetv1.SandboxStatus) error {
-	_, err := b.conn.Subscribe(orderPrefix+worker, func(msg *nats.Msg) {
-		order := new(fleetv1.Order)
-		if proto.Unmarshal(msg.Data, order) == nil {
-			go func() { respond(msg, handle(order)) }()
-		}
-	})
-	return err
-}
-
-// Report sends a worker's report to all schedulers, and returns the first answer.
-func (b *Bus) Report(ctx context.Context, report *fleetv1.Report) (*fleetv1.ReportReply, error) {
-	reply := new(fleetv1.ReportReply)
-	return reply, b.request(ctx, reportPrefix+report.Worker, report, reply)
-}
-
-// OnReport calls handle, concurrently, for each report. A nil reply is not sent.
-func (b *Bus) OnReport(handle func(*fleetv1.Report) *fleetv1.ReportReply) error {
-	_, err := b.conn.Subscribe(reportPrefix+"*", func(msg *nats.Msg) {
-		report := new(fleetv1.Report)
-		if proto.Unmarshal(msg.Data, report) != nil || msg.Subject != reportPrefix+report.Worker {
+// respond sees the message through handle, in the background. A nil reply is not sent.
+func respond[M proto.Message](msg *nats.Msg, handle func() M) {
+	go func() {
+		arrived, reply := time.Now(), handle()
+		if !reply.ProtoReflect().IsValid() || time.Since(arrived) > AnswerLife/2 {
 			return
 		}
-		go func() {
-			if reply := handle(report); reply != nil {
-				respond(msg, reply)
-			}
-		}()
-	})
-	return err
-}
-
-// RollCall asks all workers to report now. If it is lost they soon do anyway.
-func (b *Bus) RollCall() { _ = b.conn.Publish(rollCallSubject, nil) }
-
-// OnRollCall calls handle for each roll call.
-func (b *Bus) OnRollCall(handle func()) error {
-	_, err := b.conn.Subscribe(rollCallSubject, func(*nats.Msg) { handle() })
-	return err
+		data, err := proto.Marshal(reply)
+		if err == nil {
+			err = msg.Respond(data)
+		}
+		if err != nil {
+			slog.Warn("an answer was not sent", "subject", msg.Subject, "error", err)
+		}
+	}()
 }

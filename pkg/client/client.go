@@ -9,12 +9,13 @@
 package client
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
-	"iter"
 	"net"
 	"net/url"
 	"os"
@@ -26,7 +27,6 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/metadata"
-	"google.golang.org/protobuf/proto"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/home"
@@ -45,6 +45,12 @@ type Client struct {
 	airlockv1.EgressServiceClient
 	airlockv1.SecretServiceClient
 	airlockv1.RotationServiceClient
+	airlockv1.UsageServiceClient
+	airlockv1.TokenServiceClient
+	airlockv1.AuditServiceClient
+	airlockv1.WorkerServiceClient
+	airlockv1.TenantServiceClient
+	airlockv1.KeyServiceClient
 
 	conn *grpc.ClientConn
 	url  string
@@ -72,7 +78,7 @@ func FromEnv() (*Client, error) {
 }
 
 // New makes a client for a URL such as http://127.0.0.1:7700. It connects on
-// first use.
+// first use. For https it trusts AIRLOCK_CA_FILE if that is set, and else the system.
 func New(serverURL, apiKey string) (*Client, error) {
 	address, secure, err := parseURL(serverURL)
 	if err != nil {
@@ -80,7 +86,11 @@ func New(serverURL, apiKey string) (*Client, error) {
 	}
 	transport := insecure.NewCredentials()
 	if secure {
-		transport = credentials.NewTLS(&tls.Config{MinVersion: tls.VersionTLS12})
+		roots, err := trustedRoots()
+		if err != nil {
+			return nil, err
+		}
+		transport = credentials.NewTLS(&tls.Config{MinVersion: tls.VersionTLS12, RootCAs: roots})
 	}
 	conn, err := grpc.NewClient(address, append(limits.DialOptions(),
 		grpc.WithTransportCredentials(transport),
@@ -100,8 +110,30 @@ func New(serverURL, apiKey string) (*Client, error) {
 		SecretServiceClient:   airlockv1.NewSecretServiceClient(conn),
 		RotationServiceClient: airlockv1.NewRotationServiceClient(conn),
 		PoolServiceClient:     airlockv1.NewPoolServiceClient(conn),
+		UsageServiceClient:    airlockv1.NewUsageServiceClient(conn),
+		TokenServiceClient:    airlockv1.NewTokenServiceClient(conn),
+		AuditServiceClient:    airlockv1.NewAuditServiceClient(conn),
+		WorkerServiceClient:   airlockv1.NewWorkerServiceClient(conn),
+		TenantServiceClient:   airlockv1.NewTenantServiceClient(conn),
+		KeyServiceClient:      airlockv1.NewKeyServiceClient(conn),
 		conn:                  conn, url: serverURL,
 	}, nil
+}
+
+func trustedRoots() (*x509.CertPool, error) {
+	path := os.Getenv("AIRLOCK_CA_FILE")
+	if path == "" {
+		return nil, nil
+	}
+	data, err := os.ReadFile(path)
+	roots := x509.NewCertPool()
+	if err == nil && !roots.AppendCertsFromPEM(bytes.TrimPrefix(data, []byte("\uFEFF"))) {
+		err = fmt.Errorf("%s holds no certificate in PEM form", path)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("AIRLOCK_CA_FILE: %w", err)
+	}
+	return roots, nil
 }
 
 func parseURL(text string) (address string, secure bool, err error) {
@@ -134,58 +166,4 @@ func (bearer) RequireTransportSecurity() bool { return false }
 // process. Without it, each call gets a random key for its own retries.
 func WithIdempotencyKey(ctx context.Context, key string) context.Context {
 	return metadata.AppendToOutgoingContext(ctx, rpcmeta.IdempotencyKey, key)
-}
-
-// Sandboxes lists all the sandboxes that match, page by page.
-func (c *Client) Sandboxes(ctx context.Context, req *airlockv1.ListSandboxesRequest) iter.Seq2[*airlockv1.Sandbox, error] {
-	return pages(func(token string) ([]*airlockv1.Sandbox, string, error) {
-		page := proto.CloneOf(req)
-		page.PageToken = token
-		resp, err := c.ListSandboxes(ctx, page)
-		return resp.GetSandboxes(), resp.GetNextPageToken(), err
-	})
-}
-
-// Snapshots lists all snapshots, or those of one sandbox, page by page.
-func (c *Client) Snapshots(ctx context.Context, sandbox string) iter.Seq2[*airlockv1.Snapshot, error] {
-	return pages(func(token string) ([]*airlockv1.Snapshot, string, error) {
-		resp, err := c.ListSnapshots(ctx, &airlockv1.ListSnapshotsRequest{SandboxId: sandbox, PageToken: token, PageSize: 1000})
-		return resp.GetSnapshots(), resp.GetNextPageToken(), err
-	})
-}
-
-// Secrets lists all secrets, page by page.
-func (c *Client) Secrets(ctx context.Context) iter.Seq2[*airlockv1.Secret, error] {
-	return pages(func(token string) ([]*airlockv1.Secret, string, error) {
-		resp, err := c.ListSecrets(ctx, &airlockv1.ListSecretsRequest{PageToken: token})
-		return resp.GetSecrets(), resp.GetNextPageToken(), err
-	})
-}
-
-// EgressLog lists a sandbox's decisions. With follow it goes on until the sandbox ends.
-func (c *Client) EgressLog(ctx context.Context, sandbox string, follow bool) iter.Seq2[*airlockv1.EgressLogEntry, error] {
-	return pages(func(token string) ([]*airlockv1.EgressLogEntry, string, error) {
-		resp, err := c.ListEgressLog(ctx, &airlockv1.ListEgressLogRequest{SandboxId: sandbox, PageToken: token, Follow: follow})
-		return resp.GetEntries(), resp.GetNextPageToken(), err
-	})
-}
-
-func pages[T any](fetch func(token string) (items []*T, next string, err error)) iter.Seq2[*T, error] {
-	return func(yield func(*T, error) bool) {
-		for token := ""; ; {
-			items, next, err := fetch(token)
-			if err != nil {
-				yield(nil, err)
-				return
-			}
-			for _, item := range items {
-				if !yield(item, nil) {
-					return
-				}
-			}
-			if token = next; token == "" {
-				return
-			}
-		}
-	}
 }

@@ -3,6 +3,8 @@
 package home
 
 import (
+	"crypto/rand"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -46,4 +48,11 @@ func ReadAccess(home string) (Access, error) {
 func WriteAccess(home string, a Access) error {
 	a.Format = accessFormat
 	return atomicfile.WriteJSON(AccessFile(home), a, 0o600)
+}
+
+// NewKey makes the secret of a first API key.
+func NewKey() string {
+	secret := make([]byte, 24)
+	rand.Read(secret)
+	return "airlock_" + hex.EncodeToString(secret)
 }

@@ -27,6 +27,9 @@ const reservedUsers = 16
 
 // Host runs the machines whose state is in one folder.
 type Host struct {
+	// DiskRate applies to the machines that are started from then on.
+	DiskRate vmm.Rate
+
 	driver  vmm.Driver
 	dir     string
 	cgroups cgroup.Group

@@ -12,6 +12,7 @@ import (
 	"github.com/airlock/airlock/pkg/guest"
 	"github.com/airlock/airlock/pkg/image"
 	"github.com/airlock/airlock/pkg/sparse"
+	"github.com/airlock/airlock/pkg/telemetry"
 	"github.com/airlock/airlock/pkg/vmm"
 	"github.com/airlock/airlock/pkg/vmnet"
 )
@@ -38,7 +39,7 @@ func (h *Host) boot(ctx context.Context, hw Hardware, kernel vmm.Kernel, makeDis
 		if err := makeDisk(m.diskPath()); err != nil {
 			return err
 		}
-		return m.run(ctx, func() (vmm.VM, error) { return h.driver.Boot(ctx, m.spec, kernel) })
+		return m.run(ctx, "vmm.boot", func() (vmm.VM, error) { return h.driver.Boot(ctx, m.spec, kernel) })
 	})
 }
 
@@ -62,7 +63,7 @@ func (h *Host) Restore(ctx context.Context, hw Hardware, saved string, backgroun
 		if err := errors.Join(copyNotes(m.spec.Dir, saved), m.spec.Cgroup.SetBackground(background)); err != nil {
 			return err
 		}
-		return m.run(ctx, func() (vmm.VM, error) {
+		return m.run(ctx, "vmm.restore", func() (vmm.VM, error) {
 			vm, err := h.driver.Restore(ctx, m.spec, vmm.Image{State: filepath.Join(saved, StateFile), Memory: m.baseMemory})
 			if err != nil {
 				err = fmt.Errorf("%w: %w", ErrNotLoaded, err)
@@ -79,7 +80,7 @@ func (h *Host) start(hw Hardware, launch func(*Machine) error) (*Machine, error)
 		return nil, err
 	}
 	m := h.newMachine(newName(), uid)
-	m.spec.CPUs, m.spec.MemoryMiB = hw.CPUs, hw.MemoryMiB
+	m.spec.CPUs, m.spec.MemoryMiB, m.spec.DiskRate = hw.CPUs, hw.MemoryMiB, h.DiskRate
 	m.spec.Disks = []vmm.Disk{{Path: hw.Root}, {Path: hw.Modules}, {Path: m.diskPath(), Writable: true}}
 	if err = m.furnish(); err == nil {
 		err = launch(m)
@@ -127,11 +128,13 @@ func (m *Machine) furnish() (err error) {
 	return err
 }
 
-func (m *Machine) run(ctx context.Context, launch func() (vmm.VM, error)) error {
+func (m *Machine) run(ctx context.Context, phase string, launch func() (vmm.VM, error)) error {
 	if err := os.Chown(m.diskPath(), m.spec.UID, m.spec.UID); err != nil {
 		return err
 	}
+	_, end := telemetry.Phase(ctx, phase)
 	vm, err := launch()
+	end(err)
 	m.spec.Console.Close()
 	if err != nil {
 		return err
@@ -139,8 +142,8 @@ func (m *Machine) run(ctx context.Context, launch func() (vmm.VM, error)) error 
 	if err := m.attach(vm); err != nil {
 		return err
 	}
-	if err := vm.Resume(ctx); err != nil {
+	if err := telemetry.Timed(ctx, "vmm.resume", vm.Resume); err != nil {
 		return err
 	}
-	return m.AwaitAgent(ctx)
+	return telemetry.Timed(ctx, "agent.await", m.AwaitAgent)
 }

@@ -62,6 +62,8 @@ func (s Secret) Covers(t Target, req Request) bool {
 type Policy struct {
 	allow, deny []Rule
 	Secrets     []Secret
+	// ceiling is the operator's cap, if there is one. It must agree to everything.
+	ceiling *Policy
 }
 
 // Compile parses a policy.
@@ -74,6 +76,9 @@ func Compile(p *fleetv1.Policy) (*Policy, error) {
 		return nil
 	})
 	compiled, err := &Policy{allow: allow, deny: deny}, errors.Join(err1, err2)
+	if p.GetCap() != nil && err == nil {
+		compiled.ceiling, err = Compile(&fleetv1.Policy{Rules: p.Cap})
+	}
 	for _, s := range p.GetSecrets() {
 		scope, scopeErr := ParseScope(s.Hosts)
 		compiled.Secrets, err = append(compiled.Secrets, Secret{s, scope}), errors.Join(err, scopeErr)
@@ -145,6 +150,11 @@ func (p *Policy) candidates(t Target) (rules []Rule) {
 }
 
 func (p *Policy) decide(t Target, denies, allows func(Rule) bool, what, remedy string) Verdict {
+	if p.ceiling != nil {
+		if v := p.ceiling.decide(t, denies, allows, what, ""); !v.Allowed {
+			return Verdict{Reason: "the operator's cap on this tenant does not allow " + what}
+		}
+	}
 	if i := slices.IndexFunc(p.deny, denies); i >= 0 {
 		return Verdict{Reason: fmt.Sprintf("denied by the rule %q", p.deny[i])}
 	}
@@ -191,7 +201,8 @@ func (p *Policy) Opaque(t Target) Verdict {
 
 // Passthrough reports whether TLS to the target is left unopened.
 func (p *Policy) Passthrough(t Target) bool {
-	return slices.ContainsFunc(p.allow, func(r Rule) bool { return r.passthrough && r.allows(t) })
+	return slices.ContainsFunc(p.allow, func(r Rule) bool { return r.passthrough && r.allows(t) }) &&
+		(p.ceiling == nil || p.ceiling.Passthrough(t))
 }
 
 // Request decides on an HTTP request.
@@ -202,16 +213,23 @@ func (p *Policy) Request(t Target, req Request) Verdict {
 		fmt.Sprintf("%.20s %s%.100s", req.Method, t, req.Path), remedyFor(t))
 }
 
+func (p *Policy) denials() []Rule {
+	if p.ceiling == nil {
+		return p.deny
+	}
+	return slices.Concat(p.deny, p.ceiling.deny)
+}
+
 // DeniesMoreAddresses reports whether p has a rule against addresses that before lacks.
 func (p *Policy) DeniesMoreAddresses(before *Policy) bool {
-	had := Spell(before.deny)
-	return slices.ContainsFunc(p.deny, func(r Rule) bool { return r.name == "" && !slices.Contains(had, r.String()) })
+	had := Spell(before.denials())
+	return slices.ContainsFunc(p.denials(), func(r Rule) bool { return r.name == "" && !slices.Contains(had, r.String()) })
 }
 
 // Address decides on an address that an allowed name has resolved to. Only a deny
 // rule can object.
 func (p *Policy) Address(addr netip.Addr, port uint16) Verdict {
-	for _, r := range p.deny {
+	for _, r := range p.denials() {
 		if r.denies(Target{Addr: addr, Port: port}) && !r.narrowed() {
 			return Verdict{Reason: fmt.Sprintf("its address is denied by the rule %q", r)}
 		}

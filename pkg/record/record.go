@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgconn"
@@ -21,6 +22,8 @@ const (
 	// patience is how long Postgres may take to come up at our start.
 	patience        = time.Minute
 	connectDeadline = 15 * time.Second
+	// defaultConnections lets commits share their flushes to disk.
+	defaultConnections = 16
 )
 
 // Open connects, and waits for a server that is starting.
@@ -31,6 +34,9 @@ func Open(ctx context.Context, url string) (*pgxpool.Pool, error) {
 	}
 	if config.ConnConfig.ConnectTimeout == 0 {
 		config.ConnConfig.ConnectTimeout = connectDeadline
+	}
+	if !strings.Contains(url, "pool_max_conns") {
+		config.MaxConns = defaultConnections
 	}
 	pool, err := pgxpool.NewWithConfig(ctx, config)
 	if err != nil {
@@ -54,6 +60,14 @@ func mayRecover(err error) bool {
 	return err != nil && (!refused || refusal.Code == startingUp)
 }
 
+// OverQuota returns the caller's error for a change that a tenant's quota has refused, or nil.
+func OverQuota(err error) error {
+	if refusal, ok := errors.AsType[*pgconn.PgError](err); ok && refusal.ConstraintName == "tenant_quota" {
+		return apierr.OverQuota.New("%s; free some, or ask the operator for more", refusal.Message)
+	}
+	return nil
+}
+
 // HideCauses logs the errors that were not written for callers, and answers
 // with one that was.
 func HideCauses(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
@@ -61,10 +75,13 @@ func HideCauses(ctx context.Context, req any, info *grpc.UnaryServerInfo, handle
 	if _, public := apierr.KindOf(err); err == nil || public {
 		return resp, err
 	}
+	if quota := OverQuota(err); quota != nil {
+		return nil, quota
+	}
 	if ctx.Err() != nil {
 		return nil, status.FromContextError(ctx.Err()).Err()
 	}
-	slog.Error("a call failed", "method", info.FullMethod, "error", err)
+	slog.ErrorContext(ctx, "a call failed", "method", info.FullMethod, "error", err)
 	if _, unreachable := errors.AsType[*pgconn.ConnectError](err); unreachable {
 		return nil, apierr.Interrupted.New("the database cannot be reached; try again with the same idempotency key")
 	}

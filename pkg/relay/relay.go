@@ -30,6 +30,8 @@ var InSandbox = []protoreflect.ServiceDescriptor{
 type Call struct {
 	Method protoreflect.MethodDescriptor
 	First  proto.Message
+	// Overhear, if set, gets each reply that is forwarded, in wire format.
+	Overhear func([]byte)
 
 	stream grpc.ServerStream
 	in     protoreflect.MessageType
@@ -135,6 +137,9 @@ func (c *Call) Forward(ctx context.Context, hop Hop) error {
 
 func (c *Call) passOn(reply *frame, hop Hop) error {
 	defer reply.wire.Free()
+	if c.Overhear != nil {
+		c.Overhear(reply.wire.Materialize())
+	}
 	if hop.CheckReply != nil {
 		whole := reply.wire.MaterializeToBuffer(mem.DefaultBufferPool())
 		defer whole.Free()

@@ -51,9 +51,20 @@ func NewStack(dir string, settings ...string) (*Stack, error) {
 	env := slices.DeleteFunc(os.Environ(), func(pair string) bool {
 		name, _, _ := strings.Cut(pair, "=")
 		replaced := slices.ContainsFunc(settings, func(s string) bool { return strings.HasPrefix(s, name+"=") })
-		return replaced || strings.HasPrefix(name, "SUDO_") || strings.HasPrefix(name, "AWS_") || strings.HasPrefix(name, "AIRLOCK_") && !slices.Contains(kept, name)
+		return replaced || strings.HasPrefix(name, "SUDO_") || strings.HasPrefix(name, "AWS_") || strings.HasPrefix(name, "OTEL_") || strings.HasPrefix(name, "AIRLOCK_") && !slices.Contains(kept, name)
 	})
 	return &Stack{Home: dir, Env: append(env, settings...), bin: bin}, nil
+}
+
+// Remote describes a stack that runs already, with its logs in dir.
+func Remote(dir, url, key string) (*Stack, error) {
+	s, err := NewStack(dir, "AIRLOCK_URL="+url, "AIRLOCK_API_KEY="+key, "AIRLOCK_CA_FILE="+os.Getenv("AIRLOCK_CA_FILE"))
+	if err != nil {
+		return nil, err
+	}
+	s.Access = home.Access{URL: url, APIKey: key}
+	s.Client, err = client.New(url, key)
+	return s, err
 }
 
 // Command runs the CLI against the stack.

@@ -81,7 +81,12 @@ type Spec struct {
 	CPUs      int
 	MemoryMiB int
 	Disks     []Disk
+	// DiskRate limits each writable disk, whatever an image was taken with.
+	DiskRate Rate
 }
+
+// Rate is the most that may pass in a second. Zero means no limit.
+type Rate struct{ Bytes, Operations int64 }
 
 // MemoryBytes is the size of the guest's memory.
 func (s Spec) MemoryBytes() int64 { return int64(s.MemoryMiB) << 20 }

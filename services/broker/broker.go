@@ -8,7 +8,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -55,7 +54,7 @@ func Run(ctx context.Context) (err error) {
 	forwardListen, errs[1] = settings.Required("AIRLOCK_BROKER_FORWARD_LISTEN")
 	databaseURL, errs[2] = settings.Required("AIRLOCK_DATABASE_URL")
 	keyFile, errs[3] = settings.Required("AIRLOCK_MASTER_KEY_FILE")
-	identity, errs[4] = mtls.FromEnv()
+	identity, errs[4] = mtls.FromEnv(ctx, mtls.Broker)
 	b.dialer, errs[5] = outbound.FromEnv()
 	if err := errors.Join(errs[:]...); err != nil {
 		return err
@@ -74,14 +73,15 @@ func Run(ctx context.Context) (err error) {
 		return err
 	}
 
-	server := identity.NewServer([]mtls.Role{mtls.Gateway, mtls.Egress, mtls.Worker}, grpc.ChainUnaryInterceptor(
-		mtls.Reserve(fleetv1.AuthorityService_ServiceDesc.ServiceName, mtls.Egress),
-		mtls.Reserve(fleetv1.KeyService_ServiceDesc.ServiceName, mtls.Worker), record.HideCauses))
+	server := identity.NewServer(mtls.Callers{
+		fleetv1.AuthorityService_ServiceDesc.ServiceName: {mtls.Egress},
+		fleetv1.KeyService_ServiceDesc.ServiceName:       {mtls.Worker},
+	}, grpc.ChainUnaryInterceptor(record.HideCauses))
 	airlockv1.RegisterSecretServiceServer(server, b)
 	airlockv1.RegisterRotationServiceServer(server, b)
 	fleetv1.RegisterAuthorityServiceServer(server, b)
 	fleetv1.RegisterKeyServiceServer(server, b)
-	slog.Info("serving", "address", calls.Addr())
+	daemon.Ready("address", calls.Addr())
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return daemon.Serve(ctx, server, calls) })
 	group.Go(func() error { return b.serveRequests(ctx, identity, requests) })
@@ -98,7 +98,13 @@ func (b *broker) openVault(ctx context.Context, keyFile string) error {
 	if err != nil {
 		return fmt.Errorf("read the database: %w", err)
 	}
-	if b.vault, err = vault.Open(keyFile, len(roots) == 0); err == nil {
+	// Brokers that share the file take turns, so that one makes it.
+	if err = pgx.BeginFunc(ctx, b.postgres, func(tx pgx.Tx) (err error) {
+		if err = b.db.WithTx(tx).Lock(ctx); err == nil {
+			b.vault, err = vault.Open(keyFile, len(roots) == 0)
+		}
+		return err
+	}); err == nil {
 		err = b.ensureRoot(ctx)
 	}
 	if err != nil {

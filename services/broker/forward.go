@@ -45,7 +45,7 @@ type grant struct {
 	policy  *policy.Policy
 	secrets map[string]db.Secret
 	// pool names the connections that it may share: those that the same tenant
-	// made under the same deny rules.
+	// made under the same deny rules and cap.
 	pool string
 }
 
@@ -68,8 +68,11 @@ func (b *broker) grantFor(r *http.Request) (*grant, error) {
 	if len(rows) == 0 {
 		return nil, refused("the sandbox has no secret, or does not run on this worker")
 	}
-	g := &grant{secrets: map[string]db.Secret{}, pool: rows[0].Secret.TenantID + "\n" + strings.Join(rows[0].DenyRules, "\n")}
+	g := &grant{secrets: map[string]db.Secret{}, pool: rows[0].Secret.TenantID + "\n" + strings.Join(rows[0].DenyRules, "\n") + string(rows[0].EgressCap)}
 	spec := &fleetv1.Policy{Rules: &airlockv1.EgressPolicy{Allow: rows[0].AllowRules, Deny: rows[0].DenyRules}}
+	if spec.Cap, err = policy.ReadCap(rows[0].EgressCap); err != nil {
+		return nil, err
+	}
 	for _, row := range rows {
 		s := row.Secret
 		g.secrets[s.Name] = s

@@ -75,10 +75,10 @@ func (s *sandbox) admit(conn net.Conn, t policy.Target) net.Conn {
 	untrack := s.track(func(p *policy.Policy) bool {
 		return s.life.Err() == nil && (!wasAllowed || p.Connect(t).Allowed)
 	}, func() { reset(conn) })
-	return &trackedConn{Conn: conn, release: sync.OnceFunc(func() {
+	return meteredConn{&trackedConn{Conn: conn, release: sync.OnceFunc(func() {
 		untrack()
 		s.connections.Add(-1)
-	})}
+	})}, s.meters, s.life}
 }
 
 func (s *sandbox) serve(l *leg) {

@@ -8,7 +8,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"maps"
 	"net"
 	"os"
@@ -19,6 +18,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/egressctl"
+	"github.com/airlock/airlock/pkg/lease"
 	"github.com/airlock/airlock/pkg/mtls"
 	"github.com/airlock/airlock/pkg/outbound"
 	"github.com/airlock/airlock/pkg/policy"
@@ -26,11 +26,15 @@ import (
 )
 
 type gateway struct {
-	identity      *mtls.Identity
-	dialer        *outbound.Dialer
-	minter        *minter
-	log           *logbook
-	brokerForward string
+	identity       *mtls.Identity
+	dialer         *outbound.Dialer
+	minter         *minter
+	log            *logbook
+	brokerForward  []string
+	bytesPerSecond int
+	lease          lease.Lease
+	// term is the lease's latest, whose end is seen to.
+	term context.Context
 
 	mu        sync.Mutex
 	sandboxes map[string]*sandbox
@@ -39,13 +43,18 @@ type gateway struct {
 // Run serves until ctx ends.
 func Run(ctx context.Context) error {
 	g := &gateway{sandboxes: map[string]*sandbox{}}
-	var listen, schedulerAddress, brokerAddress string
-	var errs [6]error
+	var listen, schedulerAddress, brokerAddress, brokerForward string
+	var rateMiB int32
+	var errs [7]error
 	listen, errs[0] = settings.Required("AIRLOCK_EGRESS_LISTEN")
 	schedulerAddress, errs[1] = settings.Required("AIRLOCK_SCHEDULER_ADDRESS")
 	brokerAddress, errs[2] = settings.Required("AIRLOCK_BROKER_ADDRESS")
-	g.brokerForward, errs[3] = settings.Required("AIRLOCK_BROKER_FORWARD_ADDRESS")
-	g.identity, errs[4] = mtls.FromEnv()
+	if brokerForward, errs[3] = settings.Required("AIRLOCK_BROKER_FORWARD_ADDRESS"); errs[3] == nil {
+		g.brokerForward, errs[3] = mtls.Addresses(brokerForward)
+	}
+	rateMiB, errs[6] = settings.MiB("AIRLOCK_SANDBOX_NETWORK_RATE", defaultMiBPerSecond)
+	g.bytesPerSecond = int(rateMiB) << 20
+	g.identity, errs[4] = mtls.FromEnv(ctx, mtls.Egress)
 	g.dialer, errs[5] = outbound.FromEnv()
 	if err := errors.Join(errs[:]...); err != nil {
 		return err
@@ -84,8 +93,8 @@ func Run(ctx context.Context) error {
 			}
 		}
 	}()
-	slog.Info("serving")
-	g.log.run(ctx)
+	daemon.Ready()
+	g.log.Run(ctx)
 	return nil
 }
 
@@ -127,7 +136,10 @@ func (g *gateway) act(req *fleetv1.ControlRequest, files []*os.File, reply *flee
 			s.close()
 		}
 	case req.Action == fleetv1.ControlRequest_SET_POLICY && s != nil:
+		s.fence.set(req)
 		s.setPolicy(p)
+	case req.Action == fleetv1.ControlRequest_LEASE:
+		g.extendLease(time.Unix(0, req.UntilUnixNanos))
 	case req.Action == fleetv1.ControlRequest_REFUSALS && s != nil:
 		reply.Refusals = s.journal.refusalsSince(time.Unix(0, req.SinceUnixNanos))
 	default:

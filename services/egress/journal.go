@@ -1,6 +1,7 @@
 package egress
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -13,8 +14,10 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/batch"
 	"github.com/airlock/airlock/pkg/outbound"
 	"github.com/airlock/airlock/pkg/policy"
+	"github.com/airlock/airlock/pkg/telemetry"
 )
 
 const (
@@ -41,6 +44,18 @@ type refusal struct {
 	*airlockv1.Refusal
 	at time.Time
 }
+
+// logbook holds all sandboxes' entries for the scheduler. Traffic goes on without it.
+type logbook = batch.Queue[*fleetv1.AppendLogRequest_Entry]
+
+func newLogbook(store fleetv1.EgressLogServiceClient) *logbook {
+	return batch.New(func(ctx context.Context, entries []*fleetv1.AppendLogRequest_Entry) error {
+		_, err := store.AppendLog(ctx, &fleetv1.AppendLogRequest{Entries: entries})
+		return err
+	})
+}
+
+var countVerdicts = telemetry.Counter("airlock.egress.verdicts", "verdict", "Decisions on lookups, connections and requests")
 
 func newJournal(sandbox string, book *logbook) *journal {
 	return &journal{sandbox: sandbox, book: book, limiter: rate.NewLimiter(entriesPerSecond, entriesBurst)}
@@ -75,6 +90,7 @@ func (j *journal) record(e *airlockv1.EgressLogEntry, v policy.Verdict, err erro
 
 func (j *journal) add(e *airlockv1.EgressLogEntry) {
 	e.Host, e.Method, e.Path, e.Reason = clip(e.Host), clip(e.Method), clip(e.Path), clip(e.Reason)
+	countVerdicts(strings.ToLower(e.Verdict.String()), 1)
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	if j.limiter.Allow() && j.put(e) {
@@ -99,7 +115,7 @@ func (j *journal) reportSkipped() {
 func (j *journal) put(e *airlockv1.EgressLogEntry) bool {
 	now := time.Now()
 	e.Time, j.sequence = timestamppb.New(now), max(j.sequence+1, now.UnixNano())
-	return j.book.add(&fleetv1.AppendLogRequest_Entry{SandboxId: j.sandbox, Sequence: j.sequence, Entry: e})
+	return j.book.Add(&fleetv1.AppendLogRequest_Entry{SandboxId: j.sandbox, Sequence: j.sequence, Entry: e})
 }
 
 func (j *journal) refusalsSince(start time.Time) (since []*airlockv1.Refusal) {

@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"math/rand/v2"
 	"net"
+	"net/netip"
 	"os"
 	"slices"
 	"sync"
@@ -36,6 +38,8 @@ type sandbox struct {
 	names      *names
 	journal    *journal
 	policy     atomic.Pointer[policy.Policy]
+	fence      fence
+	meters     meters
 	// life ends when the sandbox is detached.
 	life  context.Context
 	close context.CancelFunc
@@ -61,6 +65,8 @@ func (g *gateway) open(req *fleetv1.ControlRequest, p *policy.Policy, files []*o
 		connects: rate.NewLimiter(connectionsPerSecond, burstSeconds*connectionsPerSecond),
 		lookups:  rate.NewLimiter(lookupsPerSecond, burstSeconds*lookupsPerSecond),
 	}
+	s.fence.lease, s.meters = &g.lease, newMeters(g.bytesPerSecond)
+	s.fence.set(req)
 	s.policy.Store(p)
 	var err error
 	if s.names, err = loadNames(files[2]); err != nil {
@@ -81,7 +87,9 @@ func (g *gateway) open(req *fleetv1.ControlRequest, p *policy.Policy, files []*o
 		return s.dial(ctx, t)
 	})
 	// A pool of its own, so that its stalled uploads hold up no other sandbox.
-	s.toBroker = outbound.NewTransports(g.identity.ClientTLS(mtls.Broker), outbound.Bounded((&net.Dialer{Timeout: 10 * time.Second}).DialContext))
+	s.toBroker = outbound.NewTransports(g.identity.ClientTLS(mtls.Broker), outbound.Bounded(func(ctx context.Context, _, _ string) (net.Conn, error) {
+		return s.throughFence(ctx, func() (net.Conn, error) { return g.dialBroker(ctx) })
+	}))
 	life, end := context.WithCancel(context.Background())
 	s.life, s.web = life, &handOff{Listener: tcp, conns: make(chan net.Conn), done: life.Done()}
 	s.close = func() {
@@ -135,7 +143,11 @@ func (s *sandbox) dial(ctx context.Context, t policy.Target) (net.Conn, error) {
 		s.outward.Add(-1)
 		return nil, &outbound.RefusedError{Reason: "too many connections to hosts are open or opening"}
 	}
-	conn, addr, err := s.dialer.Dial(ctx, t, s.policy.Load())
+	var addr netip.Addr
+	conn, err := s.throughFence(ctx, func() (conn net.Conn, err error) {
+		conn, addr, err = s.dialer.Dial(ctx, t, s.policy.Load())
+		return conn, err
+	})
 	if err != nil {
 		s.outward.Add(-1)
 		return nil, err
@@ -147,6 +159,16 @@ func (s *sandbox) dial(ctx context.Context, t policy.Target) (net.Conn, error) {
 		untrack()
 		s.outward.Add(-1)
 	})}, nil
+}
+
+// dialBroker takes any that answers.
+func (g *gateway) dialBroker(ctx context.Context) (conn net.Conn, err error) {
+	for _, i := range rand.Perm(len(g.brokerForward)) {
+		if conn, err = (&net.Dialer{Timeout: 5 * time.Second}).DialContext(ctx, "tcp", g.brokerForward[i]); err == nil {
+			break
+		}
+	}
+	return conn, err
 }
 
 // trackedConn calls release when it is closed.

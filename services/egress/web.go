@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/airlock/airlock/pkg/credential"
+	"github.com/airlock/airlock/pkg/mtls"
 	"github.com/airlock/airlock/pkg/outbound"
 	"github.com/airlock/airlock/pkg/policy"
 )
@@ -93,7 +94,7 @@ func (s *sandbox) serveRequest(w http.ResponseWriter, r *http.Request) {
 	x := &exchange{w: w, entry: entry, viaBroker: secrets != nil}
 	hop := outbound.Hop{Transport: s.upstream, Scheme: scheme, Address: t.String(), Rewrite: x.sending, Answer: x.answered, Fail: x.failed}
 	if x.viaBroker {
-		hop.Transport, hop.Address = s.toBroker, s.brokerForward
+		hop.Transport, hop.Address = s.toBroker, mtls.Broker.Hostname()
 		hop.Rewrite = func(out *http.Request) {
 			x.sending(out)
 			out.Header.Set(credential.SandboxHeader, s.id)

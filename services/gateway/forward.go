@@ -2,20 +2,33 @@ package gateway
 
 import (
 	"context"
+	"crypto/sha256"
 	"errors"
+	"fmt"
 	"strconv"
+	"time"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/relay"
 	"github.com/airlock/airlock/pkg/rpcmeta"
 )
 
 func (g *gateway) toScheduler(ctx context.Context, call *relay.Call) error {
-	tenant := callerOf(ctx).Tenant
-	hop := relay.Hop{Conn: g.scheduler}
+	c := callerOf(ctx)
+	tenant, hop := c.Tenant, relay.Hop{Conn: g.scheduler}
+	who := []string{rpcmeta.Tenant, tenant, rpcmeta.KeyID, c.KeyId}
+	if c.Operator {
+		who = append(who, rpcmeta.Operator, "yes")
+	}
 	switch call.First.(type) {
+	case *airlockv1.CreateKeyRequest, *airlockv1.CreateTokenRequest:
+		who = append(who, rpcmeta.Seed, fmt.Sprintf("%x", sha256.Sum256([]byte("seed "+c.secret))))
+	case *airlockv1.RevokeKeyRequest, *airlockv1.UpdateTenantRequest:
+		// So that here it holds from the answer on.
+		hop.CheckReply = func([]byte) error { return g.keys.catchUp(ctx) }
 	case *airlockv1.DeleteSandboxRequest, *airlockv1.RollbackSandboxRequest:
 		// Before the answer, since a worker that is cut off would still take calls for the old VM.
 		forget := func([]byte) error {
@@ -25,7 +38,7 @@ func (g *gateway) toScheduler(ctx context.Context, call *relay.Call) error {
 		hop.CheckReply = forget
 		defer func() { _ = forget(nil) }()
 	}
-	return call.Forward(rpcmeta.Onward(ctx, rpcmeta.Tenant, tenant), hop)
+	return call.Forward(rpcmeta.Onward(ctx, who...), hop)
 }
 
 // toBroker holds back the answer to a change of a secret until the sandboxes that
@@ -53,17 +66,18 @@ func (g *gateway) toWorker(ctx context.Context, call *relay.Call) error {
 	if key.id == "" {
 		return apierr.Invalid.New("sandbox_id: the call's first message must name the sandbox")
 	}
-	find, refused := g.routes.get, route{}
+	find, refused, confirm := g.routes.get, route{}, false
 	for range maxWakes {
 		r, err := find(ctx, key)
 		if err == nil {
-			onward := rpcmeta.Onward(ctx, rpcmeta.Tenant, key.tenant, rpcmeta.Generation, strconv.FormatInt(r.generation, 10))
-			err = call.Forward(onward, relay.Hop{Conn: r.conn, AwaitAccept: true, Check: g.check})
+			err = g.along(ctx, call, key, r, confirm)
 		}
 		_, notSent := errors.AsType[*relay.NotSentError](err)
 		switch stale := apierr.StaleRoute.Has(err); {
 		case apierr.Asleep.Has(err):
 			find = g.routes.wake
+		case apierr.Unconfirmed.Has(err):
+			find, confirm = g.routes.refresh, true
 		case (stale || notSent) && r != refused:
 			find, refused = g.routes.refresh, r
 		case stale:
@@ -73,4 +87,34 @@ func (g *gateway) toWorker(ctx context.Context, call *relay.Call) error {
 		}
 	}
 	return apierr.Unavailable.New("sandbox %s was paused or suspended again each time that it woke; try again", key.id)
+}
+
+// confirmInterval bounds how long input can reach a copy that has been replaced.
+const confirmInterval = time.Second
+
+// along forwards a call. With confirm, the record has just given the route, and the
+// call lasts only while it still does.
+func (g *gateway) along(ctx context.Context, call *relay.Call, key sandboxKey, r route, confirm bool) error {
+	hop := relay.Hop{Conn: r.conn, AwaitAccept: true, Check: g.check}
+	placement := []string{rpcmeta.Tenant, key.tenant, rpcmeta.Generation, strconv.FormatInt(r.generation, 10)}
+	if !confirm {
+		return call.Forward(rpcmeta.Onward(ctx, placement...), hop)
+	}
+	confirmed, end := context.WithCancel(ctx)
+	defer end()
+	go func() {
+		defer end()
+		for daemon.Sleep(confirmed, confirmInterval) {
+			asking, cancel := context.WithTimeout(confirmed, 2*confirmInterval)
+			now, err := g.routes.refresh(asking, key)
+			if cancel(); now != r && !apierr.Asleep.Has(err) {
+				return
+			}
+		}
+	}()
+	err := call.Forward(rpcmeta.Onward(confirmed, append(placement, rpcmeta.Confirmed, "yes")...), hop)
+	if err != nil && confirmed.Err() != nil && ctx.Err() == nil {
+		return apierr.Interrupted.New("sandbox %s may have been recovered on another worker during the call; try again", key.id)
+	}
+	return err
 }

@@ -5,9 +5,11 @@ package gateway
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"log/slog"
 	"net"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -18,8 +20,9 @@ import (
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/reflection"
 	"google.golang.org/grpc/test/bufconn"
+	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/reflect/protoregistry"
 
-	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/daemon"
@@ -35,6 +38,9 @@ type gateway struct {
 	keys              *keys
 	routes            *routes
 	validator         protovalidate.Validator
+	auditor           *auditor
+	rates             rates
+	tls               *tls.Config
 	calls             atomic.Int32
 	healthCalls       atomic.Int32
 }
@@ -42,10 +48,11 @@ type gateway struct {
 // Run serves until ctx ends.
 func Run(ctx context.Context) error {
 	schedulerAddress, err1 := settings.Required("AIRLOCK_SCHEDULER_ADDRESS")
-	identity, err2 := mtls.FromEnv()
+	identity, err2 := mtls.FromEnv(ctx, mtls.Gateway)
 	validator, err3 := newValidator()
 	brokerAddress, err4 := settings.Required("AIRLOCK_BROKER_ADDRESS")
-	if err := errors.Join(err1, err2, err3, err4); err != nil {
+	secure, err5 := tlsFromEnv()
+	if err := errors.Join(err1, err2, err3, err4, err5); err != nil {
 		return err
 	}
 	scheduler, err := identity.Dial(schedulerAddress, mtls.Scheduler)
@@ -59,14 +66,27 @@ func Run(ctx context.Context) error {
 	}
 	defer broker.Close()
 	directory := fleetv1.NewDirectoryServiceClient(scheduler)
-	g := &gateway{scheduler: scheduler, broker: broker, keys: newKeys(directory), routes: newRoutes(directory, identity), validator: validator}
+	g := &gateway{
+		scheduler: scheduler, broker: broker, keys: newKeys(directory), routes: newRoutes(directory, identity),
+		validator: validator, auditor: newAuditor(directory), tls: secure,
+	}
 	defer g.routes.close()
 
 	listener, err := daemon.Listen(ctx, settings.Listen())
 	if err != nil {
 		return err
 	}
-	slog.Info("serving", "address", listener.Addr())
+	if at, ok := listener.Addr().(*net.TCPAddr); ok && secure == nil && !at.IP.IsLoopback() {
+		slog.Warn("API keys will cross the network in the clear; set AIRLOCK_TLS_CERT_FILE, or put a proxy with TLS in front")
+	}
+	// The audit log outlasts the calls.
+	logging, stop := context.WithCancel(context.WithoutCancel(ctx))
+	var loops sync.WaitGroup
+	defer loops.Wait()
+	defer stop()
+	loops.Go(func() { g.auditor.queue.Run(logging) })
+	loops.Go(func() { g.keys.keepUp(logging) })
+	daemon.Ready("address", listener.Addr(), "tls", secure != nil)
 	return g.serve(ctx, listener)
 }
 
@@ -88,7 +108,7 @@ func (g *gateway) serve(ctx context.Context, listener net.Listener) error {
 		return err
 	}
 
-	grpcListener, httpListener := split(listener)
+	grpcListener, httpListener := split(listener, g.tls)
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return daemon.Serve(ctx, server, grpcListener) })
 	group.Go(func() error { return daemon.Serve(ctx, server, inMemory) })
@@ -112,11 +132,25 @@ func (g *gateway) newGRPCServer() *grpc.Server {
 	// All are registered as streams, so all pass guard.
 	relay.Register(server, answerHealth, healthService)
 	reflection.Register(server)
-	relay.Register(server, g.checked(g.toScheduler), airlockv1.File_airlock_v1_sandbox_proto.Services().Get(0),
-		airlockv1.File_airlock_v1_snapshot_proto.Services().Get(0), airlockv1.File_airlock_v1_egress_proto.Services().Get(0))
-	relay.Register(server, g.checked(g.toBroker), airlockv1.File_airlock_v1_secret_proto.Services().ByName("SecretService"))
-	relay.Register(server, g.checked(operatorsOnly(g.toBroker)), airlockv1.File_airlock_v1_secret_proto.Services().ByName("RotationService"))
-	relay.Register(server, g.checked(operatorsOnly(g.toScheduler)), airlockv1.File_airlock_v1_pool_proto.Services().Get(0))
-	relay.Register(server, g.checked(g.toWorker), relay.InSandbox...)
+	offer := func(to audience, forward handler, services ...protoreflect.ServiceDescriptor) {
+		relay.Register(server, g.auditor.watch(permitted(to, g.checked(forward))), services...)
+	}
+	offer(tenants, g.toWorker, relay.InSandbox...)
+	offer(tenants, g.toScheduler, named("Sandbox", "Snapshot", "Egress", "Usage", "Token", "Audit")...)
+	offer(operators, g.toScheduler, named("Pool", "Worker", "Tenant", "Key")...)
+	offer(tenants, g.toBroker, named("Secret")...)
+	offer(operators, g.toBroker, named("Rotation")...)
 	return server
 }
+
+// named finds services of the API.
+func named(names ...string) (services []protoreflect.ServiceDescriptor) {
+	for _, name := range names {
+		found, _ := protoregistry.GlobalFiles.FindDescriptorByName(protoreflect.FullName("airlock.v1." + name + "Service"))
+		services = append(services, found.(protoreflect.ServiceDescriptor))
+	}
+	return services
+}
+
+// StreamRoutes lists the HTTP routes that no .proto file has.
+func StreamRoutes() []string { return httpapi.StreamRoutes() }

@@ -11,7 +11,6 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/limits"
 	"github.com/airlock/airlock/pkg/relay"
@@ -20,19 +19,6 @@ import (
 
 const maxCalls = 20_000
 
-type callerKey struct{}
-
-func callerOf(ctx context.Context) *fleetv1.AuthenticateResponse {
-	return ctx.Value(callerKey{}).(*fleetv1.AuthenticateResponse)
-}
-
-type admittedStream struct {
-	grpc.ServerStream
-	ctx context.Context
-}
-
-func (s admittedStream) Context() context.Context { return s.ctx }
-
 // guard stands before every call. Health aside, it reads no message of a stranger's.
 func (g *gateway) guard(server any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
 	if strings.HasPrefix(info.FullMethod, "/"+string(healthService.FullName())+"/") {
@@ -40,6 +26,9 @@ func (g *gateway) guard(server any, stream grpc.ServerStream, info *grpc.StreamS
 	}
 	ctx := stream.Context()
 	caller, err := g.admit(ctx, rpcmeta.Get(ctx, "authorization"), rpcmeta.Get(ctx, rpcmeta.IdempotencyKey))
+	if err == nil {
+		err = g.rates.admit(caller)
+	}
 	if err != nil {
 		return err
 	}
@@ -47,8 +36,15 @@ func (g *gateway) guard(server any, stream grpc.ServerStream, info *grpc.StreamS
 	if g.calls.Add(1) > maxCalls {
 		return apierr.LimitReached.New("the gateway has %d calls in progress; try again shortly", maxCalls)
 	}
-	return publicError(ctx, info.FullMethod, handler(server, admittedStream{stream, context.WithValue(ctx, callerKey{}, caller)}))
+	caller.key.calls.Add(1)
+	defer caller.key.calls.Add(-1)
+	ctx, cut := context.WithCancelCause(context.WithValue(ctx, callerKey{}, caller))
+	defer cut(nil)
+	defer context.AfterFunc(caller.key.life, func() { cut(errKeyEnded) })()
+	return publicError(ctx, info.FullMethod, handler(server, rpcmeta.StreamWith(ctx, stream)))
 }
+
+var errKeyEnded = apierr.Partly(apierr.Unauthenticated.New("the key was revoked, or expired, during the call"))
 
 // admitHTTP keeps strangers from learning even which routes and bodies are valid.
 func (g *gateway) admitHTTP(r *http.Request) error {
@@ -56,7 +52,7 @@ func (g *gateway) admitHTTP(r *http.Request) error {
 	return err
 }
 
-func (g *gateway) admit(ctx context.Context, authorization, idempotencyKey string) (*fleetv1.AuthenticateResponse, error) {
+func (g *gateway) admit(ctx context.Context, authorization, idempotencyKey string) (*caller, error) {
 	scheme, key, _ := strings.Cut(authorization, " ")
 	if key = strings.TrimSpace(key); key == "" || !strings.EqualFold(scheme, "Bearer") {
 		return nil, apierr.Unauthenticated.New("send an API key as `Authorization: Bearer KEY`; on the stack's machine, `airlock env` prints one")
@@ -73,19 +69,13 @@ func (g *gateway) admit(ctx context.Context, authorization, idempotencyKey strin
 
 type handler = func(context.Context, *relay.Call) error
 
-func operatorsOnly(next handler) handler {
-	return func(ctx context.Context, call *relay.Call) error {
-		if !callerOf(ctx).Operator {
-			return apierr.Forbidden.New("%s needs an operator's key", call.Method.Name())
-		}
-		return next(ctx, call)
-	}
-}
-
 // publicError lets through only what was written for callers.
 func publicError(ctx context.Context, method string, err error) error {
 	if _, public := apierr.KindOf(err); err == nil || public {
 		return err
+	}
+	if cause := context.Cause(ctx); errors.Is(cause, errKeyEnded) {
+		return cause
 	}
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return status.FromContextError(ctx.Err()).Err()
@@ -93,7 +83,7 @@ func publicError(ctx context.Context, method string, err error) error {
 	if ctx.Err() != nil || status.Code(err) == codes.DeadlineExceeded {
 		return apierr.DeadlineExceeded.New("the call's deadline passed; what it began goes on, and the same idempotency key rejoins it")
 	}
-	slog.Warn("a call broke off", "method", method, "error", err)
+	slog.WarnContext(ctx, "a call broke off", "method", method, "error", err)
 	if _, notSent := errors.AsType[*relay.NotSentError](err); notSent {
 		return apierr.Unavailable.New("a service behind the gateway is not running; try again")
 	}

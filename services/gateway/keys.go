@@ -5,36 +5,51 @@ import (
 	"crypto/sha256"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/daemon"
 )
 
 const (
-	// A key in use is checked again in the background after keyRefresh, so no
-	// command waits for the database. One unused for keyStale is checked first.
-	keyRefresh = 10 * time.Second
-	keyStale   = time.Minute
+	// epochInterval is how soon a revocation through another gateway takes effect here.
+	epochInterval = time.Second
+	// A key in use is checked again in the background after keyRefresh.
+	keyRefresh = time.Minute
+	keyUnused  = 24 * time.Hour
 	// lookupDeadline bounds a question to the scheduler, which may be restarting.
 	lookupDeadline = 15 * time.Second
 	// maxKeyLookups keeps a flood of made-up keys away from the database.
 	maxKeyLookups = 64
 )
 
-// keys remembers the keys that were valid. While the scheduler cannot say
-// otherwise they stay so, and commands go on.
+type keySum = [sha256.Size]byte
+
+// keys remembers the keys that were valid, so that no command waits for the database.
+// While the scheduler cannot say that any has changed they stay so, and commands go on.
 type keys struct {
 	directory fleetv1.DirectoryServiceClient
 
 	mu      sync.Mutex
-	valid   map[[sha256.Size]byte]*validKey
-	lookups map[[sha256.Size]byte]*lookup
+	valid   map[keySum]*validKey
+	lookups map[keySum]*lookup
+	// round grows whenever the scheduler's epoch is seen to change.
+	epoch, round int64
 }
 
 type validKey struct {
-	caller *fleetv1.AuthenticateResponse
-	asked  time.Time
+	// life ends when the key is revoked or expires.
+	life context.Context
+	end  context.CancelFunc
+	// calls are those in progress.
+	calls atomic.Int32
+
+	// These are guarded by keys.mu.
+	answer      *fleetv1.AuthenticateResponse
+	round       int64
+	asked, used time.Time
 }
 
 type lookup struct {
@@ -43,58 +58,127 @@ type lookup struct {
 }
 
 func newKeys(directory fleetv1.DirectoryServiceClient) *keys {
-	return &keys{directory: directory, valid: map[[sha256.Size]byte]*validKey{}, lookups: map[[sha256.Size]byte]*lookup{}}
+	return &keys{directory: directory, valid: map[keySum]*validKey{}, lookups: map[keySum]*lookup{}}
 }
 
-func (k *keys) check(ctx context.Context, key string) (*fleetv1.AuthenticateResponse, error) {
-	sum := sha256.Sum256([]byte(key))
-	k.mu.Lock()
-	known, l := k.valid[sum], k.lookups[sum]
-	if l == nil && (known == nil && len(k.lookups) < maxKeyLookups || known != nil && time.Since(known.asked) > keyRefresh) {
-		l = &lookup{done: make(chan struct{})}
-		k.lookups[sum] = l
-		go k.ask(context.WithoutCancel(ctx), sum, l)
-	}
-	k.mu.Unlock()
-	switch {
-	case known != nil && time.Since(known.asked) < keyStale:
-		return known.caller, nil
-	case l == nil:
-		return nil, apierr.LimitReached.New("too many unknown keys are being tried; try again shortly")
-	}
-	select {
-	case <-l.done:
-	case <-ctx.Done():
-		return nil, apierr.Unavailable.New("the key was not checked in time")
-	}
+func (k *keys) check(ctx context.Context, secret string) (*caller, error) {
+	sum := sha256.Sum256([]byte(secret))
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if known := k.valid[sum]; known != nil {
-		return known.caller, nil
+	for round := k.round; ; {
+		known := k.valid[sum]
+		if known != nil && known.round >= round {
+			return k.use(ctx, sum, known, secret)
+		}
+		if known == nil && k.lookups[sum] == nil && len(k.lookups) >= maxKeyLookups {
+			return nil, apierr.LimitReached.New("too many unknown keys are being tried; try again shortly")
+		}
+		l := k.lookUp(ctx, sum)
+		k.mu.Unlock()
+		err := l.await(ctx)
+		if k.mu.Lock(); err != nil {
+			return nil, err
+		}
 	}
-	return nil, l.err
 }
 
-func (k *keys) ask(ctx context.Context, sum [sha256.Size]byte, l *lookup) {
+// use needs k.mu.
+func (k *keys) use(ctx context.Context, sum keySum, known *validKey, secret string) (*caller, error) {
+	if end := known.answer.ExpireTime; end != nil && !time.Now().Before(end.AsTime()) {
+		return nil, apierr.Unauthenticated.New("the key or token expired at %s", end.AsTime().Format(time.RFC3339))
+	}
+	if known.used = time.Now(); time.Since(known.asked) > keyRefresh {
+		k.lookUp(ctx, sum)
+	}
+	return &caller{known.answer, known, secret}, nil
+}
+
+func (l *lookup) await(ctx context.Context) error {
+	select {
+	case <-l.done:
+		return l.err
+	case <-ctx.Done():
+		return apierr.Unavailable.New("the key was not checked in time")
+	}
+}
+
+// lookUp begins a question, or joins one. It needs k.mu.
+func (k *keys) lookUp(ctx context.Context, sum keySum) *lookup {
+	if k.lookups[sum] == nil {
+		k.lookups[sum] = &lookup{done: make(chan struct{})}
+		go k.ask(context.WithoutCancel(ctx), sum, k.lookups[sum], k.round)
+	}
+	return k.lookups[sum]
+}
+
+func (k *keys) ask(ctx context.Context, sum keySum, l *lookup, round int64) {
 	ctx, cancel := context.WithTimeout(ctx, lookupDeadline)
 	defer cancel()
-	caller, err := k.directory.Authenticate(ctx, &fleetv1.AuthenticateRequest{KeySha256: sum[:]})
-
+	answer, err := k.directory.Authenticate(ctx, &fleetv1.AuthenticateRequest{KeySha256: sum[:]})
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	defer close(l.done)
 	delete(k.lookups, sum)
-	l.err = apierr.Unavailable.New("keys cannot be checked while the scheduler or its database is down; try again")
+	known := k.valid[sum]
 	switch {
 	case err == nil:
-		k.valid[sum] = &validKey{caller, time.Now()}
+		if known == nil {
+			known = newValidKey(answer)
+			k.valid[sum] = known
+		}
+		known.answer, known.round = answer, round
 	case apierr.Unauthenticated.Has(err):
-		delete(k.valid, sum)
-		l.err = err
+		if l.err = err; known != nil {
+			known.end()
+			delete(k.valid, sum)
+		}
 	default:
 		slog.Warn("a key was not checked", "error", err)
-		if known := k.valid[sum]; known != nil {
-			k.valid[sum] = &validKey{known.caller, time.Now()}
+		l.err = apierr.Unavailable.New("keys cannot be checked while the scheduler or its database is down; try again")
+	}
+	if known != nil {
+		known.asked = time.Now()
+	}
+}
+
+func newValidKey(answer *fleetv1.AuthenticateResponse) *validKey {
+	key := &validKey{used: time.Now()}
+	if answer.ExpireTime != nil {
+		key.life, key.end = context.WithDeadline(context.Background(), answer.ExpireTime.AsTime())
+	} else {
+		key.life, key.end = context.WithCancel(context.Background())
+	}
+	return key
+}
+
+// catchUp learns whether any key has changed. If so, each is checked before its next use.
+func (k *keys) catchUp(ctx context.Context) error {
+	asking, cancel := context.WithTimeout(ctx, lookupDeadline)
+	defer cancel()
+	resp, err := k.directory.GetKeyEpoch(asking, &fleetv1.GetKeyEpochRequest{})
+	if err != nil {
+		return err
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if resp.Epoch != k.epoch {
+		k.epoch, k.round = resp.Epoch, k.round+1
+	}
+	for sum, key := range k.valid {
+		switch idle := key.calls.Load() == 0; {
+		case idle && time.Since(key.used) > keyUnused, key.life.Err() != nil && time.Since(key.used) > keyRefresh:
+			key.end()
+			delete(k.valid, sum)
+		// Idle ones too, as there is room, so that they still serve in an outage.
+		case key.round < k.round && (!idle || len(k.lookups) < maxKeyLookups/2):
+			k.lookUp(ctx, sum)
 		}
+	}
+	return nil
+}
+
+func (k *keys) keepUp(ctx context.Context) {
+	for ; ctx.Err() == nil; daemon.Sleep(ctx, epochInterval) {
+		_ = k.catchUp(ctx) // Calls that need the scheduler report its absence.
 	}
 }

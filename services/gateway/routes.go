@@ -84,7 +84,7 @@ func (r *routes) learn(key sandboxKey, at *fleetv1.LocateResponse, err error) (r
 	defer r.mu.Unlock()
 	line := r.workers[at.Worker]
 	if line.address != at.Address {
-		conn, err := r.identity.Dial(at.Address, mtls.Worker)
+		conn, err := r.identity.DialWorker(at.Address, at.Worker)
 		if err != nil {
 			return route{}, err
 		}

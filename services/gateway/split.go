@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"crypto/tls"
 	"errors"
 	"io"
 	"log/slog"
@@ -8,6 +9,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/airlock/airlock/pkg/limits"
 )
 
 const (
@@ -21,7 +24,7 @@ const (
 // split sorts connections into HTTP/2, for gRPC's own server, and the rest. gRPC
 // can also run under net/http, but there it buffers uploads without bound.
 // Closing either listener closes both.
-func split(listener net.Listener) (grpcSide, httpSide net.Listener) {
+func split(listener net.Listener, secure *tls.Config) (grpcSide, httpSide net.Listener) {
 	closed := make(chan struct{})
 	h2, h1 := &branch{listener, make(chan net.Conn), closed}, &branch{listener, make(chan net.Conn), closed}
 	go func() {
@@ -39,24 +42,35 @@ func split(listener net.Listener) (grpcSide, httpSide net.Listener) {
 				conn.Close()
 			default:
 				open.Add(1)
-				go sort(&sniffedConn{Conn: conn, release: sync.OnceFunc(func() { open.Add(-1) })}, h2, h1)
+				go sort(&sniffedConn{Conn: conn, release: sync.OnceFunc(func() { open.Add(-1) })}, secure, h2, h1)
 			}
 		}
 	}()
 	return h2, h1
 }
 
-func sort(conn *sniffedConn, h2, h1 *branch) {
-	head := make([]byte, len(http2Greeting))
-	_ = conn.SetReadDeadline(time.Now().Add(greetingDeadline))
-	_, err := io.ReadFull(conn, head)
-	if errors.Join(err, conn.SetReadDeadline(time.Time{})) != nil {
+// sort opens TLS first. Where that is offered, only this machine may do without.
+func sort(conn *sniffedConn, secure *tls.Config, h2, h1 *branch) {
+	const tlsHandshake = 0x16
+	_ = conn.SetDeadline(time.Now().Add(greetingDeadline))
+	err := conn.sniff()
+	switch {
+	case err != nil || secure == nil:
+	case conn.head[0] == tlsHandshake:
+		conn = &sniffedConn{Conn: tls.Server(conn, secure), release: conn.release}
+		err = conn.sniff()
+	case !fromThisMachine(conn):
+		_, _ = io.WriteString(conn, "HTTP/1.1 400 Bad Request\r\nConnection: close\r\n\r\nThis server needs TLS; use https://\n")
+		_ = conn.CloseWrite()
+		_, _ = io.CopyN(io.Discard, conn, limits.HeaderBytes) // Or closing would reset the answer.
+		err = errors.ErrUnsupported
+	}
+	if errors.Join(err, conn.SetDeadline(time.Time{})) != nil {
 		conn.Close()
 		return
 	}
-	conn.head = head
 	to := h1
-	if string(head) == http2Greeting {
+	if string(conn.head) == http2Greeting {
 		to = h2
 	}
 	select {
@@ -88,6 +102,12 @@ type sniffedConn struct {
 	release func()
 }
 
+func (c *sniffedConn) sniff() error {
+	c.head = make([]byte, len(http2Greeting))
+	_, err := io.ReadFull(c.Conn, c.head)
+	return err
+}
+
 func (c *sniffedConn) Read(p []byte) (int, error) {
 	if len(c.head) == 0 {
 		return c.Conn.Read(p)
@@ -99,8 +119,8 @@ func (c *sniffedConn) Read(p []byte) (int, error) {
 
 // CloseWrite lets net/http deliver its refusal of a body that is still arriving.
 func (c *sniffedConn) CloseWrite() error {
-	if tcp, ok := c.Conn.(*net.TCPConn); ok {
-		return tcp.CloseWrite()
+	if half, ok := c.Conn.(interface{ CloseWrite() error }); ok {
+		return half.CloseWrite()
 	}
 	return nil
 }

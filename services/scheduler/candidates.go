@@ -4,12 +4,15 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"math/rand/v2"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/api/snapshotv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/bus"
 	"github.com/airlock/airlock/pkg/shape"
 	"github.com/airlock/airlock/pkg/snapshot"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
@@ -30,6 +33,7 @@ type need struct {
 type candidate struct {
 	name, vmm string
 	emulated  bool
+	hasRoom   bool
 }
 
 // awaitCandidates is candidates, with patience for a worker that is starting.
@@ -45,54 +49,101 @@ func (f *fleet) awaitCandidates(ctx context.Context, n need) ([]candidate, error
 	}
 }
 
+// sampleSize is how many workers of a large fleet are compared, so that a choice
+// costs the same in any fleet, and schedulers seldom make the same one.
+const sampleSize = 32
+
 // candidates ranks the workers, or says why none could ever do. It does not wait.
 func (f *fleet) candidates(n need) ([]candidate, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if len(f.live()) == 0 {
-		return nil, errNoWorker
-	}
-	var saved *snapshotv1.Platform
 	if n.image != nil {
 		// A large disk was accepted once, so now only what it holds must fit.
-		saved, n.shape.DiskMiB = platformOf(*n.image), min(n.shape.DiskMiB, max(shape.Default.DiskMiB, int32(n.image.SizeBytes>>20)))
+		n.shape.DiskMiB = min(n.shape.DiskMiB, max(shape.Default.DiskMiB, int32(n.image.SizeBytes>>20)))
 	}
-	var incompatible error
-	view := make([]placement.Worker, 0, len(f.workers))
-	for name, m := range f.workers {
-		c := m.report.Capacity
-		w := placement.Worker{
-			Name: name, Used: m.used, LargestDiskMiB: c.GetDiskMib(), Holds: name == n.staysOn,
-			Capacity:  placement.Resources{CPUs: c.GetCpus(), MemoryMiB: c.GetMemoryMib(), Sandboxes: c.GetSandboxes()},
-			HasOrigin: slices.ContainsFunc(m.report.Origins, func(o *fleetv1.Shape) bool { return shape.FromProto(o) == n.shape }),
+	if len(f.all) > 2*sampleSize {
+		if ranked, _ := n.rank(f.sample(n)); len(ranked) > 0 && ranked[0].hasRoom {
+			return ranked, nil
 		}
-		if n.image == nil {
-			w.CanStart, w.HasWarmVM = slices.Contains(m.report.Templates, n.shape.Template), m.warm[n.shape] > 0
-		} else if err := snapshot.CheckPlatform(saved, m.report.Platform); err == nil || n.fromDisk {
-			w.CanStart, w.HasSnapshot = true, slices.Contains(m.snapshots, n.image.Digest)
-		} else {
-			incompatible = err
-		}
-		view = append(view, w)
 	}
-	var ranked []candidate
-	for _, w := range placement.Rank(view, n.shape) {
-		report := f.workers[w.Name].report
-		ranked = append(ranked, candidate{w.Name, report.Vmm, report.Emulated})
+	if !slices.ContainsFunc(f.all, (*member).known) {
+		return nil, errNoWorker
 	}
+	ranked, incompatible := n.rank(f.all)
 	if ranked == nil {
 		return nil, cmp.Or(incompatible, f.whyNone(n))
 	}
 	return ranked, nil
 }
 
+// sample always has the workers that hold the sandbox or its snapshot.
+func (f *fleet) sample(n need) (some []*member) {
+	for i := 0; n.image != nil && i < len(f.all); i++ {
+		if m := f.all[i]; m.name == n.staysOn || len(some) < sampleSize && m.snapshots[n.image.Digest] {
+			some = append(some, m)
+		}
+	}
+	for range sampleSize {
+		if m := f.all[rand.N(len(f.all))]; !slices.Contains(some, m) {
+			some = append(some, m)
+		}
+	}
+	return some
+}
+
+func (n need) mayUse(m *member) bool { return m.known() && (!m.closed || m.name == n.staysOn) }
+
+func (n need) rank(members []*member) (ranked []candidate, incompatible error) {
+	var saved *snapshotv1.Platform
+	if n.image != nil {
+		saved = platformOf(*n.image)
+	}
+	view, beats := make([]placement.Worker, 0, len(members)), make(map[string]*fleetv1.Report, len(members))
+	for _, m := range members {
+		if !n.mayUse(m) {
+			continue
+		}
+		w := placement.Worker{
+			Name: m.name, Used: m.used, LargestDiskMiB: m.beat.Capacity.GetDiskMib(), Holds: m.name == n.staysOn,
+			Capacity:  m.capacity(),
+			HasOrigin: slices.ContainsFunc(m.beat.Origins, func(o *fleetv1.Shape) bool { return shape.FromProto(o) == n.shape }),
+			Suspect:   m.missed || time.Since(m.heard) > 2*bus.BeatInterval,
+		}
+		if n.image == nil {
+			w.CanStart, w.HasWarmVM = slices.Contains(m.beat.Templates, n.shape.Template), m.warm[n.shape] > 0
+		} else if err := snapshot.CheckPlatform(saved, m.beat.Platform); err == nil || n.fromDisk {
+			w.CanStart, w.HasSnapshot = true, m.snapshots[n.image.Digest]
+		} else {
+			incompatible = err
+		}
+		view, beats[m.name] = append(view, w), m.beat
+	}
+	for _, w := range placement.Rank(view, n.shape) {
+		ranked = append(ranked, candidate{w.Name, beats[w.Name].Vmm, beats[w.Name].Emulated, w.HasRoom(n.shape)})
+	}
+	return ranked, incompatible
+}
+
+// canPlace reports whether some worker seems to have room now.
+func (f *fleet) canPlace(n need) error {
+	ranked, err := f.candidates(n)
+	if errors.Is(err, errNoWorker) || err == nil && !slices.ContainsFunc(ranked, func(c candidate) bool { return c.hasRoom }) {
+		return errNoRoom(n.shape)
+	}
+	return err
+}
+
 func (f *fleet) whyNone(n need) error {
 	var templates []string
-	var cpus, memory, disk int32
-	for _, m := range f.workers {
-		templates = append(templates, m.report.Templates...)
-		c := m.report.Capacity
-		cpus, memory, disk = max(cpus, c.GetCpus()), max(memory, c.GetMemoryMib()), max(disk, c.GetDiskMib())
+	var open, cpus, memory, disk int32
+	for _, m := range f.all {
+		if c := m.beat.Capacity; n.mayUse(m) {
+			templates = append(templates, m.beat.Templates...)
+			open, cpus, memory, disk = open+1, max(cpus, c.GetCpus()), max(memory, c.GetMemoryMib()), max(disk, c.GetDiskMib())
+		}
+	}
+	if open == 0 {
+		return apierr.NoCapacity.New("every worker is closed to new sandboxes; try again later")
 	}
 	if slices.Sort(templates); n.image == nil && !slices.Contains(templates, n.shape.Template) {
 		return apierr.NoTemplate.New("there is no template %q; choose from: %s", n.shape.Template, strings.Join(slices.Compact(templates), ", "))

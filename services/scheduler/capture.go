@@ -65,12 +65,20 @@ func (c *change) storeCapture(ctx context.Context, captured *fleetv1.SandboxStat
 	if err != nil || !snapshot.IsDigest(captured.GetRef().GetDigest()) {
 		return errors.Join(errors.New("the worker did not say where the snapshot is"), err)
 	}
+	countSnapshotBytes("whole", captured.SizeBytes)
+	countSnapshotBytes("added", captured.AddedBytes)
 	id := *c.CaptureID
 	c.CaptureID, c.dirty = nil, true
 	c.clearProblem()
 	return c.q.ImageStore(ctx, db.ImageStoreParams{
 		ID: id, KeyID: captured.Ref.KeyId, Digest: captured.Ref.Digest, Platform: platform, SizeBytes: captured.SizeBytes, AddedBytes: captured.AddedBytes,
 	})
+}
+
+// fencedBy reports whether a worker is known to keep the sandbox under its lease.
+// Only then may it be recovered unasked.
+func (c *change) fencedBy(status *fleetv1.SandboxStatus) bool {
+	return c.CheckpointMillis > 0 && status.GetLeased() && status.PolicyVersion >= c.PolicyVersion
 }
 
 // failCapture also removes the snapshot that it was for.
@@ -89,9 +97,9 @@ func (s *scheduler) captureOrder(ctx context.Context, row db.Sandbox) (*fleetv1.
 }
 
 // driveCapture sees through the capture of a sandbox that carries on.
-func (s *scheduler) driveCapture(row db.Sandbox) job {
+func (s *scheduler) driveCapture(ctx context.Context, row db.Sandbox) job {
 	id := *row.CaptureID
-	return s.once("capture", stayOf(row), id, func(ctx context.Context) (db.Sandbox, error) {
+	return s.once(ctx, "capture", stayOf(row), id, func(ctx context.Context) (db.Sandbox, error) {
 		order, err := s.captureOrder(ctx, row)
 		if err != nil {
 			return row, err
@@ -109,7 +117,7 @@ func (s *scheduler) driveCapture(row db.Sandbox) job {
 				c.noteProblem(why, 0)
 				return c.failCapture(ctx, why)
 			}
-			if c.CheckpointMillis > 0 {
+			if c.fencedBy(status) {
 				c.ImageID = &id
 			}
 			s.fleet.cached(c.Worker, status.Captured.GetRef().GetDigest())
@@ -127,7 +135,7 @@ func (s *scheduler) awaitImage(ctx context.Context, sandbox string, id int64) (d
 		}
 		row, err := s.db.SandboxGet(ctx, db.SandboxGetParams{ID: sandbox, TenantID: image.TenantID})
 		if err == nil && row.CaptureID != nil && *row.CaptureID == id {
-			_, err = s.driveCapture(row).await(ctx)
+			_, err = s.driveCapture(ctx, row).await(ctx)
 		}
 		if err != nil {
 			return image, err

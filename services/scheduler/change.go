@@ -91,7 +91,10 @@ func (c *change) apply(ctx context.Context, event lifecycle.Event, why error) (e
 	if lifecycle.Busy(from) {
 		c.LoadID, c.FromDisk, c.IfIdleMillis = nil, false, 0
 	}
-	if from == lifecycle.Suspending || !lifecycle.Placed(c.State) || lifecycle.Gone(c.State) {
+	if c.State != lifecycle.Suspending && c.State != lifecycle.Suspended && c.State != lifecycle.Resuming {
+		c.WantsResume = false
+	}
+	if from == lifecycle.Suspending || c.State == lifecycle.Lost || !lifecycle.Placed(c.State) || lifecycle.Gone(c.State) {
 		err = c.failCapture(ctx, cmp.Or(why, apierr.NotRunning.New("sandbox %s was %s before its snapshot was stored", c.ID, event)))
 	}
 	if lifecycle.Gone(c.State) && c.DeleteTime == nil {
@@ -143,6 +146,6 @@ func (c *change) save(ctx context.Context) error {
 		Worker: c.Worker, Generation: c.Generation, Vmm: c.Vmm, Emulated: c.Emulated, PoolHit: c.PoolHit, TemplateDigest: c.TemplateDigest,
 		ImageID: c.ImageID, LoadID: c.LoadID, CaptureID: c.CaptureID, FromDisk: c.FromDisk, RecoveredFrom: c.RecoveredFrom,
 		CheckpointTime: c.CheckpointTime, CheckpointStep: c.CheckpointStep, ExpireTime: c.ExpireTime, DeleteTime: c.DeleteTime,
-		FailureReason: storable(c.FailureReason), FailureConsole: storable(c.FailureConsole),
+		FailureReason: storable(c.FailureReason), FailureConsole: storable(c.FailureConsole), WantsResume: c.WantsResume,
 	})
 }

@@ -20,14 +20,13 @@ import (
 	"github.com/airlock/airlock/pkg/record"
 	"github.com/airlock/airlock/pkg/rpcmeta"
 	"github.com/airlock/airlock/pkg/shape"
+	"github.com/airlock/airlock/pkg/telemetry"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
 	"github.com/airlock/airlock/services/scheduler/internal/lifecycle"
 )
 
 const (
 	idLength = 20
-	// maxPlacementTries bounds the workers that one create asks the database about.
-	maxPlacementTries = 8
 
 	defaultIdlePause       = 5 * time.Minute
 	defaultIdleSuspend     = 30 * time.Minute
@@ -63,7 +62,7 @@ func (s *scheduler) CreateSandbox(ctx context.Context, req *airlockv1.CreateSand
 	var row db.Sandbox
 	params, n, err := s.planCreate(ctx, req)
 	if err == nil {
-		row, err = s.place(ctx, params, n)
+		row, err = s.place(telemetry.WithSandbox(ctx, params.ID), params, n)
 	}
 	// Whatever went wrong, a first try with this key may have gone right.
 	if key := rpcmeta.Get(ctx, rpcmeta.IdempotencyKey); err != nil && key != "" {
@@ -77,7 +76,7 @@ func (s *scheduler) CreateSandbox(ctx context.Context, req *airlockv1.CreateSand
 // created waits for a sandbox that has been recorded.
 func (s *scheduler) created(ctx context.Context, row db.Sandbox, err error) (*airlockv1.Sandbox, error) {
 	if err == nil && row.State == lifecycle.Creating {
-		row, err = s.drive(row).await(ctx)
+		row, err = s.drive(ctx, row).await(ctx)
 	}
 	if err == nil && lifecycle.Gone(row.State) {
 		err = cmp.Or(apierr.FromProblem(decodeProblem(row.Problem)),
@@ -176,30 +175,6 @@ func encodeMap(m map[string]string) []byte {
 	}
 	data, _ := json.Marshal(m) // Strings always marshal.
 	return data
-}
-
-// place records the sandbox on the best worker that has room, in one statement.
-func (s *scheduler) place(ctx context.Context, p db.SandboxInsertParams, n need) (db.Sandbox, error) {
-	candidates, err := s.fleet.awaitCandidates(ctx, n)
-	if err != nil {
-		return db.Sandbox{}, err
-	}
-	for _, c := range candidates[:min(len(candidates), maxPlacementTries)] {
-		p.Worker, p.Vmm, p.Emulated = c.name, c.vmm, c.emulated
-		row, err := s.db.SandboxInsert(ctx, p)
-		if err == nil {
-			s.fleet.placed(c.name, n)
-		}
-		if !violates(err, "worker_capacity") {
-			return row, err
-		}
-	}
-	return db.Sandbox{}, errNoRoom(n.shape)
-}
-
-func errNoRoom(sh shape.Shape) error {
-	return apierr.NoCapacity.New(
-		"no worker has room for %d vCPUs and %d MiB of memory; suspend or delete a sandbox, ask for a smaller one, or try again later", sh.CPUs, sh.MemoryMiB)
 }
 
 func (s *scheduler) createdBy(ctx context.Context, idempotencyKey string, req *airlockv1.CreateSandboxRequest) (db.Sandbox, error) {

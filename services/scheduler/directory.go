@@ -13,14 +13,6 @@ import (
 	"github.com/airlock/airlock/services/scheduler/internal/lifecycle"
 )
 
-func (s *scheduler) Authenticate(ctx context.Context, req *fleetv1.AuthenticateRequest) (*fleetv1.AuthenticateResponse, error) {
-	key, err := s.db.APIKeyGet(ctx, req.KeySha256)
-	if errors.Is(err, pgx.ErrNoRows) {
-		return nil, apierr.Unauthenticated.New("the API key is not valid; on the stack's machine, `airlock env` prints one that is")
-	}
-	return &fleetv1.AuthenticateResponse{Tenant: key.TenantID, Operator: key.Operator}, err
-}
-
 func (s *scheduler) Locate(ctx context.Context, req *fleetv1.LocateRequest) (*fleetv1.LocateResponse, error) {
 	id := req.SandboxId
 	if !idForm.MatchString(id) {
@@ -30,7 +22,7 @@ func (s *scheduler) Locate(ctx context.Context, req *fleetv1.LocateRequest) (*fl
 	if errors.Is(err, pgx.ErrNoRows) {
 		return nil, errNoSandbox(id)
 	}
-	if err = cmp.Or(err, unusable(db.Sandbox{ID: id, State: row.State, FailureReason: row.FailureReason})); err != nil {
+	if err = cmp.Or(err, unusable(db.Sandbox{ID: id, State: row.State, Worker: row.Worker, FailureReason: row.FailureReason})); err != nil {
 		return nil, err
 	}
 	// Whether one that is still being created can take calls is its worker's to say.
@@ -47,12 +39,12 @@ func (s *scheduler) Wake(ctx context.Context, req *fleetv1.WakeRequest) (*fleetv
 	switch {
 	case err != nil:
 	case row.State == lifecycle.Running:
-		_, err = s.confirm(row).await(ctx) // Its worker may know otherwise.
+		_, err = s.confirm(ctx, row).await(ctx) // Its worker may know otherwise.
 	case row.State == lifecycle.Resuming:
 		_, err = s.outcome(ctx, row, row.Step)
 	default:
 		_, err = s.request(ctx, req, row.ID, func(c *change, full []string) (*fleetv1.Ticket, error) {
-			if !c.WakeOnUse && (c.State == lifecycle.Paused || c.State == lifecycle.Suspended) {
+			if !c.WakeOnUse && !c.WantsResume && (c.State == lifecycle.Paused || c.State == lifecycle.Suspended) {
 				return nil, apierr.NotRunning.New("sandbox %s is %s, and does not wake on use; `airlock resume %[1]s` wakes it", c.ID, c.State)
 			}
 			return s.planResume(ctx, c, false, full)

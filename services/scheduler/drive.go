@@ -13,8 +13,8 @@ import (
 )
 
 // drive sees a busy sandbox's change through, and gives the row as it then is.
-func (s *scheduler) drive(row db.Sandbox) job {
-	return s.once("drive", stayOf(row), row.Step, func(ctx context.Context) (db.Sandbox, error) {
+func (s *scheduler) drive(ctx context.Context, row db.Sandbox) job {
+	return s.once(ctx, "drive", stayOf(row), row.Step, func(ctx context.Context) (db.Sandbox, error) {
 		switch {
 		case row.State == lifecycle.Deleting:
 			return s.driveDelete(ctx, row)
@@ -58,19 +58,19 @@ func (s *scheduler) conclude(ctx context.Context, row db.Sandbox, status *fleetv
 	row, err := s.update(ctx, row, func(ctx context.Context, c *change) error { return c.apply(ctx, lifecycle.GiveUp, why) })
 	// So that it is as it was when its caller hears. Failing that, a report leads here.
 	if err == nil && status != nil && (row.State == lifecycle.Running || row.State == lifecycle.Paused) {
-		_, _ = s.confirm(row).await(ctx)
+		_, _ = s.confirm(ctx, row).await(ctx)
 	}
 	return row, err
 }
 
 func agrees(state lifecycle.State, status *fleetv1.SandboxStatus) bool {
-	return state == lifecycle.Running && status.GetPhase() == fleetv1.SandboxStatus_RUNNING ||
+	return state == lifecycle.Running && status.GetPhase() == fleetv1.SandboxStatus_RUNNING && !status.Held ||
 		state == lifecycle.Paused && status.GetPhase() == fleetv1.SandboxStatus_PAUSED
 }
 
 // confirm brings a VM in line with a row that is running or paused.
-func (s *scheduler) confirm(row db.Sandbox) job {
-	return s.once("confirm", stayOf(row), row.Step, func(ctx context.Context) (db.Sandbox, error) {
+func (s *scheduler) confirm(ctx context.Context, row db.Sandbox) job {
+	return s.once(ctx, "confirm", stayOf(row), row.Step, func(ctx context.Context) (db.Sandbox, error) {
 		status, err := s.insist(ctx, stayOf(row), holdOrder(row))
 		if ended(status) {
 			return s.noteEnd(ctx, row, status)
@@ -96,18 +96,16 @@ func (s *scheduler) noteEnd(ctx context.Context, row db.Sandbox, status *fleetv1
 			c.FailureReason, c.FailureConsole = reason, status.GetFailure().GetConsole()
 			return c.apply(ctx, lifecycle.Die, nil)
 		}
-		image, err := c.q.ImageGet(ctx, *c.ImageID)
-		c.RecoveredFrom, c.Epoch = &image.CreateTime, c.Epoch+1
-		return cmp.Or(err, c.apply(ctx, lifecycle.Recover, apierr.SandboxEnded.New("the VM of sandbox %s was lost; it is suspended at its last checkpoint", c.ID)))
+		return c.recover(ctx)
 	})
 	if err == nil && !lifecycle.Placed(after.State) {
-		s.clear(stayOf(row), after.State == lifecycle.Suspended)
+		s.clear(ctx, stayOf(row), after.State == lifecycle.Suspended)
 	}
 	return after, err
 }
 
 func (s *scheduler) driveDelete(ctx context.Context, row db.Sandbox) (db.Sandbox, error) {
-	if _, err := s.clear(stayOf(row), false).await(ctx); err != nil {
+	if _, err := s.clear(ctx, stayOf(row), false).await(ctx); err != nil {
 		return row, apierr.Interrupted.New("worker %s did not answer; sandbox %s will be deleted when it does", row.Worker, row.ID)
 	}
 	return s.update(ctx, row, func(ctx context.Context, c *change) error { return c.apply(ctx, lifecycle.Finish, nil) })
@@ -125,7 +123,7 @@ func (s *scheduler) driveSuspend(ctx context.Context, row db.Sandbox) (db.Sandbo
 	}
 	commit := func(ctx context.Context, c *change) error {
 		if c.ImageID = c.CaptureID; c.ExpireSuspends && c.ExpireTime != nil && c.ExpireTime.Before(time.Now()) {
-			c.ExpireTime = nil
+			c.ExpireTime, c.WantsResume = nil, false
 		}
 		s.fleet.cached(c.Worker, status.Captured.GetRef().GetDigest())
 		if err := c.storeCapture(ctx, status.Captured); err != nil {
@@ -135,14 +133,18 @@ func (s *scheduler) driveSuspend(ctx context.Context, row db.Sandbox) (db.Sandbo
 	}
 	after, err := s.conclude(ctx, row, status, why, func(ctx context.Context, row db.Sandbox) (db.Sandbox, error) { return s.update(ctx, row, commit) })
 	if err == nil && after.State == lifecycle.Suspended {
-		_, _ = s.clear(stayOf(row), true).await(ctx) // Failing that, a report leads here.
+		_, _ = s.clear(ctx, stayOf(row), true).await(ctx) // Failing that, a report leads here.
 	}
 	return after, err
 }
 
+// replacesVM reports whether a rollback may have begun while its sandbox had a VM.
+func replacesVM(row db.Sandbox) bool { return row.ImageID != nil && *row.ImageID == *row.LoadID }
+
 // driveStart starts a VM, from the template or from a snapshot.
 func (s *scheduler) driveStart(ctx context.Context, row db.Sandbox) (db.Sandbox, error) {
 	start := &fleetv1.Order_Start{Tenant: row.TenantID, Shape: shapeOfRow(row).Proto(), FromDisk: row.FromDisk, Epoch: row.Epoch}
+	start.Held = row.State != lifecycle.Creating
 	err := json.Unmarshal(row.Env, &start.Env)
 	if err == nil {
 		start.Policy, err = s.policyOf(ctx, row)
@@ -158,17 +160,25 @@ func (s *scheduler) driveStart(ctx context.Context, row db.Sandbox) (db.Sandbox,
 	status, why := s.insist(ctx, stayOf(row), &fleetv1.Order{Step: row.Step, Action: &fleetv1.Order_Start_{Start: start}})
 	switch phase := status.GetPhase(); {
 	case phase == fleetv1.SandboxStatus_RUNNING && row.LoadID == nil:
+		countCreates(map[bool]string{false: "miss", true: "hit"}[status.PoolHit], 1)
 		row.PoolHit, row.TemplateDigest = status.PoolHit, status.TemplateDigest
 		return s.finish(ctx, row)
 	case phase == fleetv1.SandboxStatus_RUNNING, phase == fleetv1.SandboxStatus_PAUSED:
-		return s.update(ctx, row, func(ctx context.Context, c *change) error {
+		after, err := s.update(ctx, row, func(ctx context.Context, c *change) error {
 			c.PoolHit, c.TemplateDigest, c.CheckpointTime, c.FailureReason, c.FailureConsole = status.PoolHit, status.TemplateDigest, time.Now(), "", ""
-			if c.ImageID = nil; c.CheckpointMillis > 0 {
+			if c.ImageID = nil; c.fencedBy(status) {
 				c.ImageID = c.LoadID
 			}
 			c.clearProblem()
 			return c.apply(ctx, lifecycle.Finish, nil)
 		})
+		if err == nil && start.Held && after.State == lifecycle.Running {
+			_, _ = s.confirm(ctx, after).await(ctx) // Failing that, a report leads here.
+		}
+		return after, err
+	case status == nil && row.State == lifecycle.RollingBack && replacesVM(row):
+		// Giving up would let it resume elsewhere, while its old VM may still run.
+		return row, apierr.Interrupted.New("worker %s did not answer; sandbox %s will be rolled back when it does", row.Worker, row.ID)
 	case phase == fleetv1.SandboxStatus_FAILED && row.State == lifecycle.Creating:
 		return s.noteEnd(ctx, row, status)
 	}
@@ -178,9 +188,9 @@ func (s *scheduler) driveStart(ctx context.Context, row db.Sandbox) (db.Sandbox,
 	}
 	why = cmp.Or(why, apierr.FromProblem(status.GetProblem()),
 		apierr.StartFailed.New("the sandbox did not start, and %s: %s", left, cmp.Or(status.GetFailure().GetReason(), "its worker dropped it")))
-	// Giving up is safe even if the VM does start: the record then has it destroyed.
+	// Giving up is safe even if the VM does start: it is held, and the record has it destroyed.
 	return s.update(ctx, row, func(ctx context.Context, c *change) error {
-		if c.State == lifecycle.RollingBack && c.ImageID != nil && *c.ImageID == *c.LoadID {
+		if c.State == lifecycle.RollingBack && replacesVM(c.Sandbox) {
 			why = apierr.Partly(why)
 		}
 		return c.apply(ctx, lifecycle.GiveUp, why)

@@ -21,16 +21,22 @@ const (
 	maxPageBytes = 2 << 20
 )
 
+func pageSize(asked int32) int32 { return min(cmp.Or(asked, defaultPageSize), maxPageSize) }
+
+func errPageToken(token string) error {
+	return apierr.Invalid.New("page_token: %q is not the next_page_token of an earlier page", token)
+}
+
 func parsePageToken(token string) (int64, error) {
 	after, err := strconv.ParseInt(cmp.Or(token, "0"), 10, 64)
 	if err != nil {
-		return 0, apierr.Invalid.New("page_token: %q is not the next_page_token of an earlier page", token)
+		return 0, errPageToken(token)
 	}
 	return after, nil
 }
 
 func (s *scheduler) ListSandboxes(ctx context.Context, req *airlockv1.ListSandboxesRequest) (*airlockv1.ListSandboxesResponse, error) {
-	size := min(cmp.Or(req.PageSize, defaultPageSize), maxPageSize)
+	size := pageSize(req.PageSize)
 	after, err := parsePageToken(req.PageToken)
 	if err != nil {
 		return nil, err

@@ -15,6 +15,7 @@ import (
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/bus"
 	"github.com/airlock/airlock/pkg/daemon"
+	"github.com/airlock/airlock/pkg/telemetry"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
 )
 
@@ -36,12 +37,13 @@ func stayOf(row db.Sandbox) stay { return stay{row.ID, row.Worker, row.Generatio
 // job is work in the background, which gives a row.
 type job <-chan singleflight.Result
 
-// once runs a job, unless it is running already.
-func (s *scheduler) once(name string, p stay, step int64, run func(context.Context) (db.Sandbox, error)) job {
+// once runs a job, unless it is running already. Of ctx it takes only the trace.
+func (s *scheduler) once(ctx context.Context, name string, p stay, step int64, run func(context.Context) (db.Sandbox, error)) job {
 	return s.work.DoChan(fmt.Sprint(name, p, step), func() (any, error) {
-		row, err := run(s.life)
+		ctx := telemetry.WithSandbox(telemetry.Carry(s.life, ctx), p.id)
+		row, err := run(ctx)
 		if err != nil && s.life.Err() == nil {
-			slog.Warn("a step failed, and will be tried again", "step", name, "sandbox", p.id, "error", err)
+			slog.WarnContext(ctx, "a step failed, and will be tried again", "step", name, "error", err)
 		}
 		return row, err
 	})
@@ -59,8 +61,10 @@ func (j job) await(ctx context.Context) (db.Sandbox, error) {
 
 // insist repeats an order until the worker answers that it is through with it,
 // or has been away for longer than a restart takes.
-func (s *scheduler) insist(ctx context.Context, p stay, order *fleetv1.Order) (*fleetv1.SandboxStatus, error) {
-	order.SandboxId, order.Generation = p.id, p.generation
+func (s *scheduler) insist(ctx context.Context, p stay, order *fleetv1.Order) (_ *fleetv1.SandboxStatus, err error) {
+	ctx, end := telemetry.Phase(ctx, "nats."+bus.ActionOf(order))
+	defer func() { end(err) }()
+	order.SandboxId, order.Generation, order.Traceparent = p.id, p.generation, telemetry.Parent(ctx)
 	busy := []fleetv1.SandboxStatus_Phase{fleetv1.SandboxStatus_STARTING, fleetv1.SandboxStatus_STOPPING}
 	ctx, cancel := context.WithTimeout(ctx, orderDeadline)
 	defer cancel()
@@ -71,6 +75,9 @@ func (s *scheduler) insist(ctx context.Context, p stay, order *fleetv1.Order) (*
 		cancel()
 		if err == nil && !slices.Contains(busy, status.Phase) {
 			return status, nil
+		}
+		if errors.Is(err, bus.ErrNobody) {
+			s.fleet.missed(p.worker)
 		}
 		if !errors.Is(err, bus.ErrNobody) && s.fleet.hears(p.worker) {
 			lastSeen = time.Now()
@@ -86,16 +93,16 @@ func (s *scheduler) insist(ctx context.Context, p stay, order *fleetv1.Order) (*
 }
 
 // clear removes a placement from its worker.
-func (s *scheduler) clear(p stay, suspended bool) job {
-	return s.once("clear", p, 0, func(ctx context.Context) (db.Sandbox, error) {
+func (s *scheduler) clear(ctx context.Context, p stay, suspended bool) job {
+	return s.once(ctx, "clear", p, 0, func(ctx context.Context) (db.Sandbox, error) {
 		_, err := s.insist(ctx, p, &fleetv1.Order{Action: &fleetv1.Order_Destroy_{Destroy: &fleetv1.Order_Destroy{Suspended: suspended}}})
 		return db.Sandbox{}, err
 	})
 }
 
-func (s *scheduler) quarantine(p stay) {
-	s.once("quarantine", p, 0, func(ctx context.Context) (db.Sandbox, error) {
-		slog.Error("a worker runs a sandbox that the record does not know; pausing it", "sandbox", p.id, "worker", p.worker)
+func (s *scheduler) quarantine(ctx context.Context, p stay) {
+	s.once(ctx, "quarantine", p, 0, func(ctx context.Context) (db.Sandbox, error) {
+		slog.ErrorContext(ctx, "a worker has a VM that the record does not know; it is paused, and `airlock worker ls` lists it", "worker", p.worker)
 		_, err := s.insist(ctx, p, &fleetv1.Order{Action: &fleetv1.Order_Quarantine_{Quarantine: &fleetv1.Order_Quarantine{}}})
 		return db.Sandbox{}, err
 	})

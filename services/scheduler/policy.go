@@ -48,6 +48,11 @@ func (s *scheduler) policyOf(ctx context.Context, row db.Sandbox) (*fleetv1.Poli
 	ctx, cancel := context.WithTimeout(ctx, queryDeadline)
 	defer cancel()
 	p := &fleetv1.Policy{Version: row.PolicyVersion, Rules: &airlockv1.EgressPolicy{Allow: row.AllowRules, Deny: row.DenyRules}}
+	var err error
+	p.Leased = row.CheckpointMillis > 0
+	if p.Cap, err = policy.ReadCap(row.EgressCap); err != nil {
+		return nil, err
+	}
 	if err := json.Unmarshal(row.Secrets, &p.Variables); err != nil {
 		return nil, err
 	}
@@ -63,9 +68,10 @@ func (s *scheduler) enforce(ctx context.Context, tenant, id string) error {
 	row, err := s.db.SandboxGet(ctx, db.SandboxGetParams{ID: id, TenantID: tenant})
 	// A VM that is being started may have been given the policy before.
 	if err == nil && (row.State == lifecycle.Creating || row.LoadID != nil) {
-		row, err = s.drive(row).await(ctx)
+		row, err = s.drive(ctx, row).await(ctx)
 	}
-	if err != nil || !lifecycle.Placed(row.State) || lifecycle.Gone(row.State) {
+	// One that is lost gets it with its worker's first report.
+	if err != nil || !lifecycle.Placed(row.State) || lifecycle.Gone(row.State) || row.State == lifecycle.Lost {
 		return err
 	}
 	p, err := s.policyOf(ctx, row)
@@ -76,20 +82,18 @@ func (s *scheduler) enforce(ctx context.Context, tenant, id string) error {
 	if err != nil || !ended(status) && status.PolicyVersion < p.Version {
 		return apierr.Interrupted.New("the change is recorded, but is not yet in force for sandbox %s; it will be once worker %s answers", id, row.Worker)
 	}
-	return nil
+	return s.db.SandboxNoteEnforced(ctx, db.SandboxNoteEnforcedParams{ID: id, Version: p.Version})
 }
 
 func (s *scheduler) SyncPolicies(ctx context.Context, req *fleetv1.SyncPoliciesRequest) (*fleetv1.SyncPoliciesResponse, error) {
-	rows, err := s.db.SandboxListChangedPolicies(ctx, req.Tenant)
+	ids, err := s.db.SandboxListChangedPolicies(ctx, req.Tenant)
 	if err != nil {
 		return nil, err
 	}
 	var group errgroup.Group
 	group.SetLimit(16)
-	for _, row := range rows {
-		if s.fleet.policyVersion(stay{row.ID, row.Worker, row.Generation}) < row.PolicyVersion {
-			group.Go(func() error { return s.enforce(ctx, req.Tenant, row.ID) })
-		}
+	for _, id := range ids {
+		group.Go(func() error { return s.enforce(ctx, req.Tenant, id) })
 	}
 	return &fleetv1.SyncPoliciesResponse{}, group.Wait()
 }

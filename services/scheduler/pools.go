@@ -1,6 +1,7 @@
 package scheduler
 
 import (
+	"cmp"
 	"context"
 
 	"google.golang.org/protobuf/proto"
@@ -20,16 +21,19 @@ func poolShape(p db.Pool) shape.Shape {
 	return shape.Shape{Template: p.Template, CPUs: p.Cpus, MemoryMiB: p.MemoryMib, DiskMiB: p.DiskMib}
 }
 
-func (s *scheduler) describePool(sh shape.Shape, size int32) *airlockv1.Pool {
-	pool := &airlockv1.Pool{Template: sh.Template, Cpus: sh.CPUs, MemoryMib: sh.MemoryMiB, DiskMib: sh.DiskMiB, Size: size}
+func (s *scheduler) describePool(sh shape.Shape, size, maxSize int32) *airlockv1.Pool {
+	pool := &airlockv1.Pool{Template: sh.Template, Cpus: sh.CPUs, MemoryMib: sh.MemoryMiB, DiskMib: sh.DiskMiB, Size: size, MaxSize: maxSize}
 	pool.Ready, pool.Problem = s.fleet.poolState(sh)
 	return pool
 }
 
 func (s *scheduler) SetPool(ctx context.Context, req *airlockv1.SetPoolRequest) (*airlockv1.Pool, error) {
-	sh := shapeOf(req)
+	sh, maxSize := shapeOf(req), *cmp.Or(req.MaxSize, req.Size)
+	if maxSize < req.GetSize() {
+		return nil, apierr.Invalid.New("max_size: want at least the size, %d", req.GetSize())
+	}
 	// A pool that no worker can hold any longer can still be removed.
-	if _, err := s.fleet.awaitCandidates(ctx, need{shape: sh}); err != nil && (req.GetSize() > 0 || apierr.NoTemplate.Has(err)) {
+	if _, err := s.fleet.awaitCandidates(ctx, need{shape: sh}); err != nil && (maxSize > 0 || apierr.NoTemplate.Has(err)) {
 		return nil, err
 	}
 	resp := new(airlockv1.Pool)
@@ -37,7 +41,7 @@ func (s *scheduler) SetPool(ctx context.Context, req *airlockv1.SetPoolRequest) 
 	return resp, s.mutate(ctx, req, resp, func(q *db.Queries) (proto.Message, error) {
 		if err := q.PoolSet(ctx, db.PoolSetParams{
 			Template: sh.Template, Cpus: sh.CPUs, MemoryMib: sh.MemoryMiB, DiskMib: sh.DiskMiB,
-			Size: req.GetSize(), TenantID: rpcmeta.Get(ctx, rpcmeta.Tenant),
+			Size: req.GetSize(), MaxSize: maxSize, TenantID: rpcmeta.Get(ctx, rpcmeta.Tenant),
 		}); err != nil {
 			return nil, err
 		}
@@ -45,10 +49,10 @@ func (s *scheduler) SetPool(ctx context.Context, req *airlockv1.SetPoolRequest) 
 			return nil, err
 		}
 		all, err := q.PoolList(ctx)
-		if len(all) > maxPools && req.GetSize() > 0 {
+		if len(all) > maxPools && maxSize > 0 {
 			err = apierr.LimitReached.New("there are %d pools already; set one's size to 0 first", maxPools)
 		}
-		return s.describePool(sh, req.GetSize()), err
+		return s.describePool(sh, req.GetSize(), maxSize), err
 	})
 }
 
@@ -56,19 +60,15 @@ func (s *scheduler) ListPools(ctx context.Context, _ *airlockv1.ListPoolsRequest
 	rows, err := s.db.PoolList(ctx)
 	resp := new(airlockv1.ListPoolsResponse)
 	for _, row := range rows {
-		resp.Pools = append(resp.Pools, s.describePool(poolShape(row), row.Size))
+		resp.Pools = append(resp.Pools, s.describePool(poolShape(row), row.Size, row.MaxSize))
 	}
 	return resp, err
 }
 
-func (s *scheduler) wantedPools(ctx context.Context) (*fleetv1.ReportReply, error) {
+func (s *scheduler) wantedPools(ctx context.Context) (pools []*fleetv1.ReportReply_Pool, err error) {
 	rows, err := s.db.PoolList(ctx)
-	if err != nil {
-		return nil, err
-	}
-	reply := new(fleetv1.ReportReply)
 	for _, row := range rows {
-		reply.Pools = append(reply.Pools, &fleetv1.ReportReply_Pool{Shape: poolShape(row).Proto(), Size: row.Size})
+		pools = append(pools, &fleetv1.ReportReply_Pool{Shape: poolShape(row).Proto(), Size: row.Size, MaxSize: row.MaxSize})
 	}
-	return reply, nil
+	return pools, err
 }

@@ -35,7 +35,7 @@ func asTenant(ctx context.Context, tenant string) context.Context {
 // begin waits for a sandbox to be at rest and applies a plan, once per idempotency key.
 func (s *scheduler) begin(ctx context.Context, req proto.Message, id string, p plan) (*fleetv1.Ticket, db.Sandbox, error) {
 	var full []string
-	for {
+	for waits := 0; ; {
 		ticket := new(fleetv1.Ticket)
 		var c *change
 		err := s.mutate(ctx, req, ticket, func(q *db.Queries) (proto.Message, error) {
@@ -60,12 +60,14 @@ func (s *scheduler) begin(ctx context.Context, req proto.Message, id string, p p
 			return ticket, c.Sandbox, nil
 		case violates(err, "worker_capacity"):
 			full, err = append(full, c.Worker), nil
+		case awaitRoom(ctx, err, waits):
+			full, waits, err = nil, waits+1, nil
 		case errors.Is(err, errNoWorker):
 			err = s.fleet.awaitWorker(ctx)
 		case errors.Is(err, errBusy) && lifecycle.Busy(c.was.State):
-			_, err = s.drive(c.was).await(ctx)
+			_, err = s.drive(ctx, c.was).await(ctx)
 		case errors.Is(err, errBusy):
-			_, err = s.driveCapture(c.was).await(ctx)
+			_, err = s.driveCapture(ctx, c.was).await(ctx)
 		}
 		if err != nil {
 			return nil, db.Sandbox{}, err
@@ -103,7 +105,7 @@ func (s *scheduler) quickly(ctx context.Context, req proto.Message, id string, e
 // outcome waits for a step, which may be over already.
 func (s *scheduler) outcome(ctx context.Context, row db.Sandbox, step int64) (_ db.Sandbox, err error) {
 	if row.Step == step && lifecycle.Busy(row.State) {
-		if row, err = s.drive(row).await(ctx); err != nil {
+		if row, err = s.drive(ctx, row).await(ctx); err != nil {
 			return row, err
 		}
 	}
@@ -134,6 +136,8 @@ func unusable(row db.Sandbox) error {
 		return errNoSandbox(row.ID)
 	case lifecycle.Deleting:
 		return apierr.NotRunning.New("sandbox %s is being deleted", row.ID)
+	case lifecycle.Lost:
+		return apierr.NotRunning.New("sandbox %s is lost: its worker %s has long been silent; it works again if that returns", row.ID, row.Worker)
 	case lifecycle.Failed:
 		return apierr.NotRunning.New("sandbox %s has failed: %s; `airlock get %[1]s` shows its console", row.ID, row.FailureReason)
 	}

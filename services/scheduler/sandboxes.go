@@ -66,12 +66,7 @@ func toProto(row db.Sandbox) (*airlockv1.Sandbox, error) {
 	if row.State == lifecycle.Suspended {
 		sb.Worker = ""
 	}
-	if row.RecoveredFrom != nil {
-		sb.RecoveredFrom = timestamppb.New(*row.RecoveredFrom)
-	}
-	if row.ExpireTime != nil {
-		sb.ExpireTime = timestamppb.New(*row.ExpireTime)
-	}
+	sb.RecoveredFrom, sb.ExpireTime = timestamp(row.RecoveredFrom), timestamp(row.ExpireTime)
 	if row.State == db.SandboxStateFailed {
 		sb.Failure = &airlockv1.Failure{Reason: row.FailureReason, Console: row.FailureConsole}
 	}
@@ -105,7 +100,7 @@ func (s *scheduler) DeleteSandbox(ctx context.Context, req *airlockv1.DeleteSand
 		return resp, nil
 	}
 	if err == nil {
-		_, err = s.drive(row).await(ctx)
+		_, err = s.drive(ctx, row).await(ctx)
 	}
 	return resp, err
 }

@@ -6,12 +6,12 @@ package scheduler
 
 import (
 	"context"
-	"encoding/hex"
+	"crypto/rand"
 	"errors"
 	"fmt"
-	"log/slog"
-	"os"
+	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/jackc/pgx/v5/pgxpool"
 	"golang.org/x/sync/singleflight"
@@ -24,7 +24,6 @@ import (
 	"github.com/airlock/airlock/pkg/mtls"
 	"github.com/airlock/airlock/pkg/objects"
 	"github.com/airlock/airlock/pkg/record"
-	"github.com/airlock/airlock/pkg/settings"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
 )
 
@@ -35,9 +34,17 @@ type scheduler struct {
 	airlockv1.UnimplementedSnapshotServiceServer
 	airlockv1.UnimplementedPoolServiceServer
 	airlockv1.UnimplementedEgressServiceServer
+	airlockv1.UnimplementedUsageServiceServer
+	airlockv1.UnimplementedTokenServiceServer
+	airlockv1.UnimplementedAuditServiceServer
+	airlockv1.UnimplementedTenantServiceServer
+	airlockv1.UnimplementedKeyServiceServer
+	airlockv1.UnimplementedWorkerServiceServer
+	fleetv1.UnimplementedIdentityServiceServer
 	fleetv1.UnimplementedEgressLogServiceServer
 	fleetv1.UnimplementedDirectoryServiceServer
 
+	config
 	postgres *pgxpool.Pool
 	db       *db.Queries
 	bus      *bus.Bus
@@ -47,88 +54,78 @@ type scheduler struct {
 	work singleflight.Group
 	// logged holds the sandboxes whose egress logs have grown since they were last trimmed.
 	logged sync.Map
+	// hearing holds a token for each report in hand.
+	hearing   chan struct{}
+	lastRoots atomic.Pointer[[][]byte]
 }
 
 // Run serves until ctx ends.
 func Run(ctx context.Context) error {
-	address, err1 := settings.Required("AIRLOCK_SCHEDULER_LISTEN")
-	databaseURL, err2 := settings.Required("AIRLOCK_DATABASE_URL")
-	natsURL, err3 := settings.Required("AIRLOCK_NATS_URL")
-	identity, err4 := mtls.FromEnv()
-	blobURL, err5 := settings.Required("AIRLOCK_BLOB_URL")
-	grace, err6 := settings.Duration("AIRLOCK_BLOB_GRACE", defaultGrace)
-	if err := errors.Join(err1, err2, err3, err4, err5, err6); err != nil {
-		return err
-	}
-	store, err := objects.Open(ctx, blobURL)
+	config, err := configFromEnv()
 	if err != nil {
 		return err
 	}
-	listener, err := daemon.Listen(ctx, address)
+	store, err := objects.Open(ctx, config.blobURL)
 	if err != nil {
 		return err
 	}
-	defer listener.Close()
-	s, err := start(ctx, databaseURL, natsURL)
+	name := strings.ToLower(rand.Text())
+	identity, err := config.authority.Identity(mtls.Scheduler, name, config.identityLife)
 	if err != nil {
 		return err
 	}
-	defer s.close()
-	if err := s.addFirstKey(ctx, os.Getenv("AIRLOCK_FIRST_KEY_SHA256")); err != nil {
+	go identity.KeepFresh(ctx, func(context.Context) ([]byte, error) {
+		return config.authority.Issue(mtls.Scheduler, name, config.identityLife)
+	})
+	s := &scheduler{config: config, life: ctx, fleet: newFleet(), hearing: make(chan struct{}, maxHearing)}
+	if s.postgres, err = record.Open(ctx, config.databaseURL); err != nil {
 		return err
 	}
-	go s.keepHouse(ctx)
-	go s.keepCollecting(ctx, store, grace)
-
-	server := identity.NewServer([]mtls.Role{mtls.Gateway, mtls.Egress}, grpc.ChainUnaryInterceptor(
-		mtls.Reserve(fleetv1.EgressLogService_ServiceDesc.ServiceName, mtls.Egress), record.HideCauses))
-	airlockv1.RegisterEgressServiceServer(server, s)
-	fleetv1.RegisterEgressLogServiceServer(server, s)
-	airlockv1.RegisterSandboxServiceServer(server, s)
-	airlockv1.RegisterSnapshotServiceServer(server, s)
-	airlockv1.RegisterPoolServiceServer(server, s)
-	fleetv1.RegisterDirectoryServiceServer(server, s)
-	slog.Info("serving", "address", listener.Addr())
-	return daemon.Serve(ctx, server, listener)
-}
-
-func start(ctx context.Context, databaseURL, natsURL string) (s *scheduler, err error) {
-	s = &scheduler{life: ctx, fleet: newFleet()}
-	if s.postgres, err = record.Open(ctx, databaseURL); err != nil {
-		return nil, err
-	}
+	defer s.postgres.Close()
 	if err := migrate(ctx, s.postgres); err != nil {
-		s.postgres.Close()
-		return nil, fmt.Errorf("migrate the database: %w", err)
+		return fmt.Errorf("migrate the database: %w", err)
 	}
 	s.db = db.New(s.postgres)
-	if s.bus, err = bus.Connect(natsURL, "scheduler"); err != nil {
-		s.postgres.Close()
-		return nil, err
+	if err := s.addFirstKey(ctx, config.firstKey); err != nil {
+		return err
 	}
-	if err := s.bus.OnReport(s.hear); err != nil {
-		s.close()
-		return nil, err
+	if s.bus, err = bus.Connect(config.natsURL, identity); err != nil {
+		return err
+	}
+	defer s.bus.Close()
+	if err := errors.Join(s.bus.OnBeat(s.fleet.hearBeat), s.bus.OnReport(s.hear)); err != nil {
+		return err
 	}
 	s.bus.RollCall()
-	return s, nil
+	s.offerMetrics()
+	s.keepHouse(ctx)
+	go s.keepCollecting(ctx, store, config.grace)
+	// Last, so that gateways turn to other schedulers until now.
+	listener, err := daemon.Listen(ctx, config.listen)
+	if err != nil {
+		return err
+	}
+	daemon.Ready("address", listener.Addr())
+	return daemon.Serve(ctx, s.newServer(identity), listener)
 }
 
-func (s *scheduler) close() {
-	s.bus.Close()
-	s.postgres.Close()
-}
-
-func (s *scheduler) addFirstKey(ctx context.Context, sha256Hex string) error {
-	if sha256Hex == "" {
-		return nil
-	}
-	sum, err := hex.DecodeString(sha256Hex)
-	if err != nil || len(sum) != 32 {
-		return errors.New("AIRLOCK_FIRST_KEY_SHA256: want 64 hex digits")
-	}
-	if err := s.db.APIKeyAddOperator(ctx, sum); err != nil {
-		return fmt.Errorf("store the first key: %w", err)
-	}
-	return nil
+func (s *scheduler) newServer(identity *mtls.Identity) *grpc.Server {
+	server := identity.NewServer(mtls.Callers{
+		fleetv1.EgressLogService_ServiceDesc.ServiceName: {mtls.Egress},
+		fleetv1.IdentityService_ServiceDesc.ServiceName:  {mtls.Gateway, mtls.Broker, mtls.Worker, mtls.Egress},
+	}, grpc.ChainUnaryInterceptor(record.HideCauses))
+	airlockv1.RegisterSandboxServiceServer(server, s)
+	airlockv1.RegisterSnapshotServiceServer(server, s)
+	airlockv1.RegisterEgressServiceServer(server, s)
+	airlockv1.RegisterUsageServiceServer(server, s)
+	airlockv1.RegisterTokenServiceServer(server, s)
+	airlockv1.RegisterAuditServiceServer(server, s)
+	airlockv1.RegisterTenantServiceServer(server, s)
+	airlockv1.RegisterKeyServiceServer(server, s)
+	airlockv1.RegisterPoolServiceServer(server, s)
+	airlockv1.RegisterWorkerServiceServer(server, s)
+	fleetv1.RegisterDirectoryServiceServer(server, s)
+	fleetv1.RegisterEgressLogServiceServer(server, s)
+	fleetv1.RegisterIdentityServiceServer(server, s)
+	return server
 }

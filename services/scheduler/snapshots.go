@@ -82,7 +82,7 @@ func (s *scheduler) CreateSnapshot(ctx context.Context, req *airlockv1.CreateSna
 		return nil, err
 	}
 	if row.CaptureID != nil && *row.CaptureID == ticket.ImageId {
-		s.driveCapture(row) // Even if the caller has just left.
+		s.driveCapture(ctx, row) // Even if the caller has just left.
 	}
 	if image, err := s.awaitImage(ctx, row.ID, ticket.ImageId); err != nil && !errors.Is(err, pgx.ErrNoRows) {
 		if image.Problem != nil {
@@ -106,7 +106,7 @@ func (s *scheduler) ListSnapshots(ctx context.Context, req *airlockv1.ListSnapsh
 	if err != nil {
 		return nil, err
 	}
-	size := min(cmp.Or(req.PageSize, defaultPageSize), maxPageSize)
+	size := pageSize(req.PageSize)
 	rows, err := s.db.SnapshotList(ctx, db.SnapshotListParams{TenantID: rpcmeta.Get(ctx, rpcmeta.Tenant), After: after, SandboxID: req.SandboxId, PageSize: size + 1})
 	resp := new(airlockv1.ListSnapshotsResponse)
 	if len(rows) > int(size) {

@@ -1,9 +1,7 @@
 package scheduler
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"slices"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
@@ -23,6 +21,12 @@ func answer(row db.Sandbox, err error) (*airlockv1.Sandbox, error) {
 // nothingToDo is the ticket of a call that finds its sandbox as it wants it.
 func nothingToDo() (*fleetv1.Ticket, error) { return new(fleetv1.Ticket), nil }
 
+// stayAsleep is that for a sandbox that a move or a recovery may be about to resume.
+func (c *change) stayAsleep() (*fleetv1.Ticket, error) {
+	c.WantsResume, c.dirty = false, c.WantsResume
+	return nothingToDo()
+}
+
 func (c *change) ticket(err error) (*fleetv1.Ticket, error) {
 	return &fleetv1.Ticket{Step: c.Step}, err
 }
@@ -30,7 +34,7 @@ func (c *change) ticket(err error) (*fleetv1.Ticket, error) {
 func (s *scheduler) PauseSandbox(ctx context.Context, req *airlockv1.PauseSandboxRequest) (*airlockv1.Sandbox, error) {
 	return answer(s.quickly(ctx, req, req.Id, lifecycle.Running, lifecycle.Pause, func(c *change, _ []string) (*fleetv1.Ticket, error) {
 		if c.State == lifecycle.Paused || c.State == lifecycle.Suspended {
-			return nothingToDo()
+			return c.stayAsleep()
 		}
 		return c.ticket(c.apply(ctx, lifecycle.Pause, nil))
 	}))
@@ -39,7 +43,7 @@ func (s *scheduler) PauseSandbox(ctx context.Context, req *airlockv1.PauseSandbo
 func (s *scheduler) SuspendSandbox(ctx context.Context, req *airlockv1.SuspendSandboxRequest) (*airlockv1.Sandbox, error) {
 	return answer(s.request(ctx, req, req.Id, func(c *change, _ []string) (*fleetv1.Ticket, error) {
 		if c.State == lifecycle.Suspended {
-			return nothingToDo()
+			return c.stayAsleep()
 		}
 		return c.ticket(c.beginSuspend(ctx))
 	}))
@@ -97,58 +101,13 @@ func (s *scheduler) placeAnew(c *change, image db.Image, fromDisk bool, full []s
 		return errNoRoom(n.shape)
 	}
 	best := candidates[slices.IndexFunc(candidates, func(w candidate) bool { return !slices.Contains(full, w.name) })]
+	if n.staysOn != "" && best.name != n.staysOn {
+		return errMustLeave
+	}
 	c.Worker, c.Vmm, c.Emulated, c.Generation, c.LoadID, c.FromDisk = best.name, best.vmm, best.emulated, c.Step, &image.ID, fromDisk
 	if fromDisk || c.State == lifecycle.RollingBack {
 		c.Epoch++
 	}
 	s.fleet.placed(best.name, n)
 	return nil
-}
-
-// errUnchecked makes a rollback have its snapshot fetched before it begins.
-var errUnchecked = errors.New("the snapshot has not been checked")
-
-func (s *scheduler) RollbackSandbox(ctx context.Context, req *airlockv1.RollbackSandboxRequest) (*airlockv1.Sandbox, error) {
-	var before db.Sandbox
-	var image db.Image
-	var checked bool
-	rollBack := func(c *change, full []string) (*fleetv1.Ticket, error) {
-		found, err := findSnapshot(ctx, c.q, req.Snapshot)
-		checked = checked && found.Image.ID == image.ID
-		switch before, image = c.was, found.Image; {
-		case err != nil:
-			return nil, err
-		case shapeOfImage(image) != shapeOfRow(c.Sandbox):
-			return nil, apierr.Invalid.New("the snapshot is of %s, and the sandbox is %s; create a new sandbox from it instead", shapeOfImage(image), shapeOfRow(c.Sandbox))
-		case c.CaptureID != nil:
-			return nil, errBusy
-		case image.Digest == "":
-			return nil, errNotStored(req.Snapshot)
-		case lifecycle.Placed(c.State) && !checked && s.fleet.hears(c.Worker):
-			return nil, errUnchecked
-		case lifecycle.Placed(c.State):
-			c.ImageID = &image.ID
-		}
-		if err := c.apply(ctx, lifecycle.RollBack, nil); err != nil {
-			return nil, err
-		}
-		return c.ticket(s.placeAnew(c, image, req.BootFromDisk, full))
-	}
-	row, err := s.request(ctx, req, req.Id, rollBack)
-	for errors.Is(err, errUnchecked) {
-		// A damaged snapshot must not cost the sandbox its present.
-		status, unanswered := s.insist(ctx, stayOf(before), &fleetv1.Order{Action: &fleetv1.Order_Fetch{Fetch: refOf(image)}})
-		if err := cmp.Or(unanswered, apierr.FromProblem(status.GetProblem())); err != nil && !ended(status) {
-			return nil, err
-		}
-		checked = true
-		row, err = s.request(ctx, req, req.Id, rollBack)
-	}
-	// Gateways may still know the way to the old VM.
-	if err == nil && row.Worker != before.Worker && lifecycle.Placed(before.State) && s.fleet.hears(before.Worker) {
-		if _, err = s.clear(stayOf(before), false).await(ctx); err != nil {
-			err = apierr.Interrupted.New("sandbox %s is rolled back, but worker %s has not yet ended its old VM; try again with the same idempotency key", row.ID, before.Worker)
-		}
-	}
-	return answer(row, err)
 }

@@ -49,7 +49,9 @@ func (s *scheduler) UpdateSandbox(ctx context.Context, req *airlockv1.UpdateSand
 	return resp, err
 }
 
-func changesPolicy(path string) bool { return path == "secrets" || strings.HasPrefix(path, "egress") }
+func changesPolicy(path string) bool {
+	return path == "secrets" || path == "checkpoint_interval" || strings.HasPrefix(path, "egress")
+}
 
 func applyMask(update *db.SandboxUpdateParams, sb *airlockv1.Sandbox, paths []string, now time.Time) error {
 	const updatable = "labels, ttl, expire_time, expire_action, wake_on_use, idle_pause, idle_suspend, checkpoint_interval, checkpoints_kept, egress and secrets"
@@ -58,7 +60,8 @@ func applyMask(update *db.SandboxUpdateParams, sb *airlockv1.Sandbox, paths []st
 	}
 	for _, path := range paths {
 		if changesPolicy(path) {
-			update.PolicyVersion++
+			// By the clock, so that not even an old backup of the record uses one twice.
+			update.PolicyVersion = max(update.PolicyVersion+1, now.UnixMicro())
 		}
 		switch path {
 		case "secrets":

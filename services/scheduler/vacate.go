@@ -19,7 +19,7 @@ func (s *scheduler) Vacate(ctx context.Context, req *fleetv1.VacateRequest) (*fl
 		group.SetLimit(16)
 		vacant := true
 		for _, worker := range req.Workers {
-			rows, err := s.db.SandboxListForWorker(ctx, db.SandboxListForWorkerParams{Worker: worker})
+			rows, err := s.db.SandboxListForWorker(ctx, worker)
 			if err != nil {
 				return nil, err
 			}
@@ -39,7 +39,7 @@ func (s *scheduler) putAway(ctx context.Context, id string) error {
 	_, why := s.SuspendSandbox(ctx, &airlockv1.SuspendSandboxRequest{Id: id})
 	row, err := s.db.SandboxGet(ctx, db.SandboxGetParams{ID: id, TenantID: rpcmeta.Get(ctx, rpcmeta.Tenant)})
 	if err == nil && row.State == lifecycle.Deleting {
-		row, err = s.drive(row).await(ctx)
+		row, err = s.drive(ctx, row).await(ctx)
 	}
 	if err != nil || !lifecycle.Placed(row.State) {
 		return err

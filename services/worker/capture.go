@@ -11,6 +11,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/snapshot"
+	"github.com/airlock/airlock/pkg/telemetry"
 	"github.com/airlock/airlock/services/worker/internal/images"
 )
 
@@ -44,23 +45,23 @@ func (w *worker) keys(p placement) images.Keys {
 }
 
 // capture begins a snapshot, or joins the one that has the ticket.
-func (w *worker) capture(s *sandbox, ticket int64) (*fleetv1.SandboxStatus_Captured, error) {
+func (w *worker) capture(order context.Context, s *sandbox, ticket int64) (*fleetv1.SandboxStatus_Captured, error) {
 	w.mu.Lock()
 	c := s.capture
 	if c == nil || c.ticket < ticket {
 		if c != nil {
 			c.cancel()
 		}
-		ctx, cancel := context.WithTimeout(s.life, captureDeadline)
+		ctx, cancel := context.WithTimeout(telemetry.WithSandbox(telemetry.Carry(s.life, order), s.ID), captureDeadline)
 		c = &capture{ticket: ticket, cancel: cancel, done: make(chan struct{})}
 		s.capture = c
 		go func() {
 			defer close(c.done)
 			defer cancel()
 			if c.result, c.err = w.snapshot(ctx, s); c.err != nil && ctx.Err() == nil {
-				slog.Error("a snapshot failed", "sandbox", s.ID, "error", c.err)
+				slog.ErrorContext(ctx, "a snapshot failed", "error", c.err)
 			}
-			w.reportUp.Send()
+			w.reportNow.Send()
 		}()
 	}
 	w.mu.Unlock()

@@ -1,21 +1,22 @@
 package worker
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"math"
+	"net"
 	"os"
 	"path/filepath"
 	"runtime"
-	"strings"
+	"strconv"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
-	"github.com/airlock/airlock/pkg/bus"
+	"github.com/airlock/airlock/pkg/mtls"
 	"github.com/airlock/airlock/pkg/settings"
 	"github.com/airlock/airlock/pkg/shape"
+	"github.com/airlock/airlock/pkg/vmm"
 )
 
 const (
@@ -25,15 +26,20 @@ const (
 	memoryPercent       = 85
 	defaultMaxSandboxes = 1000
 	defaultCacheMiB     = 10 << 10
+
+	defaultDiskMiBPerSecond = 512
+	defaultDiskOpsPerSecond = 20_000
 )
 
 type config struct {
-	name, dir             string
-	listen, address       string
-	natsURL, egressSocket string
-	broker, blobURL       string
-	cacheMiB              int32
-	capacity              *fleetv1.Report_Capacity
+	name, dir                  string
+	listen, address            string
+	natsURL, egressSocket      string
+	broker, blobURL            string
+	schedulers, egressIdentity string
+	diskRate                   vmm.Rate
+	cacheMiB                   int32
+	capacity                   *fleetv1.Report_Capacity
 }
 
 // Capacity reads what the worker may hand out.
@@ -65,22 +71,40 @@ func largestDisk(dir string) int32 {
 func Dir(home string) string { return filepath.Join(home, "worker") }
 
 func configFromEnv() (config, error) {
-	hostname, _ := os.Hostname()
-	hostname, _, _ = strings.Cut(hostname, ".")
-	c := config{name: cmp.Or(os.Getenv("AIRLOCK_WORKER_NAME"), hostname), address: os.Getenv("AIRLOCK_WORKER_ADDRESS")}
+	c := config{address: os.Getenv("AIRLOCK_WORKER_ADDRESS"), egressIdentity: os.Getenv("AIRLOCK_EGRESS_IDENTITY_FILE")}
 	var home string
-	var errs [9]error
+	var diskMiB, diskOps int32
+	var errs [11]error
 	home, errs[0] = settings.Home()
-	c.dir = Dir(home)
 	c.listen, errs[1] = settings.Required("AIRLOCK_WORKER_LISTEN")
 	c.natsURL, errs[2] = settings.Required("AIRLOCK_NATS_URL")
+	c.capacity, errs[3] = Capacity()
+	c.schedulers, errs[4] = settings.Required("AIRLOCK_SCHEDULER_ADDRESS")
 	c.egressSocket, errs[5] = settings.Required("AIRLOCK_EGRESS_SOCKET")
 	c.broker, errs[6] = settings.Required("AIRLOCK_BROKER_ADDRESS")
 	c.blobURL, errs[7] = settings.Required("AIRLOCK_BLOB_URL")
 	c.cacheMiB, errs[8] = settings.MiB("AIRLOCK_WORKER_CACHE", defaultCacheMiB)
-	c.capacity, errs[3] = Capacity()
-	if !bus.WorkerName.MatchString(c.name) {
-		errs[4] = fmt.Errorf("AIRLOCK_WORKER_NAME=%s: want up to 63 letters, digits, '-' and '_'", c.name)
-	}
+	diskMiB, errs[9] = settings.MiB("AIRLOCK_SANDBOX_DISK_RATE", defaultDiskMiBPerSecond)
+	diskOps, errs[10] = settings.Count("AIRLOCK_SANDBOX_DISK_IOPS", defaultDiskOpsPerSecond)
+	c.dir, c.diskRate = Dir(home), vmm.Rate{Bytes: int64(diskMiB) << 20, Operations: int64(diskOps)}
 	return c, errors.Join(errs[:]...)
+}
+
+// introduce settles the worker's name, and the address that gateways are to call.
+func (c *config) introduce(identity *mtls.Identity, listening net.Addr) error {
+	c.name = identity.Name()
+	if wanted := os.Getenv("AIRLOCK_WORKER_NAME"); wanted != "" && wanted != c.name {
+		return fmt.Errorf("AIRLOCK_WORKER_NAME=%s: the identity is that of worker %s; remove AIRLOCK_IDENTITY_FILE's file to join anew", wanted, c.name)
+	}
+	if c.address == "" {
+		c.address = listening.String()
+		if at, ok := listening.(*net.TCPAddr); ok && at.IP.IsUnspecified() {
+			hostname, _ := os.Hostname()
+			c.address = net.JoinHostPort(hostname, strconv.Itoa(at.Port))
+		}
+	}
+	if _, err := mtls.Addresses(c.address); err != nil {
+		return fmt.Errorf("AIRLOCK_WORKER_ADDRESS: %w", err)
+	}
+	return nil
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/egressctl"
+	"github.com/airlock/airlock/pkg/lease"
 	"github.com/airlock/airlock/pkg/machine"
 	"github.com/airlock/airlock/pkg/unixsock"
 )
@@ -25,7 +26,8 @@ const egressDeadline = 5 * time.Second
 // egressLine keeps the egress gateway told of every sandbox, through restarts of
 // either of us.
 type egressLine struct {
-	path string
+	path  string
+	lease *lease.Lease
 
 	mu   sync.Mutex
 	conn *net.UnixConn
@@ -37,6 +39,7 @@ type served struct {
 	placement
 	machine *machine.Machine
 	policy  *fleetv1.Policy
+	held    bool
 	// attached is whether the gateway has its sockets, as far as we know.
 	attached bool
 }
@@ -62,7 +65,7 @@ func (e *egressLine) call(req *fleetv1.ControlRequest, files ...*os.File) (*flee
 
 // push keeps no copy of the sockets, so that they close if the gateway dies.
 func (e *egressLine) push(s *served) error {
-	req := &fleetv1.ControlRequest{Action: fleetv1.ControlRequest_SET_POLICY, SandboxId: s.ID, Generation: s.Generation, Policy: s.policy}
+	req := &fleetv1.ControlRequest{Action: fleetv1.ControlRequest_SET_POLICY, SandboxId: s.ID, Generation: s.Generation, Policy: s.policy, Held: s.held}
 	var files []*os.File
 	if !s.attached {
 		var err error
@@ -84,15 +87,16 @@ func (e *egressLine) connect() error {
 		return err
 	}
 	e.conn = conn.(*net.UnixConn)
-	held, err := e.call(&fleetv1.ControlRequest{Action: fleetv1.ControlRequest_LIST})
-	for _, id := range held.GetSandboxIds() {
+	listed, err := e.call(&fleetv1.ControlRequest{Action: fleetv1.ControlRequest_LIST})
+	e.sendLease()
+	for _, id := range listed.GetSandboxIds() {
 		// An ATTACH that went unanswered may have been for another machine of that id.
 		if s := e.wanted[id]; (s == nil || !s.attached) && err == nil {
 			_, err = e.call(&fleetv1.ControlRequest{Action: fleetv1.ControlRequest_DETACH, SandboxId: id})
 		}
 	}
 	for id, s := range e.wanted {
-		if s.attached = s.attached && slices.Contains(held.GetSandboxIds(), id); e.conn != nil {
+		if s.attached = s.attached && slices.Contains(listed.GetSandboxIds(), id); e.conn != nil {
 			if failed := e.push(s); failed != nil {
 				slog.Error("a sandbox has no network", "sandbox", id, "error", failed)
 			}
@@ -105,7 +109,7 @@ func (e *egressLine) connect() error {
 }
 
 // serve puts a policy in force for a machine.
-func (e *egressLine) serve(p placement, m *machine.Machine, policy *fleetv1.Policy) error {
+func (e *egressLine) serve(p placement, m *machine.Machine, policy *fleetv1.Policy, held bool) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	s := e.wanted[p.ID]
@@ -120,7 +124,7 @@ func (e *egressLine) serve(p placement, m *machine.Machine, policy *fleetv1.Poli
 		s = &served{placement: p, machine: m}
 		e.wanted[p.ID] = s
 	}
-	if s.policy = policy; e.conn != nil {
+	if s.policy, s.held = policy, held; e.conn != nil {
 		if err := e.push(s); e.conn != nil {
 			return err
 		}
@@ -132,10 +136,10 @@ func (e *egressLine) serve(p placement, m *machine.Machine, policy *fleetv1.Poli
 }
 
 // want notes an adopted machine for the next connection.
-func (e *egressLine) want(p placement, m *machine.Machine, policy *fleetv1.Policy) {
+func (e *egressLine) want(p placement, m *machine.Machine, policy *fleetv1.Policy, held bool) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.wanted[p.ID] = &served{placement: p, machine: m, policy: policy, attached: true}
+	e.wanted[p.ID] = &served{placement: p, machine: m, policy: policy, held: held, attached: true}
 }
 
 // drop ends a sandbox's network. If the gateway is away, the next connection does.
@@ -173,15 +177,19 @@ func (e *egressLine) refusals(id string, since time.Time) []*airlockv1.Refusal {
 	}
 }
 
-// keepUp notices a gateway that has restarted.
+// sendLease needs e.mu. If it fails, the next connection sends it.
+func (e *egressLine) sendLease() {
+	if e.conn != nil {
+		_, _ = e.call(&fleetv1.ControlRequest{Action: fleetv1.ControlRequest_LEASE, UntilUnixNanos: e.lease.Until().UnixNano()})
+	}
+}
+
+// keepUp passes the lease on, and notices a gateway that has restarted.
 func (e *egressLine) keepUp(ctx context.Context) {
 	for heard := true; ctx.Err() == nil; daemon.Sleep(ctx, time.Second) {
 		e.mu.Lock()
 		var err error
-		if e.conn != nil {
-			_, _ = e.call(&fleetv1.ControlRequest{Action: fleetv1.ControlRequest_DETACH}) // Of no sandbox.
-		}
-		if e.conn == nil {
+		if e.sendLease(); e.conn == nil {
 			err = e.connect()
 		}
 		e.mu.Unlock()

@@ -1,13 +1,19 @@
 package worker
 
 import (
+	"context"
 	"fmt"
 	"maps"
 	"time"
 
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/bus"
 	"github.com/airlock/airlock/pkg/shape"
+	"github.com/airlock/airlock/pkg/telemetry"
 )
 
 // tombstoneLife is far longer than a message can be delayed.
@@ -20,11 +26,20 @@ type tombstone struct {
 
 // obey carries out an order, which may be late or a repeat.
 func (w *worker) obey(order *fleetv1.Order) *fleetv1.SandboxStatus {
+	ctx, end := telemetry.Phase(telemetry.WithSandbox(telemetry.Continue(w.life, order.Traceparent), order.SandboxId), "worker."+bus.ActionOf(order))
+	status := w.carryOut(ctx, order)
+	end(apierr.FromProblem(status.Problem))
+	return status
+}
+
+func (w *worker) carryOut(ctx context.Context, order *fleetv1.Order) *fleetv1.SandboxStatus {
 	p := placement{order.SandboxId, order.Generation}
-	if (order.GetStart() != nil || order.GetDestroy() != nil) && !w.clearEarlier(p) {
-		return &fleetv1.SandboxStatus{SandboxId: p.ID, Generation: p.Generation, Phase: fleetv1.SandboxStatus_STOPPING}
+	if order.GetStart() != nil || order.GetDestroy() != nil {
+		if hindrance := w.clearEarlier(p, order); hindrance != nil {
+			return hindrance
+		}
 	}
-	s := w.lookUp(p, order)
+	s := w.lookUp(ctx, p, order)
 	if s == nil {
 		w.mu.Lock()
 		defer w.mu.Unlock()
@@ -34,15 +49,18 @@ func (w *worker) obey(order *fleetv1.Order) *fleetv1.SandboxStatus {
 		return absent(p)
 	}
 	var captured *fleetv1.SandboxStatus_Captured
+	var usage *airlockv1.Usage
 	var err error
 	switch action := order.Action.(type) {
 	case *fleetv1.Order_Start_:
 		<-s.started
 	case *fleetv1.Order_Destroy_:
-		w.destroy(s, map[bool]ending{false: deleted, true: suspended}[action.Destroy.GetSuspended()])
-		if action.Destroy.GetSuspended() {
+		why := endingOf(action.Destroy)
+		if w.destroy(s, why); why == suspended {
 			go w.prepareWake(s)
 		}
+	case *fleetv1.Order_Measure_:
+		usage = s.measure()
 	case *fleetv1.Order_Quarantine_:
 		err = w.quarantine(s)
 	case *fleetv1.Order_SetPolicy:
@@ -52,17 +70,45 @@ func (w *worker) obey(order *fleetv1.Order) *fleetv1.SandboxStatus {
 	case *fleetv1.Order_Pause_:
 		err = s.join(order, func() error { return w.pause(s, order.Step, action.Pause) })
 	case *fleetv1.Order_Capture_:
-		captured, err = w.capture(s, action.Capture.GetTicket())
+		captured, err = w.capture(ctx, s, action.Capture.GetTicket())
 	case *fleetv1.Order_Fetch:
 		err = s.join(order, func() error { return w.fetch(s, action.Fetch.GetDigest()) })
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	status := s.status()
-	if status.Captured = captured; err != nil {
+	if status.Captured, status.Usage = captured, usage; err != nil {
 		status.Problem = apierr.ToProblem(err)
 	}
 	return status
+}
+
+func endingOf(order *fleetv1.Order_Destroy) ending {
+	switch {
+	case order.GetQuarantined():
+		return discarded
+	case order.GetSuspended():
+		return suspended
+	default:
+		return deleted
+	}
+}
+
+// measure gives nil where there is no VM.
+func (s *sandbox) measure() *airlockv1.Usage {
+	select {
+	case <-s.started:
+	default:
+		return nil
+	}
+	if s.machine == nil {
+		return nil
+	}
+	u, err := s.machine.Usage()
+	if err != nil {
+		return nil
+	}
+	return &airlockv1.Usage{CpuTime: durationpb.New(u.CPU), MemoryBytes: u.MemoryBytes, DiskBytes: u.DiskBytes}
 }
 
 // join gives the repeats of a slow order the outcome of the first. Only the last
@@ -72,8 +118,9 @@ func (s *sandbox) join(order *fleetv1.Order, act func() error) error {
 	return err
 }
 
-// clearEarlier destroys an earlier generation of a sandbox, and reports whether none is left.
-func (w *worker) clearEarlier(p placement) bool {
+// clearEarlier destroys an earlier generation of a sandbox. If that is still there,
+// it gives the answer to the order.
+func (w *worker) clearEarlier(p placement, order *fleetv1.Order) *fleetv1.SandboxStatus {
 	earlier := func() *sandbox {
 		w.mu.Lock()
 		defer w.mu.Unlock()
@@ -85,7 +132,17 @@ func (w *worker) clearEarlier(p placement) bool {
 	if s := earlier(); s != nil {
 		w.destroy(s, replaced)
 	}
-	return earlier() == nil
+	s, status := earlier(), absent(p)
+	switch {
+	case s == nil:
+		return nil
+	case w.phaseOf(s) != fleetv1.SandboxStatus_QUARANTINED:
+		status.Phase = fleetv1.SandboxStatus_STOPPING
+	case order.GetStart() != nil:
+		status.Phase, status.Problem = fleetv1.SandboxStatus_START_FAILED, apierr.ToProblem(apierr.WrongState.New(
+			"worker %s has a VM of sandbox %s that the record does not know; the operator must adopt or discard it", w.config.name, p.ID))
+	}
+	return status
 }
 
 func absent(p placement) *fleetv1.SandboxStatus {
@@ -93,7 +150,7 @@ func absent(p placement) *fleetv1.SandboxStatus {
 }
 
 // lookUp finds the placement's sandbox, and begins it if the order says to.
-func (w *worker) lookUp(p placement, order *fleetv1.Order) *sandbox {
+func (w *worker) lookUp(ctx context.Context, p placement, order *fleetv1.Order) *sandbox {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if s := w.sandboxes[p.ID]; s != nil {
@@ -114,14 +171,15 @@ func (w *worker) lookUp(p placement, order *fleetv1.Order) *sandbox {
 		return nil
 	}
 	s := w.newSandbox(fleetv1.SandboxStatus_STARTING)
-	s.lease = lease{
+	s.papers = papers{
 		placement: p, Tenant: start.Tenant, Shape: shape.FromProto(start.Shape),
-		Policy: storePolicy(start.Policy), Variables: placeholders(start.Policy), Step: order.Step,
+		Policy: storePolicy(start.Policy), Variables: placeholders(start.Policy), Step: order.Step, Held: start.Held,
 	}
-	s.policyVersion.Store(start.Policy.GetVersion())
+	s.inForce.Store(start.Policy)
+	s.held.Store(start.Held)
 	w.sandboxes[p.ID] = s
 	w.pools.reserve(s.Shape.MemoryMiB)
-	go w.launch(s, s.lease, start)
+	go w.launch(telemetry.WithSandbox(telemetry.Carry(s.life, ctx), p.ID), s, s.papers, start)
 	return s
 }
 
@@ -141,8 +199,8 @@ func (w *worker) forgetOldTombstones() {
 // status needs worker.mu.
 func (s *sandbox) status() *fleetv1.SandboxStatus {
 	return &fleetv1.SandboxStatus{
-		SandboxId: s.ID, Generation: s.Generation, Phase: s.phase, PolicyVersion: s.policyVersion.Load(),
-		PoolHit: s.PoolHit, TemplateDigest: s.TemplateDigest, Failure: s.failure, Problem: s.problem,
+		SandboxId: s.ID, Generation: s.Generation, Phase: s.phase, PolicyVersion: s.inForce.Load().GetVersion(),
+		Held: s.held.Load(), Leased: s.inForce.Load().GetLeased(), PoolHit: s.PoolHit, TemplateDigest: s.TemplateDigest, Failure: s.failure, Problem: s.problem,
 		Lost: s.phase == fleetv1.SandboxStatus_FAILED && s.machine == nil,
 	}
 }

@@ -2,6 +2,7 @@ package worker
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"time"
 
@@ -47,10 +48,10 @@ func (s *sandbox) syncDisk() {
 	_ = s.machine.Sync(ctx)
 }
 
-// alignWithLease finishes what the worker before us may have left half done.
-func (w *worker) alignWithLease(s *sandbox) {
+// alignWithPapers finishes what the worker before us may have left half done.
+func (w *worker) alignWithPapers(s *sandbox) {
 	act := s.proceed
-	if s.Paused {
+	if s.Paused || s.Quarantined {
 		act = s.halt
 	}
 	if err := act(); err != nil {
@@ -85,6 +86,9 @@ func (w *worker) pause(s *sandbox, step int64, order *fleetv1.Order_Pause) error
 		s.phase = fleetv1.SandboxStatus_PAUSED
 	}
 	w.mu.Unlock()
+	if phase == fleetv1.SandboxStatus_QUARANTINED {
+		w.beatNow.Send()
+	}
 	if inUse {
 		return apierr.WrongState.New("it is in use")
 	}
@@ -97,8 +101,8 @@ func (w *worker) pause(s *sandbox, step int64, order *fleetv1.Order_Pause) error
 	if running && idleFor == 0 {
 		s.activity.touch()
 	}
-	s.Step, s.Paused = step, true
-	err := s.machine.Keep(s.lease)
+	s.Step, s.Paused, s.Quarantined = step, true, false
+	err := s.machine.Keep(s.papers)
 	if err == nil {
 		err = s.halt()
 	}
@@ -112,11 +116,12 @@ func (w *worker) run(s *sandbox, step int64) error {
 	if !alive || step < s.Step {
 		return nil
 	}
-	if s.Step = step; phase == fleetv1.SandboxStatus_RUNNING {
-		return nil
+	s.Step = step
+	if err := w.release(s); err != nil || phase == fleetv1.SandboxStatus_RUNNING {
+		return err
 	}
-	s.Paused = false
-	if err := s.machine.Keep(s.lease); err != nil {
+	s.Paused, s.Quarantined = false, false
+	if err := s.machine.Keep(s.papers); err != nil {
 		slog.Warn("a resume was not noted", "sandbox", s.ID, "error", err) // The next worker would be told.
 	}
 	if err := s.proceed(); err != nil {
@@ -130,11 +135,12 @@ func (w *worker) run(s *sandbox, step int64) error {
 
 // quarantine pauses a VM that the record does not know. It may be someone's work.
 func (w *worker) quarantine(s *sandbox) error {
-	phase, _ := w.control(s)
+	phase, alive := w.control(s)
 	defer s.control.Unlock()
-	if phase != fleetv1.SandboxStatus_RUNNING {
+	if !alive {
 		return nil
 	}
 	w.shift(s, phase, fleetv1.SandboxStatus_QUARANTINED)
-	return s.halt()
+	s.Quarantined = true
+	return errors.Join(s.machine.Keep(s.papers), s.halt())
 }

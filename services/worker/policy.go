@@ -15,7 +15,7 @@ import (
 	"github.com/airlock/airlock/pkg/machine"
 )
 
-// storedPolicy is a policy in a lease, in protobuf's wire format.
+// storedPolicy is a policy among the papers, in protobuf's wire format.
 type storedPolicy []byte
 
 func storePolicy(p *fleetv1.Policy) storedPolicy {
@@ -45,24 +45,42 @@ func placeholders(p *fleetv1.Policy) map[string]string {
 func (w *worker) setPolicy(s *sandbox, p *fleetv1.Policy) {
 	phase, alive := w.control(s)
 	defer s.control.Unlock()
-	if !alive || p.Version <= s.policyVersion.Load() {
+	if !alive || p.Version <= s.inForce.Load().GetVersion() {
 		return
 	}
-	l := s.lease
+	l := s.papers
 	l.Policy = storePolicy(p)
 	err := s.machine.Keep(l)
 	if err == nil {
-		err = w.egress.serve(s.placement, s.machine, p)
+		err = w.egress.serve(s.placement, s.machine, p, s.Held)
 	}
 	if err != nil {
 		slog.Error("a policy was not put in force", "sandbox", s.ID, "error", err)
 		return
 	}
 	s.Policy = l.Policy
-	s.policyVersion.Store(p.Version)
+	s.inForce.Store(p)
 	if phase == fleetv1.SandboxStatus_RUNNING {
 		w.updateGuest(s)
 	}
+}
+
+// release gives a sandbox that was held its network. It needs s.control.
+func (w *worker) release(s *sandbox) error {
+	if !s.Held {
+		return nil
+	}
+	released := s.papers
+	released.Held = false
+	if err := s.machine.Keep(released); err != nil {
+		return err
+	}
+	s.Held = false
+	s.held.Store(false)
+	if err := w.egress.serve(s.placement, s.machine, s.Policy.load(), false); err != nil {
+		slog.Warn("a sandbox has no network until the egress gateway answers", "sandbox", s.ID, "error", err)
+	}
+	return nil
 }
 
 // updateGuest gives a running guest the placeholders and roots that it lacks. One
@@ -78,7 +96,7 @@ func (w *worker) updateGuest(s *sandbox) {
 	_, err := agentv1.NewAgentServiceClient(s.machine.Agent()).ChangeEnv(ctx, &agentv1.ChangeEnvRequest{Set: wanted, Unset: slices.Collect(maps.Keys(s.Variables))})
 	if err == nil {
 		s.Variables = wanted
-		err = s.machine.Keep(s.lease)
+		err = s.machine.Keep(s.papers)
 	}
 	if err != nil {
 		slog.Warn("a guest's variables were not changed", "sandbox", s.ID, "error", err)

@@ -23,14 +23,16 @@ const (
 	refillDelay = 100 * time.Millisecond
 	// retryDelay spaces the attempts to fill a pool that has failed.
 	retryDelay = 10 * time.Second
+	// A pool keeps, within its bounds, as many VMs as were asked for in demandWindow.
+	demandWindow = 15 * time.Second
 )
 
 // pools keeps warm VMs in the memory that sandboxes leave free. VMs only ever
 // leave a pool, so no tenant gets one that another has touched.
 type pools struct {
-	origins  *origin.Store
-	wake     daemon.Nudge
-	reportUp daemon.Nudge
+	origins *origin.Store
+	wake    daemon.Nudge
+	beatNow daemon.Nudge
 	// trusted is the interception CA's roots, once the scheduler has named them.
 	trusted atomic.Pointer[[][]byte]
 
@@ -41,15 +43,27 @@ type pools struct {
 	pools   map[shape.Shape]*pool
 }
 
+// bounds are the least and the most that a pool keeps.
+type bounds struct{ least, most int }
+
 type pool struct {
-	size    int
+	bounds
+	// asked has the times of the latest creates, oldest first.
+	asked   []time.Time
 	ready   []*machine.Machine
 	problem string
 	retryAt time.Time
 }
 
-func newPools(origins *origin.Store, capacityMiB int32, reportUp daemon.Nudge) *pools {
-	return &pools{origins: origins, wake: daemon.NewNudge(), reportUp: reportUp, freeMiB: capacityMiB, pools: map[shape.Shape]*pool{}}
+func (p *pool) size() int {
+	for len(p.asked) > 0 && (len(p.asked) > p.most || time.Since(p.asked[0]) > demandWindow) {
+		p.asked = p.asked[1:]
+	}
+	return max(p.least, len(p.asked))
+}
+
+func newPools(origins *origin.Store, capacityMiB int32, beatNow daemon.Nudge) *pools {
+	return &pools{origins: origins, wake: daemon.NewNudge(), beatNow: beatNow, freeMiB: capacityMiB, pools: map[shape.Shape]*pool{}}
 }
 
 func (ps *pools) roots() [][]byte {
@@ -69,7 +83,7 @@ func (ps *pools) giveBack(mib int32) {
 	ps.wake.Send()
 }
 
-func (ps *pools) setSizes(sizes map[shape.Shape]int) {
+func (ps *pools) setSizes(sizes map[shape.Shape]bounds) {
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
 	for sh := range sizes {
@@ -78,7 +92,7 @@ func (ps *pools) setSizes(sizes map[shape.Shape]int) {
 		}
 	}
 	for sh, p := range ps.pools {
-		p.size = sizes[sh]
+		p.bounds = sizes[sh]
 	}
 	ps.wake.Send()
 }
@@ -88,10 +102,13 @@ func (ps *pools) take(sh shape.Shape) *machine.Machine {
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
 	p := ps.pools[sh]
-	if p == nil || len(p.ready) == 0 {
+	if p == nil {
 		return nil
 	}
-	ps.wake.Send()
+	p.asked = append(p.asked, time.Now())
+	if ps.wake.Send(); len(p.ready) == 0 {
+		return nil
+	}
 	return ps.remove(sh, 0)
 }
 
@@ -127,17 +144,17 @@ func (ps *pools) trim() {
 		if err := m.Destroy(); err != nil {
 			slog.Error("a pooled VM was not cleaned up", "error", err)
 		}
-		ps.reportUp.Send()
+		ps.beatNow.Send()
 	}
 }
 
 func (ps *pools) surplus() *machine.Machine {
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
-	maps.DeleteFunc(ps.pools, func(_ shape.Shape, p *pool) bool { return p.size == 0 && len(p.ready) == 0 })
+	maps.DeleteFunc(ps.pools, func(_ shape.Shape, p *pool) bool { return p.most == 0 && len(p.ready) == 0 })
 	for sh, p := range ps.pools {
 		for i, m := range p.ready {
-			if i >= p.size || ps.freeMiB < 0 || m.Ended() {
+			if i >= p.size() || ps.freeMiB < 0 || m.Ended() {
 				return ps.remove(sh, i)
 			}
 		}
@@ -150,7 +167,7 @@ func (ps *pools) neediest() (best shape.Shape, found bool) {
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
 	for sh, p := range ps.pools {
-		wants := len(p.ready) < p.size && sh.MemoryMiB <= ps.freeMiB && time.Now().After(p.retryAt)
+		wants := len(p.ready) < p.size() && sh.MemoryMiB <= ps.freeMiB && time.Now().After(p.retryAt)
 		if wants && (!found || len(p.ready) < len(ps.pools[best].ready)) {
 			best, found = sh, true
 		}
@@ -160,7 +177,7 @@ func (ps *pools) neediest() (best shape.Shape, found bool) {
 
 func (ps *pools) fill(ctx context.Context, sh shape.Shape) {
 	m, err := ps.warm(ctx, sh)
-	defer ps.reportUp.Send()
+	defer ps.beatNow.Send()
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
 	p := ps.pools[sh] // Only this goroutine deletes pools.
@@ -194,7 +211,7 @@ func (ps *pools) report() []*fleetv1.Report_Pool {
 	var report []*fleetv1.Report_Pool
 	for sh, p := range ps.pools {
 		problem := p.problem
-		if problem == "" && len(p.ready) < p.size && sh.MemoryMiB > ps.freeMiB {
+		if problem == "" && len(p.ready) < p.least && sh.MemoryMiB > ps.freeMiB {
 			problem = "the worker has no free memory for more"
 		}
 		report = append(report, &fleetv1.Report_Pool{Shape: sh.Proto(), Ready: int32(len(p.ready)), Problem: problem})

@@ -35,6 +35,14 @@ func (w *worker) relay(ctx context.Context, call *relay.Call) error {
 		return err
 	}
 	defer end()
+	// Without a lease, only the record can say that no other copy has taken its place.
+	term := context.Background()
+	if s.inForce.Load().GetLeased() && rpcmeta.Get(ctx, rpcmeta.Confirmed) == "" {
+		term = w.lease.Term()
+	}
+	if term.Err() != nil {
+		return apierr.Unconfirmed.New("worker %s has lost contact with the scheduler", w.config.name)
+	}
 	if err := call.Accept(); err != nil {
 		return err
 	}
@@ -42,9 +50,13 @@ func (w *worker) relay(ctx context.Context, call *relay.Call) error {
 	defer cancel()
 	silent := s.liveness.current()
 	defer context.AfterFunc(silent, cancel)()
+	defer context.AfterFunc(term, cancel)()
 	err = call.Forward(onward, relay.Hop{Conn: s.machine.Agent(), CheckReply: checkReply, Amend: w.withRefusals(call, s.ID)})
 	if err != nil && silent.Err() != nil {
 		return apierr.SandboxSilent.New("sandbox %s has not answered for %s; its kernel may be hung, so delete it if this lasts", s.ID, silencePatience)
+	}
+	if err != nil && term.Err() != nil {
+		return apierr.Interrupted.New("the worker of sandbox %s has lost contact with the scheduler, so it may be recovered elsewhere; try again", s.ID)
 	}
 	return w.explain(ctx, s, err)
 }

@@ -1,8 +1,8 @@
 package worker
 
 import (
-	"context"
-	"log/slog"
+	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"time"
@@ -11,47 +11,16 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
-	"github.com/airlock/airlock/pkg/bus"
-	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/shape"
 )
 
-// reportSpacing folds a burst of changes into one report.
-const reportSpacing = 50 * time.Millisecond
-
-// reportLoop reports on every change that matters, and regularly besides.
-func (w *worker) reportLoop(ctx context.Context) {
-	heard := true
-	for {
-		err := w.sendReport(ctx)
-		if (err == nil) != heard && ctx.Err() == nil {
-			heard = err == nil
-			slog.Info("contact with the scheduler changed", "heard", heard, "error", err)
-		}
-		w.forgetOldTombstones()
-		if !daemon.Sleep(ctx, reportSpacing) {
-			return
-		}
-		select {
-		case <-w.reportUp:
-		case <-time.After(bus.ReportInterval):
-		case <-ctx.Done():
-			return
-		}
-	}
-}
-
-func (w *worker) sendReport(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, bus.ReportInterval)
-	defer cancel()
-	reply, err := w.bus.Report(ctx, w.report())
-	if err != nil {
-		return err
-	}
-	sizes := map[shape.Shape]int{}
+// heed acts on the scheduler's answer to a report.
+func (w *worker) heed(reply *fleetv1.ReportReply, made time.Time) {
+	w.lease.Extend(made.Add(time.Duration(reply.LeaseMillis) * time.Millisecond))
+	sizes := map[shape.Shape]bounds{}
 	for _, p := range reply.Pools {
 		if _, ok := w.origins.Templates()[p.Shape.GetTemplate()]; ok {
-			sizes[shape.FromProto(p.Shape)] = int(p.Size)
+			sizes[shape.FromProto(p.Shape)] = bounds{int(p.Size), int(max(p.Size, p.MaxSize))}
 		}
 	}
 	for _, digest := range reply.Unwanted {
@@ -59,10 +28,18 @@ func (w *worker) sendReport(ctx context.Context) error {
 	}
 	w.setRoots(reply.Roots)
 	w.pools.setSizes(sizes)
-	return nil
+	w.forgetOldTombstones()
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if reply.Removed && len(w.sandboxes) == 0 {
+		w.quit(fmt.Errorf("%w; to use this machine again, give it another name than %s", errRemoved, w.config.name))
+	}
 }
 
-func (w *worker) report() *fleetv1.Report {
+var errRemoved = errors.New("the operator has removed this worker for good")
+
+// describe gives a report, or unless whole is set a heartbeat.
+func (w *worker) describe(whole bool) *fleetv1.Report {
 	info := w.host.Driver().Info()
 	var host unix.Sysinfo_t
 	_ = unix.Sysinfo(&host) // It worked at our start.
@@ -71,18 +48,31 @@ func (w *worker) report() *fleetv1.Report {
 	r := &fleetv1.Report{
 		Worker: w.config.name, Address: w.config.address, Vmm: info.Name, Emulated: info.Emulated,
 		Capacity: capacity, HostUptimeSeconds: host.Uptime, Pools: w.pools.report(),
-		Templates: slices.Sorted(maps.Keys(w.origins.Templates())), Platform: w.origins.Platform(), Snapshots: w.shelf.Cached(),
+		Templates: slices.Sorted(maps.Keys(w.origins.Templates())), Platform: w.origins.Platform(),
 	}
 	for _, sh := range w.origins.Ready() {
 		r.Origins = append(r.Origins, sh.Proto())
 	}
+	if whole {
+		r.Snapshots = w.shelf.Cached()
+	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for _, s := range w.sandboxes {
-		r.Sandboxes = append(r.Sandboxes, &fleetv1.SandboxStatus{
-			SandboxId: s.ID, Generation: s.Generation, Phase: s.phase, PolicyVersion: s.policyVersion.Load(),
+		quarantined := s.phase == fleetv1.SandboxStatus_QUARANTINED
+		if !whole && !quarantined {
+			continue
+		}
+		status := &fleetv1.SandboxStatus{
+			SandboxId: s.ID, Generation: s.Generation, Phase: s.phase, PolicyVersion: s.inForce.Load().GetVersion(),
 			IdleMillis: s.activity.idle(s.phase == fleetv1.SandboxStatus_PAUSED).Milliseconds(),
-		})
+			Held:       s.held.Load(), Leased: s.inForce.Load().GetLeased(),
+		}
+		// The record does not count it, so its room is not on offer.
+		if r.Sandboxes = append(r.Sandboxes, status); quarantined {
+			status.Tenant, status.Shape = s.Tenant, s.Shape.Proto()
+			capacity.Cpus, capacity.MemoryMib, capacity.Sandboxes = capacity.Cpus-s.Shape.CPUs, capacity.MemoryMib-s.Shape.MemoryMiB, capacity.Sandboxes-1
+		}
 	}
 	return r
 }

@@ -31,9 +31,9 @@ type placement struct {
 	Generation int64  `json:"generation"`
 }
 
-// lease is what the next worker process must know of a sandbox. It is stored
+// papers are what the next worker process must know of a sandbox. They are stored
 // with the machine, under that record's format number.
-type lease struct {
+type papers struct {
 	placement
 	Tenant         string      `json:"tenant"`
 	Shape          shape.Shape `json:"shape"`
@@ -47,20 +47,25 @@ type lease struct {
 	// Step is that of the last order to run or pause.
 	Step   int64 `json:"step"`
 	Paused bool  `json:"paused"`
+	// Held is as in the order to start, until one to run.
+	Held        bool `json:"held"`
+	Quarantined bool `json:"quarantined"`
 }
 
 type sandbox struct {
-	// lease and machine are set once started is closed. The machine is nil if it
+	// papers and machine are set once started is closed. The machine is nil if it
 	// never ran, or ended while no worker was there.
-	lease
+	papers
 	machine *machine.Machine
 	started chan struct{}
 	// life ends when it is destroyed, or the worker stops.
-	life          context.Context
-	cancel        context.CancelFunc
-	policyVersion atomic.Int64
-	liveness      liveness
-	activity      activity
+	life   context.Context
+	cancel context.CancelFunc
+	// inForce and held are what the egress gateway has been told.
+	inForce  atomic.Pointer[fleetv1.Policy]
+	held     atomic.Bool
+	liveness liveness
+	activity activity
 
 	// control orders the steps that change a started VM.
 	control sync.Mutex
@@ -81,6 +86,7 @@ const (
 	deleted   ending = "it was deleted"
 	suspended ending = "it was suspended"
 	replaced  ending = "it was rolled back or moved"
+	discarded ending = "the operator discarded it"
 )
 
 func (w *worker) newSandbox(phase fleetv1.SandboxStatus_Phase) *sandbox {
@@ -103,7 +109,7 @@ func (w *worker) watch(s *sandbox) {
 	slog.Warn("a sandbox failed", "sandbox", s.ID, "reason", s.machine.Reason())
 	// The scheduler records the failure and orders the remains destroyed. So by
 	// the time that a waiting caller is let go, the record agrees with its error.
-	w.reportUp.Send()
+	w.reportNow.Send()
 	daemon.Sleep(s.life, time.Second)
 	w.egress.drop(s.placement)
 	if err := s.machine.Destroy(); err != nil {
@@ -111,9 +117,13 @@ func (w *worker) watch(s *sandbox) {
 	}
 }
 
-// destroy removes a sandbox, in whatever phase.
+// destroy removes a sandbox. One in quarantine can only be discarded, and no other can.
 func (w *worker) destroy(s *sandbox, why ending) {
 	w.mu.Lock()
+	if s.ending == "" && (s.phase == fleetv1.SandboxStatus_QUARANTINED) != (why == discarded) {
+		w.mu.Unlock()
+		return
+	}
 	if s.ending == "" {
 		s.phase, s.ending = fleetv1.SandboxStatus_STOPPING, why
 	}
@@ -136,6 +146,9 @@ func (w *worker) destroy(s *sandbox, why ending) {
 		s.phase = fleetv1.SandboxStatus_ABSENT // Its failure stays, for the calls that it cut.
 		w.finish(s)
 	}
+	if why == discarded {
+		w.beatNow.Send()
+	}
 }
 
 func (w *worker) phaseOf(s *sandbox) fleetv1.SandboxStatus_Phase {
@@ -151,6 +164,9 @@ func (w *worker) shift(s *sandbox, from, to fleetv1.SandboxStatus_Phase) {
 	if s.phase == from {
 		s.phase = to
 	}
+	if from == fleetv1.SandboxStatus_QUARANTINED || to == fleetv1.SandboxStatus_QUARANTINED {
+		w.beatNow.Send()
+	}
 }
 
 // adopt takes over the sandboxes of the worker process before this one.
@@ -165,7 +181,7 @@ func (w *worker) adopt() error {
 		s := w.newSandbox(fleetv1.SandboxStatus_RUNNING)
 		s.machine = r.Machine
 		close(s.started)
-		if err := json.Unmarshal(r.Owner, &s.lease); err != nil {
+		if err := json.Unmarshal(r.Owner, &s.papers); err != nil {
 			return fmt.Errorf("read a sandbox's record: %w", err)
 		}
 		w.sandboxes[s.ID] = s
@@ -176,13 +192,17 @@ func (w *worker) adopt() error {
 		if s.Paused {
 			s.phase = fleetv1.SandboxStatus_PAUSED
 		}
+		if s.Quarantined {
+			s.phase = fleetv1.SandboxStatus_QUARANTINED
+		}
 		w.pools.reserve(s.Shape.MemoryMiB)
-		w.egress.want(s.placement, s.machine, s.Policy.load())
-		s.policyVersion.Store(s.Policy.load().Version)
+		w.egress.want(s.placement, s.machine, s.Policy.load(), s.Held)
+		s.inForce.Store(s.Policy.load())
+		s.held.Store(s.Held)
 		s.control.Lock() // Before any order.
 		go func() {
 			defer s.control.Unlock()
-			w.alignWithLease(s)
+			w.alignWithPapers(s)
 		}()
 		go w.watch(s)
 	}

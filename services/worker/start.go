@@ -11,21 +11,22 @@ import (
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/machine"
 	"github.com/airlock/airlock/pkg/rawtext"
+	"github.com/airlock/airlock/pkg/telemetry"
 )
 
 // launch brings a sandbox to RUNNING, or leaves nothing of it.
-func (w *worker) launch(s *sandbox, l lease, start *fleetv1.Order_Start) {
+func (w *worker) launch(ctx context.Context, s *sandbox, l papers, start *fleetv1.Order_Start) {
 	defer close(s.started)
 	obtain := w.fromTemplate
 	if start.Snapshot != nil {
 		obtain = w.fromSnapshot
 	}
-	m, err := obtain(s.life, &l, start)
+	m, err := obtain(ctx, &l, start)
 
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if err != nil {
-		slog.Error("a sandbox did not start", "sandbox", s.ID, "error", err)
+		slog.ErrorContext(ctx, "a sandbox did not start", "error", err)
 		w.pools.giveBack(s.Shape.MemoryMiB)
 		s.phase, s.failure = fleetv1.SandboxStatus_START_FAILED, &airlockv1.Failure{Reason: rawtext.Encode(err.Error())}
 		if _, explained := apierr.KindOf(err); explained {
@@ -56,20 +57,20 @@ func identityOf(start *fleetv1.Order_Start, hostname string, templateEnv map[str
 }
 
 // fromTemplate claims a warm VM, or failing that restores one.
-func (w *worker) fromTemplate(ctx context.Context, l *lease, start *fleetv1.Order_Start) (*machine.Machine, error) {
+func (w *worker) fromTemplate(ctx context.Context, l *papers, start *fleetv1.Order_Start) (*machine.Machine, error) {
 	ctx, cancel := context.WithTimeout(ctx, startDeadline)
 	defer cancel()
 	template := w.origins.Templates()[l.Shape.Template]
 	l.TemplateDigest = template.Digest
 	configure := func(ctx context.Context, m *machine.Machine) (err error) {
 		if l.PoolHit {
-			err = m.VM().Resume(ctx)
+			err = telemetry.Timed(ctx, "vmm.resume", m.VM().Resume)
 		}
 		if err == nil {
 			err = m.Trust(ctx, w.pools.roots())
 		}
 		if err == nil {
-			err = m.Configure(ctx, identityOf(start, l.ID, template.Env))
+			err = telemetry.Timed(ctx, "agent.configure", func(ctx context.Context) error { return m.Configure(ctx, identityOf(start, l.ID, template.Env)) })
 		}
 		return err
 	}
@@ -79,7 +80,7 @@ func (w *worker) fromTemplate(ctx context.Context, l *lease, start *fleetv1.Orde
 		if err == nil {
 			return m, nil
 		}
-		slog.Warn("a pooled VM was unfit", "sandbox", l.ID, "error", err)
+		slog.WarnContext(ctx, "a pooled VM was unfit", "error", err)
 	}
 	l.PoolHit = false
 	m, err := w.origins.Clone(ctx, l.Shape, false)
@@ -89,9 +90,10 @@ func (w *worker) fromTemplate(ctx context.Context, l *lease, start *fleetv1.Orde
 	return m, w.handOver(ctx, m, l, configure)
 }
 
-func (w *worker) fromSnapshot(ctx context.Context, l *lease, start *fleetv1.Order_Start) (*machine.Machine, error) {
-	image, err := w.shelf.Fetch(ctx, start.Snapshot.Digest, w.keys(l.placement))
-	if err != nil {
+func (w *worker) fromSnapshot(ctx context.Context, l *papers, start *fleetv1.Order_Start) (*machine.Machine, error) {
+	fetching, end := telemetry.Phase(ctx, "snapshot.fetch")
+	image, err := w.shelf.Fetch(fetching, start.Snapshot.Digest, w.keys(l.placement))
+	if end(err); err != nil {
 		return nil, err
 	}
 	l.TemplateDigest = image.Origin.TemplateDigest
@@ -114,7 +116,7 @@ func (w *worker) fromSnapshot(ctx context.Context, l *lease, start *fleetv1.Orde
 }
 
 // handOver makes a machine the sandbox's own, or destroys it.
-func (w *worker) handOver(ctx context.Context, m *machine.Machine, l *lease, configure func(context.Context, *machine.Machine) error) error {
+func (w *worker) handOver(ctx context.Context, m *machine.Machine, l *papers, configure func(context.Context, *machine.Machine) error) error {
 	deadline := startDeadline
 	if l.PoolHit {
 		deadline = controlDeadline // There is another way.
@@ -123,7 +125,7 @@ func (w *worker) handOver(ctx context.Context, m *machine.Machine, l *lease, con
 	defer cancel()
 	// While the guest is being set up.
 	served := make(chan error, 1)
-	go func() { served <- w.egress.serve(l.placement, m, l.Policy.load()) }()
+	go func() { served <- w.egress.serve(l.placement, m, l.Policy.load(), l.Held) }()
 	err := errors.Join(configure(ctx, m), <-served)
 	if err == nil {
 		err = m.Keep(l)

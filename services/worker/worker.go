@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"net"
 	"os"
 	"path/filepath"
 	"runtime/debug"
@@ -18,6 +19,7 @@ import (
 	"github.com/airlock/airlock/pkg/bus"
 	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/guestkit"
+	"github.com/airlock/airlock/pkg/lease"
 	"github.com/airlock/airlock/pkg/machine"
 	"github.com/airlock/airlock/pkg/mtls"
 	"github.com/airlock/airlock/pkg/objects"
@@ -37,8 +39,10 @@ type worker struct {
 	bus     *bus.Bus
 	egress  *egressLine
 	// life ends when the worker is told to stop. Work does not end with its order.
-	life     context.Context
-	reportUp daemon.Nudge
+	life               context.Context
+	quit               context.CancelCauseFunc
+	lease              lease.Lease
+	beatNow, reportNow daemon.Nudge
 
 	mu        sync.Mutex
 	sandboxes map[string]*sandbox
@@ -52,7 +56,9 @@ func Run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	identity, err := mtls.FromEnv()
+	ctx, quit := context.WithCancelCause(ctx)
+	defer quit(nil)
+	identity, err := mtls.FromEnv(ctx, mtls.Worker)
 	if err != nil {
 		return err
 	}
@@ -61,11 +67,17 @@ func Run(ctx context.Context) error {
 		return err
 	}
 	defer listener.Close()
-	if config.address == "" {
-		config.address = listener.Addr().String()
+	if err := config.introduce(identity, listener.Addr()); err != nil {
+		return err
 	}
-	w := &worker{config: config, life: ctx, reportUp: daemon.NewNudge(), sandboxes: map[string]*sandbox{}, finished: map[placement]tombstone{}}
-	w.egress = &egressLine{path: config.egressSocket, wanted: map[string]*served{}}
+	if config.egressIdentity != "" {
+		go provideEgressIdentity(ctx, identity, config)
+	}
+	w := &worker{
+		config: config, life: ctx, quit: quit, beatNow: daemon.NewNudge(), reportNow: daemon.NewNudge(),
+		sandboxes: map[string]*sandbox{}, finished: map[placement]tombstone{},
+	}
+	w.egress = &egressLine{path: config.egressSocket, lease: &w.lease, wanted: map[string]*served{}}
 	if w.store, err = objects.Open(ctx, config.blobURL); err != nil {
 		return err
 	}
@@ -79,30 +91,39 @@ func Run(ctx context.Context) error {
 		return err
 	}
 	defer w.host.Close()
-	if w.bus, err = bus.Connect(config.natsURL, "worker "+config.name); err != nil {
+	if w.bus, err = bus.Connect(config.natsURL, identity); err != nil {
 		return err
 	}
 	defer w.bus.Close()
-	w.pools = newPools(w.origins, config.capacity.MemoryMib, w.reportUp)
+	w.pools = newPools(w.origins, config.capacity.MemoryMib, w.beatNow)
 	if err := w.adopt(); err != nil {
 		return err
 	}
-	if err := errors.Join(w.bus.OnOrder(config.name, w.obey), w.bus.OnRollCall(w.reportUp.Send)); err != nil {
+	if err := errors.Join(w.bus.OnOrder(config.name, w.obey), w.bus.OnRollCall(w.reportNow.Send)); err != nil {
 		return err
 	}
 
+	return w.serve(ctx, identity, listener)
+}
+
+func (w *worker) serve(ctx context.Context, identity *mtls.Identity, listener net.Listener) error {
 	var loops sync.WaitGroup
 	defer loops.Wait()
-	ctx, stop := context.WithCancel(ctx)
-	defer stop()
+	defer w.quit(nil)
 	loops.Go(func() { w.pools.run(ctx) })
 	loops.Go(func() { w.egress.keepUp(ctx) })
-	loops.Go(func() { w.reportLoop(ctx) })
-	server := identity.NewServer([]mtls.Role{mtls.Gateway}, relay.ServerOption)
+	loops.Go(func() {
+		bus.Reporter{BeatNow: w.beatNow, ReportNow: w.reportNow, Describe: w.describe, Obey: w.heed}.Run(ctx, w.bus)
+	})
+	server := identity.NewServer(nil, relay.ServerOption)
 	relay.Register(server, w.relay, relay.InSandbox...)
 	debug.FreeOSMemory() // Building the initramfs took more than serving ever will.
-	slog.Info("serving", "worker", config.name, "address", config.address, "adopted", len(w.sandboxes))
-	return daemon.Serve(ctx, server, listener)
+	daemon.Ready("worker", w.config.name, "address", w.config.address)
+	err := daemon.Serve(ctx, server, listener)
+	if errors.Is(context.Cause(ctx), errRemoved) {
+		return context.Cause(ctx)
+	}
+	return err
 }
 
 func (w *worker) openHost(ctx context.Context, progress io.Writer) error {
@@ -118,6 +139,7 @@ func (w *worker) openHost(ctx context.Context, progress io.Writer) error {
 	if w.host, err = machine.OpenHost(ctx, machinesDir(w.config.dir), kit.Driver); err != nil {
 		return fmt.Errorf("take the worker's folder: %w", err)
 	}
+	w.host.DiskRate = w.config.diskRate
 	if w.origins, err = origin.Open(filepath.Join(w.config.dir, "origins"), w.host, kit); err != nil {
 		return err
 	}

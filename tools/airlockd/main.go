@@ -12,6 +12,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/airlock/airlock/pkg/mtls"
+	"github.com/airlock/airlock/pkg/telemetry/export"
 	"github.com/airlock/airlock/services/broker"
 	"github.com/airlock/airlock/services/egress"
 	"github.com/airlock/airlock/services/gateway"
@@ -35,12 +37,13 @@ func main() {
 		root.AddCommand(cmd)
 		return cmd
 	}
-	add("gateway", "Serve the API", gateway.Run)
-	add("scheduler", "Keep the record and place sandboxes", scheduler.Run)
-	add("worker", "Run this host's VMs", worker.Run)
-	add("egress", "Carry and judge all that this host's sandboxes send out", egress.Run)
-	add("broker", "Keep secrets, and put them into requests", broker.Run)
+	add("gateway", "Serve the API", observed(mtls.Gateway, gateway.Run))
+	add("scheduler", "Keep the record and place sandboxes", observed(mtls.Scheduler, scheduler.Run))
+	add("worker", "Run this host's VMs", observed(mtls.Worker, worker.Run))
+	add("egress", "Carry and judge all that this host's sandboxes send out", observed(mtls.Egress, egress.Run))
+	add("broker", "Keep secrets, and put them into requests", observed(mtls.Broker, broker.Run))
 	add("prepare", "Fill the cache with the kernel and the base template, and choose a VMM", stack.Prepare)
+	root.AddCommand(initCommand(), tokenCommand())
 
 	// These are behind the airlock commands of the same names.
 	var detach, force, asJSON bool
@@ -58,5 +61,17 @@ func main() {
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "airlock:", err)
 		os.Exit(exitFailure)
+	}
+}
+
+// observed runs a service with its logs, traces and metrics set up.
+func observed(role mtls.Role, run func(context.Context) error) func(context.Context) error {
+	return func(ctx context.Context) error {
+		stop, err := export.Start(ctx, string(role))
+		if err != nil {
+			return err
+		}
+		defer stop()
+		return run(ctx)
 	}
 }

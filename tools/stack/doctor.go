@@ -17,6 +17,7 @@ import (
 	"github.com/airlock/airlock/pkg/guestkit"
 	"github.com/airlock/airlock/pkg/image"
 	"github.com/airlock/airlock/pkg/outbound"
+	"github.com/airlock/airlock/pkg/pgserver"
 	"github.com/airlock/airlock/pkg/settings"
 	"github.com/airlock/airlock/pkg/vmm/qemu"
 	"github.com/airlock/airlock/pkg/vmnet"
@@ -81,7 +82,7 @@ func prerequisites(ctx context.Context) (f findings) {
 		f.program(qemu.Program, "qemu-system-x86", missing)
 	}
 	if os.Getenv("AIRLOCK_DATABASE_URL") == "" {
-		dir, err := findPostgres(ctx, "")
+		dir, err := pgserver.Find(ctx, "")
 		f.add("postgres", dir, err, missing, "apt-get install postgresql, or set AIRLOCK_DATABASE_URL")
 	}
 	if !config.Cache.Filled(config.Kernel) {

@@ -87,15 +87,7 @@ func clearWorkers(ctx context.Context, dir string, force bool) (left int, err er
 // suspendAll stops the gateway first, so that no call wakes a sandbox again.
 func (p *plan) suspendAll(ctx context.Context) error {
 	p.stopSince(p.beforeGateway)
-	pem, err := p.authority.Issue(mtls.Gateway, "supervisor")
-	if err != nil {
-		return err
-	}
-	identity, err := mtls.Parse(pem)
-	if err != nil {
-		return err
-	}
-	conn, err := identity.Dial(p.scheduler, mtls.Scheduler)
+	conn, err := p.dial(p.scheduler, mtls.Scheduler)
 	if err != nil {
 		return err
 	}
@@ -115,7 +107,7 @@ type lastSettings struct {
 func settingsFile(dir string) string { return filepath.Join(dir, "settings.json") }
 
 func isSetting(name string) bool {
-	return strings.HasPrefix(name, "AIRLOCK_") || strings.HasPrefix(name, "AWS_") || strings.HasPrefix(name, "SSL_CERT_")
+	return strings.HasPrefix(name, "AIRLOCK_") || strings.HasPrefix(name, "AWS_") || strings.HasPrefix(name, "OTEL_") || strings.HasPrefix(name, "SSL_CERT_")
 }
 
 func noteSettings(dir string) error {

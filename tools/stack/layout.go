@@ -1,8 +1,6 @@
 package stack
 
 import (
-	"crypto/rand"
-	"encoding/hex"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -49,9 +47,7 @@ func lockHome(dir string) (*os.File, error) {
 func publishAccess(dir, url string) (home.Access, error) {
 	access, err := home.ReadAccess(dir)
 	if errors.Is(err, fs.ErrNotExist) {
-		secret := make([]byte, 24)
-		rand.Read(secret)
-		access.APIKey = "airlock_" + hex.EncodeToString(secret)
+		access.APIKey = home.NewKey()
 	} else if err != nil {
 		return access, err
 	}

@@ -8,13 +8,10 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"sync"
 
-	"github.com/airlock/airlock/pkg/api/fleetv1"
-	"github.com/airlock/airlock/pkg/bus"
+	"github.com/airlock/airlock/pkg/authority"
 	"github.com/airlock/airlock/pkg/confine"
 	"github.com/airlock/airlock/pkg/home"
-	"github.com/airlock/airlock/pkg/mtls"
 	"github.com/airlock/airlock/pkg/settings"
 	"github.com/airlock/airlock/pkg/sparse"
 	"github.com/airlock/airlock/pkg/unixsock"
@@ -37,14 +34,14 @@ const sandboxedTmp = "/tmp"
 type plan struct {
 	dir       string
 	access    home.Access
-	authority *mtls.Authority
+	authority *authority.Authority
 	// exits receives the first end of a service that was not asked for.
-	exits       chan error
-	workerHeard chan struct{}
-	undo        []func()
-	// beforeGateway is the length that undo had then, and scheduler that service's address.
+	exits chan error
+	undo  []func()
+	// beforeGateway is the length that undo had then.
 	beforeGateway int
-	scheduler     string
+	// These are addresses.
+	scheduler, broker string
 }
 
 // stopSince stops what was started after the first n steps.
@@ -70,7 +67,7 @@ func (p *plan) start(ctx context.Context) (err error) {
 	if p.access, err = publishAccess(p.dir, "http://"+api.address); err != nil {
 		return err
 	}
-	if p.authority, err = mtls.NewAuthority(); err != nil {
+	if err := p.makeAuthority(); err != nil {
 		return err
 	}
 
@@ -88,18 +85,16 @@ func (p *plan) start(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	if err := p.listenForWorkers(w.natsURL, workerNames()); err != nil {
-		return err
-	}
 	if w.databaseURL == "" {
 		if w.databaseURL, w.databaseBinds, err = p.startPostgres(ctx); err != nil {
 			return err
 		}
 	}
+	p.scheduler, p.broker = w.scheduler.address, w.broker.address
 	services, err := p.services(ctx, w)
 	for i := 0; i < len(services) && err == nil; i++ {
-		p.scheduler, p.beforeGateway = w.scheduler.address, len(p.undo) // It is the last.
-		err = p.startService(services[i])
+		p.beforeGateway = len(p.undo) // It is the last.
+		err = p.startService(services[i], i)
 	}
 	return err
 }
@@ -152,26 +147,4 @@ func (p *plan) listenUnix(name string) (socket, error) {
 		return socket{}, err
 	}
 	return p.hold(listener, path)
-}
-
-func (p *plan) listenForWorkers(natsURL string, names []string) error {
-	b, err := bus.Connect(natsURL, "supervisor")
-	if err != nil {
-		return err
-	}
-	p.undo = append(p.undo, b.Close)
-	p.workerHeard = make(chan struct{})
-	heard := sync.OnceFunc(func() {
-		close(p.workerHeard)
-		b.Close()
-	})
-	var mu sync.Mutex
-	return b.OnReport(func(r *fleetv1.Report) *fleetv1.ReportReply {
-		mu.Lock()
-		defer mu.Unlock()
-		if names = slices.DeleteFunc(names, func(name string) bool { return name == r.Worker }); len(names) == 0 {
-			heard()
-		}
-		return nil
-	})
 }

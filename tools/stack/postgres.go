@@ -6,43 +6,14 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"os/exec"
 	"path/filepath"
-	"slices"
-	"strconv"
 	"strings"
 	"syscall"
 
 	"github.com/airlock/airlock/pkg/confine"
 	"github.com/airlock/airlock/pkg/home"
+	"github.com/airlock/airlock/pkg/pgserver"
 )
-
-// findPostgres returns the folder with the server's programs: those of the given
-// major version, or the newest for "".
-func findPostgres(ctx context.Context, major string) (string, error) {
-	programs, _ := filepath.Glob("/usr/lib/postgresql/*/bin/initdb")
-	version := func(path string) int {
-		n, _ := strconv.Atoi(filepath.Base(filepath.Dir(filepath.Dir(path))))
-		return n
-	}
-	slices.SortFunc(programs, func(a, b string) int { return version(b) - version(a) })
-	if path, err := exec.LookPath("initdb"); err == nil {
-		if path, err = filepath.EvalSymlinks(path); err == nil {
-			programs = append(programs, path)
-		}
-	}
-	for _, initdb := range programs {
-		dir := filepath.Dir(initdb)
-		out, err := exec.CommandContext(ctx, filepath.Join(dir, "postgres"), "--version").Output()
-		if err == nil && (major == "" || strings.Contains(string(out), ") "+major+".")) {
-			return dir, nil
-		}
-	}
-	if major != "" {
-		return "", fmt.Errorf("this home's database was made by PostgreSQL %s; install the package postgresql-%[1]s", major)
-	}
-	return "", errors.New("the PostgreSQL server is not installed")
-}
 
 // startPostgres runs a server that listens on no port. Its socket is in a folder
 // that only root can reach, and which the returned binds show to one service.
@@ -68,7 +39,7 @@ func (p *plan) startPostgres(ctx context.Context) (url string, access []confine.
 	if err != nil && !fresh {
 		return "", nil, err
 	}
-	bin, err := findPostgres(ctx, strings.TrimSpace(string(major)))
+	bin, err := pgserver.Find(ctx, strings.TrimSpace(string(major)))
 	if err == nil && fresh {
 		err = p.initDatabase(ctx, cmd, bin, dir)
 	}

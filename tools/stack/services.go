@@ -6,9 +6,11 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 
@@ -59,20 +61,24 @@ func (p *plan) services(ctx context.Context, w wiring) ([]service, error) {
 	keys := filepath.Join(p.dir, "broker")
 	workerEnv, err1 := workerSettings()
 	outboundEnv, outboundBinds, err2 := p.outboundSettings()
-	if err := errors.Join(err1, err2, privateDir(keys, p.user(userBroker))); err != nil {
+	tlsEnv, tlsBinds, err3 := p.tlsSettings()
+	if err := errors.Join(err1, err2, err3, privateDir(keys, p.user(userBroker))); err != nil {
 		return nil, err
 	}
 	database, nats := "AIRLOCK_DATABASE_URL="+w.databaseURL, "AIRLOCK_NATS_URL="+w.natsURL
 	scheduler, broker := "AIRLOCK_SCHEDULER_ADDRESS="+w.scheduler.address, "AIRLOCK_BROKER_ADDRESS="+w.broker.address
 	all := []service{
-		{mtls.Scheduler, "", p.user(userScheduler), []socket{w.scheduler}, slices.Concat(w.databaseBinds, w.store.schedulerBinds),
-			slices.Concat(w.store.schedulerEnv, []string{
+		{mtls.Scheduler, "", p.user(userScheduler), []socket{w.scheduler},
+			slices.Concat(w.databaseBinds, w.store.schedulerBinds, []confine.Bind{{Source: p.authorityFile(), Target: "authority.pem"}}),
+			slices.Concat(w.store.schedulerEnv, passOn("AIRLOCK_WORKER_LOST_AFTER", "AIRLOCK_IDENTITY_LIFETIME", "AIRLOCK_AUDIT_RETENTION"), []string{
+				"AIRLOCK_AUTHORITY_FILE=" + sandboxedTmp + "/authority.pem",
 				"AIRLOCK_SCHEDULER_LISTEN=fd:3", database, nats, fmt.Sprintf("AIRLOCK_FIRST_KEY_SHA256=%x", sha256.Sum256([]byte(p.access.APIKey))),
 			})},
 		{mtls.Broker, "", p.user(userBroker), []socket{w.broker, w.brokerForward},
 			slices.Concat(w.databaseBinds, outboundBinds, []confine.Bind{{Source: keys, Target: "keys", Writable: true}}),
 			slices.Concat(outboundEnv, []string{
-				"AIRLOCK_BROKER_LISTEN=fd:3", "AIRLOCK_BROKER_FORWARD_LISTEN=fd:4", database, "AIRLOCK_MASTER_KEY_FILE=" + sandboxedTmp + "/keys/master-keys.json",
+				"AIRLOCK_BROKER_LISTEN=fd:3", "AIRLOCK_BROKER_FORWARD_LISTEN=fd:4", database, scheduler,
+				"AIRLOCK_MASTER_KEY_FILE=" + sandboxedTmp + "/keys/master-keys.json",
 			})},
 	}
 	for i, name := range workerNames() {
@@ -89,21 +95,19 @@ func (p *plan) services(ctx context.Context, w wiring) ([]service, error) {
 			dir = filepath.Join(p.dir, otherWorkers, name)
 		}
 		all = append(all,
-			service{mtls.Egress, name, p.user(userEgress), []socket{egress}, outboundBinds, slices.Concat(outboundEnv, []string{
+			service{mtls.Egress, name, p.user(userEgress), []socket{egress}, outboundBinds, slices.Concat(outboundEnv, passOn("AIRLOCK_SANDBOX_NETWORK_RATE"), []string{
 				"AIRLOCK_EGRESS_LISTEN=fd:3", scheduler, broker, "AIRLOCK_BROKER_FORWARD_ADDRESS=" + w.brokerForward.address,
 			})},
 			service{mtls.Worker, name, 0, []socket{calls}, nil, slices.Concat(workerEnv, w.store.workerEnv, []string{
-				"AIRLOCK_WORKER_LISTEN=fd:3", "AIRLOCK_WORKER_NAME=" + name, "AIRLOCK_HOME=" + dir, nats, broker, "AIRLOCK_EGRESS_SOCKET=" + egress.address,
+				"AIRLOCK_WORKER_LISTEN=fd:3", "AIRLOCK_WORKER_NAME=" + name, "AIRLOCK_HOME=" + dir, nats, scheduler, broker, "AIRLOCK_EGRESS_SOCKET=" + egress.address,
 			})})
 	}
-	return append(all, service{mtls.Gateway, "", p.user(userGateway), []socket{w.api}, nil, []string{"AIRLOCK_LISTEN=fd:3", scheduler, broker}}), nil
+	return append(all, service{mtls.Gateway, "", p.user(userGateway), []socket{w.api}, tlsBinds, append(tlsEnv, "AIRLOCK_LISTEN=fd:3", scheduler, broker)}), nil
 }
 
 // outboundSettings passes on the operator's word on where requests may go.
 func (p *plan) outboundSettings() (env []string, binds []confine.Bind, err error) {
-	for _, name := range []string{"AIRLOCK_EGRESS_RESOLVER", "AIRLOCK_EGRESS_ALLOW_PRIVATE", "AIRLOCK_EGRESS_DENY", "AIRLOCK_EGRESS_PROXY"} {
-		env = append(env, name+"="+os.Getenv(name))
-	}
+	env = passOn("AIRLOCK_EGRESS_RESOLVER", "AIRLOCK_EGRESS_ALLOW_PRIVATE", "AIRLOCK_EGRESS_DENY", "AIRLOCK_EGRESS_PROXY")
 	file := os.Getenv("AIRLOCK_EGRESS_CA_FILE")
 	if file == "" {
 		return env, nil, nil
@@ -114,15 +118,22 @@ func (p *plan) outboundSettings() (env []string, binds []confine.Bind, err error
 	return append(env, "AIRLOCK_EGRESS_CA_FILE="+sandboxedTmp+"/roots.pem"), []confine.Bind{{Source: readable, Target: "roots.pem"}}, err
 }
 
-var pathSettings = []string{"AIRLOCK_CACHE", "AIRLOCK_KERNEL", "AIRLOCK_KERNEL_MODULES", "AIRLOCK_FIRECRACKER_DIR", "AIRLOCK_EGRESS_CA_FILE"}
+func passOn(names ...string) (env []string) {
+	for _, name := range names {
+		env = append(env, name+"="+os.Getenv(name))
+	}
+	return env
+}
+
+var pathSettings = []string{
+	"AIRLOCK_CACHE", "AIRLOCK_KERNEL", "AIRLOCK_KERNEL_MODULES", "AIRLOCK_FIRECRACKER_DIR", "AIRLOCK_EGRESS_CA_FILE", "AIRLOCK_TLS_CERT_FILE", "AIRLOCK_TLS_KEY_FILE",
+}
 
 // workerSettings passes on what is meant for the worker, and so no database URL.
 // Paths are made absolute, since it runs in another folder.
 func workerSettings() ([]string, error) {
-	var env []string
-	for _, name := range []string{"PATH", "AIRLOCK_VMM", "AIRLOCK_KERNEL_ARGS", "AIRLOCK_WORKER_CPUS", "AIRLOCK_WORKER_MEMORY", "AIRLOCK_WORKER_SANDBOXES", "AIRLOCK_WORKER_CACHE"} {
-		env = append(env, name+"="+os.Getenv(name))
-	}
+	env := passOn("PATH", "AIRLOCK_VMM", "AIRLOCK_KERNEL_ARGS", "AIRLOCK_WORKER_CPUS", "AIRLOCK_WORKER_MEMORY", "AIRLOCK_WORKER_SANDBOXES",
+		"AIRLOCK_WORKER_CACHE", "AIRLOCK_SANDBOX_DISK_RATE", "AIRLOCK_SANDBOX_DISK_IOPS")
 	for _, name := range pathSettings {
 		if value := os.Getenv(name); value != "" {
 			path, err := filepath.Abs(value)
@@ -135,26 +146,39 @@ func workerSettings() ([]string, error) {
 	return env, nil
 }
 
-func (p *plan) startService(s service) error {
-	role, uid := s.role, s.uid
+// metricsSetting gives the nth service the nth port from the one that is set.
+func metricsSetting(n int) (string, error) {
+	first := os.Getenv("AIRLOCK_METRICS_LISTEN")
+	if first == "" {
+		return "", nil
+	}
+	host, portText, _ := net.SplitHostPort(first)
+	port, err := strconv.ParseUint(portText, 10, 16)
+	if err != nil || port == 0 {
+		return "", fmt.Errorf("AIRLOCK_METRICS_LISTEN=%s: want host:port, such as 127.0.0.1:7710", first)
+	}
+	return net.JoinHostPort(host, strconv.Itoa(int(port)+n)), nil
+}
+
+func (p *plan) startService(s service, n int) error {
 	self, err1 := os.Executable()
-	identity, err2 := p.authority.Issue(role, s.worker)
-	identityFile := filepath.Join(p.runDir(), s.name()+".pem")
-	if err := errors.Join(err1, err2, os.WriteFile(identityFile, identity, 0o400), os.Chown(identityFile, uid, uid)); err != nil {
+	own, err2 := p.issue(s)
+	metrics, err3 := metricsSetting(n)
+	if err := errors.Join(err1, err2, err3); err != nil {
 		return err
 	}
-	cmd := confine.Command{Path: self, Args: []string{"airlockd", string(role)}, UID: uid, Files: make([]*os.File, 3)}
+	cmd := confine.Command{Path: self, Args: []string{"airlockd", string(s.role)}, UID: s.uid, Files: make([]*os.File, 3)}
 	for _, socket := range s.sockets {
 		cmd.Files = append(cmd.Files, socket.file)
 	}
-	if uid != 0 {
+	if s.uid != 0 {
 		cmd.View = &confine.View{At: sandboxedTmp, Binds: append(slices.Clip(s.binds),
-			confine.Bind{Source: p.program(), Target: "airlockd"}, confine.Bind{Source: identityFile, Target: "identity.pem"})}
-		cmd.Path, identityFile = sandboxedTmp+"/airlockd", sandboxedTmp+"/identity.pem"
+			confine.Bind{Source: p.program(), Target: "airlockd"}, confine.Bind{Source: own, Target: "own", Writable: true})}
+		cmd.Path, own = sandboxedTmp+"/airlockd", sandboxedTmp+"/own"
 	}
-	cmd.Env = append(s.env, "AIRLOCK_IDENTITY_FILE="+identityFile)
+	cmd.Env = slices.Concat(s.env, passOn("AIRLOCK_LOG_FORMAT"), []string{"AIRLOCK_IDENTITY_FILE=" + own + "/identity.pem", "AIRLOCK_METRICS_LISTEN=" + metrics})
 	for _, pair := range os.Environ() {
-		if strings.HasPrefix(pair, "SSL_CERT_") || strings.HasPrefix(pair, "GODEBUG=") {
+		if strings.HasPrefix(pair, "SSL_CERT_") || strings.HasPrefix(pair, "OTEL_") || strings.HasPrefix(pair, "GODEBUG=") {
 			cmd.Env = append(cmd.Env, pair)
 		}
 	}

@@ -30,12 +30,15 @@ type Pool struct {
 	Cpus      int32                  `protobuf:"varint,2,opt,name=cpus,proto3" json:"cpus,omitempty"`
 	MemoryMib int32                  `protobuf:"varint,3,opt,name=memory_mib,json=memoryMib,proto3" json:"memory_mib,omitempty"`
 	DiskMib   int32                  `protobuf:"varint,4,opt,name=disk_mib,json=diskMib,proto3" json:"disk_mib,omitempty"`
-	// How many each worker should keep, as far as its free memory allows.
+	// How many each worker keeps at least, as far as its free memory allows.
 	Size int32 `protobuf:"varint,5,opt,name=size,proto3" json:"size,omitempty"`
 	// How many are ready now, on all workers together.
 	Ready int32 `protobuf:"varint,6,opt,name=ready,proto3" json:"ready,omitempty"`
 	// Why a worker cannot fill the pool. Empty when all is well.
-	Problem       string `protobuf:"bytes,7,opt,name=problem,proto3" json:"problem,omitempty"`
+	Problem string `protobuf:"bytes,7,opt,name=problem,proto3" json:"problem,omitempty"`
+	// How many each worker keeps at most. In between, it keeps as many as it was
+	// asked for in the last 15 seconds.
+	MaxSize       int32 `protobuf:"varint,8,opt,name=max_size,json=maxSize,proto3" json:"max_size,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -119,6 +122,13 @@ func (x *Pool) GetProblem() string {
 	return ""
 }
 
+func (x *Pool) GetMaxSize() int32 {
+	if x != nil {
+		return x.MaxSize
+	}
+	return 0
+}
+
 type SetPoolRequest struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Template string                 `protobuf:"bytes,1,opt,name=template,proto3" json:"template,omitempty"`
@@ -126,8 +136,10 @@ type SetPoolRequest struct {
 	Cpus      *int32 `protobuf:"varint,2,opt,name=cpus,proto3,oneof" json:"cpus,omitempty"`
 	MemoryMib *int32 `protobuf:"varint,3,opt,name=memory_mib,json=memoryMib,proto3,oneof" json:"memory_mib,omitempty"`
 	DiskMib   *int32 `protobuf:"varint,4,opt,name=disk_mib,json=diskMib,proto3,oneof" json:"disk_mib,omitempty"`
-	// Zero removes the pool.
-	Size          *int32 `protobuf:"varint,5,opt,name=size,proto3,oneof" json:"size,omitempty"`
+	// Zero removes the pool, unless `max_size` is more.
+	Size *int32 `protobuf:"varint,5,opt,name=size,proto3,oneof" json:"size,omitempty"`
+	// Default: `size`.
+	MaxSize       *int32 `protobuf:"varint,6,opt,name=max_size,json=maxSize,proto3,oneof" json:"max_size,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -193,6 +205,13 @@ func (x *SetPoolRequest) GetDiskMib() int32 {
 func (x *SetPoolRequest) GetSize() int32 {
 	if x != nil && x.Size != nil {
 		return *x.Size
+	}
+	return 0
+}
+
+func (x *SetPoolRequest) GetMaxSize() int32 {
+	if x != nil && x.MaxSize != nil {
+		return *x.MaxSize
 	}
 	return 0
 }
@@ -282,7 +301,7 @@ var File_airlock_v1_pool_proto protoreflect.FileDescriptor
 const file_airlock_v1_pool_proto_rawDesc = "" +
 	"\n" +
 	"\x15airlock/v1/pool.proto\x12\n" +
-	"airlock.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\"\xb4\x01\n" +
+	"airlock.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\"\xcf\x01\n" +
 	"\x04Pool\x12\x1a\n" +
 	"\btemplate\x18\x01 \x01(\tR\btemplate\x12\x12\n" +
 	"\x04cpus\x18\x02 \x01(\x05R\x04cpus\x12\x1d\n" +
@@ -291,7 +310,8 @@ const file_airlock_v1_pool_proto_rawDesc = "" +
 	"\bdisk_mib\x18\x04 \x01(\x05R\adiskMib\x12\x12\n" +
 	"\x04size\x18\x05 \x01(\x05R\x04size\x12\x14\n" +
 	"\x05ready\x18\x06 \x01(\x05R\x05ready\x12\x18\n" +
-	"\aproblem\x18\a \x01(\tR\aproblem\"\x92\x02\n" +
+	"\aproblem\x18\a \x01(\tR\aproblem\x12\x19\n" +
+	"\bmax_size\x18\b \x01(\x05R\amaxSize\"\xcb\x02\n" +
 	"\x0eSetPoolRequest\x12'\n" +
 	"\btemplate\x18\x01 \x01(\tB\v\xbaH\b\xc8\x01\x01r\x03(\x80\x02R\btemplate\x12\"\n" +
 	"\x04cpus\x18\x02 \x01(\x05B\t\xbaH\x06\x1a\x04\x18 (\x01H\x00R\x04cpus\x88\x01\x01\x120\n" +
@@ -299,11 +319,14 @@ const file_airlock_v1_pool_proto_rawDesc = "" +
 	"memory_mib\x18\x03 \x01(\x05B\f\xbaH\t\x1a\a\x18\x80\x80\x10(\x80\x01H\x01R\tmemoryMib\x88\x01\x01\x12+\n" +
 	"\bdisk_mib\x18\x04 \x01(\x05B\v\xbaH\b\x1a\x06\x18\x80\x80@(@H\x02R\adiskMib\x88\x01\x01\x12&\n" +
 	"\x04size\x18\x05 \x01(\x05B\r\xbaH\n" +
-	"\xc8\x01\x01\x1a\x05\x18\xe8\a(\x00H\x03R\x04size\x88\x01\x01B\a\n" +
+	"\xc8\x01\x01\x1a\x05\x18\xe8\a(\x00H\x03R\x04size\x88\x01\x01\x12*\n" +
+	"\bmax_size\x18\x06 \x01(\x05B\n" +
+	"\xbaH\a\x1a\x05\x18\xe8\a(\x00H\x04R\amaxSize\x88\x01\x01B\a\n" +
 	"\x05_cpusB\r\n" +
 	"\v_memory_mibB\v\n" +
 	"\t_disk_mibB\a\n" +
-	"\x05_size\"\x12\n" +
+	"\x05_sizeB\v\n" +
+	"\t_max_size\"\x12\n" +
 	"\x10ListPoolsRequest\";\n" +
 	"\x11ListPoolsResponse\x12&\n" +
 	"\x05pools\x18\x01 \x03(\v2\x10.airlock.v1.PoolR\x05pools2\xc4\x01\n" +

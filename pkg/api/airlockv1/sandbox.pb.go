@@ -48,6 +48,8 @@ const (
 	Sandbox_SUSPENDED    Sandbox_State = 8
 	Sandbox_RESUMING     Sandbox_State = 9
 	Sandbox_ROLLING_BACK Sandbox_State = 10
+	// Its worker has long been silent. If that comes back with the VM, it is as before.
+	Sandbox_LOST Sandbox_State = 11
 )
 
 // Enum value maps for Sandbox_State.
@@ -64,6 +66,7 @@ var (
 		8:  "SUSPENDED",
 		9:  "RESUMING",
 		10: "ROLLING_BACK",
+		11: "LOST",
 	}
 	Sandbox_State_value = map[string]int32{
 		"STATE_UNSPECIFIED": 0,
@@ -77,6 +80,7 @@ var (
 		"SUSPENDED":         8,
 		"RESUMING":          9,
 		"ROLLING_BACK":      10,
+		"LOST":              11,
 	}
 )
 
@@ -1442,7 +1446,7 @@ var File_airlock_v1_sandbox_proto protoreflect.FileDescriptor
 const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
 	"\x18airlock/v1/sandbox.proto\x12\n" +
-	"airlock.v1\x1a\x17airlock/v1/egress.proto\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb5\x0e\n" +
+	"airlock.v1\x1a\x17airlock/v1/egress.proto\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xbf\x0e\n" +
 	"\aSandbox\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12/\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x19.airlock.v1.Sandbox.StateR\x05state\x12\x1a\n" +
@@ -1486,7 +1490,7 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a:\n" +
 	"\fSecretsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xab\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xb5\x01\n" +
 	"\x05State\x12\x15\n" +
 	"\x11STATE_UNSPECIFIED\x10\x00\x12\f\n" +
 	"\bCREATING\x10\x01\x12\v\n" +
@@ -1502,7 +1506,8 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\tSUSPENDED\x10\b\x12\f\n" +
 	"\bRESUMING\x10\t\x12\x10\n" +
 	"\fROLLING_BACK\x10\n" +
-	"\"F\n" +
+	"\x12\b\n" +
+	"\x04LOST\x10\v\"F\n" +
 	"\fExpireAction\x12\x1d\n" +
 	"\x19EXPIRE_ACTION_UNSPECIFIED\x10\x00\x12\n" +
 	"\n" +

@@ -7,8 +7,10 @@
 package fleetv1
 
 import (
+	airlockv1 "github.com/airlock/airlock/pkg/api/airlockv1"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -66,11 +68,17 @@ func (x *AuthenticateRequest) GetKeySha256() []byte {
 }
 
 type AuthenticateResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Tenant        string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
-	Operator      bool                   `protobuf:"varint,2,opt,name=operator,proto3" json:"operator,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Tenant   string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Operator bool                   `protobuf:"varint,2,opt,name=operator,proto3" json:"operator,omitempty"`
+	KeyId    string                 `protobuf:"bytes,3,opt,name=key_id,json=keyId,proto3" json:"key_id,omitempty"`
+	// Set for a token.
+	SandboxId  string                 `protobuf:"bytes,4,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
+	ExpireTime *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=expire_time,json=expireTime,proto3" json:"expire_time,omitempty"`
+	// The tenant's. Zero means no limit.
+	RequestsPerSecond int32 `protobuf:"varint,6,opt,name=requests_per_second,json=requestsPerSecond,proto3" json:"requests_per_second,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *AuthenticateResponse) Reset() {
@@ -117,6 +125,194 @@ func (x *AuthenticateResponse) GetOperator() bool {
 	return false
 }
 
+func (x *AuthenticateResponse) GetKeyId() string {
+	if x != nil {
+		return x.KeyId
+	}
+	return ""
+}
+
+func (x *AuthenticateResponse) GetSandboxId() string {
+	if x != nil {
+		return x.SandboxId
+	}
+	return ""
+}
+
+func (x *AuthenticateResponse) GetExpireTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ExpireTime
+	}
+	return nil
+}
+
+func (x *AuthenticateResponse) GetRequestsPerSecond() int32 {
+	if x != nil {
+		return x.RequestsPerSecond
+	}
+	return 0
+}
+
+type GetKeyEpochRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetKeyEpochRequest) Reset() {
+	*x = GetKeyEpochRequest{}
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetKeyEpochRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetKeyEpochRequest) ProtoMessage() {}
+
+func (x *GetKeyEpochRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetKeyEpochRequest.ProtoReflect.Descriptor instead.
+func (*GetKeyEpochRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{2}
+}
+
+type GetKeyEpochResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Epoch         int64                  `protobuf:"varint,1,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetKeyEpochResponse) Reset() {
+	*x = GetKeyEpochResponse{}
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetKeyEpochResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetKeyEpochResponse) ProtoMessage() {}
+
+func (x *GetKeyEpochResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetKeyEpochResponse.ProtoReflect.Descriptor instead.
+func (*GetKeyEpochResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *GetKeyEpochResponse) GetEpoch() int64 {
+	if x != nil {
+		return x.Epoch
+	}
+	return 0
+}
+
+type AppendAuditRequest struct {
+	state         protoimpl.MessageState      `protogen:"open.v1"`
+	Entries       []*AppendAuditRequest_Entry `protobuf:"bytes,1,rep,name=entries,proto3" json:"entries,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AppendAuditRequest) Reset() {
+	*x = AppendAuditRequest{}
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AppendAuditRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AppendAuditRequest) ProtoMessage() {}
+
+func (x *AppendAuditRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AppendAuditRequest.ProtoReflect.Descriptor instead.
+func (*AppendAuditRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *AppendAuditRequest) GetEntries() []*AppendAuditRequest_Entry {
+	if x != nil {
+		return x.Entries
+	}
+	return nil
+}
+
+type AppendAuditResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AppendAuditResponse) Reset() {
+	*x = AppendAuditResponse{}
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AppendAuditResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AppendAuditResponse) ProtoMessage() {}
+
+func (x *AppendAuditResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AppendAuditResponse.ProtoReflect.Descriptor instead.
+func (*AppendAuditResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{5}
+}
+
 type LocateRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Tenant        string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
@@ -127,7 +323,7 @@ type LocateRequest struct {
 
 func (x *LocateRequest) Reset() {
 	*x = LocateRequest{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[2]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -139,7 +335,7 @@ func (x *LocateRequest) String() string {
 func (*LocateRequest) ProtoMessage() {}
 
 func (x *LocateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[2]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -152,7 +348,7 @@ func (x *LocateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocateRequest.ProtoReflect.Descriptor instead.
 func (*LocateRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{2}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *LocateRequest) GetTenant() string {
@@ -181,7 +377,7 @@ type LocateResponse struct {
 
 func (x *LocateResponse) Reset() {
 	*x = LocateResponse{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[3]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -193,7 +389,7 @@ func (x *LocateResponse) String() string {
 func (*LocateResponse) ProtoMessage() {}
 
 func (x *LocateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[3]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -206,7 +402,7 @@ func (x *LocateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocateResponse.ProtoReflect.Descriptor instead.
 func (*LocateResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{3}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *LocateResponse) GetWorker() string {
@@ -240,7 +436,7 @@ type WakeRequest struct {
 
 func (x *WakeRequest) Reset() {
 	*x = WakeRequest{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[4]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -252,7 +448,7 @@ func (x *WakeRequest) String() string {
 func (*WakeRequest) ProtoMessage() {}
 
 func (x *WakeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[4]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -265,7 +461,7 @@ func (x *WakeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WakeRequest.ProtoReflect.Descriptor instead.
 func (*WakeRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{4}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *WakeRequest) GetTenant() string {
@@ -291,7 +487,7 @@ type VacateRequest struct {
 
 func (x *VacateRequest) Reset() {
 	*x = VacateRequest{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[5]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -303,7 +499,7 @@ func (x *VacateRequest) String() string {
 func (*VacateRequest) ProtoMessage() {}
 
 func (x *VacateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[5]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -316,7 +512,7 @@ func (x *VacateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VacateRequest.ProtoReflect.Descriptor instead.
 func (*VacateRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{5}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *VacateRequest) GetWorkers() []string {
@@ -334,7 +530,7 @@ type VacateResponse struct {
 
 func (x *VacateResponse) Reset() {
 	*x = VacateResponse{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[6]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -346,7 +542,7 @@ func (x *VacateResponse) String() string {
 func (*VacateResponse) ProtoMessage() {}
 
 func (x *VacateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[6]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -359,7 +555,7 @@ func (x *VacateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VacateResponse.ProtoReflect.Descriptor instead.
 func (*VacateResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{6}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{10}
 }
 
 type SyncPoliciesRequest struct {
@@ -371,7 +567,7 @@ type SyncPoliciesRequest struct {
 
 func (x *SyncPoliciesRequest) Reset() {
 	*x = SyncPoliciesRequest{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[7]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -383,7 +579,7 @@ func (x *SyncPoliciesRequest) String() string {
 func (*SyncPoliciesRequest) ProtoMessage() {}
 
 func (x *SyncPoliciesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[7]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -396,7 +592,7 @@ func (x *SyncPoliciesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SyncPoliciesRequest.ProtoReflect.Descriptor instead.
 func (*SyncPoliciesRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{7}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *SyncPoliciesRequest) GetTenant() string {
@@ -414,7 +610,7 @@ type SyncPoliciesResponse struct {
 
 func (x *SyncPoliciesResponse) Reset() {
 	*x = SyncPoliciesResponse{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[8]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -426,7 +622,7 @@ func (x *SyncPoliciesResponse) String() string {
 func (*SyncPoliciesResponse) ProtoMessage() {}
 
 func (x *SyncPoliciesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[8]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -439,20 +635,97 @@ func (x *SyncPoliciesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SyncPoliciesResponse.ProtoReflect.Descriptor instead.
 func (*SyncPoliciesResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{8}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{12}
+}
+
+type AppendAuditRequest_Entry struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Microseconds since 1970, made unique on each gateway, and that gateway's number.
+	Sequence      int64                 `protobuf:"varint,1,opt,name=sequence,proto3" json:"sequence,omitempty"`
+	Gateway       int64                 `protobuf:"varint,2,opt,name=gateway,proto3" json:"gateway,omitempty"`
+	Entry         *airlockv1.AuditEntry `protobuf:"bytes,3,opt,name=entry,proto3" json:"entry,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AppendAuditRequest_Entry) Reset() {
+	*x = AppendAuditRequest_Entry{}
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AppendAuditRequest_Entry) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AppendAuditRequest_Entry) ProtoMessage() {}
+
+func (x *AppendAuditRequest_Entry) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AppendAuditRequest_Entry.ProtoReflect.Descriptor instead.
+func (*AppendAuditRequest_Entry) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{4, 0}
+}
+
+func (x *AppendAuditRequest_Entry) GetSequence() int64 {
+	if x != nil {
+		return x.Sequence
+	}
+	return 0
+}
+
+func (x *AppendAuditRequest_Entry) GetGateway() int64 {
+	if x != nil {
+		return x.Gateway
+	}
+	return 0
+}
+
+func (x *AppendAuditRequest_Entry) GetEntry() *airlockv1.AuditEntry {
+	if x != nil {
+		return x.Entry
+	}
+	return nil
 }
 
 var File_airlock_fleet_v1_directory_proto protoreflect.FileDescriptor
 
 const file_airlock_fleet_v1_directory_proto_rawDesc = "" +
 	"\n" +
-	" airlock/fleet/v1/directory.proto\x12\x10airlock.fleet.v1\"4\n" +
+	" airlock/fleet/v1/directory.proto\x12\x10airlock.fleet.v1\x1a\x16airlock/v1/audit.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"4\n" +
 	"\x13AuthenticateRequest\x12\x1d\n" +
 	"\n" +
-	"key_sha256\x18\x01 \x01(\fR\tkeySha256\"J\n" +
+	"key_sha256\x18\x01 \x01(\fR\tkeySha256\"\xed\x01\n" +
 	"\x14AuthenticateResponse\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x1a\n" +
-	"\boperator\x18\x02 \x01(\bR\boperator\"F\n" +
+	"\boperator\x18\x02 \x01(\bR\boperator\x12\x15\n" +
+	"\x06key_id\x18\x03 \x01(\tR\x05keyId\x12\x1d\n" +
+	"\n" +
+	"sandbox_id\x18\x04 \x01(\tR\tsandboxId\x12;\n" +
+	"\vexpire_time\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"expireTime\x12.\n" +
+	"\x13requests_per_second\x18\x06 \x01(\x05R\x11requestsPerSecond\"\x14\n" +
+	"\x12GetKeyEpochRequest\"+\n" +
+	"\x13GetKeyEpochResponse\x12\x14\n" +
+	"\x05epoch\x18\x01 \x01(\x03R\x05epoch\"\xc7\x01\n" +
+	"\x12AppendAuditRequest\x12D\n" +
+	"\aentries\x18\x01 \x03(\v2*.airlock.fleet.v1.AppendAuditRequest.EntryR\aentries\x1ak\n" +
+	"\x05Entry\x12\x1a\n" +
+	"\bsequence\x18\x01 \x01(\x03R\bsequence\x12\x18\n" +
+	"\agateway\x18\x02 \x01(\x03R\agateway\x12,\n" +
+	"\x05entry\x18\x03 \x01(\v2\x16.airlock.v1.AuditEntryR\x05entry\"\x15\n" +
+	"\x13AppendAuditResponse\"F\n" +
 	"\rLocateRequest\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x1d\n" +
 	"\n" +
@@ -472,9 +745,11 @@ const file_airlock_fleet_v1_directory_proto_rawDesc = "" +
 	"\x0eVacateResponse\"-\n" +
 	"\x13SyncPoliciesRequest\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\"\x16\n" +
-	"\x14SyncPoliciesResponse2\xb3\x03\n" +
+	"\x14SyncPoliciesResponse2\xeb\x04\n" +
 	"\x10DirectoryService\x12]\n" +
-	"\fAuthenticate\x12%.airlock.fleet.v1.AuthenticateRequest\x1a&.airlock.fleet.v1.AuthenticateResponse\x12K\n" +
+	"\fAuthenticate\x12%.airlock.fleet.v1.AuthenticateRequest\x1a&.airlock.fleet.v1.AuthenticateResponse\x12Z\n" +
+	"\vGetKeyEpoch\x12$.airlock.fleet.v1.GetKeyEpochRequest\x1a%.airlock.fleet.v1.GetKeyEpochResponse\x12Z\n" +
+	"\vAppendAudit\x12$.airlock.fleet.v1.AppendAuditRequest\x1a%.airlock.fleet.v1.AppendAuditResponse\x12K\n" +
 	"\x06Locate\x12\x1f.airlock.fleet.v1.LocateRequest\x1a .airlock.fleet.v1.LocateResponse\x12G\n" +
 	"\x04Wake\x12\x1d.airlock.fleet.v1.WakeRequest\x1a .airlock.fleet.v1.LocateResponse\x12K\n" +
 	"\x06Vacate\x12\x1f.airlock.fleet.v1.VacateRequest\x1a .airlock.fleet.v1.VacateResponse\x12]\n" +
@@ -492,34 +767,48 @@ func file_airlock_fleet_v1_directory_proto_rawDescGZIP() []byte {
 	return file_airlock_fleet_v1_directory_proto_rawDescData
 }
 
-var file_airlock_fleet_v1_directory_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_airlock_fleet_v1_directory_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
 var file_airlock_fleet_v1_directory_proto_goTypes = []any{
-	(*AuthenticateRequest)(nil),  // 0: airlock.fleet.v1.AuthenticateRequest
-	(*AuthenticateResponse)(nil), // 1: airlock.fleet.v1.AuthenticateResponse
-	(*LocateRequest)(nil),        // 2: airlock.fleet.v1.LocateRequest
-	(*LocateResponse)(nil),       // 3: airlock.fleet.v1.LocateResponse
-	(*WakeRequest)(nil),          // 4: airlock.fleet.v1.WakeRequest
-	(*VacateRequest)(nil),        // 5: airlock.fleet.v1.VacateRequest
-	(*VacateResponse)(nil),       // 6: airlock.fleet.v1.VacateResponse
-	(*SyncPoliciesRequest)(nil),  // 7: airlock.fleet.v1.SyncPoliciesRequest
-	(*SyncPoliciesResponse)(nil), // 8: airlock.fleet.v1.SyncPoliciesResponse
+	(*AuthenticateRequest)(nil),      // 0: airlock.fleet.v1.AuthenticateRequest
+	(*AuthenticateResponse)(nil),     // 1: airlock.fleet.v1.AuthenticateResponse
+	(*GetKeyEpochRequest)(nil),       // 2: airlock.fleet.v1.GetKeyEpochRequest
+	(*GetKeyEpochResponse)(nil),      // 3: airlock.fleet.v1.GetKeyEpochResponse
+	(*AppendAuditRequest)(nil),       // 4: airlock.fleet.v1.AppendAuditRequest
+	(*AppendAuditResponse)(nil),      // 5: airlock.fleet.v1.AppendAuditResponse
+	(*LocateRequest)(nil),            // 6: airlock.fleet.v1.LocateRequest
+	(*LocateResponse)(nil),           // 7: airlock.fleet.v1.LocateResponse
+	(*WakeRequest)(nil),              // 8: airlock.fleet.v1.WakeRequest
+	(*VacateRequest)(nil),            // 9: airlock.fleet.v1.VacateRequest
+	(*VacateResponse)(nil),           // 10: airlock.fleet.v1.VacateResponse
+	(*SyncPoliciesRequest)(nil),      // 11: airlock.fleet.v1.SyncPoliciesRequest
+	(*SyncPoliciesResponse)(nil),     // 12: airlock.fleet.v1.SyncPoliciesResponse
+	(*AppendAuditRequest_Entry)(nil), // 13: airlock.fleet.v1.AppendAuditRequest.Entry
+	(*timestamppb.Timestamp)(nil),    // 14: google.protobuf.Timestamp
+	(*airlockv1.AuditEntry)(nil),     // 15: airlock.v1.AuditEntry
 }
 var file_airlock_fleet_v1_directory_proto_depIdxs = []int32{
-	0, // 0: airlock.fleet.v1.DirectoryService.Authenticate:input_type -> airlock.fleet.v1.AuthenticateRequest
-	2, // 1: airlock.fleet.v1.DirectoryService.Locate:input_type -> airlock.fleet.v1.LocateRequest
-	4, // 2: airlock.fleet.v1.DirectoryService.Wake:input_type -> airlock.fleet.v1.WakeRequest
-	5, // 3: airlock.fleet.v1.DirectoryService.Vacate:input_type -> airlock.fleet.v1.VacateRequest
-	7, // 4: airlock.fleet.v1.DirectoryService.SyncPolicies:input_type -> airlock.fleet.v1.SyncPoliciesRequest
-	1, // 5: airlock.fleet.v1.DirectoryService.Authenticate:output_type -> airlock.fleet.v1.AuthenticateResponse
-	3, // 6: airlock.fleet.v1.DirectoryService.Locate:output_type -> airlock.fleet.v1.LocateResponse
-	3, // 7: airlock.fleet.v1.DirectoryService.Wake:output_type -> airlock.fleet.v1.LocateResponse
-	6, // 8: airlock.fleet.v1.DirectoryService.Vacate:output_type -> airlock.fleet.v1.VacateResponse
-	8, // 9: airlock.fleet.v1.DirectoryService.SyncPolicies:output_type -> airlock.fleet.v1.SyncPoliciesResponse
-	5, // [5:10] is the sub-list for method output_type
-	0, // [0:5] is the sub-list for method input_type
-	0, // [0:0] is the sub-list for extension type_name
-	0, // [0:0] is the sub-list for extension extendee
-	0, // [0:0] is the sub-list for field type_name
+	14, // 0: airlock.fleet.v1.AuthenticateResponse.expire_time:type_name -> google.protobuf.Timestamp
+	13, // 1: airlock.fleet.v1.AppendAuditRequest.entries:type_name -> airlock.fleet.v1.AppendAuditRequest.Entry
+	15, // 2: airlock.fleet.v1.AppendAuditRequest.Entry.entry:type_name -> airlock.v1.AuditEntry
+	0,  // 3: airlock.fleet.v1.DirectoryService.Authenticate:input_type -> airlock.fleet.v1.AuthenticateRequest
+	2,  // 4: airlock.fleet.v1.DirectoryService.GetKeyEpoch:input_type -> airlock.fleet.v1.GetKeyEpochRequest
+	4,  // 5: airlock.fleet.v1.DirectoryService.AppendAudit:input_type -> airlock.fleet.v1.AppendAuditRequest
+	6,  // 6: airlock.fleet.v1.DirectoryService.Locate:input_type -> airlock.fleet.v1.LocateRequest
+	8,  // 7: airlock.fleet.v1.DirectoryService.Wake:input_type -> airlock.fleet.v1.WakeRequest
+	9,  // 8: airlock.fleet.v1.DirectoryService.Vacate:input_type -> airlock.fleet.v1.VacateRequest
+	11, // 9: airlock.fleet.v1.DirectoryService.SyncPolicies:input_type -> airlock.fleet.v1.SyncPoliciesRequest
+	1,  // 10: airlock.fleet.v1.DirectoryService.Authenticate:output_type -> airlock.fleet.v1.AuthenticateResponse
+	3,  // 11: airlock.fleet.v1.DirectoryService.GetKeyEpoch:output_type -> airlock.fleet.v1.GetKeyEpochResponse
+	5,  // 12: airlock.fleet.v1.DirectoryService.AppendAudit:output_type -> airlock.fleet.v1.AppendAuditResponse
+	7,  // 13: airlock.fleet.v1.DirectoryService.Locate:output_type -> airlock.fleet.v1.LocateResponse
+	7,  // 14: airlock.fleet.v1.DirectoryService.Wake:output_type -> airlock.fleet.v1.LocateResponse
+	10, // 15: airlock.fleet.v1.DirectoryService.Vacate:output_type -> airlock.fleet.v1.VacateResponse
+	12, // 16: airlock.fleet.v1.DirectoryService.SyncPolicies:output_type -> airlock.fleet.v1.SyncPoliciesResponse
+	10, // [10:17] is the sub-list for method output_type
+	3,  // [3:10] is the sub-list for method input_type
+	3,  // [3:3] is the sub-list for extension type_name
+	3,  // [3:3] is the sub-list for extension extendee
+	0,  // [0:3] is the sub-list for field type_name
 }
 
 func init() { file_airlock_fleet_v1_directory_proto_init() }
@@ -533,7 +822,7 @@ func file_airlock_fleet_v1_directory_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_fleet_v1_directory_proto_rawDesc), len(file_airlock_fleet_v1_directory_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   9,
+			NumMessages:   14,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -20,6 +20,8 @@ const _ = grpc.SupportPackageIsVersion9
 
 const (
 	DirectoryService_Authenticate_FullMethodName = "/airlock.fleet.v1.DirectoryService/Authenticate"
+	DirectoryService_GetKeyEpoch_FullMethodName  = "/airlock.fleet.v1.DirectoryService/GetKeyEpoch"
+	DirectoryService_AppendAudit_FullMethodName  = "/airlock.fleet.v1.DirectoryService/AppendAudit"
 	DirectoryService_Locate_FullMethodName       = "/airlock.fleet.v1.DirectoryService/Locate"
 	DirectoryService_Wake_FullMethodName         = "/airlock.fleet.v1.DirectoryService/Wake"
 	DirectoryService_Vacate_FullMethodName       = "/airlock.fleet.v1.DirectoryService/Vacate"
@@ -34,6 +36,10 @@ const (
 type DirectoryServiceClient interface {
 	// Says whose key this is.
 	Authenticate(ctx context.Context, in *AuthenticateRequest, opts ...grpc.CallOption) (*AuthenticateResponse, error)
+	// Gives a number that changes whenever an earlier answer of Authenticate may have.
+	GetKeyEpoch(ctx context.Context, in *GetKeyEpochRequest, opts ...grpc.CallOption) (*GetKeyEpochResponse, error)
+	// Stores entries of the audit log. Sending one twice stores it once.
+	AppendAudit(ctx context.Context, in *AppendAuditRequest, opts ...grpc.CallOption) (*AppendAuditResponse, error)
 	// Says where a running sandbox is.
 	Locate(ctx context.Context, in *LocateRequest, opts ...grpc.CallOption) (*LocateResponse, error)
 	// Says where a sandbox is, once it runs.
@@ -56,6 +62,26 @@ func (c *directoryServiceClient) Authenticate(ctx context.Context, in *Authentic
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(AuthenticateResponse)
 	err := c.cc.Invoke(ctx, DirectoryService_Authenticate_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *directoryServiceClient) GetKeyEpoch(ctx context.Context, in *GetKeyEpochRequest, opts ...grpc.CallOption) (*GetKeyEpochResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetKeyEpochResponse)
+	err := c.cc.Invoke(ctx, DirectoryService_GetKeyEpoch_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *directoryServiceClient) AppendAudit(ctx context.Context, in *AppendAuditRequest, opts ...grpc.CallOption) (*AppendAuditResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(AppendAuditResponse)
+	err := c.cc.Invoke(ctx, DirectoryService_AppendAudit_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -110,6 +136,10 @@ func (c *directoryServiceClient) SyncPolicies(ctx context.Context, in *SyncPolic
 type DirectoryServiceServer interface {
 	// Says whose key this is.
 	Authenticate(context.Context, *AuthenticateRequest) (*AuthenticateResponse, error)
+	// Gives a number that changes whenever an earlier answer of Authenticate may have.
+	GetKeyEpoch(context.Context, *GetKeyEpochRequest) (*GetKeyEpochResponse, error)
+	// Stores entries of the audit log. Sending one twice stores it once.
+	AppendAudit(context.Context, *AppendAuditRequest) (*AppendAuditResponse, error)
 	// Says where a running sandbox is.
 	Locate(context.Context, *LocateRequest) (*LocateResponse, error)
 	// Says where a sandbox is, once it runs.
@@ -130,6 +160,12 @@ type UnimplementedDirectoryServiceServer struct{}
 
 func (UnimplementedDirectoryServiceServer) Authenticate(context.Context, *AuthenticateRequest) (*AuthenticateResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Authenticate not implemented")
+}
+func (UnimplementedDirectoryServiceServer) GetKeyEpoch(context.Context, *GetKeyEpochRequest) (*GetKeyEpochResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetKeyEpoch not implemented")
+}
+func (UnimplementedDirectoryServiceServer) AppendAudit(context.Context, *AppendAuditRequest) (*AppendAuditResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method AppendAudit not implemented")
 }
 func (UnimplementedDirectoryServiceServer) Locate(context.Context, *LocateRequest) (*LocateResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Locate not implemented")
@@ -178,6 +214,42 @@ func _DirectoryService_Authenticate_Handler(srv interface{}, ctx context.Context
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(DirectoryServiceServer).Authenticate(ctx, req.(*AuthenticateRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _DirectoryService_GetKeyEpoch_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetKeyEpochRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(DirectoryServiceServer).GetKeyEpoch(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: DirectoryService_GetKeyEpoch_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(DirectoryServiceServer).GetKeyEpoch(ctx, req.(*GetKeyEpochRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _DirectoryService_AppendAudit_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(AppendAuditRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(DirectoryServiceServer).AppendAudit(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: DirectoryService_AppendAudit_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(DirectoryServiceServer).AppendAudit(ctx, req.(*AppendAuditRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -264,6 +336,14 @@ var DirectoryService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Authenticate",
 			Handler:    _DirectoryService_Authenticate_Handler,
+		},
+		{
+			MethodName: "GetKeyEpoch",
+			Handler:    _DirectoryService_GetKeyEpoch_Handler,
+		},
+		{
+			MethodName: "AppendAudit",
+			Handler:    _DirectoryService_AppendAudit_Handler,
 		},
 		{
 			MethodName: "Locate",

@@ -32,6 +32,8 @@ const (
 	ControlRequest_DETACH     ControlRequest_Action = 3
 	ControlRequest_LIST       ControlRequest_Action = 4
 	ControlRequest_REFUSALS   ControlRequest_Action = 5
+	// Extends the worker's lease.
+	ControlRequest_LEASE ControlRequest_Action = 6
 )
 
 // Enum value maps for ControlRequest_Action.
@@ -43,6 +45,7 @@ var (
 		3: "DETACH",
 		4: "LIST",
 		5: "REFUSALS",
+		6: "LEASE",
 	}
 	ControlRequest_Action_value = map[string]int32{
 		"ACTION_UNSPECIFIED": 0,
@@ -51,6 +54,7 @@ var (
 		"DETACH":             3,
 		"LIST":               4,
 		"REFUSALS":           5,
+		"LEASE":              6,
 	}
 )
 
@@ -89,7 +93,11 @@ type Policy struct {
 	Rules   *airlockv1.EgressPolicy `protobuf:"bytes,2,opt,name=rules,proto3" json:"rules,omitempty"`
 	Secrets []*Policy_Secret        `protobuf:"bytes,3,rep,name=secrets,proto3" json:"secrets,omitempty"`
 	// From each variable to the name of its secret.
-	Variables     map[string]string `protobuf:"bytes,4,rep,name=variables,proto3" json:"variables,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Variables map[string]string `protobuf:"bytes,4,rep,name=variables,proto3" json:"variables,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// The operator's, if there is one. It must allow a connection too.
+	Cap *airlockv1.EgressPolicy `protobuf:"bytes,5,opt,name=cap,proto3" json:"cap,omitempty"`
+	// Whether it may be recovered elsewhere, and so acts only under its worker's lease.
+	Leased        bool `protobuf:"varint,6,opt,name=leased,proto3" json:"leased,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -152,6 +160,20 @@ func (x *Policy) GetVariables() map[string]string {
 	return nil
 }
 
+func (x *Policy) GetCap() *airlockv1.EgressPolicy {
+	if x != nil {
+		return x.Cap
+	}
+	return nil
+}
+
+func (x *Policy) GetLeased() bool {
+	if x != nil {
+		return x.Leased
+	}
+	return false
+}
+
 // What a worker tells the egress gateway beside it, over a Unix socket.
 type ControlRequest struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
@@ -161,8 +183,12 @@ type ControlRequest struct {
 	Policy     *Policy                `protobuf:"bytes,4,opt,name=policy,proto3" json:"policy,omitempty"`
 	// For REFUSALS: how far back to look.
 	SinceUnixNanos int64 `protobuf:"varint,5,opt,name=since_unix_nanos,json=sinceUnixNanos,proto3" json:"since_unix_nanos,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// For LEASE: its end. Both sides have the same clock.
+	UntilUnixNanos int64 `protobuf:"varint,6,opt,name=until_unix_nanos,json=untilUnixNanos,proto3" json:"until_unix_nanos,omitempty"`
+	// With a policy: nothing goes out yet.
+	Held          bool `protobuf:"varint,7,opt,name=held,proto3" json:"held,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ControlRequest) Reset() {
@@ -228,6 +254,20 @@ func (x *ControlRequest) GetSinceUnixNanos() int64 {
 		return x.SinceUnixNanos
 	}
 	return 0
+}
+
+func (x *ControlRequest) GetUntilUnixNanos() int64 {
+	if x != nil {
+		return x.UntilUnixNanos
+	}
+	return 0
+}
+
+func (x *ControlRequest) GetHeld() bool {
+	if x != nil {
+		return x.Held
+	}
+	return false
 }
 
 type ControlReply struct {
@@ -595,12 +635,14 @@ var File_airlock_fleet_v1_egress_proto protoreflect.FileDescriptor
 
 const file_airlock_fleet_v1_egress_proto_rawDesc = "" +
 	"\n" +
-	"\x1dairlock/fleet/v1/egress.proto\x12\x10airlock.fleet.v1\x1a\x17airlock/v1/egress.proto\"\x86\x03\n" +
+	"\x1dairlock/fleet/v1/egress.proto\x12\x10airlock.fleet.v1\x1a\x17airlock/v1/egress.proto\"\xca\x03\n" +
 	"\x06Policy\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x03R\aversion\x12.\n" +
 	"\x05rules\x18\x02 \x01(\v2\x18.airlock.v1.EgressPolicyR\x05rules\x129\n" +
 	"\asecrets\x18\x03 \x03(\v2\x1f.airlock.fleet.v1.Policy.SecretR\asecrets\x12E\n" +
-	"\tvariables\x18\x04 \x03(\v2'.airlock.fleet.v1.Policy.VariablesEntryR\tvariables\x1ar\n" +
+	"\tvariables\x18\x04 \x03(\v2'.airlock.fleet.v1.Policy.VariablesEntryR\tvariables\x12*\n" +
+	"\x03cap\x18\x05 \x01(\v2\x18.airlock.v1.EgressPolicyR\x03cap\x12\x16\n" +
+	"\x06leased\x18\x06 \x01(\bR\x06leased\x1ar\n" +
 	"\x06Secret\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05hosts\x18\x02 \x03(\tR\x05hosts\x12\x1f\n" +
@@ -610,7 +652,7 @@ const file_airlock_fleet_v1_egress_proto_rawDesc = "" +
 	"replace_in\x18\x04 \x03(\tR\treplaceIn\x1a<\n" +
 	"\x0eVariablesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xce\x02\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x97\x03\n" +
 	"\x0eControlRequest\x12?\n" +
 	"\x06action\x18\x01 \x01(\x0e2'.airlock.fleet.v1.ControlRequest.ActionR\x06action\x12\x1d\n" +
 	"\n" +
@@ -619,7 +661,9 @@ const file_airlock_fleet_v1_egress_proto_rawDesc = "" +
 	"generation\x18\x03 \x01(\x03R\n" +
 	"generation\x120\n" +
 	"\x06policy\x18\x04 \x01(\v2\x18.airlock.fleet.v1.PolicyR\x06policy\x12(\n" +
-	"\x10since_unix_nanos\x18\x05 \x01(\x03R\x0esinceUnixNanos\"`\n" +
+	"\x10since_unix_nanos\x18\x05 \x01(\x03R\x0esinceUnixNanos\x12(\n" +
+	"\x10until_unix_nanos\x18\x06 \x01(\x03R\x0euntilUnixNanos\x12\x12\n" +
+	"\x04held\x18\a \x01(\bR\x04held\"k\n" +
 	"\x06Action\x12\x16\n" +
 	"\x12ACTION_UNSPECIFIED\x10\x00\x12\n" +
 	"\n" +
@@ -629,7 +673,8 @@ const file_airlock_fleet_v1_egress_proto_rawDesc = "" +
 	"\n" +
 	"\x06DETACH\x10\x03\x12\b\n" +
 	"\x04LIST\x10\x04\x12\f\n" +
-	"\bREFUSALS\x10\x05\"v\n" +
+	"\bREFUSALS\x10\x05\x12\t\n" +
+	"\x05LEASE\x10\x06\"v\n" +
 	"\fControlReply\x12\x14\n" +
 	"\x05error\x18\x01 \x01(\tR\x05error\x12\x1f\n" +
 	"\vsandbox_ids\x18\x02 \x03(\tR\n" +
@@ -687,20 +732,21 @@ var file_airlock_fleet_v1_egress_proto_depIdxs = []int32{
 	11, // 0: airlock.fleet.v1.Policy.rules:type_name -> airlock.v1.EgressPolicy
 	8,  // 1: airlock.fleet.v1.Policy.secrets:type_name -> airlock.fleet.v1.Policy.Secret
 	9,  // 2: airlock.fleet.v1.Policy.variables:type_name -> airlock.fleet.v1.Policy.VariablesEntry
-	0,  // 3: airlock.fleet.v1.ControlRequest.action:type_name -> airlock.fleet.v1.ControlRequest.Action
-	1,  // 4: airlock.fleet.v1.ControlRequest.policy:type_name -> airlock.fleet.v1.Policy
-	12, // 5: airlock.fleet.v1.ControlReply.refusals:type_name -> airlock.v1.Refusal
-	10, // 6: airlock.fleet.v1.AppendLogRequest.entries:type_name -> airlock.fleet.v1.AppendLogRequest.Entry
-	13, // 7: airlock.fleet.v1.AppendLogRequest.Entry.entry:type_name -> airlock.v1.EgressLogEntry
-	4,  // 8: airlock.fleet.v1.EgressLogService.AppendLog:input_type -> airlock.fleet.v1.AppendLogRequest
-	6,  // 9: airlock.fleet.v1.AuthorityService.IssueIntermediate:input_type -> airlock.fleet.v1.IssueIntermediateRequest
-	5,  // 10: airlock.fleet.v1.EgressLogService.AppendLog:output_type -> airlock.fleet.v1.AppendLogResponse
-	7,  // 11: airlock.fleet.v1.AuthorityService.IssueIntermediate:output_type -> airlock.fleet.v1.IssueIntermediateResponse
-	10, // [10:12] is the sub-list for method output_type
-	8,  // [8:10] is the sub-list for method input_type
-	8,  // [8:8] is the sub-list for extension type_name
-	8,  // [8:8] is the sub-list for extension extendee
-	0,  // [0:8] is the sub-list for field type_name
+	11, // 3: airlock.fleet.v1.Policy.cap:type_name -> airlock.v1.EgressPolicy
+	0,  // 4: airlock.fleet.v1.ControlRequest.action:type_name -> airlock.fleet.v1.ControlRequest.Action
+	1,  // 5: airlock.fleet.v1.ControlRequest.policy:type_name -> airlock.fleet.v1.Policy
+	12, // 6: airlock.fleet.v1.ControlReply.refusals:type_name -> airlock.v1.Refusal
+	10, // 7: airlock.fleet.v1.AppendLogRequest.entries:type_name -> airlock.fleet.v1.AppendLogRequest.Entry
+	13, // 8: airlock.fleet.v1.AppendLogRequest.Entry.entry:type_name -> airlock.v1.EgressLogEntry
+	4,  // 9: airlock.fleet.v1.EgressLogService.AppendLog:input_type -> airlock.fleet.v1.AppendLogRequest
+	6,  // 10: airlock.fleet.v1.AuthorityService.IssueIntermediate:input_type -> airlock.fleet.v1.IssueIntermediateRequest
+	5,  // 11: airlock.fleet.v1.EgressLogService.AppendLog:output_type -> airlock.fleet.v1.AppendLogResponse
+	7,  // 12: airlock.fleet.v1.AuthorityService.IssueIntermediate:output_type -> airlock.fleet.v1.IssueIntermediateResponse
+	11, // [11:13] is the sub-list for method output_type
+	9,  // [9:11] is the sub-list for method input_type
+	9,  // [9:9] is the sub-list for extension type_name
+	9,  // [9:9] is the sub-list for extension extendee
+	0,  // [0:9] is the sub-list for field type_name
 }
 
 func init() { file_airlock_fleet_v1_egress_proto_init() }

@@ -180,9 +180,12 @@ type Order struct {
 	//	*Order_Pause_
 	//	*Order_Capture_
 	//	*Order_Fetch
+	//	*Order_Measure_
 	Action isOrder_Action `protobuf_oneof:"action"`
 	// Grows with each change of state. Run and Pause are void after a later one.
-	Step          int64 `protobuf:"varint,8,opt,name=step,proto3" json:"step,omitempty"`
+	Step int64 `protobuf:"varint,8,opt,name=step,proto3" json:"step,omitempty"`
+	// The W3C trace context.
+	Traceparent   string `protobuf:"bytes,12,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -310,11 +313,27 @@ func (x *Order) GetFetch() *snapshotv1.Ref {
 	return nil
 }
 
+func (x *Order) GetMeasure() *Order_Measure {
+	if x != nil {
+		if x, ok := x.Action.(*Order_Measure_); ok {
+			return x.Measure
+		}
+	}
+	return nil
+}
+
 func (x *Order) GetStep() int64 {
 	if x != nil {
 		return x.Step
 	}
 	return 0
+}
+
+func (x *Order) GetTraceparent() string {
+	if x != nil {
+		return x.Traceparent
+	}
+	return ""
 }
 
 type isOrder_Action interface {
@@ -355,6 +374,10 @@ type Order_Fetch struct {
 	Fetch *snapshotv1.Ref `protobuf:"bytes,11,opt,name=fetch,proto3,oneof"`
 }
 
+type Order_Measure_ struct {
+	Measure *Order_Measure `protobuf:"bytes,13,opt,name=measure,proto3,oneof"`
+}
+
 func (*Order_Start_) isOrder_Action() {}
 
 func (*Order_Destroy_) isOrder_Action() {}
@@ -371,6 +394,8 @@ func (*Order_Capture_) isOrder_Action() {}
 
 func (*Order_Fetch) isOrder_Action() {}
 
+func (*Order_Measure_) isOrder_Action() {}
+
 // What a worker knows of one placement.
 type SandboxStatus struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -380,6 +405,12 @@ type SandboxStatus struct {
 	PolicyVersion int64                  `protobuf:"varint,7,opt,name=policy_version,json=policyVersion,proto3" json:"policy_version,omitempty"`
 	// How long it is known to have been idle.
 	IdleMillis int64 `protobuf:"varint,8,opt,name=idle_millis,json=idleMillis,proto3" json:"idle_millis,omitempty"`
+	// As in Order.Start, and in its Policy.
+	Held   bool `protobuf:"varint,12,opt,name=held,proto3" json:"held,omitempty"`
+	Leased bool `protobuf:"varint,13,opt,name=leased,proto3" json:"leased,omitempty"`
+	// Set in quarantine, since the record may not know them.
+	Tenant string `protobuf:"bytes,15,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Shape  *Shape `protobuf:"bytes,16,opt,name=shape,proto3" json:"shape,omitempty"`
 	// A Report leaves out this and the rest.
 	PoolHit        bool               `protobuf:"varint,4,opt,name=pool_hit,json=poolHit,proto3" json:"pool_hit,omitempty"`
 	TemplateDigest string             `protobuf:"bytes,5,opt,name=template_digest,json=templateDigest,proto3" json:"template_digest,omitempty"`
@@ -389,6 +420,7 @@ type SandboxStatus struct {
 	// Why the order was not carried out.
 	Problem       *airlockv1.Problem      `protobuf:"bytes,10,opt,name=problem,proto3" json:"problem,omitempty"`
 	Captured      *SandboxStatus_Captured `protobuf:"bytes,11,opt,name=captured,proto3" json:"captured,omitempty"`
+	Usage         *airlockv1.Usage        `protobuf:"bytes,14,opt,name=usage,proto3" json:"usage,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -458,6 +490,34 @@ func (x *SandboxStatus) GetIdleMillis() int64 {
 	return 0
 }
 
+func (x *SandboxStatus) GetHeld() bool {
+	if x != nil {
+		return x.Held
+	}
+	return false
+}
+
+func (x *SandboxStatus) GetLeased() bool {
+	if x != nil {
+		return x.Leased
+	}
+	return false
+}
+
+func (x *SandboxStatus) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *SandboxStatus) GetShape() *Shape {
+	if x != nil {
+		return x.Shape
+	}
+	return nil
+}
+
 func (x *SandboxStatus) GetPoolHit() bool {
 	if x != nil {
 		return x.PoolHit
@@ -500,7 +560,16 @@ func (x *SandboxStatus) GetCaptured() *SandboxStatus_Captured {
 	return nil
 }
 
-// A worker's heartbeat. The answer is a ReportReply.
+func (x *SandboxStatus) GetUsage() *airlockv1.Usage {
+	if x != nil {
+		return x.Usage
+	}
+	return nil
+}
+
+// All that a worker holds. One scheduler compares it with the record, and answers
+// with a ReportReply. With only the sandboxes in quarantine it is a heartbeat, which
+// all schedulers hear.
 type Report struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Worker string                 `protobuf:"bytes,1,opt,name=worker,proto3" json:"worker,omitempty"`
@@ -518,8 +587,9 @@ type Report struct {
 	// How long its host has been up. No VM there is older.
 	HostUptimeSeconds int64                `protobuf:"varint,10,opt,name=host_uptime_seconds,json=hostUptimeSeconds,proto3" json:"host_uptime_seconds,omitempty"`
 	Platform          *snapshotv1.Platform `protobuf:"bytes,11,opt,name=platform,proto3" json:"platform,omitempty"`
-	// The digests of the snapshots in its cache.
+	// The digests of the snapshots in its cache. A heartbeat has them only beside a report.
 	Snapshots     []string `protobuf:"bytes,12,rep,name=snapshots,proto3" json:"snapshots,omitempty"`
+	HasSnapshots  bool     `protobuf:"varint,13,opt,name=has_snapshots,json=hasSnapshots,proto3" json:"has_snapshots,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -638,6 +708,13 @@ func (x *Report) GetSnapshots() []string {
 	return nil
 }
 
+func (x *Report) GetHasSnapshots() bool {
+	if x != nil {
+		return x.HasSnapshots
+	}
+	return false
+}
+
 type ReportReply struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// All the pools that the worker should keep.
@@ -645,7 +722,13 @@ type ReportReply struct {
 	// The interception CA's roots that guests should trust, as DER.
 	Roots [][]byte `protobuf:"bytes,2,rep,name=roots,proto3" json:"roots,omitempty"`
 	// The reported snapshots that nothing needs any more.
-	Unwanted      []string `protobuf:"bytes,3,rep,name=unwanted,proto3" json:"unwanted,omitempty"`
+	Unwanted []string `protobuf:"bytes,3,rep,name=unwanted,proto3" json:"unwanted,omitempty"`
+	// How long, from its sending the report, none of its sandboxes will be recovered elsewhere.
+	LeaseMillis int64 `protobuf:"varint,4,opt,name=lease_millis,json=leaseMillis,proto3" json:"lease_millis,omitempty"`
+	// When the next report is due, if nothing happens before.
+	NextMillis int64 `protobuf:"varint,5,opt,name=next_millis,json=nextMillis,proto3" json:"next_millis,omitempty"`
+	// The operator has removed it for good.
+	Removed       bool `protobuf:"varint,6,opt,name=removed,proto3" json:"removed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -701,6 +784,27 @@ func (x *ReportReply) GetUnwanted() []string {
 	return nil
 }
 
+func (x *ReportReply) GetLeaseMillis() int64 {
+	if x != nil {
+		return x.LeaseMillis
+	}
+	return 0
+}
+
+func (x *ReportReply) GetNextMillis() int64 {
+	if x != nil {
+		return x.NextMillis
+	}
+	return 0
+}
+
+func (x *ReportReply) GetRemoved() bool {
+	if x != nil {
+		return x.Removed
+	}
+	return false
+}
+
 // Starts the sandbox, in place of any earlier generation, and answers when it
 // runs or has failed.
 type Order_Start struct {
@@ -710,9 +814,11 @@ type Order_Start struct {
 	Env    map[string]string      `protobuf:"bytes,3,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	Policy *Policy                `protobuf:"bytes,4,opt,name=policy,proto3" json:"policy,omitempty"`
 	// What to carry on from, if not from the template.
-	Snapshot      *snapshotv1.Ref `protobuf:"bytes,5,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
-	FromDisk      bool            `protobuf:"varint,6,opt,name=from_disk,json=fromDisk,proto3" json:"from_disk,omitempty"`
-	Epoch         int32           `protobuf:"varint,7,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	Snapshot *snapshotv1.Ref `protobuf:"bytes,5,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	FromDisk bool            `protobuf:"varint,6,opt,name=from_disk,json=fromDisk,proto3" json:"from_disk,omitempty"`
+	Epoch    int32           `protobuf:"varint,7,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	// It has no network until an order to run. So a start that was given up on never acts.
+	Held          bool `protobuf:"varint,8,opt,name=held,proto3" json:"held,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -796,11 +902,20 @@ func (x *Order_Start) GetEpoch() int32 {
 	return 0
 }
 
+func (x *Order_Start) GetHeld() bool {
+	if x != nil {
+		return x.Held
+	}
+	return false
+}
+
 // Removes the sandbox and all that it holds, of this generation or an earlier one.
 type Order_Destroy struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// For the sake of the calls that this cuts.
-	Suspended     bool `protobuf:"varint,1,opt,name=suspended,proto3" json:"suspended,omitempty"`
+	Suspended bool `protobuf:"varint,1,opt,name=suspended,proto3" json:"suspended,omitempty"`
+	// Without this, a VM in quarantine is left alone.
+	Quarantined   bool `protobuf:"varint,2,opt,name=quarantined,proto3" json:"quarantined,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -838,6 +953,13 @@ func (*Order_Destroy) Descriptor() ([]byte, []int) {
 func (x *Order_Destroy) GetSuspended() bool {
 	if x != nil {
 		return x.Suspended
+	}
+	return false
+}
+
+func (x *Order_Destroy) GetQuarantined() bool {
+	if x != nil {
+		return x.Quarantined
 	}
 	return false
 }
@@ -1017,6 +1139,43 @@ func (*Order_Quarantine) Descriptor() ([]byte, []int) {
 	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{1, 5}
 }
 
+// Asks for its usage.
+type Order_Measure struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Order_Measure) Reset() {
+	*x = Order_Measure{}
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Order_Measure) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Order_Measure) ProtoMessage() {}
+
+func (x *Order_Measure) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Order_Measure.ProtoReflect.Descriptor instead.
+func (*Order_Measure) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{1, 6}
+}
+
 type SandboxStatus_Captured struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Ref           *snapshotv1.Ref        `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
@@ -1029,7 +1188,7 @@ type SandboxStatus_Captured struct {
 
 func (x *SandboxStatus_Captured) Reset() {
 	*x = SandboxStatus_Captured{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[12]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1041,7 +1200,7 @@ func (x *SandboxStatus_Captured) String() string {
 func (*SandboxStatus_Captured) ProtoMessage() {}
 
 func (x *SandboxStatus_Captured) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[12]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1099,7 +1258,7 @@ type Report_Capacity struct {
 
 func (x *Report_Capacity) Reset() {
 	*x = Report_Capacity{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[13]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1111,7 +1270,7 @@ func (x *Report_Capacity) String() string {
 func (*Report_Capacity) ProtoMessage() {}
 
 func (x *Report_Capacity) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[13]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1166,7 +1325,7 @@ type Report_Pool struct {
 
 func (x *Report_Pool) Reset() {
 	*x = Report_Pool{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[14]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1178,7 +1337,7 @@ func (x *Report_Pool) String() string {
 func (*Report_Pool) ProtoMessage() {}
 
 func (x *Report_Pool) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[14]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1219,13 +1378,14 @@ type ReportReply_Pool struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Shape         *Shape                 `protobuf:"bytes,1,opt,name=shape,proto3" json:"shape,omitempty"`
 	Size          int32                  `protobuf:"varint,2,opt,name=size,proto3" json:"size,omitempty"`
+	MaxSize       int32                  `protobuf:"varint,3,opt,name=max_size,json=maxSize,proto3" json:"max_size,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ReportReply_Pool) Reset() {
 	*x = ReportReply_Pool{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[15]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1237,7 +1397,7 @@ func (x *ReportReply_Pool) String() string {
 func (*ReportReply_Pool) ProtoMessage() {}
 
 func (x *ReportReply_Pool) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[15]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1267,17 +1427,24 @@ func (x *ReportReply_Pool) GetSize() int32 {
 	return 0
 }
 
+func (x *ReportReply_Pool) GetMaxSize() int32 {
+	if x != nil {
+		return x.MaxSize
+	}
+	return 0
+}
+
 var File_airlock_fleet_v1_worker_proto protoreflect.FileDescriptor
 
 const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\n" +
-	"\x1dairlock/fleet/v1/worker.proto\x12\x10airlock.fleet.v1\x1a\x1dairlock/fleet/v1/egress.proto\x1a\"airlock/snapshot/v1/manifest.proto\x1a\x18airlock/v1/sandbox.proto\"q\n" +
+	"\x1dairlock/fleet/v1/worker.proto\x12\x10airlock.fleet.v1\x1a\x1dairlock/fleet/v1/egress.proto\x1a\"airlock/snapshot/v1/manifest.proto\x1a\x18airlock/v1/sandbox.proto\x1a\x16airlock/v1/usage.proto\"q\n" +
 	"\x05Shape\x12\x1a\n" +
 	"\btemplate\x18\x01 \x01(\tR\btemplate\x12\x12\n" +
 	"\x04cpus\x18\x02 \x01(\x05R\x04cpus\x12\x1d\n" +
 	"\n" +
 	"memory_mib\x18\x03 \x01(\x05R\tmemoryMib\x12\x19\n" +
-	"\bdisk_mib\x18\x04 \x01(\x05R\adiskMib\"\xb2\b\n" +
+	"\bdisk_mib\x18\x04 \x01(\x05R\adiskMib\"\xd2\t\n" +
 	"\x05Order\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1e\n" +
@@ -1295,8 +1462,10 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\x05pause\x18\t \x01(\v2\x1d.airlock.fleet.v1.Order.PauseH\x00R\x05pause\x12;\n" +
 	"\acapture\x18\n" +
 	" \x01(\v2\x1f.airlock.fleet.v1.Order.CaptureH\x00R\acapture\x120\n" +
-	"\x05fetch\x18\v \x01(\v2\x18.airlock.snapshot.v1.RefH\x00R\x05fetch\x12\x12\n" +
-	"\x04step\x18\b \x01(\x03R\x04step\x1a\xdb\x02\n" +
+	"\x05fetch\x18\v \x01(\v2\x18.airlock.snapshot.v1.RefH\x00R\x05fetch\x12;\n" +
+	"\ameasure\x18\r \x01(\v2\x1f.airlock.fleet.v1.Order.MeasureH\x00R\ameasure\x12\x12\n" +
+	"\x04step\x18\b \x01(\x03R\x04step\x12 \n" +
+	"\vtraceparent\x18\f \x01(\tR\vtraceparent\x1a\xef\x02\n" +
 	"\x05Start\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12-\n" +
 	"\x05shape\x18\x02 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x128\n" +
@@ -1304,12 +1473,14 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\x06policy\x18\x04 \x01(\v2\x18.airlock.fleet.v1.PolicyR\x06policy\x124\n" +
 	"\bsnapshot\x18\x05 \x01(\v2\x18.airlock.snapshot.v1.RefR\bsnapshot\x12\x1b\n" +
 	"\tfrom_disk\x18\x06 \x01(\bR\bfromDisk\x12\x14\n" +
-	"\x05epoch\x18\a \x01(\x05R\x05epoch\x1a6\n" +
+	"\x05epoch\x18\a \x01(\x05R\x05epoch\x12\x12\n" +
+	"\x04held\x18\b \x01(\bR\x04held\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a'\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1aI\n" +
 	"\aDestroy\x12\x1c\n" +
-	"\tsuspended\x18\x01 \x01(\bR\tsuspended\x1a\x05\n" +
+	"\tsuspended\x18\x01 \x01(\bR\tsuspended\x12 \n" +
+	"\vquarantined\x18\x02 \x01(\bR\vquarantined\x1a\x05\n" +
 	"\x03Run\x1aA\n" +
 	"\x05Pause\x12$\n" +
 	"\x0eif_idle_millis\x18\x01 \x01(\x03R\fifIdleMillis\x12\x12\n" +
@@ -1317,8 +1488,9 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\aCapture\x12\x16\n" +
 	"\x06ticket\x18\x01 \x01(\x03R\x06ticket\x1a\f\n" +
 	"\n" +
-	"QuarantineB\b\n" +
-	"\x06action\"\x94\x06\n" +
+	"Quarantine\x1a\t\n" +
+	"\aMeasureB\b\n" +
+	"\x06action\"\xb0\a\n" +
 	"\rSandboxStatus\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1e\n" +
@@ -1328,14 +1500,19 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\x05phase\x18\x03 \x01(\x0e2%.airlock.fleet.v1.SandboxStatus.PhaseR\x05phase\x12%\n" +
 	"\x0epolicy_version\x18\a \x01(\x03R\rpolicyVersion\x12\x1f\n" +
 	"\vidle_millis\x18\b \x01(\x03R\n" +
-	"idleMillis\x12\x19\n" +
+	"idleMillis\x12\x12\n" +
+	"\x04held\x18\f \x01(\bR\x04held\x12\x16\n" +
+	"\x06leased\x18\r \x01(\bR\x06leased\x12\x16\n" +
+	"\x06tenant\x18\x0f \x01(\tR\x06tenant\x12-\n" +
+	"\x05shape\x18\x10 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x12\x19\n" +
 	"\bpool_hit\x18\x04 \x01(\bR\apoolHit\x12'\n" +
 	"\x0ftemplate_digest\x18\x05 \x01(\tR\x0etemplateDigest\x12-\n" +
 	"\afailure\x18\x06 \x01(\v2\x13.airlock.v1.FailureR\afailure\x12\x12\n" +
 	"\x04lost\x18\t \x01(\bR\x04lost\x12-\n" +
 	"\aproblem\x18\n" +
 	" \x01(\v2\x13.airlock.v1.ProblemR\aproblem\x12D\n" +
-	"\bcaptured\x18\v \x01(\v2(.airlock.fleet.v1.SandboxStatus.CapturedR\bcaptured\x1a\xb1\x01\n" +
+	"\bcaptured\x18\v \x01(\v2(.airlock.fleet.v1.SandboxStatus.CapturedR\bcaptured\x12'\n" +
+	"\x05usage\x18\x0e \x01(\v2\x11.airlock.v1.UsageR\x05usage\x1a\xb1\x01\n" +
 	"\bCaptured\x12*\n" +
 	"\x03ref\x18\x01 \x01(\v2\x18.airlock.snapshot.v1.RefR\x03ref\x129\n" +
 	"\bplatform\x18\x02 \x01(\v2\x1d.airlock.snapshot.v1.PlatformR\bplatform\x12\x1d\n" +
@@ -1355,7 +1532,7 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\vQUARANTINED\x10\x06\x12\f\n" +
 	"\bSTOPPING\x10\a\x12\n" +
 	"\n" +
-	"\x06PAUSED\x10\b\"\xd4\x05\n" +
+	"\x06PAUSED\x10\b\"\xf9\x05\n" +
 	"\x06Report\x12\x16\n" +
 	"\x06worker\x18\x01 \x01(\tR\x06worker\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x10\n" +
@@ -1369,7 +1546,8 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\x13host_uptime_seconds\x18\n" +
 	" \x01(\x03R\x11hostUptimeSeconds\x129\n" +
 	"\bplatform\x18\v \x01(\v2\x1d.airlock.snapshot.v1.PlatformR\bplatform\x12\x1c\n" +
-	"\tsnapshots\x18\f \x03(\tR\tsnapshots\x1av\n" +
+	"\tsnapshots\x18\f \x03(\tR\tsnapshots\x12#\n" +
+	"\rhas_snapshots\x18\r \x01(\bR\fhasSnapshots\x1av\n" +
 	"\bCapacity\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\x05R\x04cpus\x12\x1d\n" +
 	"\n" +
@@ -1379,14 +1557,19 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\x04Pool\x12-\n" +
 	"\x05shape\x18\x01 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x12\x14\n" +
 	"\x05ready\x18\x02 \x01(\x05R\x05ready\x12\x18\n" +
-	"\aproblem\x18\x03 \x01(\tR\aproblem\"\xc4\x01\n" +
+	"\aproblem\x18\x03 \x01(\tR\aproblem\"\xbd\x02\n" +
 	"\vReportReply\x128\n" +
 	"\x05pools\x18\x01 \x03(\v2\".airlock.fleet.v1.ReportReply.PoolR\x05pools\x12\x14\n" +
 	"\x05roots\x18\x02 \x03(\fR\x05roots\x12\x1a\n" +
-	"\bunwanted\x18\x03 \x03(\tR\bunwanted\x1aI\n" +
+	"\bunwanted\x18\x03 \x03(\tR\bunwanted\x12!\n" +
+	"\flease_millis\x18\x04 \x01(\x03R\vleaseMillis\x12\x1f\n" +
+	"\vnext_millis\x18\x05 \x01(\x03R\n" +
+	"nextMillis\x12\x18\n" +
+	"\aremoved\x18\x06 \x01(\bR\aremoved\x1ad\n" +
 	"\x04Pool\x12-\n" +
 	"\x05shape\x18\x01 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x12\x12\n" +
-	"\x04size\x18\x02 \x01(\x05R\x04sizeB2Z0github.com/airlock/airlock/pkg/api/fleetv1b\x06proto3"
+	"\x04size\x18\x02 \x01(\x05R\x04size\x12\x19\n" +
+	"\bmax_size\x18\x03 \x01(\x05R\amaxSizeB2Z0github.com/airlock/airlock/pkg/api/fleetv1b\x06proto3"
 
 var (
 	file_airlock_fleet_v1_worker_proto_rawDescOnce sync.Once
@@ -1401,7 +1584,7 @@ func file_airlock_fleet_v1_worker_proto_rawDescGZIP() []byte {
 }
 
 var file_airlock_fleet_v1_worker_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_airlock_fleet_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_airlock_fleet_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_airlock_fleet_v1_worker_proto_goTypes = []any{
 	(SandboxStatus_Phase)(0),       // 0: airlock.fleet.v1.SandboxStatus.Phase
 	(*Shape)(nil),                  // 1: airlock.fleet.v1.Shape
@@ -1415,49 +1598,54 @@ var file_airlock_fleet_v1_worker_proto_goTypes = []any{
 	(*Order_Pause)(nil),            // 9: airlock.fleet.v1.Order.Pause
 	(*Order_Capture)(nil),          // 10: airlock.fleet.v1.Order.Capture
 	(*Order_Quarantine)(nil),       // 11: airlock.fleet.v1.Order.Quarantine
-	nil,                            // 12: airlock.fleet.v1.Order.Start.EnvEntry
-	(*SandboxStatus_Captured)(nil), // 13: airlock.fleet.v1.SandboxStatus.Captured
-	(*Report_Capacity)(nil),        // 14: airlock.fleet.v1.Report.Capacity
-	(*Report_Pool)(nil),            // 15: airlock.fleet.v1.Report.Pool
-	(*ReportReply_Pool)(nil),       // 16: airlock.fleet.v1.ReportReply.Pool
-	(*Policy)(nil),                 // 17: airlock.fleet.v1.Policy
-	(*snapshotv1.Ref)(nil),         // 18: airlock.snapshot.v1.Ref
-	(*airlockv1.Failure)(nil),      // 19: airlock.v1.Failure
-	(*airlockv1.Problem)(nil),      // 20: airlock.v1.Problem
-	(*snapshotv1.Platform)(nil),    // 21: airlock.snapshot.v1.Platform
+	(*Order_Measure)(nil),          // 12: airlock.fleet.v1.Order.Measure
+	nil,                            // 13: airlock.fleet.v1.Order.Start.EnvEntry
+	(*SandboxStatus_Captured)(nil), // 14: airlock.fleet.v1.SandboxStatus.Captured
+	(*Report_Capacity)(nil),        // 15: airlock.fleet.v1.Report.Capacity
+	(*Report_Pool)(nil),            // 16: airlock.fleet.v1.Report.Pool
+	(*ReportReply_Pool)(nil),       // 17: airlock.fleet.v1.ReportReply.Pool
+	(*Policy)(nil),                 // 18: airlock.fleet.v1.Policy
+	(*snapshotv1.Ref)(nil),         // 19: airlock.snapshot.v1.Ref
+	(*airlockv1.Failure)(nil),      // 20: airlock.v1.Failure
+	(*airlockv1.Problem)(nil),      // 21: airlock.v1.Problem
+	(*airlockv1.Usage)(nil),        // 22: airlock.v1.Usage
+	(*snapshotv1.Platform)(nil),    // 23: airlock.snapshot.v1.Platform
 }
 var file_airlock_fleet_v1_worker_proto_depIdxs = []int32{
 	6,  // 0: airlock.fleet.v1.Order.start:type_name -> airlock.fleet.v1.Order.Start
 	7,  // 1: airlock.fleet.v1.Order.destroy:type_name -> airlock.fleet.v1.Order.Destroy
 	8,  // 2: airlock.fleet.v1.Order.run:type_name -> airlock.fleet.v1.Order.Run
 	11, // 3: airlock.fleet.v1.Order.quarantine:type_name -> airlock.fleet.v1.Order.Quarantine
-	17, // 4: airlock.fleet.v1.Order.set_policy:type_name -> airlock.fleet.v1.Policy
+	18, // 4: airlock.fleet.v1.Order.set_policy:type_name -> airlock.fleet.v1.Policy
 	9,  // 5: airlock.fleet.v1.Order.pause:type_name -> airlock.fleet.v1.Order.Pause
 	10, // 6: airlock.fleet.v1.Order.capture:type_name -> airlock.fleet.v1.Order.Capture
-	18, // 7: airlock.fleet.v1.Order.fetch:type_name -> airlock.snapshot.v1.Ref
-	0,  // 8: airlock.fleet.v1.SandboxStatus.phase:type_name -> airlock.fleet.v1.SandboxStatus.Phase
-	19, // 9: airlock.fleet.v1.SandboxStatus.failure:type_name -> airlock.v1.Failure
-	20, // 10: airlock.fleet.v1.SandboxStatus.problem:type_name -> airlock.v1.Problem
-	13, // 11: airlock.fleet.v1.SandboxStatus.captured:type_name -> airlock.fleet.v1.SandboxStatus.Captured
-	14, // 12: airlock.fleet.v1.Report.capacity:type_name -> airlock.fleet.v1.Report.Capacity
-	1,  // 13: airlock.fleet.v1.Report.origins:type_name -> airlock.fleet.v1.Shape
-	15, // 14: airlock.fleet.v1.Report.pools:type_name -> airlock.fleet.v1.Report.Pool
-	3,  // 15: airlock.fleet.v1.Report.sandboxes:type_name -> airlock.fleet.v1.SandboxStatus
-	21, // 16: airlock.fleet.v1.Report.platform:type_name -> airlock.snapshot.v1.Platform
-	16, // 17: airlock.fleet.v1.ReportReply.pools:type_name -> airlock.fleet.v1.ReportReply.Pool
-	1,  // 18: airlock.fleet.v1.Order.Start.shape:type_name -> airlock.fleet.v1.Shape
-	12, // 19: airlock.fleet.v1.Order.Start.env:type_name -> airlock.fleet.v1.Order.Start.EnvEntry
-	17, // 20: airlock.fleet.v1.Order.Start.policy:type_name -> airlock.fleet.v1.Policy
-	18, // 21: airlock.fleet.v1.Order.Start.snapshot:type_name -> airlock.snapshot.v1.Ref
-	18, // 22: airlock.fleet.v1.SandboxStatus.Captured.ref:type_name -> airlock.snapshot.v1.Ref
-	21, // 23: airlock.fleet.v1.SandboxStatus.Captured.platform:type_name -> airlock.snapshot.v1.Platform
-	1,  // 24: airlock.fleet.v1.Report.Pool.shape:type_name -> airlock.fleet.v1.Shape
-	1,  // 25: airlock.fleet.v1.ReportReply.Pool.shape:type_name -> airlock.fleet.v1.Shape
-	26, // [26:26] is the sub-list for method output_type
-	26, // [26:26] is the sub-list for method input_type
-	26, // [26:26] is the sub-list for extension type_name
-	26, // [26:26] is the sub-list for extension extendee
-	0,  // [0:26] is the sub-list for field type_name
+	19, // 7: airlock.fleet.v1.Order.fetch:type_name -> airlock.snapshot.v1.Ref
+	12, // 8: airlock.fleet.v1.Order.measure:type_name -> airlock.fleet.v1.Order.Measure
+	0,  // 9: airlock.fleet.v1.SandboxStatus.phase:type_name -> airlock.fleet.v1.SandboxStatus.Phase
+	1,  // 10: airlock.fleet.v1.SandboxStatus.shape:type_name -> airlock.fleet.v1.Shape
+	20, // 11: airlock.fleet.v1.SandboxStatus.failure:type_name -> airlock.v1.Failure
+	21, // 12: airlock.fleet.v1.SandboxStatus.problem:type_name -> airlock.v1.Problem
+	14, // 13: airlock.fleet.v1.SandboxStatus.captured:type_name -> airlock.fleet.v1.SandboxStatus.Captured
+	22, // 14: airlock.fleet.v1.SandboxStatus.usage:type_name -> airlock.v1.Usage
+	15, // 15: airlock.fleet.v1.Report.capacity:type_name -> airlock.fleet.v1.Report.Capacity
+	1,  // 16: airlock.fleet.v1.Report.origins:type_name -> airlock.fleet.v1.Shape
+	16, // 17: airlock.fleet.v1.Report.pools:type_name -> airlock.fleet.v1.Report.Pool
+	3,  // 18: airlock.fleet.v1.Report.sandboxes:type_name -> airlock.fleet.v1.SandboxStatus
+	23, // 19: airlock.fleet.v1.Report.platform:type_name -> airlock.snapshot.v1.Platform
+	17, // 20: airlock.fleet.v1.ReportReply.pools:type_name -> airlock.fleet.v1.ReportReply.Pool
+	1,  // 21: airlock.fleet.v1.Order.Start.shape:type_name -> airlock.fleet.v1.Shape
+	13, // 22: airlock.fleet.v1.Order.Start.env:type_name -> airlock.fleet.v1.Order.Start.EnvEntry
+	18, // 23: airlock.fleet.v1.Order.Start.policy:type_name -> airlock.fleet.v1.Policy
+	19, // 24: airlock.fleet.v1.Order.Start.snapshot:type_name -> airlock.snapshot.v1.Ref
+	19, // 25: airlock.fleet.v1.SandboxStatus.Captured.ref:type_name -> airlock.snapshot.v1.Ref
+	23, // 26: airlock.fleet.v1.SandboxStatus.Captured.platform:type_name -> airlock.snapshot.v1.Platform
+	1,  // 27: airlock.fleet.v1.Report.Pool.shape:type_name -> airlock.fleet.v1.Shape
+	1,  // 28: airlock.fleet.v1.ReportReply.Pool.shape:type_name -> airlock.fleet.v1.Shape
+	29, // [29:29] is the sub-list for method output_type
+	29, // [29:29] is the sub-list for method input_type
+	29, // [29:29] is the sub-list for extension type_name
+	29, // [29:29] is the sub-list for extension extendee
+	0,  // [0:29] is the sub-list for field type_name
 }
 
 func init() { file_airlock_fleet_v1_worker_proto_init() }
@@ -1475,6 +1663,7 @@ func file_airlock_fleet_v1_worker_proto_init() {
 		(*Order_Pause_)(nil),
 		(*Order_Capture_)(nil),
 		(*Order_Fetch)(nil),
+		(*Order_Measure_)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1482,7 +1671,7 @@ func file_airlock_fleet_v1_worker_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_fleet_v1_worker_proto_rawDesc), len(file_airlock_fleet_v1_worker_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   16,
+			NumMessages:   17,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

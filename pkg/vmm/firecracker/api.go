@@ -132,6 +132,23 @@ func (a *api) load(ctx context.Context) error {
 	return explain(err)
 }
 
+func (a *api) limitDisks(ctx context.Context, spec vmm.Spec) error {
+	// A bucket of size zero is no limit.
+	bucket := func(size int64) *models.TokenBucket {
+		return &models.TokenBucket{Size: &size, RefillTime: new(int64(1000))}
+	}
+	for i, disk := range spec.Disks {
+		if id := fmt.Sprint("disk", i); disk.Writable {
+			if _, err := a.ops.PatchGuestDriveByID(ops.NewPatchGuestDriveByIDParamsWithContext(ctx).WithDriveID(id).WithBody(&models.PartialDrive{
+				DriveID: &id, RateLimiter: &models.RateLimiter{Bandwidth: bucket(spec.DiskRate.Bytes), Ops: bucket(spec.DiskRate.Operations)},
+			})); err != nil {
+				return explain(err)
+			}
+		}
+	}
+	return nil
+}
+
 func (a *api) setState(ctx context.Context, state string) error {
 	_, err := a.ops.PatchVM(ops.NewPatchVMParamsWithContext(ctx).WithBody(&models.VM{State: &state}))
 	return explain(err)

@@ -102,6 +102,9 @@ func (d *Driver) start(ctx context.Context, spec vmm.Spec, binds []confine.Bind,
 	if err = v.api.await(ctx); err == nil {
 		err = configure(v.api)
 	}
+	if err == nil {
+		err = v.api.limitDisks(ctx, spec)
+	}
 	if err != nil {
 		v.Kill()
 		return nil, err

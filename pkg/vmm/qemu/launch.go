@@ -122,13 +122,13 @@ func (d *Driver) args(spec vmm.Spec) []string {
 		"-chardev", "file,id=console,path=/dev/fdset/1,append=on", "-serial", "chardev:console",
 	}
 	for i, disk := range spec.Disks {
-		readOnly := "on"
+		access := "readonly=on"
 		if disk.Writable {
-			readOnly = "off"
+			access = fmt.Sprintf("throttling.bps-total=%d,throttling.iops-total=%d", spec.DiskRate.Bytes, spec.DiskRate.Operations)
 		}
 		// A disk lasts no longer than its VM, so flushing it would buy nothing.
 		args = append(args,
-			"-drive", fmt.Sprintf("id=disk%d,file=%s,format=raw,if=none,cache=unsafe,werror=report,file.locking=off,readonly=%s", i, vmm.JailDisk(i), readOnly),
+			"-drive", fmt.Sprintf("id=disk%d,file=%s,format=raw,if=none,cache=unsafe,werror=report,file.locking=off,%s", i, vmm.JailDisk(i), access),
 			"-device", fmt.Sprintf("virtio-blk-device,drive=disk%d", i))
 	}
 	for i, link := range guest.Links {

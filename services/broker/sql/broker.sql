@@ -27,13 +27,13 @@ DELETE FROM secrets WHERE tenant_id = @tenant_id AND name = @name;
 -- name: SandboxesNoteSecret :exec
 -- A deleted secret is detached, so that a later one of its name reaches no one unasked.
 UPDATE sandboxes s SET
-    policy_version = s.policy_version + 1,
+    policy_version = next_version(s.policy_version),
     secrets = (SELECT coalesce(jsonb_object_agg(e.key, e.value), '{}') FROM jsonb_each_text(s.secrets) e WHERE NOT (sqlc.arg(detach)::boolean AND e.value = sqlc.arg(name)::text))
 WHERE s.tenant_id = @tenant_id AND s.state <> 'deleted'
     AND EXISTS (SELECT FROM jsonb_each_text(s.secrets) e WHERE e.value = sqlc.arg(name)::text);
 
 -- name: SecretsOfPlacement :many
-SELECT b.allow_rules, b.deny_rules, sqlc.embed(s)
+SELECT b.allow_rules, b.deny_rules, b.egress_cap, sqlc.embed(s)
 FROM sandboxes b JOIN secrets s ON s.tenant_id = b.tenant_id AND s.name IN (SELECT e.value FROM jsonb_each_text(b.secrets) e)
 WHERE b.id = @id AND b.worker = @worker AND b.generation = @generation AND placed(b.state) AND b.state <> 'deleting'
 ORDER BY s.name;

@@ -98,7 +98,7 @@ func (q *Queries) Lock(ctx context.Context) error {
 
 const sandboxesNoteSecret = `-- name: SandboxesNoteSecret :exec
 UPDATE sandboxes s SET
-    policy_version = s.policy_version + 1,
+    policy_version = next_version(s.policy_version),
     secrets = (SELECT coalesce(jsonb_object_agg(e.key, e.value), '{}') FROM jsonb_each_text(s.secrets) e WHERE NOT ($1::boolean AND e.value = $2::text))
 WHERE s.tenant_id = $3 AND s.state <> 'deleted'
     AND EXISTS (SELECT FROM jsonb_each_text(s.secrets) e WHERE e.value = $2::text)
@@ -267,7 +267,7 @@ func (q *Queries) SecretSet(ctx context.Context, arg SecretSetParams) (Secret, e
 }
 
 const secretsOfPlacement = `-- name: SecretsOfPlacement :many
-SELECT b.allow_rules, b.deny_rules, s.tenant_id, s.name, s.hosts, s.header, s.replace_in, s.sealed, s.update_time
+SELECT b.allow_rules, b.deny_rules, b.egress_cap, s.tenant_id, s.name, s.hosts, s.header, s.replace_in, s.sealed, s.update_time
 FROM sandboxes b JOIN secrets s ON s.tenant_id = b.tenant_id AND s.name IN (SELECT e.value FROM jsonb_each_text(b.secrets) e)
 WHERE b.id = $1 AND b.worker = $2 AND b.generation = $3 AND placed(b.state) AND b.state <> 'deleting'
 ORDER BY s.name
@@ -282,6 +282,7 @@ type SecretsOfPlacementParams struct {
 type SecretsOfPlacementRow struct {
 	AllowRules []string
 	DenyRules  []string
+	EgressCap  []byte
 	Secret     Secret
 }
 
@@ -297,6 +298,7 @@ func (q *Queries) SecretsOfPlacement(ctx context.Context, arg SecretsOfPlacement
 		if err := rows.Scan(
 			&i.AllowRules,
 			&i.DenyRules,
+			&i.EgressCap,
 			&i.Secret.TenantID,
 			&i.Secret.Name,
 			&i.Secret.Hosts,

@@ -45,18 +45,38 @@ type keyFile struct {
 // Open reads the keys at path. If there are none and mayCreate is set, it makes the first.
 func Open(path string, mayCreate bool) (*Vault, error) {
 	v := &Vault{path: path}
-	err := atomicfile.ReadJSON(path, format, &v.file)
+	err := v.reload()
 	if errors.Is(err, fs.ErrNotExist) && mayCreate {
-		err = v.Rotate()
-	}
-	if err == nil && (len(v.file.Keys) == 0 || slices.ContainsFunc(v.file.Keys, func(k []byte) bool { return len(k) != keyBytes })) {
-		err = fmt.Errorf("%s is damaged", path)
+		err = v.add()
 	}
 	return v, err
 }
 
-// Rotate makes a new master key the one in use, once it is safely on disk.
+// reload takes in the keys that other brokers have added to the file.
+func (v *Vault) reload() error {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	var file keyFile
+	if err := atomicfile.ReadJSON(v.path, format, &file); err != nil {
+		return err
+	}
+	if len(file.Keys) < max(1, len(v.file.Keys)) || slices.ContainsFunc(file.Keys, func(k []byte) bool { return len(k) != keyBytes }) {
+		return fmt.Errorf("%s is damaged, or has lost keys", v.path)
+	}
+	v.file = file
+	return nil
+}
+
+// Rotate makes a new master key the one in use, once it is safely on disk. Those
+// that share the file must take turns.
 func (v *Vault) Rotate() error {
+	if err := v.reload(); err != nil {
+		return err
+	}
+	return v.add()
+}
+
+func (v *Vault) add() error {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	next := keyFile{Format: format, Keys: append(slices.Clip(v.file.Keys), newKey())}
@@ -86,12 +106,16 @@ func aead(key []byte) cipher.AEAD {
 }
 
 func (v *Vault) wrap(key []byte, label string) []byte {
+	_ = v.reload() // Failing that, an older key serves.
 	keys := v.keys()
 	head := binary.BigEndian.AppendUint32([]byte{format}, uint32(len(keys)-1))
 	return aead(keys[len(keys)-1]).Seal(head, nil, key, []byte(label))
 }
 
 func (v *Vault) unwrap(sealed []byte, label string) (key, rest []byte, err error) {
+	if len(sealed) >= headBytes && int(binary.BigEndian.Uint32(sealed[1:])) >= len(v.keys()) {
+		_ = v.reload() // What is lacking is reported below.
+	}
 	keys := v.keys()
 	if len(sealed) < headBytes+wrappedBytes || sealed[0] != format || int(binary.BigEndian.Uint32(sealed[1:])) >= len(keys) {
 		return nil, nil, fmt.Errorf("%s is damaged, or sealed under a master key that this broker lacks", label)

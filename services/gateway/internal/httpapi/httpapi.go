@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"slices"
 	"strings"
 	"time"
 	"unicode/utf8"
@@ -22,10 +23,14 @@ import (
 	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/limits"
 	"github.com/airlock/airlock/pkg/rpcmeta"
+	"github.com/airlock/airlock/pkg/telemetry"
 	rest "github.com/airlock/airlock/services/gateway/internal/rest"
 )
 
 var toJSON = protojson.MarshalOptions{UseProtoNames: true, EmitUnpopulated: true}
+
+// passedOn are the headers that become metadata, beside the key.
+var passedOn = []string{rpcmeta.IdempotencyKey, telemetry.Header}
 
 type api struct {
 	processes airlockv1.ProcessServiceClient
@@ -41,7 +46,7 @@ func New(ctx context.Context, conn *grpc.ClientConn, admit func(*http.Request) e
 			writeError(w, err)
 		}),
 		runtime.WithRoutingErrorHandler(refuseRoute),
-		runtime.WithIncomingHeaderMatcher(func(name string) (string, bool) { return name, strings.EqualFold(name, rpcmeta.IdempotencyKey) }),
+		runtime.WithIncomingHeaderMatcher(func(name string) (string, bool) { return name, slices.Contains(passedOn, strings.ToLower(name)) }),
 		runtime.WithOutgoingHeaderMatcher(func(string) (string, bool) { return "", false }),
 		runtime.SetQueryParameterParser(strictQuery{}),
 		// Or a POST without a JSON content type, as curl sends, could count as a GET.
@@ -56,6 +61,12 @@ func New(ctx context.Context, conn *grpc.ClientConn, admit func(*http.Request) e
 		rest.RegisterSecretServiceHandler(ctx, generated, conn),
 		rest.RegisterRotationServiceHandler(ctx, generated, conn),
 		rest.RegisterPoolServiceHandler(ctx, generated, conn),
+		rest.RegisterUsageServiceHandler(ctx, generated, conn),
+		rest.RegisterTokenServiceHandler(ctx, generated, conn),
+		rest.RegisterAuditServiceHandler(ctx, generated, conn),
+		rest.RegisterWorkerServiceHandler(ctx, generated, conn),
+		rest.RegisterTenantServiceHandler(ctx, generated, conn),
+		rest.RegisterKeyServiceHandler(ctx, generated, conn),
 	); err != nil {
 		return nil, err
 	}
@@ -68,7 +79,9 @@ func New(ctx context.Context, conn *grpc.ClientConn, admit func(*http.Request) e
 		generated.ServeHTTP(w, r)
 		return nil
 	}))
-	a.addStreams(mux)
+	for pattern, handler := range a.streams() {
+		mux.Handle(pattern, handler)
+	}
 
 	return handlerFunc(func(w http.ResponseWriter, r *http.Request) error {
 		w.Header().Set("X-Content-Type-Options", "nosniff")
@@ -78,6 +91,8 @@ func New(ctx context.Context, conn *grpc.ClientConn, admit func(*http.Request) e
 			return nil
 		}
 		takeKeyFromProtocols(r)
+		// A malformed one is dropped, as its standard asks.
+		r.Header.Set(telemetry.Header, telemetry.Parent(telemetry.Continue(r.Context(), r.Header.Get(telemetry.Header))))
 		if err := admit(r); err != nil {
 			return err
 		}
@@ -109,8 +124,10 @@ func refuseRoute(_ context.Context, _ *runtime.ServeMux, _ runtime.Marshaler, w 
 // outgoing is the context for the gRPC call that a request stands for.
 func outgoing(r *http.Request) context.Context {
 	md := metadata.Pairs("authorization", r.Header.Get("Authorization"))
-	if key := r.Header.Get(rpcmeta.IdempotencyKey); key != "" {
-		md.Set(rpcmeta.IdempotencyKey, key)
+	for _, name := range passedOn {
+		if value := r.Header.Get(name); value != "" {
+			md.Set(name, value)
+		}
 	}
 	return metadata.NewOutgoingContext(r.Context(), md)
 }

@@ -1,7 +1,9 @@
 package httpapi
 
 import (
+	"maps"
 	"net/http"
+	"slices"
 	"strings"
 
 	"google.golang.org/grpc"
@@ -12,9 +14,12 @@ import (
 	"github.com/airlock/airlock/pkg/chunks"
 )
 
-// addStreams adds the routes whose bodies are not one JSON value.
-func (a *api) addStreams(mux *http.ServeMux) {
-	for pattern, handler := range map[string]handlerFunc{
+// StreamRoutes lists the routes that no .proto file has.
+func StreamRoutes() []string { return slices.Sorted(maps.Keys(new(api).streams())) }
+
+// streams are the routes whose bodies are not one JSON value.
+func (a *api) streams() map[string]handlerFunc {
+	return map[string]handlerFunc{
 		"POST /v1/sandboxes/{sandbox}/exec/stream":                 a.streamExec,
 		"GET /v1/sandboxes/{sandbox}/processes/{process}/output":   a.attach,
 		"POST /v1/sandboxes/{sandbox}/processes/{process}/stdin":   a.sendInput,
@@ -25,8 +30,6 @@ func (a *api) addStreams(mux *http.ServeMux) {
 		"GET /v1/sandboxes/{sandbox}/files/archive":                a.readArchive,
 		"PUT /v1/sandboxes/{sandbox}/files/archive":                a.writeArchive,
 		"GET /v1/sandboxes/{sandbox}/files/watch":                  a.watchFiles,
-	} {
-		mux.Handle(pattern, handler)
 	}
 }
 

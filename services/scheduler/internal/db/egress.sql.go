@@ -94,13 +94,16 @@ func (q *Queries) EgressLogList(ctx context.Context, arg EgressLogListParams) ([
 	return items, nil
 }
 
-const egressLogPrune = `-- name: EgressLogPrune :exec
-DELETE FROM egress_log WHERE sequence < $1
+const egressLogPrune = `-- name: EgressLogPrune :execrows
+DELETE FROM egress_log WHERE ctid = ANY (ARRAY(SELECT l.ctid FROM egress_log l WHERE l.sequence < $1 LIMIT 10000))
 `
 
-func (q *Queries) EgressLogPrune(ctx context.Context, before int64) error {
-	_, err := q.db.Exec(ctx, egressLogPrune, before)
-	return err
+func (q *Queries) EgressLogPrune(ctx context.Context, before int64) (int64, error) {
+	result, err := q.db.Exec(ctx, egressLogPrune, before)
+	if err != nil {
+		return 0, err
+	}
+	return result.RowsAffected(), nil
 }
 
 const egressLogTrim = `-- name: EgressLogTrim :exec
@@ -120,40 +123,55 @@ func (q *Queries) EgressLogTrim(ctx context.Context, arg EgressLogTrimParams) er
 }
 
 const sandboxListChangedPolicies = `-- name: SandboxListChangedPolicies :many
-SELECT id, worker, generation, policy_version FROM sandboxes
-WHERE tenant_id = $1 AND placed(state) AND policy_version > 0
+SELECT id FROM sandboxes WHERE tenant_id = $1 AND placed(state) AND policy_version > enforced_version
 `
 
-type SandboxListChangedPoliciesRow struct {
-	ID            string
-	Worker        string
-	Generation    int64
-	PolicyVersion int64
-}
-
-func (q *Queries) SandboxListChangedPolicies(ctx context.Context, tenantID string) ([]SandboxListChangedPoliciesRow, error) {
+func (q *Queries) SandboxListChangedPolicies(ctx context.Context, tenantID string) ([]string, error) {
 	rows, err := q.db.Query(ctx, sandboxListChangedPolicies, tenantID)
 	if err != nil {
 		return nil, err
 	}
 	defer rows.Close()
-	var items []SandboxListChangedPoliciesRow
+	var items []string
 	for rows.Next() {
-		var i SandboxListChangedPoliciesRow
-		if err := rows.Scan(
-			&i.ID,
-			&i.Worker,
-			&i.Generation,
-			&i.PolicyVersion,
-		); err != nil {
+		var id string
+		if err := rows.Scan(&id); err != nil {
 			return nil, err
 		}
-		items = append(items, i)
+		items = append(items, id)
 	}
 	if err := rows.Err(); err != nil {
 		return nil, err
 	}
 	return items, nil
+}
+
+const sandboxNoteEnforced = `-- name: SandboxNoteEnforced :exec
+UPDATE sandboxes SET enforced_version = $1 WHERE id = $2 AND enforced_version < $1
+`
+
+type SandboxNoteEnforcedParams struct {
+	Version int64
+	ID      string
+}
+
+func (q *Queries) SandboxNoteEnforced(ctx context.Context, arg SandboxNoteEnforcedParams) error {
+	_, err := q.db.Exec(ctx, sandboxNoteEnforced, arg.Version, arg.ID)
+	return err
+}
+
+const sandboxOutdoPolicy = `-- name: SandboxOutdoPolicy :exec
+UPDATE sandboxes SET policy_version = next_version($1::bigint) WHERE id = $2 AND policy_version < $1::bigint
+`
+
+type SandboxOutdoPolicyParams struct {
+	Seen int64
+	ID   string
+}
+
+func (q *Queries) SandboxOutdoPolicy(ctx context.Context, arg SandboxOutdoPolicyParams) error {
+	_, err := q.db.Exec(ctx, sandboxOutdoPolicy, arg.Seen, arg.ID)
+	return err
 }
 
 const secretListNamed = `-- name: SecretListNamed :many

@@ -10,7 +10,7 @@ import (
 )
 
 const poolList = `-- name: PoolList :many
-SELECT template, cpus, memory_mib, disk_mib, size, tenant_id FROM pools ORDER BY template, cpus, memory_mib, disk_mib
+SELECT template, cpus, memory_mib, disk_mib, size, tenant_id, max_size FROM pools ORDER BY template, cpus, memory_mib, disk_mib
 `
 
 func (q *Queries) PoolList(ctx context.Context) ([]Pool, error) {
@@ -29,6 +29,7 @@ func (q *Queries) PoolList(ctx context.Context) ([]Pool, error) {
 			&i.DiskMib,
 			&i.Size,
 			&i.TenantID,
+			&i.MaxSize,
 		); err != nil {
 			return nil, err
 		}
@@ -41,7 +42,7 @@ func (q *Queries) PoolList(ctx context.Context) ([]Pool, error) {
 }
 
 const poolPrune = `-- name: PoolPrune :exec
-DELETE FROM pools WHERE size = 0
+DELETE FROM pools WHERE max_size = 0
 `
 
 func (q *Queries) PoolPrune(ctx context.Context) error {
@@ -50,9 +51,9 @@ func (q *Queries) PoolPrune(ctx context.Context) error {
 }
 
 const poolSet = `-- name: PoolSet :exec
-INSERT INTO pools (template, cpus, memory_mib, disk_mib, size, tenant_id)
-VALUES ($1, $2, $3, $4, $5, $6)
-ON CONFLICT (template, cpus, memory_mib, disk_mib) DO UPDATE SET size = excluded.size, tenant_id = excluded.tenant_id
+INSERT INTO pools (template, cpus, memory_mib, disk_mib, size, max_size, tenant_id)
+VALUES ($1, $2, $3, $4, $5, $6, $7)
+ON CONFLICT (template, cpus, memory_mib, disk_mib) DO UPDATE SET size = excluded.size, max_size = excluded.max_size, tenant_id = excluded.tenant_id
 `
 
 type PoolSetParams struct {
@@ -61,6 +62,7 @@ type PoolSetParams struct {
 	MemoryMib int32
 	DiskMib   int32
 	Size      int32
+	MaxSize   int32
 	TenantID  string
 }
 
@@ -71,13 +73,14 @@ func (q *Queries) PoolSet(ctx context.Context, arg PoolSetParams) error {
 		arg.MemoryMib,
 		arg.DiskMib,
 		arg.Size,
+		arg.MaxSize,
 		arg.TenantID,
 	)
 	return err
 }
 
 const workerGet = `-- name: WorkerGet :one
-SELECT name, address, cpus, memory_mib, sandboxes, used_cpus, used_memory_mib, used_sandboxes FROM workers WHERE name = $1
+SELECT name, address, cpus, memory_mib, sandboxes, used_cpus, used_memory_mib, used_sandboxes, draining, report_time, due_time, lost, removed FROM workers WHERE name = $1
 `
 
 func (q *Queries) WorkerGet(ctx context.Context, name string) (Worker, error) {
@@ -92,32 +95,223 @@ func (q *Queries) WorkerGet(ctx context.Context, name string) (Worker, error) {
 		&i.UsedCpus,
 		&i.UsedMemoryMib,
 		&i.UsedSandboxes,
+		&i.Draining,
+		&i.ReportTime,
+		&i.DueTime,
+		&i.Lost,
+		&i.Removed,
 	)
 	return i, err
 }
 
-const workerRegister = `-- name: WorkerRegister :exec
-INSERT INTO workers (name, address, cpus, memory_mib, sandboxes)
-VALUES ($1, $2, $3, $4, $5)
+const workerList = `-- name: WorkerList :many
+SELECT name, address, cpus, memory_mib, sandboxes, used_cpus, used_memory_mib, used_sandboxes, draining, report_time, due_time, lost, removed FROM workers WHERE NOT removed AND name > $1 ORDER BY name LIMIT $2
+`
+
+type WorkerListParams struct {
+	After    string
+	PageSize int32
+}
+
+func (q *Queries) WorkerList(ctx context.Context, arg WorkerListParams) ([]Worker, error) {
+	rows, err := q.db.Query(ctx, workerList, arg.After, arg.PageSize)
+	if err != nil {
+		return nil, err
+	}
+	defer rows.Close()
+	var items []Worker
+	for rows.Next() {
+		var i Worker
+		if err := rows.Scan(
+			&i.Name,
+			&i.Address,
+			&i.Cpus,
+			&i.MemoryMib,
+			&i.Sandboxes,
+			&i.UsedCpus,
+			&i.UsedMemoryMib,
+			&i.UsedSandboxes,
+			&i.Draining,
+			&i.ReportTime,
+			&i.DueTime,
+			&i.Lost,
+			&i.Removed,
+		); err != nil {
+			return nil, err
+		}
+		items = append(items, i)
+	}
+	if err := rows.Err(); err != nil {
+		return nil, err
+	}
+	return items, nil
+}
+
+const workerListLoads = `-- name: WorkerListLoads :many
+SELECT name, used_cpus, used_memory_mib, used_sandboxes, (draining OR lost OR removed)::boolean AS closed, lost, (due_time < now())::boolean AS overdue
+FROM workers WHERE NOT removed OR used_sandboxes > 0 OR due_time > now()
+`
+
+type WorkerListLoadsRow struct {
+	Name          string
+	UsedCpus      int32
+	UsedMemoryMib int32
+	UsedSandboxes int32
+	Closed        bool
+	Lost          bool
+	Overdue       bool
+}
+
+func (q *Queries) WorkerListLoads(ctx context.Context) ([]WorkerListLoadsRow, error) {
+	rows, err := q.db.Query(ctx, workerListLoads)
+	if err != nil {
+		return nil, err
+	}
+	defer rows.Close()
+	var items []WorkerListLoadsRow
+	for rows.Next() {
+		var i WorkerListLoadsRow
+		if err := rows.Scan(
+			&i.Name,
+			&i.UsedCpus,
+			&i.UsedMemoryMib,
+			&i.UsedSandboxes,
+			&i.Closed,
+			&i.Lost,
+			&i.Overdue,
+		); err != nil {
+			return nil, err
+		}
+		items = append(items, i)
+	}
+	if err := rows.Err(); err != nil {
+		return nil, err
+	}
+	return items, nil
+}
+
+const workerLock = `-- name: WorkerLock :one
+SELECT name, address, cpus, memory_mib, sandboxes, used_cpus, used_memory_mib, used_sandboxes, draining, report_time, due_time, lost, removed FROM workers WHERE name = $1 FOR NO KEY UPDATE
+`
+
+func (q *Queries) WorkerLock(ctx context.Context, name string) (Worker, error) {
+	row := q.db.QueryRow(ctx, workerLock, name)
+	var i Worker
+	err := row.Scan(
+		&i.Name,
+		&i.Address,
+		&i.Cpus,
+		&i.MemoryMib,
+		&i.Sandboxes,
+		&i.UsedCpus,
+		&i.UsedMemoryMib,
+		&i.UsedSandboxes,
+		&i.Draining,
+		&i.ReportTime,
+		&i.DueTime,
+		&i.Lost,
+		&i.Removed,
+	)
+	return i, err
+}
+
+const workerLose = `-- name: WorkerLose :execrows
+UPDATE workers SET lost = true WHERE name = $1 AND due_time < now() AND NOT lost
+`
+
+func (q *Queries) WorkerLose(ctx context.Context, name string) (int64, error) {
+	result, err := q.db.Exec(ctx, workerLose, name)
+	if err != nil {
+		return 0, err
+	}
+	return result.RowsAffected(), nil
+}
+
+const workerRegister = `-- name: WorkerRegister :one
+INSERT INTO workers (name, address, cpus, memory_mib, sandboxes, due_time)
+VALUES ($1, $2, $3, $4, $5, now() + make_interval(secs => $6::float8))
 ON CONFLICT (name) DO UPDATE SET
-    address = excluded.address, cpus = excluded.cpus, memory_mib = excluded.memory_mib, sandboxes = excluded.sandboxes
+    address = excluded.address, cpus = excluded.cpus, memory_mib = excluded.memory_mib, sandboxes = excluded.sandboxes,
+    report_time = now(), due_time = greatest(workers.due_time, excluded.due_time), lost = workers.removed
+RETURNING name, address, cpus, memory_mib, sandboxes, used_cpus, used_memory_mib, used_sandboxes, draining, report_time, due_time, lost, removed
 `
 
 type WorkerRegisterParams struct {
-	Name      string
-	Address   string
-	Cpus      int32
-	MemoryMib int32
-	Sandboxes int32
+	Name            string
+	Address         string
+	Cpus            int32
+	MemoryMib       int32
+	Sandboxes       int32
+	PatienceSeconds float64
 }
 
-func (q *Queries) WorkerRegister(ctx context.Context, arg WorkerRegisterParams) error {
-	_, err := q.db.Exec(ctx, workerRegister,
+// It waits for a transaction that is giving up one of the worker's sandboxes.
+func (q *Queries) WorkerRegister(ctx context.Context, arg WorkerRegisterParams) (Worker, error) {
+	row := q.db.QueryRow(ctx, workerRegister,
 		arg.Name,
 		arg.Address,
 		arg.Cpus,
 		arg.MemoryMib,
 		arg.Sandboxes,
+		arg.PatienceSeconds,
 	)
+	var i Worker
+	err := row.Scan(
+		&i.Name,
+		&i.Address,
+		&i.Cpus,
+		&i.MemoryMib,
+		&i.Sandboxes,
+		&i.UsedCpus,
+		&i.UsedMemoryMib,
+		&i.UsedSandboxes,
+		&i.Draining,
+		&i.ReportTime,
+		&i.DueTime,
+		&i.Lost,
+		&i.Removed,
+	)
+	return i, err
+}
+
+const workerRemove = `-- name: WorkerRemove :exec
+UPDATE workers SET lost = true, removed = true WHERE name = $1
+`
+
+func (q *Queries) WorkerRemove(ctx context.Context, name string) error {
+	_, err := q.db.Exec(ctx, workerRemove, name)
+	return err
+}
+
+const workerSetDraining = `-- name: WorkerSetDraining :execrows
+UPDATE workers SET draining = $1 WHERE name = $2 AND NOT removed
+`
+
+type WorkerSetDrainingParams struct {
+	Draining bool
+	Name     string
+}
+
+func (q *Queries) WorkerSetDraining(ctx context.Context, arg WorkerSetDrainingParams) (int64, error) {
+	result, err := q.db.Exec(ctx, workerSetDraining, arg.Draining, arg.Name)
+	if err != nil {
+		return 0, err
+	}
+	return result.RowsAffected(), nil
+}
+
+const workerWiden = `-- name: WorkerWiden :exec
+UPDATE workers SET cpus = cpus + $1, memory_mib = memory_mib + $2, sandboxes = sandboxes + 1 WHERE name = $3
+`
+
+type WorkerWidenParams struct {
+	Cpus      int32
+	MemoryMib int32
+	Name      string
+}
+
+// Until its next report.
+func (q *Queries) WorkerWiden(ctx context.Context, arg WorkerWidenParams) error {
+	_, err := q.db.Exec(ctx, workerWiden, arg.Cpus, arg.MemoryMib, arg.Name)
 	return err
 }

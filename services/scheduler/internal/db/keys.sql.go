@@ -19,19 +19,173 @@ func (q *Queries) APIKeyAddOperator(ctx context.Context, sha256 []byte) error {
 	return err
 }
 
+const aPIKeyCount = `-- name: APIKeyCount :one
+SELECT count(*) FROM api_keys
+WHERE tenant_id = $1 AND sandbox_id = $2 AND revoke_time IS NULL AND (expire_time IS NULL OR expire_time > now())
+`
+
+type APIKeyCountParams struct {
+	TenantID  string
+	SandboxID string
+}
+
+func (q *Queries) APIKeyCount(ctx context.Context, arg APIKeyCountParams) (int64, error) {
+	row := q.db.QueryRow(ctx, aPIKeyCount, arg.TenantID, arg.SandboxID)
+	var count int64
+	err := row.Scan(&count)
+	return count, err
+}
+
 const aPIKeyGet = `-- name: APIKeyGet :one
-SELECT tenant_id, operator FROM api_keys WHERE sha256 = $1
+SELECT k.id, k.tenant_id, k.operator, k.sandbox_id, k.expire_time, t.max_requests_per_second
+FROM api_keys k JOIN tenants t ON t.id = k.tenant_id LEFT JOIN api_keys maker ON maker.id = k.maker_id
+WHERE k.sha256 = $1 AND k.revoke_time IS NULL AND maker.revoke_time IS NULL
 `
 
 type APIKeyGetRow struct {
-	TenantID string
-	Operator bool
+	ID                   string
+	TenantID             string
+	Operator             bool
+	SandboxID            string
+	ExpireTime           *time.Time
+	MaxRequestsPerSecond *int32
 }
 
+// A token lasts no longer than the key that made it.
 func (q *Queries) APIKeyGet(ctx context.Context, sha256 []byte) (APIKeyGetRow, error) {
 	row := q.db.QueryRow(ctx, aPIKeyGet, sha256)
 	var i APIKeyGetRow
-	err := row.Scan(&i.TenantID, &i.Operator)
+	err := row.Scan(
+		&i.ID,
+		&i.TenantID,
+		&i.Operator,
+		&i.SandboxID,
+		&i.ExpireTime,
+		&i.MaxRequestsPerSecond,
+	)
+	return i, err
+}
+
+const aPIKeyHasLastingOperator = `-- name: APIKeyHasLastingOperator :one
+SELECT EXISTS (SELECT FROM api_keys WHERE sandbox_id = '' AND operator AND revoke_time IS NULL AND expire_time IS NULL)
+`
+
+func (q *Queries) APIKeyHasLastingOperator(ctx context.Context) (bool, error) {
+	row := q.db.QueryRow(ctx, aPIKeyHasLastingOperator)
+	var exists bool
+	err := row.Scan(&exists)
+	return exists, err
+}
+
+const aPIKeyInsert = `-- name: APIKeyInsert :one
+INSERT INTO api_keys (id, sha256, tenant_id, operator, name, sandbox_id, maker_id, expire_time)
+VALUES ($1, $2, $3, $4, $5, $6, $7,
+    least($8::timestamptz, (SELECT maker.expire_time FROM api_keys maker WHERE maker.id = $7)))
+RETURNING sha256, tenant_id, operator, create_time, id, seq, name, sandbox_id, maker_id, expire_time, revoke_time
+`
+
+type APIKeyInsertParams struct {
+	ID         string
+	Sha256     []byte
+	TenantID   string
+	Operator   bool
+	Name       string
+	SandboxID  string
+	MakerID    string
+	ExpireTime *time.Time
+}
+
+func (q *Queries) APIKeyInsert(ctx context.Context, arg APIKeyInsertParams) (ApiKey, error) {
+	row := q.db.QueryRow(ctx, aPIKeyInsert,
+		arg.ID,
+		arg.Sha256,
+		arg.TenantID,
+		arg.Operator,
+		arg.Name,
+		arg.SandboxID,
+		arg.MakerID,
+		arg.ExpireTime,
+	)
+	var i ApiKey
+	err := row.Scan(
+		&i.Sha256,
+		&i.TenantID,
+		&i.Operator,
+		&i.CreateTime,
+		&i.ID,
+		&i.Seq,
+		&i.Name,
+		&i.SandboxID,
+		&i.MakerID,
+		&i.ExpireTime,
+		&i.RevokeTime,
+	)
+	return i, err
+}
+
+const aPIKeyList = `-- name: APIKeyList :many
+SELECT sha256, tenant_id, operator, create_time, id, seq, name, sandbox_id, maker_id, expire_time, revoke_time FROM api_keys WHERE sandbox_id = '' AND seq > $1 AND ($2::text = '' OR tenant_id = $2::text)
+ORDER BY seq LIMIT $3
+`
+
+type APIKeyListParams struct {
+	After    int64
+	TenantID string
+	PageSize int32
+}
+
+func (q *Queries) APIKeyList(ctx context.Context, arg APIKeyListParams) ([]ApiKey, error) {
+	rows, err := q.db.Query(ctx, aPIKeyList, arg.After, arg.TenantID, arg.PageSize)
+	if err != nil {
+		return nil, err
+	}
+	defer rows.Close()
+	var items []ApiKey
+	for rows.Next() {
+		var i ApiKey
+		if err := rows.Scan(
+			&i.Sha256,
+			&i.TenantID,
+			&i.Operator,
+			&i.CreateTime,
+			&i.ID,
+			&i.Seq,
+			&i.Name,
+			&i.SandboxID,
+			&i.MakerID,
+			&i.ExpireTime,
+			&i.RevokeTime,
+		); err != nil {
+			return nil, err
+		}
+		items = append(items, i)
+	}
+	if err := rows.Err(); err != nil {
+		return nil, err
+	}
+	return items, nil
+}
+
+const aPIKeyRevoke = `-- name: APIKeyRevoke :one
+UPDATE api_keys SET revoke_time = coalesce(revoke_time, now()) WHERE id = $1 RETURNING sha256, tenant_id, operator, create_time, id, seq, name, sandbox_id, maker_id, expire_time, revoke_time
+`
+
+func (q *Queries) APIKeyRevoke(ctx context.Context, id string) (ApiKey, error) {
+	row := q.db.QueryRow(ctx, aPIKeyRevoke, id)
+	var i ApiKey
+	err := row.Scan(
+		&i.Sha256,
+		&i.TenantID,
+		&i.Operator,
+		&i.CreateTime,
+		&i.ID,
+		&i.Seq,
+		&i.Name,
+		&i.SandboxID,
+		&i.MakerID,
+		&i.ExpireTime,
+		&i.RevokeTime,
+	)
 	return i, err
 }
 
@@ -81,11 +235,46 @@ func (q *Queries) IdempotencyKeyGet(ctx context.Context, arg IdempotencyKeyGetPa
 	return i, err
 }
 
-const idempotencyKeyPrune = `-- name: IdempotencyKeyPrune :exec
-DELETE FROM idempotency_keys WHERE create_time < $1
+const idempotencyKeyPrune = `-- name: IdempotencyKeyPrune :execrows
+DELETE FROM idempotency_keys WHERE ctid = ANY (ARRAY(SELECT k.ctid FROM idempotency_keys k WHERE k.create_time < $1 LIMIT 10000))
 `
 
-func (q *Queries) IdempotencyKeyPrune(ctx context.Context, before time.Time) error {
-	_, err := q.db.Exec(ctx, idempotencyKeyPrune, before)
+func (q *Queries) IdempotencyKeyPrune(ctx context.Context, before time.Time) (int64, error) {
+	result, err := q.db.Exec(ctx, idempotencyKeyPrune, before)
+	if err != nil {
+		return 0, err
+	}
+	return result.RowsAffected(), nil
+}
+
+const keyEpochAdvance = `-- name: KeyEpochAdvance :exec
+UPDATE key_epoch SET epoch = next_version(epoch)
+`
+
+func (q *Queries) KeyEpochAdvance(ctx context.Context) error {
+	_, err := q.db.Exec(ctx, keyEpochAdvance)
 	return err
+}
+
+const keyEpochGet = `-- name: KeyEpochGet :one
+SELECT epoch FROM key_epoch
+`
+
+func (q *Queries) KeyEpochGet(ctx context.Context) (int64, error) {
+	row := q.db.QueryRow(ctx, keyEpochGet)
+	var epoch int64
+	err := row.Scan(&epoch)
+	return epoch, err
+}
+
+const tokenPrune = `-- name: TokenPrune :execrows
+DELETE FROM api_keys WHERE id IN (SELECT k.id FROM api_keys k WHERE k.sandbox_id <> '' AND k.expire_time < $1::timestamptz LIMIT 10000)
+`
+
+func (q *Queries) TokenPrune(ctx context.Context, before time.Time) (int64, error) {
+	result, err := q.db.Exec(ctx, tokenPrune, before)
+	if err != nil {
+		return 0, err
+	}
+	return result.RowsAffected(), nil
 }

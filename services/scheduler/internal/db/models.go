@@ -24,6 +24,7 @@ const (
 	SandboxStateSuspended   SandboxState = "suspended"
 	SandboxStateResuming    SandboxState = "resuming"
 	SandboxStateRollingBack SandboxState = "rolling_back"
+	SandboxStateLost        SandboxState = "lost"
 )
 
 func (e *SandboxState) Scan(src interface{}) error {
@@ -104,6 +105,48 @@ func (ns NullSnapshotKind) Value() (driver.Value, error) {
 	return string(ns.SnapshotKind), nil
 }
 
+type ApiKey struct {
+	Sha256     []byte
+	TenantID   string
+	Operator   bool
+	CreateTime time.Time
+	ID         string
+	Seq        int64
+	Name       string
+	SandboxID  string
+	MakerID    string
+	ExpireTime *time.Time
+	RevokeTime *time.Time
+}
+
+type AuditLog struct {
+	Sequence int64
+	Gateway  int64
+	Time     time.Time
+	TenantID string
+	KeyID    string
+	Method   string
+	Target   string
+	Outcome  string
+	TraceID  string
+}
+
+type Event struct {
+	SandboxID     string
+	Slot          int32
+	Number        int64
+	Time          time.Time
+	Was           SandboxState
+	State         SandboxState
+	Finished      bool
+	Idle          bool
+	Moving        bool
+	Worker        string
+	Problem       []byte
+	Failure       string
+	RecoveredFrom *time.Time
+}
+
 type IdempotencyKey struct {
 	TenantID    string
 	Key         string
@@ -136,6 +179,7 @@ type Pool struct {
 	DiskMib   int32
 	Size      int32
 	TenantID  string
+	MaxSize   int32
 }
 
 type Sandbox struct {
@@ -187,6 +231,10 @@ type Sandbox struct {
 	ExpireSuspends    bool
 	FromSnapshot      string
 	ParentID          string
+	WantsResume       bool
+	EnforcedVersion   int64
+	Events            int64
+	EgressCap         []byte
 }
 
 type Snapshot struct {
@@ -201,6 +249,17 @@ type Snapshot struct {
 	CreateTime time.Time
 }
 
+type Tenant struct {
+	ID                   string
+	CreateTime           time.Time
+	MaxSandboxes         *int32
+	MaxCpus              *int32
+	MaxMemoryMib         *int32
+	MaxStoredBytes       *int64
+	MaxRequestsPerSecond *int32
+	EgressCap            []byte
+}
+
 type Worker struct {
 	Name          string
 	Address       string
@@ -210,4 +269,9 @@ type Worker struct {
 	UsedCpus      int32
 	UsedMemoryMib int32
 	UsedSandboxes int32
+	Draining      bool
+	ReportTime    time.Time
+	DueTime       time.Time
+	Lost          bool
+	Removed       bool
 }

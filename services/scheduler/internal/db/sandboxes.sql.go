@@ -10,17 +10,55 @@ import (
 	"time"
 )
 
+const eventList = `-- name: EventList :many
+SELECT sandbox_id, slot, number, time, was, state, finished, idle, moving, worker, problem, failure, recovered_from FROM events WHERE sandbox_id = $1 ORDER BY number
+`
+
+func (q *Queries) EventList(ctx context.Context, sandboxID string) ([]Event, error) {
+	rows, err := q.db.Query(ctx, eventList, sandboxID)
+	if err != nil {
+		return nil, err
+	}
+	defer rows.Close()
+	var items []Event
+	for rows.Next() {
+		var i Event
+		if err := rows.Scan(
+			&i.SandboxID,
+			&i.Slot,
+			&i.Number,
+			&i.Time,
+			&i.Was,
+			&i.State,
+			&i.Finished,
+			&i.Idle,
+			&i.Moving,
+			&i.Worker,
+			&i.Problem,
+			&i.Failure,
+			&i.RecoveredFrom,
+		); err != nil {
+			return nil, err
+		}
+		items = append(items, i)
+	}
+	if err := rows.Err(); err != nil {
+		return nil, err
+	}
+	return items, nil
+}
+
 const sandboxBegin = `-- name: SandboxBegin :one
 WITH begun AS (
     UPDATE sandboxes s SET state = $1, prior_state = s.state, step = $2
     WHERE s.id = $3 AND s.tenant_id = $4 AND s.state = $5 AND s.step < $2
-    RETURNING s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id
+    RETURNING s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.events, s.egress_cap
 ), remembered AS (
     INSERT INTO idempotency_keys (tenant_id, key, fingerprint, response)
     SELECT b.tenant_id, $6::text, $7::bytea, $8::bytea FROM begun b
     WHERE $6::text <> ''
 )
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id FROM begun
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, events, egress_cap FROM begun
 `
 
 type SandboxBeginParams struct {
@@ -83,6 +121,10 @@ type SandboxBeginRow struct {
 	ExpireSuspends    bool
 	FromSnapshot      string
 	ParentID          string
+	WantsResume       bool
+	EnforcedVersion   int64
+	Events            int64
+	EgressCap         []byte
 }
 
 func (q *Queries) SandboxBegin(ctx context.Context, arg SandboxBeginParams) (SandboxBeginRow, error) {
@@ -146,14 +188,47 @@ func (q *Queries) SandboxBegin(ctx context.Context, arg SandboxBeginParams) (San
 		&i.ExpireSuspends,
 		&i.FromSnapshot,
 		&i.ParentID,
+		&i.WantsResume,
+		&i.EnforcedVersion,
+		&i.Events,
+		&i.EgressCap,
 	)
 	return i, err
+}
+
+const sandboxCountByState = `-- name: SandboxCountByState :many
+SELECT state, count(*) FROM sandboxes WHERE state <> 'deleted' GROUP BY state
+`
+
+type SandboxCountByStateRow struct {
+	State SandboxState
+	Count int64
+}
+
+func (q *Queries) SandboxCountByState(ctx context.Context) ([]SandboxCountByStateRow, error) {
+	rows, err := q.db.Query(ctx, sandboxCountByState)
+	if err != nil {
+		return nil, err
+	}
+	defer rows.Close()
+	var items []SandboxCountByStateRow
+	for rows.Next() {
+		var i SandboxCountByStateRow
+		if err := rows.Scan(&i.State, &i.Count); err != nil {
+			return nil, err
+		}
+		items = append(items, i)
+	}
+	if err := rows.Err(); err != nil {
+		return nil, err
+	}
+	return items, nil
 }
 
 const sandboxFinish = `-- name: SandboxFinish :one
 UPDATE sandboxes SET state = $1, if_idle_millis = 0, pool_hit = $2, template_digest = $3
 WHERE id = $4 AND state = $5 AND step = $6 AND set_config('synchronous_commit', 'off', true) = 'off'
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, events, egress_cap
 `
 
 type SandboxFinishParams struct {
@@ -226,12 +301,16 @@ func (q *Queries) SandboxFinish(ctx context.Context, arg SandboxFinishParams) (S
 		&i.ExpireSuspends,
 		&i.FromSnapshot,
 		&i.ParentID,
+		&i.WantsResume,
+		&i.EnforcedVersion,
+		&i.Events,
+		&i.EgressCap,
 	)
 	return i, err
 }
 
 const sandboxGet = `-- name: SandboxGet :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id FROM sandboxes WHERE id = $1 AND tenant_id = $2
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, events, egress_cap FROM sandboxes WHERE id = $1 AND tenant_id = $2
 `
 
 type SandboxGetParams struct {
@@ -291,6 +370,10 @@ func (q *Queries) SandboxGet(ctx context.Context, arg SandboxGetParams) (Sandbox
 		&i.ExpireSuspends,
 		&i.FromSnapshot,
 		&i.ParentID,
+		&i.WantsResume,
+		&i.EnforcedVersion,
+		&i.Events,
+		&i.EgressCap,
 	)
 	return i, err
 }
@@ -307,7 +390,7 @@ INSERT INTO sandboxes (id, tenant_id, template, cpus, memory_mib, disk_mib, env,
 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13,
     $14, $15, $16, $17, $18, $19, $20, $21, $22,
     $23, $24, $25)
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, events, egress_cap
 `
 
 type SandboxInsertParams struct {
@@ -420,8 +503,48 @@ func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (S
 		&i.ExpireSuspends,
 		&i.FromSnapshot,
 		&i.ParentID,
+		&i.WantsResume,
+		&i.EnforcedVersion,
+		&i.Events,
+		&i.EgressCap,
 	)
 	return i, err
+}
+
+const sandboxInsertAdopted = `-- name: SandboxInsertAdopted :exec
+INSERT INTO sandboxes (id, tenant_id, state, prior_state, template, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated,
+    wake_on_use, step, policy_version)
+VALUES ($1, $2, 'paused', 'running', $3, $4, $5, $6, '{}', '{}', $7, $8, $9, $10,
+    true, next_version(0), next_version(0))
+`
+
+type SandboxInsertAdoptedParams struct {
+	ID         string
+	TenantID   string
+	Template   string
+	Cpus       int32
+	MemoryMib  int32
+	DiskMib    int32
+	Worker     string
+	Generation int64
+	Vmm        string
+	Emulated   bool
+}
+
+func (q *Queries) SandboxInsertAdopted(ctx context.Context, arg SandboxInsertAdoptedParams) error {
+	_, err := q.db.Exec(ctx, sandboxInsertAdopted,
+		arg.ID,
+		arg.TenantID,
+		arg.Template,
+		arg.Cpus,
+		arg.MemoryMib,
+		arg.DiskMib,
+		arg.Worker,
+		arg.Generation,
+		arg.Vmm,
+		arg.Emulated,
+	)
+	return err
 }
 
 const sandboxList = `-- name: SandboxList :many
@@ -430,7 +553,7 @@ SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, d
     failure_reason, ''::text AS failure_console, allow_rules, deny_rules, secrets, policy_version,
     step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk,
     recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
-    expire_suspends, from_snapshot, parent_id
+    expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, events, egress_cap
 FROM sandboxes
 WHERE tenant_id = $1 AND state <> 'deleted' AND seq > $2
     AND labels @> ALL ($3::text[]::jsonb[])
@@ -496,6 +619,10 @@ type SandboxListRow struct {
 	ExpireSuspends    bool
 	FromSnapshot      string
 	ParentID          string
+	WantsResume       bool
+	EnforcedVersion   int64
+	Events            int64
+	EgressCap         []byte
 }
 
 // It has the table's columns, with the two large ones left empty.
@@ -563,6 +690,10 @@ func (q *Queries) SandboxList(ctx context.Context, arg SandboxListParams) ([]San
 			&i.ExpireSuspends,
 			&i.FromSnapshot,
 			&i.ParentID,
+			&i.WantsResume,
+			&i.EnforcedVersion,
+			&i.Events,
+			&i.EgressCap,
 		); err != nil {
 			return nil, err
 		}
@@ -618,13 +749,8 @@ SELECT id, tenant_id, state, worker, generation, step, policy_version, capture_i
     idle_pause_millis, idle_suspend_millis, checkpoint_millis, checkpoint_time, checkpoint_step,
     extract(epoch FROM now() - create_time)::bigint AS age_seconds
 FROM sandboxes
-WHERE (worker = $1 AND placed(state)) OR id = ANY ($2::text[])
+WHERE worker = $1 AND placed(state)
 `
-
-type SandboxListForWorkerParams struct {
-	Worker   string
-	Reported []string
-}
 
 type SandboxListForWorkerRow struct {
 	ID                string
@@ -644,8 +770,8 @@ type SandboxListForWorkerRow struct {
 	AgeSeconds        int64
 }
 
-func (q *Queries) SandboxListForWorker(ctx context.Context, arg SandboxListForWorkerParams) ([]SandboxListForWorkerRow, error) {
-	rows, err := q.db.Query(ctx, sandboxListForWorker, arg.Worker, arg.Reported)
+func (q *Queries) SandboxListForWorker(ctx context.Context, worker string) ([]SandboxListForWorkerRow, error) {
+	rows, err := q.db.Query(ctx, sandboxListForWorker, worker)
 	if err != nil {
 		return nil, err
 	}
@@ -681,7 +807,7 @@ func (q *Queries) SandboxListForWorker(ctx context.Context, arg SandboxListForWo
 }
 
 const sandboxListLongCaptures = `-- name: SandboxListLongCaptures :many
-SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id FROM sandboxes s JOIN images i ON i.id = s.capture_id WHERE i.create_time < now() - interval '5 minutes'
+SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.events, s.egress_cap FROM sandboxes s JOIN images i ON i.id = s.capture_id WHERE i.create_time < now() - interval '5 minutes'
 `
 
 func (q *Queries) SandboxListLongCaptures(ctx context.Context) ([]Sandbox, error) {
@@ -742,6 +868,204 @@ func (q *Queries) SandboxListLongCaptures(ctx context.Context) ([]Sandbox, error
 			&i.ExpireSuspends,
 			&i.FromSnapshot,
 			&i.ParentID,
+			&i.WantsResume,
+			&i.EnforcedVersion,
+			&i.Events,
+			&i.EgressCap,
+		); err != nil {
+			return nil, err
+		}
+		items = append(items, i)
+	}
+	if err := rows.Err(); err != nil {
+		return nil, err
+	}
+	return items, nil
+}
+
+const sandboxListNamed = `-- name: SandboxListNamed :many
+SELECT id, state, worker, generation FROM sandboxes WHERE id = ANY ($1::text[])
+`
+
+type SandboxListNamedRow struct {
+	ID         string
+	State      SandboxState
+	Worker     string
+	Generation int64
+}
+
+func (q *Queries) SandboxListNamed(ctx context.Context, ids []string) ([]SandboxListNamedRow, error) {
+	rows, err := q.db.Query(ctx, sandboxListNamed, ids)
+	if err != nil {
+		return nil, err
+	}
+	defer rows.Close()
+	var items []SandboxListNamedRow
+	for rows.Next() {
+		var i SandboxListNamedRow
+		if err := rows.Scan(
+			&i.ID,
+			&i.State,
+			&i.Worker,
+			&i.Generation,
+		); err != nil {
+			return nil, err
+		}
+		items = append(items, i)
+	}
+	if err := rows.Err(); err != nil {
+		return nil, err
+	}
+	return items, nil
+}
+
+const sandboxListStranded = `-- name: SandboxListStranded :many
+SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.events, s.egress_cap FROM workers w JOIN sandboxes s ON s.worker = w.name AND placed(s.state)
+WHERE w.lost AND w.name = $1 AND (s.state <> 'lost' OR w.removed OR s.checkpoint_millis > 0 AND s.image_id IS NOT NULL)
+`
+
+// Those on lost workers for which something is left to do.
+func (q *Queries) SandboxListStranded(ctx context.Context, worker string) ([]Sandbox, error) {
+	rows, err := q.db.Query(ctx, sandboxListStranded, worker)
+	if err != nil {
+		return nil, err
+	}
+	defer rows.Close()
+	var items []Sandbox
+	for rows.Next() {
+		var i Sandbox
+		if err := rows.Scan(
+			&i.ID,
+			&i.Seq,
+			&i.TenantID,
+			&i.State,
+			&i.Template,
+			&i.TemplateDigest,
+			&i.Cpus,
+			&i.MemoryMib,
+			&i.DiskMib,
+			&i.Env,
+			&i.Labels,
+			&i.Worker,
+			&i.Generation,
+			&i.Vmm,
+			&i.Emulated,
+			&i.PoolHit,
+			&i.WakeOnUse,
+			&i.CreateTime,
+			&i.ExpireTime,
+			&i.DeleteTime,
+			&i.FailureReason,
+			&i.FailureConsole,
+			&i.AllowRules,
+			&i.DenyRules,
+			&i.Secrets,
+			&i.PolicyVersion,
+			&i.Step,
+			&i.PriorState,
+			&i.FailedSteps,
+			&i.Problem,
+			&i.ProblemStep,
+			&i.ProblemTime,
+			&i.IfIdleMillis,
+			&i.Epoch,
+			&i.ImageID,
+			&i.LoadID,
+			&i.CaptureID,
+			&i.FromDisk,
+			&i.RecoveredFrom,
+			&i.CheckpointTime,
+			&i.CheckpointStep,
+			&i.CheckpointMillis,
+			&i.CheckpointsKept,
+			&i.IdlePauseMillis,
+			&i.IdleSuspendMillis,
+			&i.ExpireSuspends,
+			&i.FromSnapshot,
+			&i.ParentID,
+			&i.WantsResume,
+			&i.EnforcedVersion,
+			&i.Events,
+			&i.EgressCap,
+		); err != nil {
+			return nil, err
+		}
+		items = append(items, i)
+	}
+	if err := rows.Err(); err != nil {
+		return nil, err
+	}
+	return items, nil
+}
+
+const sandboxListToResume = `-- name: SandboxListToResume :many
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, events, egress_cap FROM sandboxes
+WHERE wants_resume AND state = 'suspended' AND (problem_time IS NULL OR problem_time < $1::timestamptz)
+ORDER BY seq LIMIT 64
+`
+
+func (q *Queries) SandboxListToResume(ctx context.Context, failedBefore time.Time) ([]Sandbox, error) {
+	rows, err := q.db.Query(ctx, sandboxListToResume, failedBefore)
+	if err != nil {
+		return nil, err
+	}
+	defer rows.Close()
+	var items []Sandbox
+	for rows.Next() {
+		var i Sandbox
+		if err := rows.Scan(
+			&i.ID,
+			&i.Seq,
+			&i.TenantID,
+			&i.State,
+			&i.Template,
+			&i.TemplateDigest,
+			&i.Cpus,
+			&i.MemoryMib,
+			&i.DiskMib,
+			&i.Env,
+			&i.Labels,
+			&i.Worker,
+			&i.Generation,
+			&i.Vmm,
+			&i.Emulated,
+			&i.PoolHit,
+			&i.WakeOnUse,
+			&i.CreateTime,
+			&i.ExpireTime,
+			&i.DeleteTime,
+			&i.FailureReason,
+			&i.FailureConsole,
+			&i.AllowRules,
+			&i.DenyRules,
+			&i.Secrets,
+			&i.PolicyVersion,
+			&i.Step,
+			&i.PriorState,
+			&i.FailedSteps,
+			&i.Problem,
+			&i.ProblemStep,
+			&i.ProblemTime,
+			&i.IfIdleMillis,
+			&i.Epoch,
+			&i.ImageID,
+			&i.LoadID,
+			&i.CaptureID,
+			&i.FromDisk,
+			&i.RecoveredFrom,
+			&i.CheckpointTime,
+			&i.CheckpointStep,
+			&i.CheckpointMillis,
+			&i.CheckpointsKept,
+			&i.IdlePauseMillis,
+			&i.IdleSuspendMillis,
+			&i.ExpireSuspends,
+			&i.FromSnapshot,
+			&i.ParentID,
+			&i.WantsResume,
+			&i.EnforcedVersion,
+			&i.Events,
+			&i.EgressCap,
 		); err != nil {
 			return nil, err
 		}
@@ -786,7 +1110,7 @@ func (q *Queries) SandboxLocate(ctx context.Context, arg SandboxLocateParams) (S
 }
 
 const sandboxLock = `-- name: SandboxLock :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id FROM sandboxes WHERE id = $1 AND tenant_id = $2 FOR NO KEY UPDATE
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, events, egress_cap FROM sandboxes WHERE id = $1 AND tenant_id = $2 FOR NO KEY UPDATE
 `
 
 type SandboxLockParams struct {
@@ -846,17 +1170,29 @@ func (q *Queries) SandboxLock(ctx context.Context, arg SandboxLockParams) (Sandb
 		&i.ExpireSuspends,
 		&i.FromSnapshot,
 		&i.ParentID,
+		&i.WantsResume,
+		&i.EnforcedVersion,
+		&i.Events,
+		&i.EgressCap,
 	)
 	return i, err
 }
 
-const sandboxPrune = `-- name: SandboxPrune :exec
-DELETE FROM sandboxes WHERE state = 'deleted' AND delete_time < $1::timestamptz
+const sandboxPrune = `-- name: SandboxPrune :execrows
+WITH old AS (
+    SELECT s.id FROM sandboxes s WHERE s.state = 'deleted' AND s.delete_time < $1::timestamptz LIMIT 10000
+), forgotten AS (
+    DELETE FROM events WHERE sandbox_id = ANY (ARRAY(SELECT id FROM old))
+)
+DELETE FROM sandboxes WHERE id = ANY (ARRAY(SELECT id FROM old))
 `
 
-func (q *Queries) SandboxPrune(ctx context.Context, before time.Time) error {
-	_, err := q.db.Exec(ctx, sandboxPrune, before)
-	return err
+func (q *Queries) SandboxPrune(ctx context.Context, before time.Time) (int64, error) {
+	result, err := q.db.Exec(ctx, sandboxPrune, before)
+	if err != nil {
+		return 0, err
+	}
+	return result.RowsAffected(), nil
 }
 
 const sandboxSave = `-- name: SandboxSave :exec
@@ -865,9 +1201,9 @@ UPDATE sandboxes SET state = $1, prior_state = $2, step = $3, failed_steps = $4,
     worker = $10, generation = $11, vmm = $12, emulated = $13, pool_hit = $14, template_digest = $15,
     image_id = $16, load_id = $17, capture_id = $18, from_disk = $19, recovered_from = $20,
     checkpoint_time = $21, checkpoint_step = $22, expire_time = $23, delete_time = $24,
-    failure_reason = $25, failure_console = $26,
+    failure_reason = $25, failure_console = $26, wants_resume = $27,
     env = CASE WHEN $24::timestamptz IS NULL THEN env ELSE '' END
-WHERE id = $27
+WHERE id = $28
 `
 
 type SandboxSaveParams struct {
@@ -897,6 +1233,7 @@ type SandboxSaveParams struct {
 	DeleteTime     *time.Time
 	FailureReason  string
 	FailureConsole string
+	WantsResume    bool
 	ID             string
 }
 
@@ -929,6 +1266,7 @@ func (q *Queries) SandboxSave(ctx context.Context, arg SandboxSaveParams) error 
 		arg.DeleteTime,
 		arg.FailureReason,
 		arg.FailureConsole,
+		arg.WantsResume,
 		arg.ID,
 	)
 	return err
@@ -938,9 +1276,11 @@ const sandboxUpdate = `-- name: SandboxUpdate :one
 UPDATE sandboxes SET labels = $1, expire_time = $2, expire_suspends = $3, wake_on_use = $4,
     allow_rules = $5, deny_rules = $6, secrets = $7, policy_version = $8,
     idle_pause_millis = $9, idle_suspend_millis = $10,
-    checkpoint_millis = $11, checkpoints_kept = $12
+    checkpoint_millis = $11, checkpoints_kept = $12,
+    -- Only a checkpoint that was taken under a lease can be recovered from unasked.
+    image_id = CASE WHEN placed(state) AND load_id IS NULL AND (checkpoint_millis > 0) <> ($11::bigint > 0) THEN NULL ELSE image_id END
 WHERE id = $13
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, events, egress_cap
 `
 
 type SandboxUpdateParams struct {
@@ -1025,6 +1365,10 @@ func (q *Queries) SandboxUpdate(ctx context.Context, arg SandboxUpdateParams) (S
 		&i.ExpireSuspends,
 		&i.FromSnapshot,
 		&i.ParentID,
+		&i.WantsResume,
+		&i.EnforcedVersion,
+		&i.Events,
+		&i.EgressCap,
 	)
 	return i, err
 }

@@ -16,6 +16,7 @@ const (
 	Running   = db.SandboxStateRunning
 	Paused    = db.SandboxStatePaused
 	Suspended = db.SandboxStateSuspended
+	Lost      = db.SandboxStateLost
 	Failed    = db.SandboxStateFailed
 	Deleted   = db.SandboxStateDeleted
 )
@@ -46,6 +47,11 @@ const (
 	// Die is the end of its VM, and Recover the same where a checkpoint takes over.
 	Die     Event = "failed"
 	Recover Event = "recovered"
+	// Lose is its worker's long silence, and Find that worker's return.
+	Lose Event = "lost"
+	Find Event = "found"
+	// Adopt takes a VM that is newer than the record for the sandbox's.
+	Adopt Event = "adopted"
 )
 
 // back stands for the state in which a change began.
@@ -60,11 +66,16 @@ var table = map[Event]map[State]State{
 		Creating: Deleting, Running: Deleting, Pausing: Deleting, Paused: Deleting, Suspending: Deleting, Resuming: Deleting, RollingBack: Deleting,
 		// These hold nothing on their worker, which may be gone for good.
 		Suspended: Deleted, Failed: Deleted,
+		// Its VM is destroyed if its worker returns.
+		Lost: Deleted,
 	},
 	Finish:  {Creating: Running, Pausing: Paused, Suspending: Suspended, Resuming: Running, RollingBack: Running, Deleting: Deleted},
 	GiveUp:  {Creating: Deleted, Pausing: back, Suspending: back, Resuming: back, RollingBack: back},
-	Die:     {Creating: Failed, Running: Failed, Pausing: Failed, Paused: Failed, Suspending: Failed, Resuming: Failed},
-	Recover: {Running: Suspended, Pausing: Suspended, Paused: Suspended, Suspending: Suspended, Resuming: Suspended},
+	Die:     {Creating: Failed, Running: Failed, Pausing: Failed, Paused: Failed, Suspending: Failed, Resuming: Failed, Lost: Failed},
+	Recover: {Running: Suspended, Pausing: Suspended, Paused: Suspended, Suspending: Suspended, Resuming: Suspended, RollingBack: Suspended, Lost: Suspended},
+	Lose:    {Creating: Lost, Running: Lost, Pausing: Lost, Paused: Lost, Suspending: Lost, Resuming: Lost, RollingBack: Lost},
+	Find:    {Lost: Running},
+	Adopt:   {Suspended: Paused, Failed: Paused},
 }
 
 // Next returns the state after an event, and the one that giving up would then
@@ -75,6 +86,8 @@ func Next(state, prior State, event Event) (next, nextPrior State, ok bool) {
 		return state, prior, false
 	case next == back:
 		return prior, prior, true
+	case event == Find && prior == Paused:
+		return Paused, state, true
 	case next == RollingBack && Placed(state):
 		return next, Suspended, true // Its VM goes first, which leaves it at the snapshot.
 	case Busy(state):

@@ -37,7 +37,7 @@ func TestEveryReachableState(t *testing.T) {
 			fail("is not left as it was")
 		}
 	}
-	if len(states) != 11 {
+	if len(states) != 12 {
 		t.Errorf("only %v can be reached", states)
 	}
 }

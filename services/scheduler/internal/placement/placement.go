@@ -34,6 +34,8 @@ type Worker struct {
 	HasWarmVM, HasSnapshot bool
 	// Holds says that the sandbox has its room there already.
 	Holds bool
+	// Suspect says that it has missed a heartbeat or an order.
+	Suspect bool
 }
 
 // CouldHold reports whether the worker could run the shape if it were empty.
@@ -41,16 +43,22 @@ func (w Worker) CouldHold(s shape.Shape) bool {
 	return w.CanStart && s.DiskMiB <= w.LargestDiskMiB && Resources{}.With(s).within(w.Capacity)
 }
 
+// HasRoom reports whether the worker seems able to take the shape now.
+func (w Worker) HasRoom(s shape.Shape) bool {
+	return w.CouldHold(s) && (w.Holds || w.Used.With(s).within(w.Capacity))
+}
+
 // Rank lists the workers that could hold the shape, best first: the one that holds
 // it, then with room, then with its snapshot or a warm VM, then with an origin, then
-// the least loaded. Those that seem full come last, since they may have emptied.
+// the least loaded. Those that seem full or away come last, since that may have changed.
 func Rank(fleet []Worker, s shape.Shape) []Worker {
 	ranked := slices.DeleteFunc(slices.Clone(fleet), func(w Worker) bool { return !w.CouldHold(s) })
 	load := func(w Worker) float64 { return float64(w.Used.MemoryMiB) / float64(w.Capacity.MemoryMiB) }
 	slices.SortFunc(ranked, func(a, b Worker) int {
 		return cmp.Or(
 			trueFirst(a.Holds, b.Holds),
-			trueFirst(a.Used.With(s).within(a.Capacity), b.Used.With(s).within(b.Capacity)),
+			trueFirst(!a.Suspect, !b.Suspect),
+			trueFirst(a.HasRoom(s), b.HasRoom(s)),
 			trueFirst(a.HasSnapshot, b.HasSnapshot),
 			trueFirst(a.HasWarmVM, b.HasWarmVM),
 			trueFirst(a.HasOrigin, b.HasOrigin),
@@ -59,7 +67,7 @@ func Rank(fleet []Worker, s shape.Shape) []Worker {
 		)
 	})
 	// One try is cheap beside a download, and a suspend has just made room there.
-	if i := slices.IndexFunc(ranked, func(w Worker) bool { return w.HasSnapshot || w.Holds }); i > 0 {
+	if i := slices.IndexFunc(ranked, func(w Worker) bool { return w.HasSnapshot && !w.Suspect || w.Holds }); i > 0 {
 		best := ranked[i]
 		ranked = slices.Insert(slices.Delete(ranked, i, i+1), 0, best)
 	}

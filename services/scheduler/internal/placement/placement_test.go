@@ -21,6 +21,7 @@ func TestRank(t *testing.T) {
 		worker("no vCPU left", 0, func(w *Worker) { w.Used.CPUs = 8 }),
 		worker("snapshot too", 4096, func(w *Worker) { w.HasSnapshot = true }),
 		worker("snapshot", 4096, func(w *Worker) { w.HasSnapshot = true }),
+		worker("suspect", 0, func(w *Worker) { w.HasWarmVM, w.HasSnapshot, w.Suspect = true, true, true }),
 		worker("busy", 2048, func(*Worker) {}),
 		worker("idle", 0, func(*Worker) {}),
 		worker("origin", 3000, func(w *Worker) { w.HasOrigin = true }),
@@ -30,7 +31,7 @@ func TestRank(t *testing.T) {
 	for _, w := range Rank(fleet, shape.Default) {
 		got = append(got, w.Name)
 	}
-	if want := []string{"snapshot", "warm, just fits", "origin", "idle", "busy", "snapshot too", "warm but full", "no vCPU left"}; !slices.Equal(got, want) {
+	if want := []string{"snapshot", "warm, just fits", "origin", "idle", "busy", "snapshot too", "warm but full", "no vCPU left", "suspect"}; !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)
 	}
 	if best := Rank(append(fleet, worker("holds it", 4096, func(w *Worker) { w.Holds = true })), shape.Default)[0]; !best.Holds {

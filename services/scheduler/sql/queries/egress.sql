@@ -5,8 +5,13 @@ WHERE tenant_id = @tenant_id AND name = ANY (sqlc.arg(names)::text[])
 ORDER BY name;
 
 -- name: SandboxListChangedPolicies :many
-SELECT id, worker, generation, policy_version FROM sandboxes
-WHERE tenant_id = @tenant_id AND placed(state) AND policy_version > 0;
+SELECT id FROM sandboxes WHERE tenant_id = @tenant_id AND placed(state) AND policy_version > enforced_version;
+
+-- name: SandboxNoteEnforced :exec
+UPDATE sandboxes SET enforced_version = @version WHERE id = @id AND enforced_version < @version;
+
+-- name: SandboxOutdoPolicy :exec
+UPDATE sandboxes SET policy_version = next_version(@seen::bigint) WHERE id = @id AND policy_version < @seen::bigint;
 
 -- name: AuthorityCertificates :many
 SELECT certificate FROM authorities WHERE retire_time IS NULL OR retire_time > now() ORDER BY id;
@@ -27,5 +32,5 @@ DELETE FROM egress_log l WHERE l.sandbox_id = @sandbox_id AND l.sequence <= (
     SELECT k.sequence FROM egress_log k WHERE k.sandbox_id = @sandbox_id ORDER BY k.sequence DESC OFFSET @kept LIMIT 1
 );
 
--- name: EgressLogPrune :exec
-DELETE FROM egress_log WHERE sequence < @before;
+-- name: EgressLogPrune :execrows
+DELETE FROM egress_log WHERE ctid = ANY (ARRAY(SELECT l.ctid FROM egress_log l WHERE l.sequence < @before LIMIT 10000));

@@ -1,5 +1,37 @@
 -- name: APIKeyGet :one
-SELECT tenant_id, operator FROM api_keys WHERE sha256 = @sha256;
+-- A token lasts no longer than the key that made it.
+SELECT k.id, k.tenant_id, k.operator, k.sandbox_id, k.expire_time, t.max_requests_per_second
+FROM api_keys k JOIN tenants t ON t.id = k.tenant_id LEFT JOIN api_keys maker ON maker.id = k.maker_id
+WHERE k.sha256 = @sha256 AND k.revoke_time IS NULL AND maker.revoke_time IS NULL;
+
+-- name: APIKeyInsert :one
+INSERT INTO api_keys (id, sha256, tenant_id, operator, name, sandbox_id, maker_id, expire_time)
+VALUES (@id, @sha256, @tenant_id, @operator, @name, @sandbox_id, @maker_id,
+    least(sqlc.narg(expire_time)::timestamptz, (SELECT maker.expire_time FROM api_keys maker WHERE maker.id = @maker_id)))
+RETURNING *;
+
+-- name: APIKeyList :many
+SELECT * FROM api_keys WHERE sandbox_id = '' AND seq > @after AND (sqlc.arg(tenant_id)::text = '' OR tenant_id = sqlc.arg(tenant_id)::text)
+ORDER BY seq LIMIT @page_size;
+
+-- name: APIKeyCount :one
+SELECT count(*) FROM api_keys
+WHERE tenant_id = @tenant_id AND sandbox_id = @sandbox_id AND revoke_time IS NULL AND (expire_time IS NULL OR expire_time > now());
+
+-- name: APIKeyRevoke :one
+UPDATE api_keys SET revoke_time = coalesce(revoke_time, now()) WHERE id = @id RETURNING *;
+
+-- name: APIKeyHasLastingOperator :one
+SELECT EXISTS (SELECT FROM api_keys WHERE sandbox_id = '' AND operator AND revoke_time IS NULL AND expire_time IS NULL);
+
+-- name: TokenPrune :execrows
+DELETE FROM api_keys WHERE id IN (SELECT k.id FROM api_keys k WHERE k.sandbox_id <> '' AND k.expire_time < sqlc.arg(before)::timestamptz LIMIT 10000);
+
+-- name: KeyEpochGet :one
+SELECT epoch FROM key_epoch;
+
+-- name: KeyEpochAdvance :exec
+UPDATE key_epoch SET epoch = next_version(epoch);
 
 -- name: APIKeyAddOperator :exec
 INSERT INTO api_keys (sha256, tenant_id, operator) VALUES (@sha256, 'default', true) ON CONFLICT DO NOTHING;
@@ -7,8 +39,8 @@ INSERT INTO api_keys (sha256, tenant_id, operator) VALUES (@sha256, 'default', t
 -- name: IdempotencyKeyGet :one
 SELECT * FROM idempotency_keys WHERE tenant_id = @tenant_id AND key = @key;
 
--- name: IdempotencyKeyPrune :exec
-DELETE FROM idempotency_keys WHERE create_time < @before;
+-- name: IdempotencyKeyPrune :execrows
+DELETE FROM idempotency_keys WHERE ctid = ANY (ARRAY(SELECT k.ctid FROM idempotency_keys k WHERE k.create_time < @before LIMIT 10000));
 
 -- name: IdempotencyKeyFree :exec
 DELETE FROM idempotency_keys WHERE tenant_id = @tenant_id AND key = @key;

@@ -12,6 +12,12 @@ VALUES (@id, @tenant_id, @template, @cpus, @memory_mib, @disk_mib, @env, @labels
     @expire_suspends, @from_snapshot, @parent_id)
 RETURNING *;
 
+-- name: SandboxInsertAdopted :exec
+INSERT INTO sandboxes (id, tenant_id, state, prior_state, template, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated,
+    wake_on_use, step, policy_version)
+VALUES (@id, @tenant_id, 'paused', 'running', @template, @cpus, @memory_mib, @disk_mib, '{}', '{}', @worker, @generation, @vmm, @emulated,
+    true, next_version(0), next_version(0));
+
 -- name: SandboxGet :one
 SELECT * FROM sandboxes WHERE id = @id AND tenant_id = @tenant_id;
 
@@ -30,7 +36,7 @@ SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, d
     failure_reason, ''::text AS failure_console, allow_rules, deny_rules, secrets, policy_version,
     step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk,
     recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
-    expire_suspends, from_snapshot, parent_id
+    expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, events, egress_cap
 FROM sandboxes
 WHERE tenant_id = @tenant_id AND state <> 'deleted' AND seq > @after
     AND labels @> ALL (sqlc.arg(labels)::text[]::jsonb[])
@@ -43,7 +49,10 @@ SELECT id, tenant_id, state, worker, generation, step, policy_version, capture_i
     idle_pause_millis, idle_suspend_millis, checkpoint_millis, checkpoint_time, checkpoint_step,
     extract(epoch FROM now() - create_time)::bigint AS age_seconds
 FROM sandboxes
-WHERE (worker = @worker AND placed(state)) OR id = ANY (sqlc.arg(reported)::text[]);
+WHERE worker = @worker AND placed(state);
+
+-- name: SandboxListNamed :many
+SELECT id, state, worker, generation FROM sandboxes WHERE id = ANY (sqlc.arg(ids)::text[]);
 
 -- name: SandboxListExpired :many
 -- One that is to be suspended waits while it is busy, or has just failed to be.
@@ -56,11 +65,29 @@ LIMIT 1000;
 -- name: SandboxListLongCaptures :many
 SELECT s.* FROM sandboxes s JOIN images i ON i.id = s.capture_id WHERE i.create_time < now() - interval '5 minutes';
 
+-- name: SandboxListToResume :many
+SELECT * FROM sandboxes
+WHERE wants_resume AND state = 'suspended' AND (problem_time IS NULL OR problem_time < sqlc.arg(failed_before)::timestamptz)
+ORDER BY seq LIMIT 64;
+
+-- name: SandboxListStranded :many
+-- Those on lost workers for which something is left to do.
+SELECT s.* FROM workers w JOIN sandboxes s ON s.worker = w.name AND placed(s.state)
+WHERE w.lost AND w.name = @worker AND (s.state <> 'lost' OR w.removed OR s.checkpoint_millis > 0 AND s.image_id IS NOT NULL);
+
+-- name: SandboxCountByState :many
+SELECT state, count(*) FROM sandboxes WHERE state <> 'deleted' GROUP BY state;
+
+-- name: EventList :many
+SELECT * FROM events WHERE sandbox_id = @sandbox_id ORDER BY number;
+
 -- name: SandboxUpdate :one
 UPDATE sandboxes SET labels = @labels, expire_time = @expire_time, expire_suspends = @expire_suspends, wake_on_use = @wake_on_use,
     allow_rules = @allow_rules, deny_rules = @deny_rules, secrets = @secrets, policy_version = @policy_version,
     idle_pause_millis = @idle_pause_millis, idle_suspend_millis = @idle_suspend_millis,
-    checkpoint_millis = @checkpoint_millis, checkpoints_kept = @checkpoints_kept
+    checkpoint_millis = @checkpoint_millis, checkpoints_kept = @checkpoints_kept,
+    -- Only a checkpoint that was taken under a lease can be recovered from unasked.
+    image_id = CASE WHEN placed(state) AND load_id IS NULL AND (checkpoint_millis > 0) <> (@checkpoint_millis::bigint > 0) THEN NULL ELSE image_id END
 WHERE id = @id
 RETURNING *;
 
@@ -71,7 +98,7 @@ UPDATE sandboxes SET state = @state, prior_state = @prior_state, step = @step, f
     worker = @worker, generation = @generation, vmm = @vmm, emulated = @emulated, pool_hit = @pool_hit, template_digest = @template_digest,
     image_id = @image_id, load_id = @load_id, capture_id = @capture_id, from_disk = @from_disk, recovered_from = @recovered_from,
     checkpoint_time = @checkpoint_time, checkpoint_step = @checkpoint_step, expire_time = @expire_time, delete_time = @delete_time,
-    failure_reason = @failure_reason, failure_console = @failure_console,
+    failure_reason = @failure_reason, failure_console = @failure_console, wants_resume = @wants_resume,
     env = CASE WHEN sqlc.narg(delete_time)::timestamptz IS NULL THEN env ELSE '' END
 WHERE id = @id;
 
@@ -94,5 +121,10 @@ UPDATE sandboxes SET state = @state, if_idle_millis = 0, pool_hit = @pool_hit, t
 WHERE id = @id AND state = @was AND step = @step AND set_config('synchronous_commit', 'off', true) = 'off'
 RETURNING *;
 
--- name: SandboxPrune :exec
-DELETE FROM sandboxes WHERE state = 'deleted' AND delete_time < sqlc.arg(before)::timestamptz;
+-- name: SandboxPrune :execrows
+WITH old AS (
+    SELECT s.id FROM sandboxes s WHERE s.state = 'deleted' AND s.delete_time < sqlc.arg(before)::timestamptz LIMIT 10000
+), forgotten AS (
+    DELETE FROM events WHERE sandbox_id = ANY (ARRAY(SELECT id FROM old))
+)
+DELETE FROM sandboxes WHERE id = ANY (ARRAY(SELECT id FROM old));

@@ -1,0 +1,98 @@
+package client
+
+import (
+	"context"
+	"iter"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+)
+
+// Sandboxes lists all the sandboxes that match, page by page.
+func (c *Client) Sandboxes(ctx context.Context, req *airlockv1.ListSandboxesRequest) iter.Seq2[*airlockv1.Sandbox, error] {
+	return pages(func(token string) ([]*airlockv1.Sandbox, string, error) {
+		page := proto.CloneOf(req)
+		page.PageToken = token
+		resp, err := c.ListSandboxes(ctx, page)
+		return resp.GetSandboxes(), resp.GetNextPageToken(), err
+	})
+}
+
+// Snapshots lists all snapshots, or those of one sandbox, page by page.
+func (c *Client) Snapshots(ctx context.Context, sandbox string) iter.Seq2[*airlockv1.Snapshot, error] {
+	return pages(func(token string) ([]*airlockv1.Snapshot, string, error) {
+		resp, err := c.ListSnapshots(ctx, &airlockv1.ListSnapshotsRequest{SandboxId: sandbox, PageToken: token, PageSize: 1000})
+		return resp.GetSnapshots(), resp.GetNextPageToken(), err
+	})
+}
+
+// Secrets lists all secrets, page by page.
+func (c *Client) Secrets(ctx context.Context) iter.Seq2[*airlockv1.Secret, error] {
+	return pages(func(token string) ([]*airlockv1.Secret, string, error) {
+		resp, err := c.ListSecrets(ctx, &airlockv1.ListSecretsRequest{PageToken: token})
+		return resp.GetSecrets(), resp.GetNextPageToken(), err
+	})
+}
+
+// EgressLog lists a sandbox's decisions. With follow it goes on until the sandbox ends.
+func (c *Client) EgressLog(ctx context.Context, sandbox string, follow bool) iter.Seq2[*airlockv1.EgressLogEntry, error] {
+	return pages(func(token string) ([]*airlockv1.EgressLogEntry, string, error) {
+		resp, err := c.ListEgressLog(ctx, &airlockv1.ListEgressLogRequest{SandboxId: sandbox, PageToken: token, Follow: follow})
+		return resp.GetEntries(), resp.GetNextPageToken(), err
+	})
+}
+
+// Workers lists all workers, page by page.
+func (c *Client) Workers(ctx context.Context) iter.Seq2[*airlockv1.Worker, error] {
+	return pages(func(token string) ([]*airlockv1.Worker, string, error) {
+		resp, err := c.ListWorkers(ctx, &airlockv1.ListWorkersRequest{PageToken: token, PageSize: 1000})
+		return resp.GetWorkers(), resp.GetNextPageToken(), err
+	})
+}
+
+// Tenants lists all tenants, page by page.
+func (c *Client) Tenants(ctx context.Context) iter.Seq2[*airlockv1.Tenant, error] {
+	return pages(func(token string) ([]*airlockv1.Tenant, string, error) {
+		resp, err := c.ListTenants(ctx, &airlockv1.ListTenantsRequest{PageToken: token, PageSize: 1000})
+		return resp.GetTenants(), resp.GetNextPageToken(), err
+	})
+}
+
+// Keys lists all keys, or one tenant's, page by page.
+func (c *Client) Keys(ctx context.Context, tenant string) iter.Seq2[*airlockv1.Key, error] {
+	return pages(func(token string) ([]*airlockv1.Key, string, error) {
+		resp, err := c.ListKeys(ctx, &airlockv1.ListKeysRequest{Tenant: tenant, PageToken: token, PageSize: 1000})
+		return resp.GetKeys(), resp.GetNextPageToken(), err
+	})
+}
+
+// AuditLog lists the entries that match, newest first, page by page.
+func (c *Client) AuditLog(ctx context.Context, req *airlockv1.ListAuditLogRequest) iter.Seq2[*airlockv1.AuditEntry, error] {
+	return pages(func(token string) ([]*airlockv1.AuditEntry, string, error) {
+		page := proto.CloneOf(req)
+		page.PageToken = token
+		resp, err := c.ListAuditLog(ctx, page)
+		return resp.GetEntries(), resp.GetNextPageToken(), err
+	})
+}
+
+func pages[T any](fetch func(token string) (items []*T, next string, err error)) iter.Seq2[*T, error] {
+	return func(yield func(*T, error) bool) {
+		for token := ""; ; {
+			items, next, err := fetch(token)
+			if err != nil {
+				yield(nil, err)
+				return
+			}
+			for _, item := range items {
+				if !yield(item, nil) {
+					return
+				}
+			}
+			if token = next; token == "" {
+				return
+			}
+		}
+	}
+}

@@ -1,0 +1,85 @@
+package gateway
+
+import (
+	"context"
+	"slices"
+	"sync"
+
+	"golang.org/x/time/rate"
+	"google.golang.org/protobuf/reflect/protoreflect"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/relay"
+)
+
+// caller is whose key a call came with.
+type caller struct {
+	*fleetv1.AuthenticateResponse
+	key    *validKey
+	secret string
+}
+
+type callerKey struct{}
+
+func callerOf(ctx context.Context) *caller { return ctx.Value(callerKey{}).(*caller) }
+
+// audience is who may call a service.
+type audience int
+
+const (
+	tenants audience = iota
+	operators
+)
+
+// permitted refuses what the caller's key is not for. Whose an object is, is for
+// the service that has it to say.
+func permitted(to audience, next handler) handler {
+	return func(ctx context.Context, call *relay.Call) error {
+		c := callerOf(ctx)
+		if c.SandboxId != "" && openToTokenOf(call) != c.SandboxId {
+			return apierr.Forbidden.New("this token can only run commands in sandbox %s, use its files, and read its state", c.SandboxId)
+		}
+		if _, own := call.First.(*airlockv1.GetTenantRequest); to == operators && !c.Operator && !own {
+			return apierr.Forbidden.New("%s needs an operator's key", call.Method.Name())
+		}
+		return next(ctx, call)
+	}
+}
+
+// openToTokenOf names the sandbox whose token may make a call, if any may.
+func openToTokenOf(call *relay.Call) string {
+	switch req := call.First.(type) {
+	case *airlockv1.GetSandboxRequest:
+		return req.Id
+	case *airlockv1.GetUsageRequest, *airlockv1.ListEventsRequest:
+		return call.SandboxID()
+	}
+	if slices.Contains(relay.InSandbox, call.Method.Parent().(protoreflect.ServiceDescriptor)) {
+		return call.SandboxID()
+	}
+	return ""
+}
+
+// rates limits each tenant's requests to this gateway.
+type rates struct{ byTenant sync.Map }
+
+func (r *rates) admit(c *caller) error {
+	if c.RequestsPerSecond == 0 {
+		return nil
+	}
+	type quota struct {
+		tenant    string
+		perSecond int32
+	}
+	key := quota{c.Tenant, c.RequestsPerSecond}
+	limiter, found := r.byTenant.Load(key)
+	if !found {
+		limiter, _ = r.byTenant.LoadOrStore(key, rate.NewLimiter(rate.Limit(key.perSecond), int(key.perSecond)))
+	}
+	if !limiter.(*rate.Limiter).Allow() {
+		return apierr.RateLimited.New("tenant %s may make %d requests a second; try again shortly", c.Tenant, c.RequestsPerSecond)
+	}
+	return nil
+}
