@@ -27,23 +27,35 @@ func (s setter) Set(text string) error { return s.set(text) }
 func (s setter) Type() string          { return s.kind }
 func (setter) String() string          { return "" }
 
-func sizeFlags(flags *pflag.FlagSet, cpus, memory, disk **int32) {
-	flags.Var(setter{"N", func(text string) error {
+func countFlag(into **int32) setter {
+	return setter{"N", func(text string) error {
 		n, err := strconv.ParseInt(text, 10, 32)
-		if *cpus = new(int32(n)); err != nil {
+		if *into = new(int32(n)); err != nil {
 			return errors.New("want a whole number")
 		}
 		return nil
-	}}, "cpus", "virtual CPUs (default 1)")
-	size := func(into **int32) setter {
-		return setter{"SIZE", func(text string) error {
-			mib, err := settings.ParseMiB(text)
-			*into = &mib
-			return err
-		}}
-	}
-	flags.Var(size(memory), "memory", "memory (default 512M)")
-	flags.Var(size(disk), "disk", "writable disk (default 8G)")
+	}}
+}
+
+func sizeFlag(into **int32) setter {
+	return setter{"SIZE", func(text string) error {
+		mib, err := settings.ParseMiB(text)
+		*into = &mib
+		return err
+	}}
+}
+
+func textFlag(kind string, into *string) setter {
+	return setter{kind, func(text string) error {
+		*into = rawtext.Encode(text)
+		return nil
+	}}
+}
+
+func sizeFlags(flags *pflag.FlagSet, cpus, memory, disk **int32) {
+	flags.Var(countFlag(cpus), "cpus", "virtual CPUs (default 1)")
+	flags.Var(sizeFlag(memory), "memory", "memory (default 512M)")
+	flags.Var(sizeFlag(disk), "disk", "writable disk (default 8G)")
 }
 
 func createFlags(flags *pflag.FlagSet, req *airlockv1.CreateSandboxRequest) {

@@ -47,6 +47,7 @@ func newRoot() *cobra.Command {
 	root.AddCommand(
 		runCommand(), createCommand(), listCommand(), getCommand(), removeCommand(), poolCommand(), egressCommand(), secretCommand(),
 		execCommand(), shellCommand(), psCommand(), attachCommand(), killCommand(), copyCommand(), snapshotCommand(),
+		usageCommand(), eventsCommand(), tokenCommand(), keyCommand(), tenantCommand(), auditCommand(), workerCommand(),
 	)
 	return root
 }

@@ -16,7 +16,7 @@ func poolCommand() *cobra.Command {
 	req := new(airlockv1.SetPoolRequest)
 	set := &cobra.Command{
 		Use: "set TEMPLATE SIZE", Short: "Set how many warm VMs each worker keeps; 0 removes the pool", Args: wantArgs(2),
-		Example: "  airlock pool set base 8\n  airlock pool set base 2 --memory 2G",
+		Example: "  airlock pool set base 8\n  airlock pool set base 2 --max 16 --memory 2G",
 		RunE: withClient(func(ctx context.Context, c *client.Client, args []string) error {
 			size, err := strconv.ParseInt(args[1], 10, 32)
 			if err != nil {
@@ -28,6 +28,7 @@ func poolCommand() *cobra.Command {
 		}),
 	}
 	sizeFlags(set.Flags(), &req.Cpus, &req.MemoryMib, &req.DiskMib)
+	set.Flags().Var(countFlag(&req.MaxSize), "max", "let the pool grow with demand, up to this size (default SIZE)")
 
 	var inJSON bool
 	list := &cobra.Command{
@@ -37,19 +38,11 @@ func poolCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return printList(resp.Pools, inJSON, "TEMPLATE CPUS MEMORY DISK SIZE READY PROBLEM", func(p *airlockv1.Pool) []any {
-				return []any{p.Template, p.Cpus, showMiB(p.MemoryMib), showMiB(p.DiskMib), p.Size, p.Ready, p.Problem}
+			return printList(resp.Pools, inJSON, "TEMPLATE CPUS MEMORY DISK SIZE READY MAX PROBLEM", func(p *airlockv1.Pool) []any {
+				return []any{p.Template, p.Cpus, showMiB(p.MemoryMib), showMiB(p.DiskMib), p.Size, p.Ready, p.MaxSize, p.Problem}
 			})
 		}),
 	}
 	list.Flags().BoolVar(&inJSON, "json", false, "print JSON")
 	return group("pool", "Size the pools of warm VMs", set, list)
-}
-
-// group is a command that only holds others. Unlike cobra's default, it fails
-// on a subcommand that it does not know.
-func group(name, short string, commands ...*cobra.Command) *cobra.Command {
-	cmd := &cobra.Command{Use: name, Short: short, Args: cobra.NoArgs, RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() }}
-	cmd.AddCommand(commands...)
-	return cmd
 }

@@ -10,6 +10,7 @@ import (
 	"time"
 	"unicode"
 
+	"github.com/docker/go-units"
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -84,3 +85,12 @@ func showAfter(d *durationpb.Duration) string {
 }
 
 func showState(state fmt.Stringer) string { return strings.ToLower(state.String()) }
+
+func showBytes(n int64) string { return units.BytesSize(float64(n)) }
+
+func showTime(t *timestamppb.Timestamp) string {
+	if t == nil {
+		return "-"
+	}
+	return t.AsTime().Format(time.RFC3339)
+}

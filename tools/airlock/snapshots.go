@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 
-	"github.com/docker/go-units"
 	"github.com/spf13/cobra"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
@@ -39,7 +38,7 @@ func snapshotCommand() *cobra.Command {
 			}
 			return printList(all, inJSON, "ID NAME STATE SANDBOX SIZE AGE", func(n *airlockv1.Snapshot) []any {
 				name := cmp.Or(n.Name, map[bool]string{false: "-", true: "(checkpoint)"}[n.Checkpoint])
-				return []any{n.Id, name, showState(n.State), n.SandboxId, units.BytesSize(float64(n.SizeBytes)), showAge(n.CreateTime)}
+				return []any{n.Id, name, showState(n.State), n.SandboxId, showBytes(n.SizeBytes), showAge(n.CreateTime)}
 			})
 		}),
 	}

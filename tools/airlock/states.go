@@ -6,6 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
@@ -18,27 +19,21 @@ func fromDiskFlag(flags *pflag.FlagSet, into *bool) {
 }
 
 func stateCommands() []*cobra.Command {
-	command := func(use, short string, args int, call func(context.Context, *client.Client, []string) (*airlockv1.Sandbox, error)) *cobra.Command {
-		return &cobra.Command{Use: use, Short: short, Args: wantArgs(args), RunE: withClient(func(ctx context.Context, c *client.Client, args []string) error {
-			_, err := call(ctx, c, rawtext.EncodeAll(args))
-			return err
-		})}
-	}
 	var fromDisk bool
-	pause := command("pause ID", "Stop a sandbox's CPUs, and keep its memory on the worker", 1,
-		func(ctx context.Context, c *client.Client, args []string) (*airlockv1.Sandbox, error) {
+	pause := action("pause ID", "Stop a sandbox's CPUs, and keep its memory on the worker", 1,
+		func(ctx context.Context, c *client.Client, args []string) (proto.Message, error) {
 			return c.PauseSandbox(ctx, &airlockv1.PauseSandboxRequest{Id: args[0]})
 		})
-	suspend := command("suspend ID", "Move a sandbox to the object store, with its processes", 1,
-		func(ctx context.Context, c *client.Client, args []string) (*airlockv1.Sandbox, error) {
+	suspend := action("suspend ID", "Move a sandbox to the object store, with its processes", 1,
+		func(ctx context.Context, c *client.Client, args []string) (proto.Message, error) {
 			return c.SuspendSandbox(ctx, &airlockv1.SuspendSandboxRequest{Id: args[0]})
 		})
-	resume := command("resume ID", "Let a paused or suspended sandbox run again; any use does so too", 1,
-		func(ctx context.Context, c *client.Client, args []string) (*airlockv1.Sandbox, error) {
+	resume := action("resume ID", "Let a paused or suspended sandbox run again; any use does so too", 1,
+		func(ctx context.Context, c *client.Client, args []string) (proto.Message, error) {
 			return c.ResumeSandbox(ctx, &airlockv1.ResumeSandboxRequest{Id: args[0], BootFromDisk: fromDisk})
 		})
-	rollback := command("rollback ID SNAPSHOT", "Return a sandbox to a snapshot", 2,
-		func(ctx context.Context, c *client.Client, args []string) (*airlockv1.Sandbox, error) {
+	rollback := action("rollback ID SNAPSHOT", "Return a sandbox to a snapshot", 2,
+		func(ctx context.Context, c *client.Client, args []string) (proto.Message, error) {
 			return c.RollbackSandbox(ctx, &airlockv1.RollbackSandboxRequest{Id: args[0], Snapshot: args[1], BootFromDisk: fromDisk})
 		})
 	fromDiskFlag(resume.Flags(), &fromDisk)
