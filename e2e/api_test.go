@@ -12,6 +12,7 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/metadata"
@@ -137,7 +138,9 @@ func TestBadRequests(t *testing.T) {
 }
 
 func (s *stack) dial() *grpc.ClientConn {
-	conn := must(grpc.NewClient(strings.TrimPrefix(s.Access.URL, "http://"), grpc.WithTransportCredentials(insecure.NewCredentials())))(s.t)
+	scheme, address, _ := strings.Cut(s.Access.URL, "://")
+	transport := map[string]credentials.TransportCredentials{"http": insecure.NewCredentials(), "https": credentials.NewTLS(composeTLS)}[scheme]
+	conn := must(grpc.NewClient(address, grpc.WithTransportCredentials(transport)))(s.t)
 	s.t.Cleanup(func() { conn.Close() })
 	return conn
 }

@@ -44,15 +44,28 @@ func TestMain(m *testing.M) {
 		os.Exit(1)
 	}
 	code := m.Run()
-	os.RemoveAll(dir)
-	if sharedStack != nil {
-		if err := sharedStack.Down(); err != nil {
-			fmt.Println(err)
-			code = 1
-		}
-		os.RemoveAll(sharedStack.Home)
+	if err := stopShared(code != 0); err != nil {
+		fmt.Println(err)
+		code = 1
 	}
+	os.RemoveAll(dir)
 	os.Exit(code)
+}
+
+func stopShared(failed bool) error {
+	if sharedStack != nil {
+		defer os.RemoveAll(sharedStack.Home)
+	}
+	switch {
+	case len(compose) > 0:
+		if logs, _ := runCompose("logs", "--tail", "15"); failed {
+			fmt.Println(logs)
+		}
+		return composeDown()
+	case sharedStack != nil:
+		return sharedStack.Down()
+	}
+	return nil
 }
 
 // isolate cuts the tests and their stacks off from every network but the mocks',
@@ -80,6 +93,10 @@ func isolate() (dir string, err error) {
 var startShared = sync.OnceValue(func() error {
 	dir, err := os.MkdirTemp("", "airlock-e2e-")
 	if err != nil {
+		return err
+	}
+	if len(compose) > 0 {
+		sharedStack, err = composeUp(dir)
 		return err
 	}
 	if sharedStack, err = testenv.NewStack(dir, mocks.Settings...); err != nil {
@@ -126,6 +143,7 @@ func private(t *testing.T, settings ...string) *stack {
 
 func unstarted(t *testing.T, dir string, settings ...string) *stack {
 	t.Helper()
+	onHost(t)
 	s := must(testenv.NewStack(dir, settings...))(t)
 	t.Cleanup(func() { check(t, s.Down()) })
 	return use(t, s)

@@ -90,6 +90,7 @@ func TestClonesAreFresh(t *testing.T) {
 }
 
 func TestOtherSizes(t *testing.T) {
+	onHost(t)
 	s := shared(t)
 	origins := func() int { return len(must(os.ReadDir(s.Home + "/worker/origins"))(t)) }
 	before := origins()

@@ -162,6 +162,7 @@ func TestSecretsLeaveRequestsWholeAndAnswersClean(t *testing.T) {
 		equal(t, "what "+r.URL.Path+" was sent", r.Header.Get("Authorization"), value)
 	}
 
+	onHost(t)
 	// The broker is the control: the search does find what is there.
 	must(b.Client.Exec(b.ctx, &airlockv1.ExecRequest{SandboxId: b.Id, Command: `curl -so /dev/null -H "Authorization: $KEY" https://api.test/`}))(t)
 	holders := map[string]bool{"the VM": inMemory(t, must(s.VMM(b.Id))(t).PID())}
@@ -209,6 +210,7 @@ func inMemory(t *testing.T, pid int) bool {
 
 // The caller here has an egress gateway's own credentials.
 func TestBrokerChecksForItself(t *testing.T) {
+	onHost(t)
 	h := startHosts(t)
 	s := shared(t)
 	s.setSecret("CHECKED", value, "--host", "api.test/v1")

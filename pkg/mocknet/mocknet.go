@@ -65,7 +65,7 @@ func Start(dir string) (*Net, error) {
 		return nil, err
 	}
 	n.Roots.AddCert(n.root)
-	resolver, err := net.ListenPacket("udp", "127.0.0.1:0")
+	resolver, err := net.ListenPacket("udp", Shared+":0")
 	if err != nil {
 		return nil, err
 	}
@@ -74,7 +74,7 @@ func Start(dir string) (*Net, error) {
 	}()
 	file := filepath.Join(dir, "mock-root.pem")
 	n.Settings = []string{"AIRLOCK_EGRESS_RESOLVER=" + resolver.LocalAddr().String(), "AIRLOCK_EGRESS_ALLOW_PRIVATE=10.77.0.0/24", "AIRLOCK_EGRESS_CA_FILE=" + file}
-	return n, os.WriteFile(file, n.RootPEM(), 0o600)
+	return n, os.WriteFile(file, n.RootPEM(), 0o644)
 }
 
 // RootPEM is the authority's certificate.

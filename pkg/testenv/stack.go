@@ -31,6 +31,8 @@ type Stack struct {
 	Env    []string
 	Access home.Access
 	Client *client.Client
+	// Containers maps the home of each worker in a container to where we see it.
+	Containers map[string]string
 
 	bin        string
 	supervisor *confine.Process
@@ -152,12 +154,22 @@ func (s *Stack) Cgroups() cgroup.Group {
 
 // VMM finds the process that runs a sandbox.
 func (s *Stack) VMM(sandbox string) (*confine.Process, error) {
-	for _, name := range s.Cgroups().Children() {
-		record, _ := os.ReadFile(filepath.Join(s.MachinesDir(), name, "machine.json"))
+	process, err := findVMM(s.MachinesDir(), s.Cgroups(), sandbox)
+	for inside, outside := range s.Containers {
+		if group, _ := cgroup.Top(machine.CgroupName(inside + "/worker/machines")); err != nil {
+			process, err = findVMM(outside+"/worker/machines", group, sandbox)
+		}
+	}
+	return process, err
+}
+
+func findVMM(machines string, groups cgroup.Group, sandbox string) (*confine.Process, error) {
+	for _, name := range groups.Children() {
+		record, _ := os.ReadFile(filepath.Join(machines, name, "machine.json"))
 		if !strings.Contains(string(record), `"id":"`+sandbox+`"`) {
 			continue
 		}
-		pids, _ := s.Cgroups().Child(name).PIDs()
+		pids, _ := groups.Child(name).PIDs()
 		for _, pid := range pids {
 			// KVM's kernel threads have no program.
 			if _, err := os.Readlink(fmt.Sprintf("/proc/%d/exe", pid)); err == nil {
@@ -184,7 +196,7 @@ func (s *Stack) DropCaches() error {
 // FillPool sets the size of the default pool, and waits until it is reached.
 func (s *Stack) FillPool(ctx context.Context, size int32) error {
 	pool, err := s.Client.SetPool(ctx, &airlockv1.SetPoolRequest{Template: "base", Size: &size})
-	for err == nil && pool.Ready != size {
+	for err == nil && pool.Ready != size*int32(max(1, len(s.Containers))) {
 		if pool.Problem != "" {
 			return errors.New(pool.Problem)
 		}

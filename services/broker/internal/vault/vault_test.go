@@ -2,6 +2,7 @@ package vault
 
 import (
 	"bytes"
+	"os"
 	"testing"
 )
 
@@ -14,7 +15,10 @@ func FuzzUnseal(f *testing.F) {
 	if err != nil {
 		f.Fatal(err)
 	}
-	old := before.Seal([]byte("the value"), "row")
+	old, backup := before.Seal([]byte("the value"), "row"), path+".backup"
+	if err := os.Link(path, backup); err != nil {
+		f.Fatal(err)
+	}
 	v, _ := Open(path, false)
 	if err := v.Rotate(); err != nil {
 		f.Fatal(err)
@@ -30,8 +34,12 @@ func FuzzUnseal(f *testing.F) {
 		}
 		f.Add(sealed)
 	}
-	if _, err := before.Unseal(moved, "row"); err == nil {
+	oldKeys, _ := Open(backup, false)
+	if _, err := oldKeys.Unseal(moved, "row"); err == nil {
 		f.Error("the old master key still opens it")
+	}
+	if _, err := before.Unseal(moved, "row"); err != nil {
+		f.Errorf("a broker that shares the file: %v", err)
 	}
 	f.Fuzz(func(t *testing.T, sealed []byte) {
 		if value, err := v.Unseal(sealed, "row"); err == nil && string(value) != "the value" {

@@ -42,8 +42,9 @@ func (s *Shelf) Capture(ctx context.Context, m *machine.Machine, sandbox string,
 	if errors.Is(err, fs.ErrNotExist) {
 		err = nil
 	} else if err == nil {
-		base, err = os.Open(m.BaseMemory())
-		defer base.Close()
+		if base, err = os.Open(m.BaseMemory()); err == nil {
+			defer base.Close()
+		}
 	}
 	if err = cmp.Or(err, origin.In(m.Spec().Dir).LinkTo(origin.In(dir))); err != nil {
 		return nil, err
