@@ -27,6 +27,7 @@ func TestFleet(t *testing.T) {
 	}{
 		{"services are killed", servicesAreKilled},
 		{"a worker is killed and replaced", workerIsRestarted},
+		{"a second machine takes a worker's name", nameIsTakenTwice},
 		{"a worker is drained", workerIsDrained},
 		{"Postgres and NATS restart", storesRestart},
 		{"a worker is cut off and returns", workerIsCutOff},
@@ -95,6 +96,22 @@ func workerIsRestarted(t *testing.T, f *fleet) {
 	equal(t, "the paused one", paused.state(), airlockv1.Sandbox_PAUSED)
 	b.tell("a", "a")
 	paused.tell("b", "b")
+}
+
+func nameIsTakenTwice(t *testing.T, f *fleet) {
+	b := f.on("a").withMind()
+	f.underLoad(func() {
+		check(t, f.AddWorker("twin", f.ok("worker", "token", "a"), f.NATSURL))
+		eventually(t, "it is turned away", func() bool {
+			return bytes.Contains(must(os.ReadFile(f.Dir+"/logs/worker-twin.log"))(t), []byte("another machine has this worker's name"))
+		})
+		for range 3 {
+			b.pause()
+			b.resume()
+		}
+		check(t, f.Wipe("twin"))
+	})
+	b.tell("a", "a")
 }
 
 func workerIsDrained(t *testing.T, f *fleet) {
@@ -186,25 +203,37 @@ func workerIsCutOff(t *testing.T, f *fleet) {
 
 func backupIsRestored(t *testing.T, f *fleet) {
 	steady, moved := f.on("a").withMind(), f.on("b").withMind()
+	woken := f.on("b").withMind()
+	woken.suspend()
+	deadline := time.Now().Add(f.lostAfter / 2)
+	steady.json("PATCH", steady.path(""), fmt.Sprintf(`{"expire_time": %q}`, deadline.Format(time.RFC3339)))
 	generation := func() int64 {
 		return must(strconv.ParseInt(must(f.Postgres.Query(f.ctx, "SELECT generation FROM sandboxes WHERE id = '"+moved.Id+"'"))(t), 10, 64))(t)
 	}
 	check(t, f.Postgres.Backup(f.ctx))
+	steady.json("PATCH", steady.path(""), `{"ttl": "3600s"}`)
+	woken.tell("a", "a")
 	var later, unwanted *box
 	f.underLoad(func() {
 		moved.suspend()
 		moved.tell("a", "a")
 		later, unwanted = f.on("a").withMind(), f.on("b")
 	})
-	used, movedTo := generation(), moved.worker()
+	used, movedTo, wokenOn := generation(), moved.worker(), woken.worker()
+	time.Sleep(time.Until(deadline))
+	f.cables["a"].cut.Store(wokenOn == "a")
+	f.cables["b"].cut.Store(wokenOn == "b")
 	for _, name := range []string{"scheduler-1", "scheduler-2"} {
 		f.Parts[name].Stop(syscall.SIGTERM)
 	}
 	check(t, errors.Join(f.Postgres.Restore(f.ctx), f.Parts["scheduler-1"].Start(), f.Parts["scheduler-2"].Start()))
 	f.awaitControlPlane()
 
+	// The record takes this one for suspended, and resumes it before its worker is heard.
+	must(insist(f, (*client.Client).ResumeSandbox, &airlockv1.ResumeSandboxRequest{Id: woken.Id}))(t)
+	f.cables[wokenOn].cut.Store(false)
 	for range 2 { // Each scheduler is asked in turn.
-		eventually(t, "the newer VMs are reported", func() bool { return len(f.worker("a").UnknownSandboxes)+len(f.worker("b").UnknownSandboxes) == 3 })
+		eventually(t, "the newer VMs are reported", func() bool { return len(f.worker("a").UnknownSandboxes)+len(f.worker("b").UnknownSandboxes) == 4 })
 	}
 	f.restart("worker-a", syscall.SIGKILL)
 	must(insist(f, (*client.Client).Exec, &airlockv1.ExecRequest{SandboxId: steady.Id, Command: "true"}))(t)
@@ -214,6 +243,9 @@ func backupIsRestored(t *testing.T, f *fleet) {
 	f.ok("worker", "adopt", movedTo, moved.Id)
 	f.ok("worker", "adopt", "a", later.Id)
 	f.ok("worker", "discard", "b", unwanted.Id)
+	woken.suspend()
+	f.ok("worker", "adopt", wokenOn, woken.Id)
+	woken.tell("b", "ab")
 	later.tell("b", "b")
 	moved.tell("b", "ab")
 	f.underLoad(func() {
@@ -221,6 +253,7 @@ func backupIsRestored(t *testing.T, f *fleet) {
 		moved.tell("c", "abc")
 	})
 	equal(t, "its next generation is new", generation() > used, true)
+	equal(t, "a deadline that the backup has wrong", must(steady.get())(t).ExpireTime, nil)
 }
 
 func workerIsLost(t *testing.T, f *fleet) {

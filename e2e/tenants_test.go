@@ -68,10 +68,17 @@ func TestQuotasHoldForEveryWayToASandbox(t *testing.T) {
 	contains(t, "tenant ls", operator.ok("tenant", "ls"), name)
 
 	set("--requests-per-second", "2")
-	var a answer
-	eventually(t, "a request is refused", func() bool { a = s.http("GET", b.path(""), ""); return a.status != 200 })
-	equal(t, "status and hint", fmt.Sprint(a.status, a.header["Retry-After"]), "429 [1]")
+	answers, seen := make(chan answer), map[string]bool{}
+	for range 30 {
+		go func() { answers <- s.http("GET", b.path(""), "") }()
+	}
 	equal(t, "another tenant meanwhile", operator.http("GET", "/v1/sandboxes", "").status, 200)
+	for range 30 {
+		a := <-answers
+		seen[fmt.Sprint(a.status, a.header["Retry-After"])] = true
+	}
+	equal(t, "statuses and hints", fmt.Sprint(seen), "map[200 []:true 429 [1]:true]")
+	equal(t, "one user's several calls", s.ok("exec", b.Id, "--", "echo", "paced"), "paced")
 	set("--requests-per-second", "none")
 }
 
@@ -115,19 +122,26 @@ func TestKeysAndTokensEnd(t *testing.T) {
 		cut <- err
 	}()
 	b.sh("until [ -e /tmp/begun ]; do sleep 0.1; done")
-	operator.ok("key", "revoke", key.Id)
+	operator.ok("key", "revoke", key.Secret) // As one would after a leak.
 	contains(t, "the key", s.cli("ls").stderr, "revoked")
 	wantError(t, <-cut, apierr.Unauthenticated, "revoked")
 	contains(t, "another key's revoke", owner.cli("key", "revoke", key.Id).stderr, "operator's key")
 
+	token := must(owner.Client.CreateToken(b.ctx, &airlockv1.CreateTokenRequest{SandboxId: b.Id}))(t)
+	owner.ok("key", "revoke", token.Id)
+	contains(t, "a token that its tenant has revoked", owner.as(token.Secret).cli("get", b.Id).stderr, "revoked")
+
 	var log string
-	eventually(t, "the audit log is whole", func() bool { log = owner.ok("audit"); return strings.Contains(log, "RevokeKey") })
+	eventually(t, "the audit log is whole", func() bool { log = owner.ok("audit"); return strings.Count(log, token.Id) == 2 })
 	for _, line := range []string{key.Id + " CreateSandbox " + b.Id + " OK", "Exec " + b.Id + " UNAUTHENTICATED", "RevokeKey " + key.Id + " FORBIDDEN"} {
 		contains(t, "the audit log", strings.Join(strings.Fields(log), " "), line)
 	}
 	contains(t, "the operator's", operator.ok("audit", "--target", key.Id), "CreateKey")
 	shown := operator.ok("audit", "-n", "0", "--json") + operator.ok("key", "ls", "--json")
 	equal(t, "a secret or a command is shown", strings.Contains(shown, key.Secret) || strings.Contains(shown, "private-words"), false)
+
+	equal(t, "an ordinary key sees the operator's acts", strings.Contains(operator.as(operator.ok("key", "create", "--tenant", "me")).ok("audit"), name), false)
+	contains(t, "an empty tenant", operator.cli("key", "create", "--tenant", "").stderr, "want a value")
 
 	first := must(operator.Client.ListKeys(operator.ctx, &airlockv1.ListKeysRequest{}))(t).Keys[0]
 	contains(t, "revoking the last operator's key", operator.cli("key", "revoke", first.Id).stderr, "make another first")

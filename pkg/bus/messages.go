@@ -39,7 +39,7 @@ func (b *Bus) Order(ctx context.Context, worker string, order *fleetv1.Order) (*
 	return status, b.request(ctx, orderPrefix+worker, order, status)
 }
 
-// OnOrder calls handle, concurrently, for each order to the worker.
+// OnOrder calls handle, concurrently, for each order to the worker. A nil reply is not sent.
 func (b *Bus) OnOrder(worker string, handle func(*fleetv1.Order) *fleetv1.SandboxStatus) error {
 	_, err := b.conn.Subscribe(orderPrefix+worker, func(msg *nats.Msg) {
 		if order := new(fleetv1.Order); proto.Unmarshal(msg.Data, order) == nil {

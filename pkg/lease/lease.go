@@ -7,10 +7,22 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
-// Lease has lapsed until it is extended. It goes by the wall clock, which unlike
-// timers goes on while a machine stands still.
+// Now is the time since this host's boot. Unlike the wall clock it is never set
+// back, and unlike timers it goes on while the host sleeps.
+func Now() time.Duration {
+	var now unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &now) // Every kernel that we run on has it.
+	return time.Duration(now.Nano())
+}
+
+// clock is replaced by tests.
+var clock = Now
+
+// Lease has lapsed until it is extended. Its times are those of Now.
 type Lease struct {
 	until atomic.Int64
 
@@ -21,20 +33,20 @@ type Lease struct {
 }
 
 // Until is when it lapses.
-func (l *Lease) Until() time.Time { return time.Unix(0, l.until.Load()) }
+func (l *Lease) Until() time.Duration { return time.Duration(l.until.Load()) }
 
 // Valid reports whether it holds now.
-func (l *Lease) Valid() bool { return time.Now().Before(l.Until()) }
+func (l *Lease) Valid() bool { return clock() < l.Until() }
 
 // Extend never shortens it.
-func (l *Lease) Extend(until time.Time) {
+func (l *Lease) Extend(until time.Duration) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if !until.After(l.Until()) {
+	if until <= l.Until() {
 		return
 	}
 	l.settle()
-	l.until.Store(until.UnixNano())
+	l.until.Store(int64(until))
 	if l.term.Err() != nil && l.Valid() {
 		l.term, l.end = context.WithCancel(context.Background())
 	}
@@ -56,7 +68,7 @@ func (l *Lease) settle() {
 		l.timer = time.AfterFunc(time.Hour, func() { l.Term() })
 	}
 	if l.Valid() {
-		l.timer.Reset(min(time.Until(l.Until()), time.Second))
+		l.timer.Reset(min(l.Until()-clock(), time.Second))
 	} else {
 		l.timer.Stop()
 		l.end()

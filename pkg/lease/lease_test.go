@@ -9,6 +9,8 @@ import (
 
 func TestATermEndsWithItsLease(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
+		boot := time.Now()
+		clock = func() time.Duration { return time.Since(boot) }
 		var l Lease
 		want := func(when string, term context.Context, valid bool) {
 			t.Helper()
@@ -17,16 +19,16 @@ func TestATermEndsWithItsLease(t *testing.T) {
 			}
 		}
 		want("at first", l.Term(), false)
-		l.Extend(time.Now().Add(time.Minute))
+		l.Extend(clock() + time.Minute)
 		first := l.Term()
 		time.Sleep(50 * time.Second)
-		l.Extend(time.Now().Add(time.Minute))
-		l.Extend(time.Now()) // A late message.
+		l.Extend(clock() + time.Minute)
+		l.Extend(clock()) // A late message.
 		time.Sleep(59 * time.Second)
 		want("once extended", first, true)
 		time.Sleep(time.Second)
 		want("at its end", first, false)
-		l.Extend(time.Now().Add(time.Second))
+		l.Extend(clock() + time.Second)
 		want("after a gap, the old", first, false)
 		want("after a gap, the new", l.Term(), true)
 		time.Sleep(time.Second)

@@ -111,3 +111,11 @@ func (id *Identity) NATS() (jwt, seed string) {
 	p := id.current.Load()
 	return p.natsJWT, p.natsSeed
 }
+
+// Matches reports whether two identities have one name, in one fleet.
+func (id *Identity) Matches(other *Identity) bool {
+	return id.Name() == other.Name() && id.root.Equal(other.root)
+}
+
+// Expired reports whether it is too late to renew it.
+func (id *Identity) Expired() bool { return id.checkExpiry() != nil }

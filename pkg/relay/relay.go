@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/mem"
@@ -50,7 +51,7 @@ func Register(server *grpc.Server, handle func(context.Context, *Call) error, se
 				StreamName: string(method.Name()), ClientStreams: method.IsStreamingClient(), ServerStreams: true,
 				Handler: func(_ any, stream grpc.ServerStream) error {
 					call := &Call{Method: method, First: in.New().Interface(), stream: stream, in: in}
-					if err := stream.RecvMsg(call.First); errors.Is(err, io.EOF) {
+					if err := call.awaitFirst(); errors.Is(err, io.EOF) {
 						return apierr.Invalid.New("the call ended before its first message")
 					} else if err != nil {
 						return err
@@ -60,6 +61,23 @@ func Register(server *grpc.Server, handle func(context.Context, *Call) error, se
 			})
 		}
 		server.RegisterService(desc, nil)
+	}
+}
+
+// firstDeadline is how long a call's first message may take to arrive.
+const firstDeadline = time.Minute
+
+// awaitFirst heeds the call's context, which an interceptor may end and RecvMsg would ignore.
+func (c *Call) awaitFirst() error {
+	arrived := make(chan error, 1)
+	go func() { arrived <- c.stream.RecvMsg(c.First) }() // It ends with the call.
+	select {
+	case err := <-arrived:
+		return err
+	case <-c.stream.Context().Done():
+		return c.stream.Context().Err()
+	case <-time.After(firstDeadline):
+		return apierr.Invalid.New("the call's first message did not arrive within %s", firstDeadline)
 	}
 }
 

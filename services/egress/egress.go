@@ -94,7 +94,23 @@ func Run(ctx context.Context) error {
 		}
 	}()
 	daemon.Ready()
-	g.log.Run(ctx)
+	ctx, quit := context.WithCancelCause(ctx)
+	go func() { quit(g.awaitNewIdentity(ctx)) }()
+	if g.log.Run(ctx); errors.Is(context.Cause(ctx), errRejoined) {
+		return errRejoined
+	}
+	return nil
+}
+
+var errRejoined = errors.New("the worker has joined anew, and this gateway must be started again")
+
+// awaitNewIdentity notices an identity that the worker has put in place of ours.
+func (g *gateway) awaitNewIdentity(ctx context.Context) error {
+	for daemon.Sleep(ctx, 2*time.Second) {
+		if stored, err := mtls.Read(os.Getenv("AIRLOCK_IDENTITY_FILE")); err == nil && (!stored.Matches(g.identity) || g.identity.Expired()) {
+			return errRejoined
+		}
+	}
 	return nil
 }
 
@@ -139,7 +155,7 @@ func (g *gateway) act(req *fleetv1.ControlRequest, files []*os.File, reply *flee
 		s.fence.set(req)
 		s.setPolicy(p)
 	case req.Action == fleetv1.ControlRequest_LEASE:
-		g.extendLease(time.Unix(0, req.UntilUnixNanos))
+		g.extendLease(time.Duration(req.UntilNanos))
 	case req.Action == fleetv1.ControlRequest_REFUSALS && s != nil:
 		reply.Refusals = s.journal.refusalsSince(time.Unix(0, req.SinceUnixNanos))
 	default:

@@ -32,7 +32,7 @@ func (f *fence) set(req *fleetv1.ControlRequest) {
 func (f *fence) open() bool { return !f.held.Load() && (!f.leased.Load() || f.lease.Valid()) }
 
 // extendLease needs g.mu.
-func (g *gateway) extendLease(until time.Time) {
+func (g *gateway) extendLease(until time.Duration) {
 	g.lease.Extend(until)
 	if term := g.lease.Term(); term != g.term {
 		g.term = term

@@ -3,9 +3,8 @@ package gateway
 import (
 	"context"
 	"slices"
-	"sync"
 
-	"golang.org/x/time/rate"
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
@@ -41,11 +40,21 @@ func permitted(to audience, next handler) handler {
 		if c.SandboxId != "" && openToTokenOf(call) != c.SandboxId {
 			return apierr.Forbidden.New("this token can only run commands in sandbox %s, use its files, and read its state", c.SandboxId)
 		}
-		if _, own := call.First.(*airlockv1.GetTenantRequest); to == operators && !c.Operator && !own {
+		if to == operators && !c.Operator && !mayConcernOwnTenant(call.First) {
 			return apierr.Forbidden.New("%s needs an operator's key", call.Method.Name())
 		}
 		return next(ctx, call)
 	}
+}
+
+// mayConcernOwnTenant holds for the operators' methods that the scheduler lets others
+// use on what is their own.
+func mayConcernOwnTenant(req proto.Message) bool {
+	switch req.(type) {
+	case *airlockv1.GetTenantRequest, *airlockv1.RevokeKeyRequest:
+		return true
+	}
+	return false
 }
 
 // openToTokenOf names the sandbox whose token may make a call, if any may.
@@ -60,26 +69,4 @@ func openToTokenOf(call *relay.Call) string {
 		return call.SandboxID()
 	}
 	return ""
-}
-
-// rates limits each tenant's requests to this gateway.
-type rates struct{ byTenant sync.Map }
-
-func (r *rates) admit(c *caller) error {
-	if c.RequestsPerSecond == 0 {
-		return nil
-	}
-	type quota struct {
-		tenant    string
-		perSecond int32
-	}
-	key := quota{c.Tenant, c.RequestsPerSecond}
-	limiter, found := r.byTenant.Load(key)
-	if !found {
-		limiter, _ = r.byTenant.LoadOrStore(key, rate.NewLimiter(rate.Limit(key.perSecond), int(key.perSecond)))
-	}
-	if !limiter.(*rate.Limiter).Allow() {
-		return apierr.RateLimited.New("tenant %s may make %d requests a second; try again shortly", c.Tenant, c.RequestsPerSecond)
-	}
-	return nil
 }

@@ -49,8 +49,10 @@ func (a *auditor) watch(next handler) handler {
 	return func(ctx context.Context, call *relay.Call) (err error) {
 		method, target, c, began := string(call.Method.Name()), targetOf(call.First), callerOf(ctx), timestamppb.Now()
 		ctx, end := telemetry.Phase(telemetry.Continue(ctx, rpcmeta.Get(ctx, telemetry.Header)), "gateway."+method)
-		if named, ok := call.First.(interface{ GetSandboxId() string }); ok {
-			ctx = telemetry.WithSandbox(ctx, named.GetSandboxId())
+		if strings.Contains(target, "airlock_") {
+			target = "(a key's secret)"
+		} else if _, named := call.First.(interface{ GetSandboxId() string }); named {
+			ctx = telemetry.WithSandbox(ctx, target)
 		}
 		log := func(target, outcome string) {
 			a.add(&airlockv1.AuditEntry{
@@ -65,7 +67,7 @@ func (a *auditor) watch(next handler) handler {
 		switch call.First.(type) {
 		case *airlockv1.CreateSandboxRequest:
 			call.Overhear = overhearID(new(airlockv1.Sandbox), &made)
-		case *airlockv1.CreateKeyRequest:
+		case *airlockv1.CreateKeyRequest, *airlockv1.CreateTokenRequest, *airlockv1.RevokeKeyRequest:
 			call.Overhear = overhearID(new(airlockv1.Key), &made)
 		}
 		err = publicError(ctx, method, next(ctx, call))

@@ -106,8 +106,8 @@ func (g *gateway) along(ctx context.Context, call *relay.Call, key sandboxKey, r
 		defer end()
 		for daemon.Sleep(confirmed, confirmInterval) {
 			asking, cancel := context.WithTimeout(confirmed, 2*confirmInterval)
-			now, err := g.routes.refresh(asking, key)
-			if cancel(); now != r && !apierr.Asleep.Has(err) {
+			now, err := g.routes.directory.Locate(asking, &fleetv1.LocateRequest{Tenant: key.tenant, SandboxId: key.id, EvenPaused: true})
+			if cancel(); err != nil || now.Generation != r.generation {
 				return
 			}
 		}

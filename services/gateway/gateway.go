@@ -39,9 +39,8 @@ type gateway struct {
 	routes            *routes
 	validator         protovalidate.Validator
 	auditor           *auditor
-	rates             rates
+	shares            shares
 	tls               *tls.Config
-	calls             atomic.Int32
 	healthCalls       atomic.Int32
 }
 
@@ -68,7 +67,7 @@ func Run(ctx context.Context) error {
 	directory := fleetv1.NewDirectoryServiceClient(scheduler)
 	g := &gateway{
 		scheduler: scheduler, broker: broker, keys: newKeys(directory), routes: newRoutes(directory, identity),
-		validator: validator, auditor: newAuditor(directory), tls: secure,
+		validator: validator, auditor: newAuditor(directory), tls: secure, shares: shares{tenants: map[string]*share{}},
 	}
 	defer g.routes.close()
 

@@ -17,8 +17,6 @@ import (
 	"github.com/airlock/airlock/pkg/rpcmeta"
 )
 
-const maxCalls = 20_000
-
 // guard stands before every call. Health aside, it reads no message of a stranger's.
 func (g *gateway) guard(server any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
 	if strings.HasPrefix(info.FullMethod, "/"+string(healthService.FullName())+"/") {
@@ -26,18 +24,14 @@ func (g *gateway) guard(server any, stream grpc.ServerStream, info *grpc.StreamS
 	}
 	ctx := stream.Context()
 	caller, err := g.admit(ctx, rpcmeta.Get(ctx, "authorization"), rpcmeta.Get(ctx, rpcmeta.IdempotencyKey))
-	if err == nil {
-		err = g.rates.admit(caller)
-	}
 	if err != nil {
 		return err
 	}
-	defer g.calls.Add(-1)
-	if g.calls.Add(1) > maxCalls {
-		return apierr.LimitReached.New("the gateway has %d calls in progress; try again shortly", maxCalls)
+	end, err := g.shares.admit(ctx, caller)
+	if err != nil {
+		return err
 	}
-	caller.key.calls.Add(1)
-	defer caller.key.calls.Add(-1)
+	defer end()
 	ctx, cut := context.WithCancelCause(context.WithValue(ctx, callerKey{}, caller))
 	defer cut(nil)
 	defer context.AfterFunc(caller.key.life, func() { cut(errKeyEnded) })()

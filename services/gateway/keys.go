@@ -21,8 +21,10 @@ const (
 	keyUnused  = 24 * time.Hour
 	// lookupDeadline bounds a question to the scheduler, which may be restarting.
 	lookupDeadline = 15 * time.Second
-	// maxKeyLookups keeps a flood of made-up keys away from the database.
-	maxKeyLookups = 64
+	// These keep a flood of made-up keys away from the database. Keys that were valid
+	// wait in a line of their own.
+	maxKeyLookups = 4096
+	maxAsking     = 16
 )
 
 type keySum = [sha256.Size]byte
@@ -31,6 +33,8 @@ type keySum = [sha256.Size]byte
 // While the scheduler cannot say that any has changed they stay so, and commands go on.
 type keys struct {
 	directory fleetv1.DirectoryServiceClient
+	// These hold a token for each question under way.
+	askingNew, askingAgain chan struct{}
 
 	mu      sync.Mutex
 	valid   map[keySum]*validKey
@@ -58,7 +62,10 @@ type lookup struct {
 }
 
 func newKeys(directory fleetv1.DirectoryServiceClient) *keys {
-	return &keys{directory: directory, valid: map[keySum]*validKey{}, lookups: map[keySum]*lookup{}}
+	return &keys{
+		directory: directory, valid: map[keySum]*validKey{}, lookups: map[keySum]*lookup{},
+		askingNew: make(chan struct{}, maxAsking), askingAgain: make(chan struct{}, maxAsking),
+	}
 }
 
 func (k *keys) check(ctx context.Context, secret string) (*caller, error) {
@@ -106,15 +113,21 @@ func (l *lookup) await(ctx context.Context) error {
 func (k *keys) lookUp(ctx context.Context, sum keySum) *lookup {
 	if k.lookups[sum] == nil {
 		k.lookups[sum] = &lookup{done: make(chan struct{})}
-		go k.ask(context.WithoutCancel(ctx), sum, k.lookups[sum], k.round)
+		line := k.askingNew
+		if k.valid[sum] != nil {
+			line = k.askingAgain
+		}
+		go k.ask(context.WithoutCancel(ctx), sum, k.lookups[sum], k.round, line)
 	}
 	return k.lookups[sum]
 }
 
-func (k *keys) ask(ctx context.Context, sum keySum, l *lookup, round int64) {
+func (k *keys) ask(ctx context.Context, sum keySum, l *lookup, round int64, line chan struct{}) {
 	ctx, cancel := context.WithTimeout(ctx, lookupDeadline)
 	defer cancel()
+	line <- struct{}{}
 	answer, err := k.directory.Authenticate(ctx, &fleetv1.AuthenticateRequest{KeySha256: sum[:]})
+	<-line
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	defer close(l.done)

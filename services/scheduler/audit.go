@@ -27,7 +27,7 @@ func (s *scheduler) AppendAudit(ctx context.Context, req *fleetv1.AppendAuditReq
 func (s *scheduler) ListAuditLog(ctx context.Context, req *airlockv1.ListAuditLogRequest) (*airlockv1.ListAuditLogResponse, error) {
 	size := pageSize(req.PageSize)
 	p := db.AuditListParams{Before: math.MaxInt64, TenantID: req.Tenant, KeyID: req.KeyId, Target: req.Target, PageSize: size + 1}
-	if req.Tenant == ownTenant || req.Tenant == "" && rpcmeta.Get(ctx, rpcmeta.Operator) == "" {
+	if p.ForOperator = rpcmeta.Get(ctx, rpcmeta.Operator) != ""; req.Tenant == ownTenant || req.Tenant == "" && !p.ForOperator {
 		p.TenantID = rpcmeta.Get(ctx, rpcmeta.Tenant)
 	}
 	if err := checkOwn(ctx, p.TenantID); err != nil {

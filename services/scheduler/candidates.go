@@ -124,10 +124,18 @@ func (n need) rank(members []*member) (ranked []candidate, incompatible error) {
 	return ranked, incompatible
 }
 
-// canPlace reports whether some worker seems to have room now.
-func (f *fleet) canPlace(n need) error {
+// canPlace reports whether some worker seems to have room now, and the fleet as a
+// whole for what is promised besides.
+func (f *fleet) canPlace(n need, promised placement.Resources) error {
+	short := promised.With(n.shape)
+	f.eachLive(func(m *member) {
+		if n.mayUse(m) {
+			short = short.Less(m.capacity().Less(m.used))
+		}
+	})
 	ranked, err := f.candidates(n)
-	if errors.Is(err, errNoWorker) || err == nil && !slices.ContainsFunc(ranked, func(c candidate) bool { return c.hasRoom }) {
+	fits := short == placement.Resources{} && slices.ContainsFunc(ranked, func(c candidate) bool { return c.hasRoom })
+	if errors.Is(err, errNoWorker) || err == nil && !fits {
 		return errNoRoom(n.shape)
 	}
 	return err

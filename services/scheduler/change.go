@@ -112,6 +112,14 @@ func (c *change) apply(ctx context.Context, event lifecycle.Event, why error) (e
 // nextStep goes by the clock, so that not even an old backup of the record uses one twice.
 func (c *change) nextStep() { c.Step, c.dirty = max(c.Step+1, time.Now().UnixMicro()), true }
 
+// keptGenerations is far more than can pass before a worker's strays are cleared.
+const keptGenerations = 64
+
+func (c *change) setGeneration(generation int64) {
+	c.PastGenerations = append(slices.Clone(c.PastGenerations[max(0, len(c.PastGenerations)-keptGenerations+1):]), c.Generation)
+	c.Generation = generation
+}
+
 func (c *change) noteProblem(why error, step int64) {
 	if why != nil {
 		c.Problem, c.ProblemStep, c.ProblemTime, c.dirty = encodeProblem(why), step, new(time.Now()), true
@@ -146,6 +154,6 @@ func (c *change) save(ctx context.Context) error {
 		Worker: c.Worker, Generation: c.Generation, Vmm: c.Vmm, Emulated: c.Emulated, PoolHit: c.PoolHit, TemplateDigest: c.TemplateDigest,
 		ImageID: c.ImageID, LoadID: c.LoadID, CaptureID: c.CaptureID, FromDisk: c.FromDisk, RecoveredFrom: c.RecoveredFrom,
 		CheckpointTime: c.CheckpointTime, CheckpointStep: c.CheckpointStep, ExpireTime: c.ExpireTime, DeleteTime: c.DeleteTime,
-		FailureReason: storable(c.FailureReason), FailureConsole: storable(c.FailureConsole), WantsResume: c.WantsResume,
+		FailureReason: storable(c.FailureReason), FailureConsole: storable(c.FailureConsole), WantsResume: c.WantsResume, PastGenerations: c.PastGenerations,
 	})
 }

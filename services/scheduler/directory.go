@@ -26,7 +26,7 @@ func (s *scheduler) Locate(ctx context.Context, req *fleetv1.LocateRequest) (*fl
 		return nil, err
 	}
 	// Whether one that is still being created can take calls is its worker's to say.
-	if row.State != lifecycle.Running && row.State != lifecycle.Creating {
+	if row.State != lifecycle.Running && row.State != lifecycle.Creating && (!req.EvenPaused || !lifecycle.Placed(row.State)) {
 		return nil, apierr.Asleep.New("sandbox %s is %s", id, row.State)
 	}
 	return &fleetv1.LocateResponse{Worker: row.Worker, Address: row.Address, Generation: row.Generation}, nil

@@ -15,6 +15,7 @@ import (
 	"github.com/airlock/airlock/pkg/telemetry"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
 	"github.com/airlock/airlock/services/scheduler/internal/lifecycle"
+	"github.com/airlock/airlock/services/scheduler/internal/placement"
 )
 
 const (
@@ -89,7 +90,7 @@ func (s *scheduler) move(ctx context.Context, from, id string) error {
 		if c.WantsResume = c.State == lifecycle.Running; c.WantsResume {
 			beat, _ := s.fleet.lastBeat(from)
 			platform, _ := proto.Marshal(beat.GetPlatform()) // It has just been unmarshalled.
-			if err := s.fleet.canPlace(need{shape: shapeOfRow(c.Sandbox), image: &db.Image{Platform: platform}}); err != nil && beat != nil {
+			if err := s.claimRoom(ctx, c, db.Image{Platform: platform}); err != nil && beat != nil {
 				return nil, err
 			}
 		}
@@ -104,6 +105,17 @@ func (s *scheduler) move(ctx context.Context, from, id string) error {
 		}
 	}
 	return err
+}
+
+// claimRoom says why a sandbox should not be put away to resume elsewhere. Those
+// that ask take turns, and each counts against the next once it wants to resume.
+func (s *scheduler) claimRoom(ctx context.Context, c *change, image db.Image) error {
+	if err := c.q.RoomLock(ctx); err != nil {
+		return err
+	}
+	promised, err := c.q.RoomPromised(ctx)
+	return cmp.Or(err, s.fleet.canPlace(need{shape: shapeOfRow(c.Sandbox), image: &image},
+		placement.Resources{CPUs: promised.Cpus, MemoryMiB: promised.MemoryMib, Sandboxes: promised.Sandboxes}))
 }
 
 // resumeUnasked wakes a sandbox that a move or a recovery has left suspended.

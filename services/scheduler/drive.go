@@ -144,7 +144,10 @@ func replacesVM(row db.Sandbox) bool { return row.ImageID != nil && *row.ImageID
 // driveStart starts a VM, from the template or from a snapshot.
 func (s *scheduler) driveStart(ctx context.Context, row db.Sandbox) (db.Sandbox, error) {
 	start := &fleetv1.Order_Start{Tenant: row.TenantID, Shape: shapeOfRow(row).Proto(), FromDisk: row.FromDisk, Epoch: row.Epoch}
-	start.Held = row.State != lifecycle.Creating
+	start.Held = row.LoadID != nil
+	if n := len(row.PastGenerations); n > 0 {
+		start.Replaces = row.PastGenerations[n-1]
+	}
 	err := json.Unmarshal(row.Env, &start.Env)
 	if err == nil {
 		start.Policy, err = s.policyOf(ctx, row)
@@ -188,7 +191,7 @@ func (s *scheduler) driveStart(ctx context.Context, row db.Sandbox) (db.Sandbox,
 	}
 	why = cmp.Or(why, apierr.FromProblem(status.GetProblem()),
 		apierr.StartFailed.New("the sandbox did not start, and %s: %s", left, cmp.Or(status.GetFailure().GetReason(), "its worker dropped it")))
-	// Giving up is safe even if the VM does start: it is held, and the record has it destroyed.
+	// Giving up is safe even if the VM does start: it is blank or held, and the record has it destroyed.
 	return s.update(ctx, row, func(ctx context.Context, c *change) error {
 		if c.State == lifecycle.RollingBack && replacesVM(c.Sandbox) {
 			why = apierr.Partly(why)

@@ -28,10 +28,10 @@ func every(ctx context.Context, interval time.Duration, name string, chore func(
 
 // keepHouse starts the work that no call and no report leads to.
 func (s *scheduler) keepHouse(ctx context.Context) {
-	go every(ctx, time.Second, "deadlines", func(ctx context.Context) error { return s.expire(ctx, time.Now()) })
+	go every(ctx, time.Second, "workers", (&watch{scheduler: s}).look)
+	go every(ctx, time.Second, "deadlines", (&deadlines{scheduler: s}).expire)
 	go every(ctx, time.Second, "logs", s.trimLogs)
 	go every(ctx, time.Second, "resumes", s.resumeWaiting)
-	go every(ctx, time.Second, "workers", (&watch{scheduler: s}).look)
 	go every(ctx, 10*time.Second, "captures", s.adoptCaptures)
 	go every(ctx, time.Minute, "pruning", s.prune)
 }

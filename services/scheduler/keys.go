@@ -102,14 +102,15 @@ func (s *scheduler) issue(ctx context.Context, req proto.Message, p db.APIKeyIns
 }
 
 func (s *scheduler) CreateKey(ctx context.Context, req *airlockv1.CreateKeyRequest) (*airlockv1.Key, error) {
-	p := db.APIKeyInsertParams{TenantID: cmp.Or(req.Tenant, rpcmeta.Get(ctx, rpcmeta.Tenant)), Operator: req.Operator, Name: req.Name}
+	tenant, err := findTenant(ctx, cmp.Or(req.Tenant, ownTenant), s.db.TenantGet)
+	if err != nil {
+		return nil, err
+	}
+	p := db.APIKeyInsertParams{TenantID: tenant.ID, Operator: req.Operator, Name: req.Name}
 	if req.Ttl != nil {
 		p.ExpireTime = new(time.Now().Add(req.Ttl.AsDuration()))
 	}
 	return s.issue(ctx, req, p, func(q *db.Queries) error {
-		if _, err := findTenant(ctx, p.TenantID, q.TenantGet); err != nil {
-			return err
-		}
 		if n, err := q.APIKeyCount(ctx, db.APIKeyCountParams{TenantID: p.TenantID}); err != nil || n >= maxKeys {
 			return cmp.Or(err, apierr.LimitReached.New("tenant %s has %d keys already; revoke one first", p.TenantID, maxKeys))
 		}
@@ -134,12 +135,16 @@ func (s *scheduler) CreateToken(ctx context.Context, req *airlockv1.CreateTokenR
 }
 
 func (s *scheduler) ListKeys(ctx context.Context, req *airlockv1.ListKeysRequest) (*airlockv1.ListKeysResponse, error) {
+	var tenant db.Tenant
 	after, err := parsePageToken(req.PageToken)
+	if err == nil && req.Tenant != "" {
+		tenant, err = findTenant(ctx, req.Tenant, s.db.TenantGet)
+	}
 	if err != nil {
 		return nil, err
 	}
 	size := pageSize(req.PageSize)
-	rows, err := s.db.APIKeyList(ctx, db.APIKeyListParams{TenantID: req.Tenant, After: after, PageSize: size + 1})
+	rows, err := s.db.APIKeyList(ctx, db.APIKeyListParams{TenantID: tenant.ID, After: after, PageSize: size + 1})
 	resp := new(airlockv1.ListKeysResponse)
 	if len(rows) > int(size) {
 		rows, resp.NextPageToken = rows[:size], strconv.FormatInt(rows[size-1].Seq, 10)
@@ -157,8 +162,13 @@ func (s *scheduler) RevokeKey(ctx context.Context, req *airlockv1.RevokeKeyReque
 		if err := q.KeyEpochAdvance(ctx); err != nil {
 			return nil, err
 		}
-		row, err := q.APIKeyRevoke(ctx, storable(req.Id))
-		if errors.Is(err, pgx.ErrNoRows) {
+		sum := sha256.Sum256([]byte(req.Id))
+		row, err := q.APIKeyRevoke(ctx, db.APIKeyRevokeParams{ID: storable(req.Id), Sha256: sum[:]})
+		missing, ownToken := errors.Is(err, pgx.ErrNoRows), row.SandboxID != "" && row.TenantID == rpcmeta.Get(ctx, rpcmeta.Tenant)
+		if (err == nil || missing) && !ownToken && rpcmeta.Get(ctx, rpcmeta.Operator) == "" {
+			return nil, apierr.Forbidden.New("that is none of your tenant's tokens; revoking anything else needs an operator's key")
+		}
+		if missing {
 			return nil, apierr.NoKey.New("there is no key with that id; `airlock key ls` lists them")
 		}
 		if err != nil || !row.Operator || row.ExpireTime != nil {

@@ -84,12 +84,14 @@ func (s *scheduler) strand(ctx context.Context, c *change) error {
 	switch {
 	case c.State == lifecycle.Deleting:
 		return c.apply(ctx, lifecycle.Finish, nil)
-	case c.State == lifecycle.Resuming && c.LoadID != nil, c.State == lifecycle.RollingBack && !replacesVM(c.Sandbox):
+	case c.State == lifecycle.RollingBack && replacesVM(c.Sandbox) && !w.Removed:
+		return nil // Its old VM may still run. It is rolled back when the worker returns.
+	case c.State == lifecycle.Resuming && c.LoadID != nil, c.State == lifecycle.RollingBack:
 		return c.apply(ctx, lifecycle.GiveUp, why) // If its VM has started, that is held.
 	case c.CheckpointMillis > 0 && c.ImageID != nil && c.LoadID == nil:
 		// With nowhere to go, it may as well wait for its worker and lose nothing.
 		image, err := c.q.ImageGet(ctx, *c.ImageID)
-		if err != nil || w.Removed || s.fleet.canPlace(need{shape: shapeOfRow(c.Sandbox), image: &image}) == nil {
+		if err != nil || w.Removed || s.claimRoom(ctx, c, image) == nil {
 			return cmp.Or(err, c.recover(ctx))
 		}
 	}

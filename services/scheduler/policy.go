@@ -1,6 +1,7 @@
 package scheduler
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"maps"
@@ -70,9 +71,12 @@ func (s *scheduler) enforce(ctx context.Context, tenant, id string) error {
 	if err == nil && (row.State == lifecycle.Creating || row.LoadID != nil) {
 		row, err = s.drive(ctx, row).await(ctx)
 	}
-	// One that is lost gets it with its worker's first report.
-	if err != nil || !lifecycle.Placed(row.State) || lifecycle.Gone(row.State) || row.State == lifecycle.Lost {
+	if err != nil || !lifecycle.Placed(row.State) || lifecycle.Gone(row.State) {
 		return err
+	}
+	notYet := apierr.Interrupted.New("the change is recorded, but is not yet in force for sandbox %s; it will be once worker %s answers", id, row.Worker)
+	if row.State == lifecycle.Lost {
+		return notYet
 	}
 	p, err := s.policyOf(ctx, row)
 	if err != nil {
@@ -80,20 +84,25 @@ func (s *scheduler) enforce(ctx context.Context, tenant, id string) error {
 	}
 	status, err := s.insist(ctx, stayOf(row), &fleetv1.Order{Action: &fleetv1.Order_SetPolicy{SetPolicy: p}})
 	if err != nil || !ended(status) && status.PolicyVersion < p.Version {
-		return apierr.Interrupted.New("the change is recorded, but is not yet in force for sandbox %s; it will be once worker %s answers", id, row.Worker)
+		return notYet
 	}
 	return s.db.SandboxNoteEnforced(ctx, db.SandboxNoteEnforcedParams{ID: id, Version: p.Version})
 }
 
+// SyncPolicies is for changes of secrets. A lost sandbox does not hold those up,
+// since the broker checks each use against the record.
 func (s *scheduler) SyncPolicies(ctx context.Context, req *fleetv1.SyncPoliciesRequest) (*fleetv1.SyncPoliciesResponse, error) {
-	ids, err := s.db.SandboxListChangedPolicies(ctx, req.Tenant)
-	if err != nil {
-		return nil, err
-	}
+	return &fleetv1.SyncPoliciesResponse{}, s.enforceAll(ctx, req.Tenant, false)
+}
+
+func (s *scheduler) enforceAll(ctx context.Context, tenant string, evenLost bool) error {
+	rows, err := s.db.SandboxListChangedPolicies(ctx, tenant)
 	var group errgroup.Group
 	group.SetLimit(16)
-	for _, id := range ids {
-		group.Go(func() error { return s.enforce(ctx, req.Tenant, id) })
+	for _, row := range rows {
+		if evenLost || row.State != lifecycle.Lost {
+			group.Go(func() error { return s.enforce(ctx, tenant, row.ID) })
+		}
 	}
-	return &fleetv1.SyncPoliciesResponse{}, group.Wait()
+	return cmp.Or(err, group.Wait())
 }

@@ -3,9 +3,11 @@ package scheduler
 import (
 	"cmp"
 	"context"
+	"slices"
 	"time"
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
 	"github.com/airlock/airlock/services/scheduler/internal/lifecycle"
 )
@@ -15,6 +17,10 @@ const ownCreateSeconds = 3
 
 // recheck is how soon a worker reports again while a change is under way.
 const recheck = 10 * time.Second
+
+// staleStart is within the time for which a worker remembers a placement that is over.
+// A start that is older is not ordered again, since its generation may have been used.
+const staleStart = 9 * time.Minute
 
 // findings are what a report has shown.
 type findings struct {
@@ -51,7 +57,7 @@ func (s *scheduler) reconcile(ctx context.Context, report *fleetv1.Report) (foun
 }
 
 // clearStrays destroys the VMs that the record is done with, and quarantines those
-// that are newer than it.
+// that it never knew.
 func (s *scheduler) clearStrays(ctx context.Context, strays map[stay]*fleetv1.SandboxStatus) (leased bool, err error) {
 	var ids []string
 	for p := range strays {
@@ -71,7 +77,7 @@ func (s *scheduler) clearStrays(ctx context.Context, strays map[stay]*fleetv1.Sa
 		switch {
 		case status.Phase == fleetv1.SandboxStatus_QUARANTINED, status.Phase == fleetv1.SandboxStatus_STARTING && row.ID == "":
 		case same && lifecycle.Placed(row.State): // It was adopted a moment ago.
-		case same, p.generation < row.Generation, ended(status):
+		case same, slices.Contains(row.PastGenerations, p.generation), ended(status):
 			leased = leased || status.Leased && status.Phase == fleetv1.SandboxStatus_RUNNING
 			s.clear(ctx, p, row.State == lifecycle.Suspended)
 		default:
@@ -107,10 +113,14 @@ func (s *scheduler) repair(ctx context.Context, row db.SandboxListForWorkerRow, 
 	}
 	switch {
 	case err != nil || full.Step != row.Step || full.State != row.State || !lifecycle.Placed(full.State):
-	case row.State == lifecycle.Creating && row.AgeSeconds > hostUptime:
-		// It may have run and been used before the host went down, and only the
-		// word of that was lost. A blank one must not take its place.
+	case row.State == lifecycle.Creating && (row.AgeSeconds > hostUptime || status == nil && time.Since(full.CreateTime) > staleStart):
+		// It may have run and been used, before the host went down or since the
+		// record's backup. A blank one must not take its place.
 		_, err = s.noteEnd(ctx, full, nil)
+	case row.State == lifecycle.Resuming && full.LoadID != nil && status == nil && time.Since(time.UnixMicro(row.Step)) > staleStart:
+		_, err = s.update(ctx, full, func(ctx context.Context, c *change) error {
+			return c.apply(ctx, lifecycle.GiveUp, apierr.Unavailable.New("the resume was cut short long ago; try again"))
+		})
 	case !agreed && !lifecycle.Busy(row.State):
 		s.confirm(ctx, full) // It asks again, since the report may be older than the row.
 	default:

@@ -3,9 +3,12 @@ package scheduler
 import (
 	"bytes"
 	"context"
+	"errors"
 	"log/slog"
 	"slices"
 	"time"
+
+	"github.com/jackc/pgx/v5"
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/bus"
@@ -43,9 +46,12 @@ func (s *scheduler) hear(report *fleetv1.Report) *fleetv1.ReportReply {
 func (s *scheduler) answerReport(ctx context.Context, r *fleetv1.Report) (*fleetv1.ReportReply, error) {
 	// From here on, nothing of this worker's is recovered elsewhere for lostAfter.
 	w, err := s.db.WorkerRegister(ctx, db.WorkerRegisterParams{
-		Name: r.Worker, Address: r.Address, Cpus: r.Capacity.GetCpus(), MemoryMib: r.Capacity.GetMemoryMib(), Sandboxes: r.Capacity.GetSandboxes(),
+		Name: r.Worker, Machine: r.Machine, Address: r.Address, Cpus: r.Capacity.GetCpus(), MemoryMib: r.Capacity.GetMemoryMib(), Sandboxes: r.Capacity.GetSandboxes(),
 		PatienceSeconds: s.lostAfter.Seconds(),
 	})
+	if errors.Is(err, pgx.ErrNoRows) {
+		return &fleetv1.ReportReply{Displaced: true, NextMillis: bus.BeatInterval.Milliseconds()}, nil
+	}
 	if err != nil {
 		return nil, err
 	}

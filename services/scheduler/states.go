@@ -104,7 +104,8 @@ func (s *scheduler) placeAnew(c *change, image db.Image, fromDisk bool, full []s
 	if n.staysOn != "" && best.name != n.staysOn {
 		return errMustLeave
 	}
-	c.Worker, c.Vmm, c.Emulated, c.Generation, c.LoadID, c.FromDisk = best.name, best.vmm, best.emulated, c.Step, &image.ID, fromDisk
+	c.Worker, c.Vmm, c.Emulated, c.LoadID, c.FromDisk = best.name, best.vmm, best.emulated, &image.ID, fromDisk
+	c.setGeneration(c.Step)
 	if fromDisk || c.State == lifecycle.RollingBack {
 		c.Epoch++
 	}

@@ -14,7 +14,6 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
-	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/policy"
 	"github.com/airlock/airlock/pkg/rpcmeta"
@@ -60,6 +59,9 @@ func saveTenant(ctx context.Context, q *db.Queries, t *airlockv1.Tenant) (*airlo
 	p := db.TenantSaveParams{
 		ID: t.Id, MaxSandboxes: quota.Sandboxes, MaxCpus: quota.Cpus, MaxMemoryMib: quota.MemoryMib,
 		MaxStoredBytes: quota.StoredBytes, MaxRequestsPerSecond: quota.RequestsPerSecond,
+	}
+	if len(t.EgressCap.GetAllow()) == 0 && len(t.EgressCap.GetDeny()) > 0 {
+		return nil, apierr.Invalid.New(`egress_cap: with nothing allowed it would close everything; for the rest of the internet, allow "*"`)
 	}
 	if t.EgressCap != nil {
 		allow, deny, err := spellRules(t.EgressCap)
@@ -138,10 +140,10 @@ func (s *scheduler) UpdateTenant(ctx context.Context, req *airlockv1.UpdateTenan
 		if t, err = saveTenant(ctx, q, t); err != nil {
 			return nil, err
 		}
-		return t, cmp.Or(q.TenantSpreadCap(ctx, t.Id), q.KeyEpochAdvance(ctx))
+		return t, cmp.Or(q.TenantHoldSandboxes(ctx, t.Id), q.TenantSpreadCap(ctx, t.Id), q.KeyEpochAdvance(ctx))
 	})
 	if err == nil && slices.ContainsFunc(paths, func(path string) bool { return strings.HasPrefix(path, "egress_cap") }) {
-		_, err = s.SyncPolicies(ctx, &fleetv1.SyncPoliciesRequest{Tenant: resp.Id})
+		err = s.enforceAll(ctx, resp.Id, true)
 	}
 	return resp, err
 }

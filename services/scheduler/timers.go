@@ -78,29 +78,3 @@ func (s *scheduler) applyRules(ctx context.Context, row db.SandboxListForWorkerR
 	}
 	return time.Duration(soonest) * time.Millisecond
 }
-
-// expire deletes or suspends the sandboxes whose deadline has come.
-func (s *scheduler) expire(ctx context.Context, now time.Time) error {
-	listing, cancel := context.WithTimeout(ctx, queryDeadline)
-	defer cancel()
-	due, err := s.db.SandboxListExpired(listing, db.SandboxListExpiredParams{Now: now, FailedBefore: now.Add(-retryAfter)})
-	for i := 0; i < len(due) && err == nil; i++ {
-		var row db.Sandbox
-		row, err = s.updateAny(ctx, db.Sandbox{ID: due[i].ID, TenantID: due[i].TenantID}, func(ctx context.Context, c *change) error {
-			switch {
-			case c.ExpireTime == nil || c.ExpireTime.After(now) || lifecycle.Gone(c.State):
-			case !c.ExpireSuspends:
-				return c.apply(ctx, lifecycle.Delete, nil)
-			case c.State == lifecycle.Suspended:
-				c.ExpireTime, c.WantsResume, c.dirty = nil, false, true
-			case (c.State == lifecycle.Running || c.State == lifecycle.Paused) && c.CaptureID == nil:
-				return c.beginSuspend(ctx)
-			}
-			return nil
-		})
-		if err == nil {
-			s.carryOn(ctx, row)
-		}
-	}
-	return err
-}

@@ -70,6 +70,9 @@ func (s *scheduler) AdoptSandbox(ctx context.Context, req *airlockv1.AdoptSandbo
 
 func adopt(ctx context.Context, q *db.Queries, beat *fleetv1.Report, status *fleetv1.SandboxStatus) error {
 	sh := shape.FromProto(status.Shape)
+	if err := q.TenantHoldSandboxes(ctx, status.Tenant); err != nil {
+		return err
+	}
 	row, err := q.SandboxLock(ctx, db.SandboxLockParams{ID: status.SandboxId, TenantID: status.Tenant})
 	// The worker has left this VM's room out of its capacity.
 	if err := q.WorkerWiden(ctx, db.WorkerWidenParams{Name: beat.Worker, Cpus: sh.CPUs, MemoryMib: sh.MemoryMiB}); err != nil {
@@ -84,11 +87,12 @@ func adopt(ctx context.Context, q *db.Queries, beat *fleetv1.Report, status *fle
 	if err != nil {
 		return err
 	}
-	if row.State != lifecycle.Suspended && row.State != lifecycle.Failed {
+	if lifecycle.Placed(row.State) {
 		return apierr.WrongState.New("sandbox %s is %s; only one that is suspended or has failed can be given this VM in place of what it has", row.ID, row.State)
 	}
 	c := newChange(q, row)
-	c.Worker, c.Generation, c.Vmm, c.Emulated, c.ImageID = beat.Worker, status.Generation, beat.Vmm, beat.Emulated, nil
-	c.FailureReason, c.FailureConsole = "", ""
+	c.setGeneration(status.Generation)
+	c.Worker, c.Vmm, c.Emulated, c.ImageID = beat.Worker, beat.Vmm, beat.Emulated, nil
+	c.FailureReason, c.FailureConsole, c.ExpireTime, c.DeleteTime = "", "", nil, nil
 	return cmp.Or(c.apply(ctx, lifecycle.Adopt, nil), c.save(ctx))
 }

@@ -45,9 +45,16 @@ func (s *scheduler) UpdateSandbox(ctx context.Context, req *airlockv1.UpdateSand
 	})
 	if err == nil && slices.ContainsFunc(req.UpdateMask.GetPaths(), changesPolicy) {
 		err = s.enforce(ctx, rpcmeta.Get(ctx, rpcmeta.Tenant), req.Id)
+	} else if err == nil && slices.ContainsFunc(req.UpdateMask.GetPaths(), changesDeadline) {
+		tenant := rpcmeta.Get(ctx, rpcmeta.Tenant)
+		s.once(ctx, "deadline", stay{id: req.Id}, 0, func(ctx context.Context) (db.Sandbox, error) { return db.Sandbox{}, s.enforce(ctx, tenant, req.Id) })
 	}
 	return resp, err
 }
+
+// changesDeadline counts as a new policy, so that the worker can tell a record from
+// a backup that its deadline is out of date.
+func changesDeadline(path string) bool { return path == "ttl" || strings.HasPrefix(path, "expire_") }
 
 func changesPolicy(path string) bool {
 	return path == "secrets" || path == "checkpoint_interval" || strings.HasPrefix(path, "egress")
@@ -59,7 +66,7 @@ func applyMask(update *db.SandboxUpdateParams, sb *airlockv1.Sandbox, paths []st
 		return apierr.Invalid.New("update_mask: name what to change, from %s", updatable)
 	}
 	for _, path := range paths {
-		if changesPolicy(path) {
+		if changesPolicy(path) || changesDeadline(path) {
 			// By the clock, so that not even an old backup of the record uses one twice.
 			update.PolicyVersion = max(update.PolicyVersion+1, now.UnixMicro())
 		}

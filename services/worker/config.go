@@ -1,6 +1,7 @@
 package worker
 
 import (
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"math"
@@ -32,7 +33,7 @@ const (
 )
 
 type config struct {
-	name, dir                  string
+	name, machine, dir         string
 	listen, address            string
 	natsURL, egressSocket      string
 	broker, blobURL            string
@@ -92,14 +93,15 @@ func configFromEnv() (config, error) {
 
 // introduce settles the worker's name, and the address that gateways are to call.
 func (c *config) introduce(identity *mtls.Identity, listening net.Addr) error {
-	c.name = identity.Name()
+	hostname, _ := os.Hostname()
+	machineID, _ := os.ReadFile("/etc/machine-id") // Containers have none.
+	c.name, c.machine = identity.Name(), fmt.Sprintf("%.8x", sha256.Sum256(fmt.Append(machineID, hostname, c.dir)))
 	if wanted := os.Getenv("AIRLOCK_WORKER_NAME"); wanted != "" && wanted != c.name {
 		return fmt.Errorf("AIRLOCK_WORKER_NAME=%s: the identity is that of worker %s; remove AIRLOCK_IDENTITY_FILE's file to join anew", wanted, c.name)
 	}
 	if c.address == "" {
 		c.address = listening.String()
 		if at, ok := listening.(*net.TCPAddr); ok && at.IP.IsUnspecified() {
-			hostname, _ := os.Hostname()
 			c.address = net.JoinHostPort(hostname, strconv.Itoa(at.Port))
 		}
 	}

@@ -91,7 +91,7 @@ func (e *egressLine) connect() error {
 	e.sendLease()
 	for _, id := range listed.GetSandboxIds() {
 		// An ATTACH that went unanswered may have been for another machine of that id.
-		if s := e.wanted[id]; (s == nil || !s.attached) && err == nil {
+		if s := e.wanted[id]; (s == nil || !s.attached) && e.conn != nil {
 			_, err = e.call(&fleetv1.ControlRequest{Action: fleetv1.ControlRequest_DETACH, SandboxId: id})
 		}
 	}
@@ -180,7 +180,7 @@ func (e *egressLine) refusals(id string, since time.Time) []*airlockv1.Refusal {
 // sendLease needs e.mu. If it fails, the next connection sends it.
 func (e *egressLine) sendLease() {
 	if e.conn != nil {
-		_, _ = e.call(&fleetv1.ControlRequest{Action: fleetv1.ControlRequest_LEASE, UntilUnixNanos: e.lease.Until().UnixNano()})
+		_, _ = e.call(&fleetv1.ControlRequest{Action: fleetv1.ControlRequest_LEASE, UntilNanos: int64(e.lease.Until())})
 	}
 }
 

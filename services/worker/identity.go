@@ -19,8 +19,8 @@ import (
 // its identity by itself.
 func provideEgressIdentity(ctx context.Context, own *mtls.Identity, c config) {
 	for ; ctx.Err() == nil; daemon.Sleep(ctx, 5*time.Second) {
-		if _, err := mtls.Read(c.egressIdentity); !mtls.Lacking(err) {
-			return
+		if stored, err := mtls.Read(c.egressIdentity); err == nil && stored.Matches(own) {
+			continue
 		}
 		file, err := own.Request(ctx, c.schedulers, mtls.Egress)
 		if err == nil {

@@ -26,6 +26,9 @@ type tombstone struct {
 
 // obey carries out an order, which may be late or a repeat.
 func (w *worker) obey(order *fleetv1.Order) *fleetv1.SandboxStatus {
+	if !w.awaitHeard() || w.displaced.Load() {
+		return nil // It may be meant for another machine.
+	}
 	ctx, end := telemetry.Phase(telemetry.WithSandbox(telemetry.Continue(w.life, order.Traceparent), order.SandboxId), "worker."+bus.ActionOf(order))
 	status := w.carryOut(ctx, order)
 	end(apierr.FromProblem(status.Problem))
@@ -118,8 +121,8 @@ func (s *sandbox) join(order *fleetv1.Order, act func() error) error {
 	return err
 }
 
-// clearEarlier destroys an earlier generation of a sandbox. If that is still there,
-// it gives the answer to the order.
+// clearEarlier destroys the generation that a start replaces. While any earlier one
+// is there, it gives the answer to the order.
 func (w *worker) clearEarlier(p placement, order *fleetv1.Order) *fleetv1.SandboxStatus {
 	earlier := func() *sandbox {
 		w.mu.Lock()
@@ -129,7 +132,7 @@ func (w *worker) clearEarlier(p placement, order *fleetv1.Order) *fleetv1.Sandbo
 		}
 		return nil
 	}
-	if s := earlier(); s != nil {
+	if s := earlier(); s != nil && s.Generation == order.GetStart().GetReplaces() {
 		w.destroy(s, replaced)
 	}
 	s, status := earlier(), absent(p)
@@ -138,6 +141,7 @@ func (w *worker) clearEarlier(p placement, order *fleetv1.Order) *fleetv1.Sandbo
 		return nil
 	case w.phaseOf(s) != fleetv1.SandboxStatus_QUARANTINED:
 		status.Phase = fleetv1.SandboxStatus_STOPPING
+		w.reportNow.Send() // The scheduler then has it destroyed, or quarantined.
 	case order.GetStart() != nil:
 		status.Phase, status.Problem = fleetv1.SandboxStatus_START_FAILED, apierr.ToProblem(apierr.WrongState.New(
 			"worker %s has a VM of sandbox %s that the record does not know; the operator must adopt or discard it", w.config.name, p.ID))

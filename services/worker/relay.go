@@ -38,6 +38,7 @@ func (w *worker) relay(ctx context.Context, call *relay.Call) error {
 	// Without a lease, only the record can say that no other copy has taken its place.
 	term := context.Background()
 	if s.inForce.Load().GetLeased() && rpcmeta.Get(ctx, rpcmeta.Confirmed) == "" {
+		w.awaitHeard()
 		term = w.lease.Term()
 	}
 	if term.Err() != nil {

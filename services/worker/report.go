@@ -3,6 +3,7 @@ package worker
 import (
 	"errors"
 	"fmt"
+	"log/slog"
 	"maps"
 	"slices"
 	"time"
@@ -11,12 +12,20 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/bus"
+	"github.com/airlock/airlock/pkg/lease"
 	"github.com/airlock/airlock/pkg/shape"
 )
 
 // heed acts on the scheduler's answer to a report.
 func (w *worker) heed(reply *fleetv1.ReportReply, made time.Time) {
-	w.lease.Extend(made.Add(time.Duration(reply.LeaseMillis) * time.Millisecond))
+	defer w.markHeard()
+	if w.displaced.Swap(reply.Displaced) != reply.Displaced && reply.Displaced {
+		slog.Error("another machine has this worker's name, so this one waits until that has long been silent", "worker", w.config.name)
+	}
+	// The wall clock knows if the host has slept meanwhile.
+	age := max(time.Since(made), time.Since(made.Round(0)))
+	w.lease.Extend(lease.Now() - age + time.Duration(reply.LeaseMillis)*time.Millisecond)
 	sizes := map[shape.Shape]bounds{}
 	for _, p := range reply.Pools {
 		if _, ok := w.origins.Templates()[p.Shape.GetTemplate()]; ok {
@@ -36,6 +45,16 @@ func (w *worker) heed(reply *fleetv1.ReportReply, made time.Time) {
 	}
 }
 
+// awaitHeard gives a worker that has just started a moment for its first answer.
+func (w *worker) awaitHeard() bool {
+	select {
+	case <-w.heard:
+		return true
+	case <-time.After(bus.BeatInterval):
+		return false
+	}
+}
+
 var errRemoved = errors.New("the operator has removed this worker for good")
 
 // describe gives a report, or unless whole is set a heartbeat.
@@ -46,7 +65,7 @@ func (w *worker) describe(whole bool) *fleetv1.Report {
 	capacity := proto.CloneOf(w.config.capacity)
 	capacity.DiskMib = largestDisk(w.config.dir)
 	r := &fleetv1.Report{
-		Worker: w.config.name, Address: w.config.address, Vmm: info.Name, Emulated: info.Emulated,
+		Worker: w.config.name, Machine: w.config.machine, Address: w.config.address, Vmm: info.Name, Emulated: info.Emulated,
 		Capacity: capacity, HostUptimeSeconds: host.Uptime, Pools: w.pools.report(),
 		Templates: slices.Sorted(maps.Keys(w.origins.Templates())), Platform: w.origins.Platform(),
 	}

@@ -14,6 +14,7 @@ import (
 	"path/filepath"
 	"runtime/debug"
 	"sync"
+	"sync/atomic"
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/bus"
@@ -43,6 +44,10 @@ type worker struct {
 	quit               context.CancelCauseFunc
 	lease              lease.Lease
 	beatNow, reportNow daemon.Nudge
+	// heard is closed, by markHeard, once a scheduler has answered.
+	heard     chan struct{}
+	markHeard func()
+	displaced atomic.Bool
 
 	mu        sync.Mutex
 	sandboxes map[string]*sandbox
@@ -77,6 +82,8 @@ func Run(ctx context.Context) error {
 		config: config, life: ctx, quit: quit, beatNow: daemon.NewNudge(), reportNow: daemon.NewNudge(),
 		sandboxes: map[string]*sandbox{}, finished: map[placement]tombstone{},
 	}
+	w.heard = make(chan struct{})
+	w.markHeard = sync.OnceFunc(func() { close(w.heard) })
 	w.egress = &egressLine{path: config.egressSocket, lease: &w.lease, wanted: map[string]*served{}}
 	if w.store, err = objects.Open(ctx, config.blobURL); err != nil {
 		return err

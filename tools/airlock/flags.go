@@ -47,7 +47,9 @@ func sizeFlag(into **int32) setter {
 
 func textFlag(kind string, into *string) setter {
 	return setter{kind, func(text string) error {
-		*into = rawtext.Encode(text)
+		if *into = rawtext.Encode(text); text == "" {
+			return errors.New("want a value; to do without, leave the flag out")
+		}
 		return nil
 	}}
 }

@@ -61,12 +61,6 @@ func tenantFlags(cmd *cobra.Command) *tenantChange {
 	}), "cap", "let its sandboxes reach nothing, or lift the cap")
 	cmd.MarkFlagsMutuallyExclusive("cap", "cap-allow")
 	cmd.MarkFlagsMutuallyExclusive("cap", "cap-deny")
-	cmd.PreRunE = func(*cobra.Command, []string) error {
-		if ceiling.Deny != nil && ceiling.Allow == nil {
-			return errors.New("--cap-deny needs --cap-allow; for the rest of the internet, add --cap-allow '*'")
-		}
-		return nil
-	}
 	return t
 }
 

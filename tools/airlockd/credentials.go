@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -48,6 +49,13 @@ func initFleet(dir string, natsHosts, gatewayHosts []string) error {
 		}
 		return data
 	}
+	exists := func(name string) bool {
+		_, err := os.Lstat(filepath.Join(dir, name))
+		return err == nil
+	}
+	if !exists("authority.pem") && slices.ContainsFunc([]string{"ca.pem", "nats.conf", "nats.pem", "gateway.pem"}, exists) {
+		return fmt.Errorf("%s has files that came from an authority.pem, and not that file; put it back, or use an empty folder", dir)
+	}
 	err = os.MkdirAll(dir, 0o700)
 	file := ensure("authority.pem", 0o600, authority.Generate)
 	if err != nil {
@@ -58,8 +66,11 @@ func initFleet(dir string, natsHosts, gatewayHosts []string) error {
 		return fmt.Errorf("%s: %w", filepath.Join(dir, "authority.pem"), err)
 	}
 	ensure("ca.pem", 0o644, func() ([]byte, error) { return a.RootPEM(), nil })
-	key := ensure("operator.key", 0o600, func() ([]byte, error) { return []byte(home.NewKey() + "\n"), nil })
-	ensure("operator.sha256", 0o644, func() ([]byte, error) { return fmt.Appendf(nil, "%x\n", sha256.Sum256(bytes.TrimSpace(key))), nil })
+	// The key may well have been moved to a safer place.
+	if !exists("operator.sha256") {
+		key := ensure("operator.key", 0o600, func() ([]byte, error) { return []byte(home.NewKey() + "\n"), nil })
+		ensure("operator.sha256", 0o644, func() ([]byte, error) { return fmt.Appendf(nil, "%x\n", sha256.Sum256(bytes.TrimSpace(key))), nil })
+	}
 	ensure("nats.conf", 0o644, func() ([]byte, error) {
 		config, err := a.NATSConfig()
 		return []byte(config), err

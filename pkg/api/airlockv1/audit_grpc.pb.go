@@ -28,7 +28,8 @@ const (
 //
 // Says which key did what.
 type AuditServiceClient interface {
-	// Lists entries, newest first. An operator gets all tenants', and others their own.
+	// Lists entries, newest first. An operator gets all tenants', and others those of
+	// their own tenant's keys, less any operator's.
 	ListAuditLog(ctx context.Context, in *ListAuditLogRequest, opts ...grpc.CallOption) (*ListAuditLogResponse, error)
 }
 
@@ -56,7 +57,8 @@ func (c *auditServiceClient) ListAuditLog(ctx context.Context, in *ListAuditLogR
 //
 // Says which key did what.
 type AuditServiceServer interface {
-	// Lists entries, newest first. An operator gets all tenants', and others their own.
+	// Lists entries, newest first. An operator gets all tenants', and others those of
+	// their own tenant's keys, less any operator's.
 	ListAuditLog(context.Context, *ListAuditLogRequest) (*ListAuditLogResponse, error)
 	mustEmbedUnimplementedAuditServiceServer()
 }

@@ -327,7 +327,7 @@ func (x *ListKeysResponse) GetNextPageToken() string {
 
 type RevokeKeyRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// That of a key or of a token.
+	// That of a key or of a token, or else its secret.
 	Id            string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -28,7 +28,7 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// Keeps API keys. It needs an operator's key.
+// Keeps API keys. All but revoking one's own tenant's tokens needs an operator's key.
 type KeyServiceClient interface {
 	// Makes a key. Only this answer has its secret.
 	CreateKey(ctx context.Context, in *CreateKeyRequest, opts ...grpc.CallOption) (*Key, error)
@@ -80,7 +80,7 @@ func (c *keyServiceClient) RevokeKey(ctx context.Context, in *RevokeKeyRequest, 
 // All implementations must embed UnimplementedKeyServiceServer
 // for forward compatibility.
 //
-// Keeps API keys. It needs an operator's key.
+// Keeps API keys. All but revoking one's own tenant's tokens needs an operator's key.
 type KeyServiceServer interface {
 	// Makes a key. Only this answer has its secret.
 	CreateKey(context.Context, *CreateKeyRequest) (*Key, error)

@@ -115,7 +115,8 @@ type Quota struct {
 	// The `size_bytes` of snapshots, checkpoints and suspended sandboxes. Past it no
 	// sandbox or snapshot is made, but suspends and checkpoints go on.
 	StoredBytes *int64 `protobuf:"varint,4,opt,name=stored_bytes,json=storedBytes,proto3,oneof" json:"stored_bytes,omitempty"`
-	// At each gateway. As many may come at once.
+	// At each gateway. As many may come at once, and as many again wait their turn.
+	// Its tokens together get half.
 	RequestsPerSecond *int32 `protobuf:"varint,5,opt,name=requests_per_second,json=requestsPerSecond,proto3,oneof" json:"requests_per_second,omitempty"`
 	unknownFields     protoimpl.UnknownFields
 	sizeCache         protoimpl.SizeCache

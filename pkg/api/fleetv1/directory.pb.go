@@ -314,9 +314,11 @@ func (*AppendAuditResponse) Descriptor() ([]byte, []int) {
 }
 
 type LocateRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Tenant        string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
-	SandboxId     string                 `protobuf:"bytes,2,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Tenant    string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	SandboxId string                 `protobuf:"bytes,2,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
+	// Also answers for one that is on a worker and does not run.
+	EvenPaused    bool `protobuf:"varint,3,opt,name=even_paused,json=evenPaused,proto3" json:"even_paused,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -363,6 +365,13 @@ func (x *LocateRequest) GetSandboxId() string {
 		return x.SandboxId
 	}
 	return ""
+}
+
+func (x *LocateRequest) GetEvenPaused() bool {
+	if x != nil {
+		return x.EvenPaused
+	}
+	return false
 }
 
 type LocateResponse struct {
@@ -725,11 +734,13 @@ const file_airlock_fleet_v1_directory_proto_rawDesc = "" +
 	"\bsequence\x18\x01 \x01(\x03R\bsequence\x12\x18\n" +
 	"\agateway\x18\x02 \x01(\x03R\agateway\x12,\n" +
 	"\x05entry\x18\x03 \x01(\v2\x16.airlock.v1.AuditEntryR\x05entry\"\x15\n" +
-	"\x13AppendAuditResponse\"F\n" +
+	"\x13AppendAuditResponse\"g\n" +
 	"\rLocateRequest\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x1d\n" +
 	"\n" +
-	"sandbox_id\x18\x02 \x01(\tR\tsandboxId\"b\n" +
+	"sandbox_id\x18\x02 \x01(\tR\tsandboxId\x12\x1f\n" +
+	"\veven_paused\x18\x03 \x01(\bR\n" +
+	"evenPaused\"b\n" +
 	"\x0eLocateResponse\x12\x16\n" +
 	"\x06worker\x18\x01 \x01(\tR\x06worker\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x1e\n" +

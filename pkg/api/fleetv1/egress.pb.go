@@ -183,8 +183,8 @@ type ControlRequest struct {
 	Policy     *Policy                `protobuf:"bytes,4,opt,name=policy,proto3" json:"policy,omitempty"`
 	// For REFUSALS: how far back to look.
 	SinceUnixNanos int64 `protobuf:"varint,5,opt,name=since_unix_nanos,json=sinceUnixNanos,proto3" json:"since_unix_nanos,omitempty"`
-	// For LEASE: its end. Both sides have the same clock.
-	UntilUnixNanos int64 `protobuf:"varint,6,opt,name=until_unix_nanos,json=untilUnixNanos,proto3" json:"until_unix_nanos,omitempty"`
+	// For LEASE: its end, counted from the boot of the host that both sides share.
+	UntilNanos int64 `protobuf:"varint,6,opt,name=until_nanos,json=untilNanos,proto3" json:"until_nanos,omitempty"`
 	// With a policy: nothing goes out yet.
 	Held          bool `protobuf:"varint,7,opt,name=held,proto3" json:"held,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -256,9 +256,9 @@ func (x *ControlRequest) GetSinceUnixNanos() int64 {
 	return 0
 }
 
-func (x *ControlRequest) GetUntilUnixNanos() int64 {
+func (x *ControlRequest) GetUntilNanos() int64 {
 	if x != nil {
-		return x.UntilUnixNanos
+		return x.UntilNanos
 	}
 	return 0
 }
@@ -652,7 +652,7 @@ const file_airlock_fleet_v1_egress_proto_rawDesc = "" +
 	"replace_in\x18\x04 \x03(\tR\treplaceIn\x1a<\n" +
 	"\x0eVariablesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x97\x03\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x8e\x03\n" +
 	"\x0eControlRequest\x12?\n" +
 	"\x06action\x18\x01 \x01(\x0e2'.airlock.fleet.v1.ControlRequest.ActionR\x06action\x12\x1d\n" +
 	"\n" +
@@ -661,8 +661,9 @@ const file_airlock_fleet_v1_egress_proto_rawDesc = "" +
 	"generation\x18\x03 \x01(\x03R\n" +
 	"generation\x120\n" +
 	"\x06policy\x18\x04 \x01(\v2\x18.airlock.fleet.v1.PolicyR\x06policy\x12(\n" +
-	"\x10since_unix_nanos\x18\x05 \x01(\x03R\x0esinceUnixNanos\x12(\n" +
-	"\x10until_unix_nanos\x18\x06 \x01(\x03R\x0euntilUnixNanos\x12\x12\n" +
+	"\x10since_unix_nanos\x18\x05 \x01(\x03R\x0esinceUnixNanos\x12\x1f\n" +
+	"\vuntil_nanos\x18\x06 \x01(\x03R\n" +
+	"untilNanos\x12\x12\n" +
 	"\x04held\x18\a \x01(\bR\x04held\"k\n" +
 	"\x06Action\x12\x16\n" +
 	"\x12ACTION_UNSPECIFIED\x10\x00\x12\n" +

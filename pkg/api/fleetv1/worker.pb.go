@@ -588,8 +588,10 @@ type Report struct {
 	HostUptimeSeconds int64                `protobuf:"varint,10,opt,name=host_uptime_seconds,json=hostUptimeSeconds,proto3" json:"host_uptime_seconds,omitempty"`
 	Platform          *snapshotv1.Platform `protobuf:"bytes,11,opt,name=platform,proto3" json:"platform,omitempty"`
 	// The digests of the snapshots in its cache. A heartbeat has them only beside a report.
-	Snapshots     []string `protobuf:"bytes,12,rep,name=snapshots,proto3" json:"snapshots,omitempty"`
-	HasSnapshots  bool     `protobuf:"varint,13,opt,name=has_snapshots,json=hasSnapshots,proto3" json:"has_snapshots,omitempty"`
+	Snapshots    []string `protobuf:"bytes,12,rep,name=snapshots,proto3" json:"snapshots,omitempty"`
+	HasSnapshots bool     `protobuf:"varint,13,opt,name=has_snapshots,json=hasSnapshots,proto3" json:"has_snapshots,omitempty"`
+	// Tells two machines under one name apart.
+	Machine       string `protobuf:"bytes,14,opt,name=machine,proto3" json:"machine,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -715,6 +717,13 @@ func (x *Report) GetHasSnapshots() bool {
 	return false
 }
 
+func (x *Report) GetMachine() string {
+	if x != nil {
+		return x.Machine
+	}
+	return ""
+}
+
 type ReportReply struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// All the pools that the worker should keep.
@@ -728,7 +737,9 @@ type ReportReply struct {
 	// When the next report is due, if nothing happens before.
 	NextMillis int64 `protobuf:"varint,5,opt,name=next_millis,json=nextMillis,proto3" json:"next_millis,omitempty"`
 	// The operator has removed it for good.
-	Removed       bool `protobuf:"varint,6,opt,name=removed,proto3" json:"removed,omitempty"`
+	Removed bool `protobuf:"varint,6,opt,name=removed,proto3" json:"removed,omitempty"`
+	// Another machine has its name, so it must obey no order.
+	Displaced     bool `protobuf:"varint,7,opt,name=displaced,proto3" json:"displaced,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -805,8 +816,15 @@ func (x *ReportReply) GetRemoved() bool {
 	return false
 }
 
-// Starts the sandbox, in place of any earlier generation, and answers when it
-// runs or has failed.
+func (x *ReportReply) GetDisplaced() bool {
+	if x != nil {
+		return x.Displaced
+	}
+	return false
+}
+
+// Starts the sandbox, and answers when it runs or has failed. An earlier
+// generation must go first.
 type Order_Start struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Tenant string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
@@ -818,7 +836,9 @@ type Order_Start struct {
 	FromDisk bool            `protobuf:"varint,6,opt,name=from_disk,json=fromDisk,proto3" json:"from_disk,omitempty"`
 	Epoch    int32           `protobuf:"varint,7,opt,name=epoch,proto3" json:"epoch,omitempty"`
 	// It has no network until an order to run. So a start that was given up on never acts.
-	Held          bool `protobuf:"varint,8,opt,name=held,proto3" json:"held,omitempty"`
+	Held bool `protobuf:"varint,8,opt,name=held,proto3" json:"held,omitempty"`
+	// The generation before. Any other waits for the scheduler's word on a report.
+	Replaces      int64 `protobuf:"varint,9,opt,name=replaces,proto3" json:"replaces,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -909,7 +929,14 @@ func (x *Order_Start) GetHeld() bool {
 	return false
 }
 
-// Removes the sandbox and all that it holds, of this generation or an earlier one.
+func (x *Order_Start) GetReplaces() int64 {
+	if x != nil {
+		return x.Replaces
+	}
+	return 0
+}
+
+// Removes the sandbox and all that it holds, and waits for any earlier generation to go.
 type Order_Destroy struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// For the sake of the calls that this cuts.
@@ -1444,7 +1471,7 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\x04cpus\x18\x02 \x01(\x05R\x04cpus\x12\x1d\n" +
 	"\n" +
 	"memory_mib\x18\x03 \x01(\x05R\tmemoryMib\x12\x19\n" +
-	"\bdisk_mib\x18\x04 \x01(\x05R\adiskMib\"\xd2\t\n" +
+	"\bdisk_mib\x18\x04 \x01(\x05R\adiskMib\"\xee\t\n" +
 	"\x05Order\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1e\n" +
@@ -1465,7 +1492,7 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\x05fetch\x18\v \x01(\v2\x18.airlock.snapshot.v1.RefH\x00R\x05fetch\x12;\n" +
 	"\ameasure\x18\r \x01(\v2\x1f.airlock.fleet.v1.Order.MeasureH\x00R\ameasure\x12\x12\n" +
 	"\x04step\x18\b \x01(\x03R\x04step\x12 \n" +
-	"\vtraceparent\x18\f \x01(\tR\vtraceparent\x1a\xef\x02\n" +
+	"\vtraceparent\x18\f \x01(\tR\vtraceparent\x1a\x8b\x03\n" +
 	"\x05Start\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12-\n" +
 	"\x05shape\x18\x02 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x128\n" +
@@ -1474,7 +1501,8 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\bsnapshot\x18\x05 \x01(\v2\x18.airlock.snapshot.v1.RefR\bsnapshot\x12\x1b\n" +
 	"\tfrom_disk\x18\x06 \x01(\bR\bfromDisk\x12\x14\n" +
 	"\x05epoch\x18\a \x01(\x05R\x05epoch\x12\x12\n" +
-	"\x04held\x18\b \x01(\bR\x04held\x1a6\n" +
+	"\x04held\x18\b \x01(\bR\x04held\x12\x1a\n" +
+	"\breplaces\x18\t \x01(\x03R\breplaces\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1aI\n" +
@@ -1532,7 +1560,7 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\vQUARANTINED\x10\x06\x12\f\n" +
 	"\bSTOPPING\x10\a\x12\n" +
 	"\n" +
-	"\x06PAUSED\x10\b\"\xf9\x05\n" +
+	"\x06PAUSED\x10\b\"\x93\x06\n" +
 	"\x06Report\x12\x16\n" +
 	"\x06worker\x18\x01 \x01(\tR\x06worker\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x10\n" +
@@ -1547,7 +1575,8 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	" \x01(\x03R\x11hostUptimeSeconds\x129\n" +
 	"\bplatform\x18\v \x01(\v2\x1d.airlock.snapshot.v1.PlatformR\bplatform\x12\x1c\n" +
 	"\tsnapshots\x18\f \x03(\tR\tsnapshots\x12#\n" +
-	"\rhas_snapshots\x18\r \x01(\bR\fhasSnapshots\x1av\n" +
+	"\rhas_snapshots\x18\r \x01(\bR\fhasSnapshots\x12\x18\n" +
+	"\amachine\x18\x0e \x01(\tR\amachine\x1av\n" +
 	"\bCapacity\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\x05R\x04cpus\x12\x1d\n" +
 	"\n" +
@@ -1557,7 +1586,7 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\x04Pool\x12-\n" +
 	"\x05shape\x18\x01 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x12\x14\n" +
 	"\x05ready\x18\x02 \x01(\x05R\x05ready\x12\x18\n" +
-	"\aproblem\x18\x03 \x01(\tR\aproblem\"\xbd\x02\n" +
+	"\aproblem\x18\x03 \x01(\tR\aproblem\"\xdb\x02\n" +
 	"\vReportReply\x128\n" +
 	"\x05pools\x18\x01 \x03(\v2\".airlock.fleet.v1.ReportReply.PoolR\x05pools\x12\x14\n" +
 	"\x05roots\x18\x02 \x03(\fR\x05roots\x12\x1a\n" +
@@ -1565,7 +1594,8 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\flease_millis\x18\x04 \x01(\x03R\vleaseMillis\x12\x1f\n" +
 	"\vnext_millis\x18\x05 \x01(\x03R\n" +
 	"nextMillis\x12\x18\n" +
-	"\aremoved\x18\x06 \x01(\bR\aremoved\x1ad\n" +
+	"\aremoved\x18\x06 \x01(\bR\aremoved\x12\x1c\n" +
+	"\tdisplaced\x18\a \x01(\bR\tdisplaced\x1ad\n" +
 	"\x04Pool\x12-\n" +
 	"\x05shape\x18\x01 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\x05R\x04size\x12\x19\n" +

@@ -175,7 +175,7 @@ func (t *terminal) relayInput(ctx context.Context, ended chan<- error) error {
 			continue
 		}
 		size, err := parseResize(data)
-		if err == nil {
+		for again := err == nil; again; again = apierr.RateLimited.Has(err) && daemon.Sleep(ctx, time.Second) {
 			_, err = t.api.processes.ResizeTerminal(ctx, &airlockv1.ResizeTerminalRequest{SandboxId: t.sandbox, ProcessId: t.process, Size: size})
 		}
 		if err != nil && !apierr.WrongState.Has(err) {

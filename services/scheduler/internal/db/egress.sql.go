@@ -123,22 +123,27 @@ func (q *Queries) EgressLogTrim(ctx context.Context, arg EgressLogTrimParams) er
 }
 
 const sandboxListChangedPolicies = `-- name: SandboxListChangedPolicies :many
-SELECT id FROM sandboxes WHERE tenant_id = $1 AND placed(state) AND policy_version > enforced_version
+SELECT id, state FROM sandboxes WHERE tenant_id = $1 AND placed(state) AND policy_version > enforced_version
 `
 
-func (q *Queries) SandboxListChangedPolicies(ctx context.Context, tenantID string) ([]string, error) {
+type SandboxListChangedPoliciesRow struct {
+	ID    string
+	State SandboxState
+}
+
+func (q *Queries) SandboxListChangedPolicies(ctx context.Context, tenantID string) ([]SandboxListChangedPoliciesRow, error) {
 	rows, err := q.db.Query(ctx, sandboxListChangedPolicies, tenantID)
 	if err != nil {
 		return nil, err
 	}
 	defer rows.Close()
-	var items []string
+	var items []SandboxListChangedPoliciesRow
 	for rows.Next() {
-		var id string
-		if err := rows.Scan(&id); err != nil {
+		var i SandboxListChangedPoliciesRow
+		if err := rows.Scan(&i.ID, &i.State); err != nil {
 			return nil, err
 		}
-		items = append(items, id)
+		items = append(items, i)
 	}
 	if err := rows.Err(); err != nil {
 		return nil, err
@@ -161,7 +166,7 @@ func (q *Queries) SandboxNoteEnforced(ctx context.Context, arg SandboxNoteEnforc
 }
 
 const sandboxOutdoPolicy = `-- name: SandboxOutdoPolicy :exec
-UPDATE sandboxes SET policy_version = next_version($1::bigint) WHERE id = $2 AND policy_version < $1::bigint
+UPDATE sandboxes SET policy_version = next_version($1::bigint), expire_time = NULL WHERE id = $2 AND policy_version < $1::bigint
 `
 
 type SandboxOutdoPolicyParams struct {
@@ -169,6 +174,7 @@ type SandboxOutdoPolicyParams struct {
 	ID   string
 }
 
+// The change that the record has lost may have been of the deadline, so that goes.
 func (q *Queries) SandboxOutdoPolicy(ctx context.Context, arg SandboxOutdoPolicyParams) error {
 	_, err := q.db.Exec(ctx, sandboxOutdoPolicy, arg.Seen, arg.ID)
 	return err

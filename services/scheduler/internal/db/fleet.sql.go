@@ -80,7 +80,7 @@ func (q *Queries) PoolSet(ctx context.Context, arg PoolSetParams) error {
 }
 
 const workerGet = `-- name: WorkerGet :one
-SELECT name, address, cpus, memory_mib, sandboxes, used_cpus, used_memory_mib, used_sandboxes, draining, report_time, due_time, lost, removed FROM workers WHERE name = $1
+SELECT name, address, cpus, memory_mib, sandboxes, used_cpus, used_memory_mib, used_sandboxes, machine, draining, report_time, due_time, lost, removed FROM workers WHERE name = $1
 `
 
 func (q *Queries) WorkerGet(ctx context.Context, name string) (Worker, error) {
@@ -95,6 +95,7 @@ func (q *Queries) WorkerGet(ctx context.Context, name string) (Worker, error) {
 		&i.UsedCpus,
 		&i.UsedMemoryMib,
 		&i.UsedSandboxes,
+		&i.Machine,
 		&i.Draining,
 		&i.ReportTime,
 		&i.DueTime,
@@ -105,7 +106,7 @@ func (q *Queries) WorkerGet(ctx context.Context, name string) (Worker, error) {
 }
 
 const workerList = `-- name: WorkerList :many
-SELECT name, address, cpus, memory_mib, sandboxes, used_cpus, used_memory_mib, used_sandboxes, draining, report_time, due_time, lost, removed FROM workers WHERE NOT removed AND name > $1 ORDER BY name LIMIT $2
+SELECT name, address, cpus, memory_mib, sandboxes, used_cpus, used_memory_mib, used_sandboxes, machine, draining, report_time, due_time, lost, removed FROM workers WHERE NOT removed AND name > $1 ORDER BY name LIMIT $2
 `
 
 type WorkerListParams struct {
@@ -131,6 +132,7 @@ func (q *Queries) WorkerList(ctx context.Context, arg WorkerListParams) ([]Worke
 			&i.UsedCpus,
 			&i.UsedMemoryMib,
 			&i.UsedSandboxes,
+			&i.Machine,
 			&i.Draining,
 			&i.ReportTime,
 			&i.DueTime,
@@ -191,7 +193,7 @@ func (q *Queries) WorkerListLoads(ctx context.Context) ([]WorkerListLoadsRow, er
 }
 
 const workerLock = `-- name: WorkerLock :one
-SELECT name, address, cpus, memory_mib, sandboxes, used_cpus, used_memory_mib, used_sandboxes, draining, report_time, due_time, lost, removed FROM workers WHERE name = $1 FOR NO KEY UPDATE
+SELECT name, address, cpus, memory_mib, sandboxes, used_cpus, used_memory_mib, used_sandboxes, machine, draining, report_time, due_time, lost, removed FROM workers WHERE name = $1 FOR NO KEY UPDATE
 `
 
 func (q *Queries) WorkerLock(ctx context.Context, name string) (Worker, error) {
@@ -206,6 +208,7 @@ func (q *Queries) WorkerLock(ctx context.Context, name string) (Worker, error) {
 		&i.UsedCpus,
 		&i.UsedMemoryMib,
 		&i.UsedSandboxes,
+		&i.Machine,
 		&i.Draining,
 		&i.ReportTime,
 		&i.DueTime,
@@ -228,16 +231,18 @@ func (q *Queries) WorkerLose(ctx context.Context, name string) (int64, error) {
 }
 
 const workerRegister = `-- name: WorkerRegister :one
-INSERT INTO workers (name, address, cpus, memory_mib, sandboxes, due_time)
-VALUES ($1, $2, $3, $4, $5, now() + make_interval(secs => $6::float8))
+INSERT INTO workers (name, machine, address, cpus, memory_mib, sandboxes, due_time)
+VALUES ($1, $2, $3, $4, $5, $6, now() + make_interval(secs => $7::float8))
 ON CONFLICT (name) DO UPDATE SET
-    address = excluded.address, cpus = excluded.cpus, memory_mib = excluded.memory_mib, sandboxes = excluded.sandboxes,
+    machine = excluded.machine, address = excluded.address, cpus = excluded.cpus, memory_mib = excluded.memory_mib, sandboxes = excluded.sandboxes,
     report_time = now(), due_time = greatest(workers.due_time, excluded.due_time), lost = workers.removed
-RETURNING name, address, cpus, memory_mib, sandboxes, used_cpus, used_memory_mib, used_sandboxes, draining, report_time, due_time, lost, removed
+WHERE workers.machine = excluded.machine OR workers.due_time < now()
+RETURNING name, address, cpus, memory_mib, sandboxes, used_cpus, used_memory_mib, used_sandboxes, machine, draining, report_time, due_time, lost, removed
 `
 
 type WorkerRegisterParams struct {
 	Name            string
+	Machine         string
 	Address         string
 	Cpus            int32
 	MemoryMib       int32
@@ -245,10 +250,12 @@ type WorkerRegisterParams struct {
 	PatienceSeconds float64
 }
 
-// It waits for a transaction that is giving up one of the worker's sandboxes.
+// It waits for a transaction that is giving up one of the worker's sandboxes. Another
+// machine gets no row until the leases of the last one have ended.
 func (q *Queries) WorkerRegister(ctx context.Context, arg WorkerRegisterParams) (Worker, error) {
 	row := q.db.QueryRow(ctx, workerRegister,
 		arg.Name,
+		arg.Machine,
 		arg.Address,
 		arg.Cpus,
 		arg.MemoryMib,
@@ -265,6 +272,7 @@ func (q *Queries) WorkerRegister(ctx context.Context, arg WorkerRegisterParams) 
 		&i.UsedCpus,
 		&i.UsedMemoryMib,
 		&i.UsedSandboxes,
+		&i.Machine,
 		&i.Draining,
 		&i.ReportTime,
 		&i.DueTime,

@@ -167,11 +167,16 @@ func (q *Queries) APIKeyList(ctx context.Context, arg APIKeyListParams) ([]ApiKe
 }
 
 const aPIKeyRevoke = `-- name: APIKeyRevoke :one
-UPDATE api_keys SET revoke_time = coalesce(revoke_time, now()) WHERE id = $1 RETURNING sha256, tenant_id, operator, create_time, id, seq, name, sandbox_id, maker_id, expire_time, revoke_time
+UPDATE api_keys SET revoke_time = coalesce(revoke_time, now()) WHERE id = $1 OR sha256 = $2 RETURNING sha256, tenant_id, operator, create_time, id, seq, name, sandbox_id, maker_id, expire_time, revoke_time
 `
 
-func (q *Queries) APIKeyRevoke(ctx context.Context, id string) (ApiKey, error) {
-	row := q.db.QueryRow(ctx, aPIKeyRevoke, id)
+type APIKeyRevokeParams struct {
+	ID     string
+	Sha256 []byte
+}
+
+func (q *Queries) APIKeyRevoke(ctx context.Context, arg APIKeyRevokeParams) (ApiKey, error) {
+	row := q.db.QueryRow(ctx, aPIKeyRevoke, arg.ID, arg.Sha256)
 	var i ApiKey
 	err := row.Scan(
 		&i.Sha256,

@@ -233,6 +233,7 @@ type Sandbox struct {
 	ParentID          string
 	WantsResume       bool
 	EnforcedVersion   int64
+	PastGenerations   []int64
 	Events            int64
 	EgressCap         []byte
 }
@@ -269,6 +270,7 @@ type Worker struct {
 	UsedCpus      int32
 	UsedMemoryMib int32
 	UsedSandboxes int32
+	Machine       string
 	Draining      bool
 	ReportTime    time.Time
 	DueTime       time.Time

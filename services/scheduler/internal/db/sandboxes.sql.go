@@ -48,17 +48,45 @@ func (q *Queries) EventList(ctx context.Context, sandboxID string) ([]Event, err
 	return items, nil
 }
 
+const roomLock = `-- name: RoomLock :exec
+SELECT pg_advisory_xact_lock(7700004)
+`
+
+func (q *Queries) RoomLock(ctx context.Context) error {
+	_, err := q.db.Exec(ctx, roomLock)
+	return err
+}
+
+const roomPromised = `-- name: RoomPromised :one
+SELECT count(*)::integer AS sandboxes, coalesce(sum(cpus), 0)::integer AS cpus, coalesce(sum(memory_mib), 0)::integer AS memory_mib
+FROM sandboxes WHERE wants_resume AND state <> 'resuming'
+`
+
+type RoomPromisedRow struct {
+	Sandboxes int32
+	Cpus      int32
+	MemoryMib int32
+}
+
+// What moves and recoveries are about to need.
+func (q *Queries) RoomPromised(ctx context.Context) (RoomPromisedRow, error) {
+	row := q.db.QueryRow(ctx, roomPromised)
+	var i RoomPromisedRow
+	err := row.Scan(&i.Sandboxes, &i.Cpus, &i.MemoryMib)
+	return i, err
+}
+
 const sandboxBegin = `-- name: SandboxBegin :one
 WITH begun AS (
     UPDATE sandboxes s SET state = $1, prior_state = s.state, step = $2
     WHERE s.id = $3 AND s.tenant_id = $4 AND s.state = $5 AND s.step < $2
-    RETURNING s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.events, s.egress_cap
+    RETURNING s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap
 ), remembered AS (
     INSERT INTO idempotency_keys (tenant_id, key, fingerprint, response)
     SELECT b.tenant_id, $6::text, $7::bytea, $8::bytea FROM begun b
     WHERE $6::text <> ''
 )
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, events, egress_cap FROM begun
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap FROM begun
 `
 
 type SandboxBeginParams struct {
@@ -123,6 +151,7 @@ type SandboxBeginRow struct {
 	ParentID          string
 	WantsResume       bool
 	EnforcedVersion   int64
+	PastGenerations   []int64
 	Events            int64
 	EgressCap         []byte
 }
@@ -190,6 +219,7 @@ func (q *Queries) SandboxBegin(ctx context.Context, arg SandboxBeginParams) (San
 		&i.ParentID,
 		&i.WantsResume,
 		&i.EnforcedVersion,
+		&i.PastGenerations,
 		&i.Events,
 		&i.EgressCap,
 	)
@@ -228,7 +258,7 @@ func (q *Queries) SandboxCountByState(ctx context.Context) ([]SandboxCountByStat
 const sandboxFinish = `-- name: SandboxFinish :one
 UPDATE sandboxes SET state = $1, if_idle_millis = 0, pool_hit = $2, template_digest = $3
 WHERE id = $4 AND state = $5 AND step = $6 AND set_config('synchronous_commit', 'off', true) = 'off'
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, events, egress_cap
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap
 `
 
 type SandboxFinishParams struct {
@@ -303,6 +333,7 @@ func (q *Queries) SandboxFinish(ctx context.Context, arg SandboxFinishParams) (S
 		&i.ParentID,
 		&i.WantsResume,
 		&i.EnforcedVersion,
+		&i.PastGenerations,
 		&i.Events,
 		&i.EgressCap,
 	)
@@ -310,7 +341,7 @@ func (q *Queries) SandboxFinish(ctx context.Context, arg SandboxFinishParams) (S
 }
 
 const sandboxGet = `-- name: SandboxGet :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, events, egress_cap FROM sandboxes WHERE id = $1 AND tenant_id = $2
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap FROM sandboxes WHERE id = $1 AND tenant_id = $2
 `
 
 type SandboxGetParams struct {
@@ -372,6 +403,7 @@ func (q *Queries) SandboxGet(ctx context.Context, arg SandboxGetParams) (Sandbox
 		&i.ParentID,
 		&i.WantsResume,
 		&i.EnforcedVersion,
+		&i.PastGenerations,
 		&i.Events,
 		&i.EgressCap,
 	)
@@ -390,7 +422,7 @@ INSERT INTO sandboxes (id, tenant_id, template, cpus, memory_mib, disk_mib, env,
 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13,
     $14, $15, $16, $17, $18, $19, $20, $21, $22,
     $23, $24, $25)
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, events, egress_cap
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap
 `
 
 type SandboxInsertParams struct {
@@ -505,6 +537,7 @@ func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (S
 		&i.ParentID,
 		&i.WantsResume,
 		&i.EnforcedVersion,
+		&i.PastGenerations,
 		&i.Events,
 		&i.EgressCap,
 	)
@@ -553,7 +586,7 @@ SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, d
     failure_reason, ''::text AS failure_console, allow_rules, deny_rules, secrets, policy_version,
     step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk,
     recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
-    expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, events, egress_cap
+    expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap
 FROM sandboxes
 WHERE tenant_id = $1 AND state <> 'deleted' AND seq > $2
     AND labels @> ALL ($3::text[]::jsonb[])
@@ -621,6 +654,7 @@ type SandboxListRow struct {
 	ParentID          string
 	WantsResume       bool
 	EnforcedVersion   int64
+	PastGenerations   []int64
 	Events            int64
 	EgressCap         []byte
 }
@@ -692,6 +726,7 @@ func (q *Queries) SandboxList(ctx context.Context, arg SandboxListParams) ([]San
 			&i.ParentID,
 			&i.WantsResume,
 			&i.EnforcedVersion,
+			&i.PastGenerations,
 			&i.Events,
 			&i.EgressCap,
 		); err != nil {
@@ -708,13 +743,15 @@ func (q *Queries) SandboxList(ctx context.Context, arg SandboxListParams) ([]San
 const sandboxListExpired = `-- name: SandboxListExpired :many
 SELECT id, tenant_id FROM sandboxes
 WHERE expire_time <= $1::timestamptz AND state <> 'deleted' AND state NOT IN ('creating', 'deleting')
+    AND expire_time > $2::timestamptz
     AND (NOT expire_suspends OR state = 'suspended'
-        OR state IN ('running', 'paused') AND capture_id IS NULL AND (problem_time IS NULL OR problem_time < $2::timestamptz))
+        OR state IN ('running', 'paused') AND capture_id IS NULL AND (problem_time IS NULL OR problem_time < $3::timestamptz))
 LIMIT 1000
 `
 
 type SandboxListExpiredParams struct {
 	Now          time.Time
+	After        time.Time
 	FailedBefore time.Time
 }
 
@@ -725,7 +762,7 @@ type SandboxListExpiredRow struct {
 
 // One that is to be suspended waits while it is busy, or has just failed to be.
 func (q *Queries) SandboxListExpired(ctx context.Context, arg SandboxListExpiredParams) ([]SandboxListExpiredRow, error) {
-	rows, err := q.db.Query(ctx, sandboxListExpired, arg.Now, arg.FailedBefore)
+	rows, err := q.db.Query(ctx, sandboxListExpired, arg.Now, arg.After, arg.FailedBefore)
 	if err != nil {
 		return nil, err
 	}
@@ -807,7 +844,7 @@ func (q *Queries) SandboxListForWorker(ctx context.Context, worker string) ([]Sa
 }
 
 const sandboxListLongCaptures = `-- name: SandboxListLongCaptures :many
-SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.events, s.egress_cap FROM sandboxes s JOIN images i ON i.id = s.capture_id WHERE i.create_time < now() - interval '5 minutes'
+SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap FROM sandboxes s JOIN images i ON i.id = s.capture_id WHERE i.create_time < now() - interval '5 minutes'
 `
 
 func (q *Queries) SandboxListLongCaptures(ctx context.Context) ([]Sandbox, error) {
@@ -870,6 +907,7 @@ func (q *Queries) SandboxListLongCaptures(ctx context.Context) ([]Sandbox, error
 			&i.ParentID,
 			&i.WantsResume,
 			&i.EnforcedVersion,
+			&i.PastGenerations,
 			&i.Events,
 			&i.EgressCap,
 		); err != nil {
@@ -884,14 +922,15 @@ func (q *Queries) SandboxListLongCaptures(ctx context.Context) ([]Sandbox, error
 }
 
 const sandboxListNamed = `-- name: SandboxListNamed :many
-SELECT id, state, worker, generation FROM sandboxes WHERE id = ANY ($1::text[])
+SELECT id, state, worker, generation, past_generations FROM sandboxes WHERE id = ANY ($1::text[])
 `
 
 type SandboxListNamedRow struct {
-	ID         string
-	State      SandboxState
-	Worker     string
-	Generation int64
+	ID              string
+	State           SandboxState
+	Worker          string
+	Generation      int64
+	PastGenerations []int64
 }
 
 func (q *Queries) SandboxListNamed(ctx context.Context, ids []string) ([]SandboxListNamedRow, error) {
@@ -908,6 +947,7 @@ func (q *Queries) SandboxListNamed(ctx context.Context, ids []string) ([]Sandbox
 			&i.State,
 			&i.Worker,
 			&i.Generation,
+			&i.PastGenerations,
 		); err != nil {
 			return nil, err
 		}
@@ -920,7 +960,7 @@ func (q *Queries) SandboxListNamed(ctx context.Context, ids []string) ([]Sandbox
 }
 
 const sandboxListStranded = `-- name: SandboxListStranded :many
-SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.events, s.egress_cap FROM workers w JOIN sandboxes s ON s.worker = w.name AND placed(s.state)
+SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap FROM workers w JOIN sandboxes s ON s.worker = w.name AND placed(s.state)
 WHERE w.lost AND w.name = $1 AND (s.state <> 'lost' OR w.removed OR s.checkpoint_millis > 0 AND s.image_id IS NOT NULL)
 `
 
@@ -985,6 +1025,7 @@ func (q *Queries) SandboxListStranded(ctx context.Context, worker string) ([]San
 			&i.ParentID,
 			&i.WantsResume,
 			&i.EnforcedVersion,
+			&i.PastGenerations,
 			&i.Events,
 			&i.EgressCap,
 		); err != nil {
@@ -999,7 +1040,7 @@ func (q *Queries) SandboxListStranded(ctx context.Context, worker string) ([]San
 }
 
 const sandboxListToResume = `-- name: SandboxListToResume :many
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, events, egress_cap FROM sandboxes
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap FROM sandboxes
 WHERE wants_resume AND state = 'suspended' AND (problem_time IS NULL OR problem_time < $1::timestamptz)
 ORDER BY seq LIMIT 64
 `
@@ -1064,6 +1105,7 @@ func (q *Queries) SandboxListToResume(ctx context.Context, failedBefore time.Tim
 			&i.ParentID,
 			&i.WantsResume,
 			&i.EnforcedVersion,
+			&i.PastGenerations,
 			&i.Events,
 			&i.EgressCap,
 		); err != nil {
@@ -1110,7 +1152,7 @@ func (q *Queries) SandboxLocate(ctx context.Context, arg SandboxLocateParams) (S
 }
 
 const sandboxLock = `-- name: SandboxLock :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, events, egress_cap FROM sandboxes WHERE id = $1 AND tenant_id = $2 FOR NO KEY UPDATE
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap FROM sandboxes WHERE id = $1 AND tenant_id = $2 FOR NO KEY UPDATE
 `
 
 type SandboxLockParams struct {
@@ -1172,6 +1214,7 @@ func (q *Queries) SandboxLock(ctx context.Context, arg SandboxLockParams) (Sandb
 		&i.ParentID,
 		&i.WantsResume,
 		&i.EnforcedVersion,
+		&i.PastGenerations,
 		&i.Events,
 		&i.EgressCap,
 	)
@@ -1201,40 +1244,41 @@ UPDATE sandboxes SET state = $1, prior_state = $2, step = $3, failed_steps = $4,
     worker = $10, generation = $11, vmm = $12, emulated = $13, pool_hit = $14, template_digest = $15,
     image_id = $16, load_id = $17, capture_id = $18, from_disk = $19, recovered_from = $20,
     checkpoint_time = $21, checkpoint_step = $22, expire_time = $23, delete_time = $24,
-    failure_reason = $25, failure_console = $26, wants_resume = $27,
-    env = CASE WHEN $24::timestamptz IS NULL THEN env ELSE '' END
-WHERE id = $28
+    failure_reason = $25, failure_console = $26, wants_resume = $27, past_generations = $28,
+    env = CASE WHEN $24::timestamptz IS NULL THEN coalesce(nullif(env, ''), '{}') ELSE '' END
+WHERE id = $29
 `
 
 type SandboxSaveParams struct {
-	State          SandboxState
-	PriorState     SandboxState
-	Step           int64
-	FailedSteps    []int64
-	Problem        []byte
-	ProblemStep    int64
-	ProblemTime    *time.Time
-	IfIdleMillis   int64
-	Epoch          int32
-	Worker         string
-	Generation     int64
-	Vmm            string
-	Emulated       bool
-	PoolHit        bool
-	TemplateDigest string
-	ImageID        *int64
-	LoadID         *int64
-	CaptureID      *int64
-	FromDisk       bool
-	RecoveredFrom  *time.Time
-	CheckpointTime time.Time
-	CheckpointStep int64
-	ExpireTime     *time.Time
-	DeleteTime     *time.Time
-	FailureReason  string
-	FailureConsole string
-	WantsResume    bool
-	ID             string
+	State           SandboxState
+	PriorState      SandboxState
+	Step            int64
+	FailedSteps     []int64
+	Problem         []byte
+	ProblemStep     int64
+	ProblemTime     *time.Time
+	IfIdleMillis    int64
+	Epoch           int32
+	Worker          string
+	Generation      int64
+	Vmm             string
+	Emulated        bool
+	PoolHit         bool
+	TemplateDigest  string
+	ImageID         *int64
+	LoadID          *int64
+	CaptureID       *int64
+	FromDisk        bool
+	RecoveredFrom   *time.Time
+	CheckpointTime  time.Time
+	CheckpointStep  int64
+	ExpireTime      *time.Time
+	DeleteTime      *time.Time
+	FailureReason   string
+	FailureConsole  string
+	WantsResume     bool
+	PastGenerations []int64
+	ID              string
 }
 
 // Writes all that the state machine changes.
@@ -1267,6 +1311,7 @@ func (q *Queries) SandboxSave(ctx context.Context, arg SandboxSaveParams) error 
 		arg.FailureReason,
 		arg.FailureConsole,
 		arg.WantsResume,
+		arg.PastGenerations,
 		arg.ID,
 	)
 	return err
@@ -1280,7 +1325,7 @@ UPDATE sandboxes SET labels = $1, expire_time = $2, expire_suspends = $3, wake_o
     -- Only a checkpoint that was taken under a lease can be recovered from unasked.
     image_id = CASE WHEN placed(state) AND load_id IS NULL AND (checkpoint_millis > 0) <> ($11::bigint > 0) THEN NULL ELSE image_id END
 WHERE id = $13
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, events, egress_cap
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap
 `
 
 type SandboxUpdateParams struct {
@@ -1367,6 +1412,7 @@ func (q *Queries) SandboxUpdate(ctx context.Context, arg SandboxUpdateParams) (S
 		&i.ParentID,
 		&i.WantsResume,
 		&i.EnforcedVersion,
+		&i.PastGenerations,
 		&i.Events,
 		&i.EgressCap,
 	)

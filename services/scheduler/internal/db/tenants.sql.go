@@ -49,16 +49,19 @@ const auditList = `-- name: AuditList :many
 SELECT sequence, gateway, time, tenant_id, key_id, method, target, outcome, trace_id FROM audit_log
 WHERE (sequence, gateway) < ($1::bigint, $2::bigint)
     AND ($3::text = '' OR tenant_id = $3::text)
-    AND ($4::text = '' OR key_id = $4::text)
-    AND ($5::text = '' OR target = $5::text)
+    -- What operators do concerns other tenants than their own.
+    AND ($4::boolean OR NOT EXISTS (SELECT FROM api_keys k WHERE k.id = audit_log.key_id AND k.operator))
+    AND ($5::text = '' OR key_id = $5::text)
+    AND ($6::text = '' OR target = $6::text)
 ORDER BY sequence DESC, gateway DESC
-LIMIT $6
+LIMIT $7
 `
 
 type AuditListParams struct {
 	Before        int64
 	BeforeGateway int64
 	TenantID      string
+	ForOperator   bool
 	KeyID         string
 	Target        string
 	PageSize      int32
@@ -69,6 +72,7 @@ func (q *Queries) AuditList(ctx context.Context, arg AuditListParams) ([]AuditLo
 		arg.Before,
 		arg.BeforeGateway,
 		arg.TenantID,
+		arg.ForOperator,
 		arg.KeyID,
 		arg.Target,
 		arg.PageSize,
@@ -133,6 +137,16 @@ func (q *Queries) TenantGet(ctx context.Context, id string) (Tenant, error) {
 	return i, err
 }
 
+const tenantHoldSandboxes = `-- name: TenantHoldSandboxes :exec
+SELECT pg_advisory_xact_lock(7700005, hashtext($1))
+`
+
+// Keeps new sandboxes waiting in admit_sandbox.
+func (q *Queries) TenantHoldSandboxes(ctx context.Context, id string) error {
+	_, err := q.db.Exec(ctx, tenantHoldSandboxes, id)
+	return err
+}
+
 const tenantInsert = `-- name: TenantInsert :exec
 INSERT INTO tenants (id) VALUES ($1)
 `
@@ -181,10 +195,9 @@ func (q *Queries) TenantList(ctx context.Context, arg TenantListParams) ([]Tenan
 }
 
 const tenantLock = `-- name: TenantLock :one
-SELECT id, create_time, max_sandboxes, max_cpus, max_memory_mib, max_stored_bytes, max_requests_per_second, egress_cap FROM tenants WHERE id = $1 FOR UPDATE
+SELECT id, create_time, max_sandboxes, max_cpus, max_memory_mib, max_stored_bytes, max_requests_per_second, egress_cap FROM tenants WHERE id = $1 FOR NO KEY UPDATE
 `
 
-// This lock keeps new sandboxes waiting.
 func (q *Queries) TenantLock(ctx context.Context, id string) (Tenant, error) {
 	row := q.db.QueryRow(ctx, tenantLock, id)
 	var i Tenant

@@ -18,6 +18,11 @@ func (r Resources) With(s shape.Shape) Resources {
 	return Resources{r.CPUs + s.CPUs, r.MemoryMiB + s.MemoryMiB, r.Sandboxes + 1}
 }
 
+// Less returns what is left of r, and never less than nothing.
+func (r Resources) Less(other Resources) Resources {
+	return Resources{max(0, r.CPUs-other.CPUs), max(0, r.MemoryMiB-other.MemoryMiB), max(0, r.Sandboxes-other.Sandboxes)}
+}
+
 func (r Resources) within(limit Resources) bool {
 	return r.CPUs <= limit.CPUs && r.MemoryMiB <= limit.MemoryMiB && r.Sandboxes <= limit.Sandboxes
 }

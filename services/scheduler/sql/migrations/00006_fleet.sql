@@ -1,5 +1,7 @@
 -- +goose Up
 ALTER TABLE workers
+    -- Tells two machines under one name apart.
+    ADD COLUMN machine text NOT NULL DEFAULT '',
     ADD COLUMN draining boolean NOT NULL DEFAULT false,
     ADD COLUMN report_time timestamptz NOT NULL DEFAULT now(),
     -- By then every lease that it was given has ended.
@@ -16,10 +18,16 @@ ALTER TABLE sandboxes
     ADD COLUMN wants_resume boolean NOT NULL DEFAULT false,
     -- The last policy_version that a worker was seen to have.
     ADD COLUMN enforced_version bigint NOT NULL DEFAULT 0,
+    -- The last that this record gave it. A VM of any other may be newer than the record.
+    ADD COLUMN past_generations bigint[] NOT NULL DEFAULT '{}',
     ADD COLUMN events bigint NOT NULL DEFAULT 0;
 -- By the clock, so that not even an old backup of the record uses one twice.
 CREATE FUNCTION next_version(version bigint) RETURNS bigint LANGUAGE sql
     AS $$ SELECT greatest(version + 1, (extract(epoch FROM clock_timestamp()) * 1000000)::bigint) $$;
+
+-- VMs from before are under no lease until they get their policy again.
+UPDATE sandboxes SET policy_version = next_version(policy_version), image_id = CASE WHEN load_id IS NOT NULL THEN image_id END
+WHERE checkpoint_millis > 0 AND placed(state);
 
 CREATE INDEX sandboxes_to_enforce ON sandboxes (tenant_id) WHERE policy_version > enforced_version AND placed(state);
 CREATE INDEX sandboxes_to_resume ON sandboxes (seq) WHERE wants_resume;

@@ -38,7 +38,8 @@ BEGIN
     SELECT * INTO t FROM tenants WHERE id = NEW.tenant_id;
     IF TG_OP = 'INSERT' THEN
         -- The lock waits for a change of the cap, which could not have seen this row.
-        SELECT egress_cap INTO NEW.egress_cap FROM tenants WHERE id = NEW.tenant_id FOR KEY SHARE;
+        PERFORM pg_advisory_xact_lock_shared(7700005, hashtext(t.id));
+        SELECT egress_cap INTO NEW.egress_cap FROM tenants WHERE id = NEW.tenant_id;
         IF t.max_stored_bytes IS NOT NULL THEN
             PERFORM check_quota('stored bytes', stored_bytes(t.id), t.max_stored_bytes);
         END IF;

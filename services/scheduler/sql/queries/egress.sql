@@ -5,13 +5,14 @@ WHERE tenant_id = @tenant_id AND name = ANY (sqlc.arg(names)::text[])
 ORDER BY name;
 
 -- name: SandboxListChangedPolicies :many
-SELECT id FROM sandboxes WHERE tenant_id = @tenant_id AND placed(state) AND policy_version > enforced_version;
+SELECT id, state FROM sandboxes WHERE tenant_id = @tenant_id AND placed(state) AND policy_version > enforced_version;
 
 -- name: SandboxNoteEnforced :exec
 UPDATE sandboxes SET enforced_version = @version WHERE id = @id AND enforced_version < @version;
 
 -- name: SandboxOutdoPolicy :exec
-UPDATE sandboxes SET policy_version = next_version(@seen::bigint) WHERE id = @id AND policy_version < @seen::bigint;
+-- The change that the record has lost may have been of the deadline, so that goes.
+UPDATE sandboxes SET policy_version = next_version(@seen::bigint), expire_time = NULL WHERE id = @id AND policy_version < @seen::bigint;
 
 -- name: AuthorityCertificates :many
 SELECT certificate FROM authorities WHERE retire_time IS NULL OR retire_time > now() ORDER BY id;

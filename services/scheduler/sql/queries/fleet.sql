@@ -1,10 +1,12 @@
 -- name: WorkerRegister :one
--- It waits for a transaction that is giving up one of the worker's sandboxes.
-INSERT INTO workers (name, address, cpus, memory_mib, sandboxes, due_time)
-VALUES (@name, @address, @cpus, @memory_mib, @sandboxes, now() + make_interval(secs => sqlc.arg(patience_seconds)::float8))
+-- It waits for a transaction that is giving up one of the worker's sandboxes. Another
+-- machine gets no row until the leases of the last one have ended.
+INSERT INTO workers (name, machine, address, cpus, memory_mib, sandboxes, due_time)
+VALUES (@name, @machine, @address, @cpus, @memory_mib, @sandboxes, now() + make_interval(secs => sqlc.arg(patience_seconds)::float8))
 ON CONFLICT (name) DO UPDATE SET
-    address = excluded.address, cpus = excluded.cpus, memory_mib = excluded.memory_mib, sandboxes = excluded.sandboxes,
+    machine = excluded.machine, address = excluded.address, cpus = excluded.cpus, memory_mib = excluded.memory_mib, sandboxes = excluded.sandboxes,
     report_time = now(), due_time = greatest(workers.due_time, excluded.due_time), lost = workers.removed
+WHERE workers.machine = excluded.machine OR workers.due_time < now()
 RETURNING *;
 
 -- name: WorkerGet :one

@@ -19,7 +19,7 @@ SELECT count(*) FROM api_keys
 WHERE tenant_id = @tenant_id AND sandbox_id = @sandbox_id AND revoke_time IS NULL AND (expire_time IS NULL OR expire_time > now());
 
 -- name: APIKeyRevoke :one
-UPDATE api_keys SET revoke_time = coalesce(revoke_time, now()) WHERE id = @id RETURNING *;
+UPDATE api_keys SET revoke_time = coalesce(revoke_time, now()) WHERE id = @id OR sha256 = @sha256 RETURNING *;
 
 -- name: APIKeyHasLastingOperator :one
 SELECT EXISTS (SELECT FROM api_keys WHERE sandbox_id = '' AND operator AND revoke_time IS NULL AND expire_time IS NULL);

@@ -36,7 +36,7 @@ SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, d
     failure_reason, ''::text AS failure_console, allow_rules, deny_rules, secrets, policy_version,
     step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk,
     recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
-    expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, events, egress_cap
+    expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap
 FROM sandboxes
 WHERE tenant_id = @tenant_id AND state <> 'deleted' AND seq > @after
     AND labels @> ALL (sqlc.arg(labels)::text[]::jsonb[])
@@ -52,12 +52,13 @@ FROM sandboxes
 WHERE worker = @worker AND placed(state);
 
 -- name: SandboxListNamed :many
-SELECT id, state, worker, generation FROM sandboxes WHERE id = ANY (sqlc.arg(ids)::text[]);
+SELECT id, state, worker, generation, past_generations FROM sandboxes WHERE id = ANY (sqlc.arg(ids)::text[]);
 
 -- name: SandboxListExpired :many
 -- One that is to be suspended waits while it is busy, or has just failed to be.
 SELECT id, tenant_id FROM sandboxes
 WHERE expire_time <= sqlc.arg(now)::timestamptz AND state <> 'deleted' AND state NOT IN ('creating', 'deleting')
+    AND expire_time > sqlc.arg(after)::timestamptz
     AND (NOT expire_suspends OR state = 'suspended'
         OR state IN ('running', 'paused') AND capture_id IS NULL AND (problem_time IS NULL OR problem_time < sqlc.arg(failed_before)::timestamptz))
 LIMIT 1000;
@@ -69,6 +70,14 @@ SELECT s.* FROM sandboxes s JOIN images i ON i.id = s.capture_id WHERE i.create_
 SELECT * FROM sandboxes
 WHERE wants_resume AND state = 'suspended' AND (problem_time IS NULL OR problem_time < sqlc.arg(failed_before)::timestamptz)
 ORDER BY seq LIMIT 64;
+
+-- name: RoomLock :exec
+SELECT pg_advisory_xact_lock(7700004);
+
+-- name: RoomPromised :one
+-- What moves and recoveries are about to need.
+SELECT count(*)::integer AS sandboxes, coalesce(sum(cpus), 0)::integer AS cpus, coalesce(sum(memory_mib), 0)::integer AS memory_mib
+FROM sandboxes WHERE wants_resume AND state <> 'resuming';
 
 -- name: SandboxListStranded :many
 -- Those on lost workers for which something is left to do.
@@ -98,8 +107,8 @@ UPDATE sandboxes SET state = @state, prior_state = @prior_state, step = @step, f
     worker = @worker, generation = @generation, vmm = @vmm, emulated = @emulated, pool_hit = @pool_hit, template_digest = @template_digest,
     image_id = @image_id, load_id = @load_id, capture_id = @capture_id, from_disk = @from_disk, recovered_from = @recovered_from,
     checkpoint_time = @checkpoint_time, checkpoint_step = @checkpoint_step, expire_time = @expire_time, delete_time = @delete_time,
-    failure_reason = @failure_reason, failure_console = @failure_console, wants_resume = @wants_resume,
-    env = CASE WHEN sqlc.narg(delete_time)::timestamptz IS NULL THEN env ELSE '' END
+    failure_reason = @failure_reason, failure_console = @failure_console, wants_resume = @wants_resume, past_generations = @past_generations,
+    env = CASE WHEN sqlc.narg(delete_time)::timestamptz IS NULL THEN coalesce(nullif(env, ''), '{}') ELSE '' END
 WHERE id = @id;
 
 -- name: SandboxBegin :one

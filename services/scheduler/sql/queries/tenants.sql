@@ -5,8 +5,11 @@ INSERT INTO tenants (id) VALUES (@id);
 SELECT * FROM tenants WHERE id = @id;
 
 -- name: TenantLock :one
--- This lock keeps new sandboxes waiting.
-SELECT * FROM tenants WHERE id = @id FOR UPDATE;
+SELECT * FROM tenants WHERE id = @id FOR NO KEY UPDATE;
+
+-- name: TenantHoldSandboxes :exec
+-- Keeps new sandboxes waiting in admit_sandbox.
+SELECT pg_advisory_xact_lock(7700005, hashtext(@id));
 
 -- name: TenantList :many
 SELECT * FROM tenants WHERE id > @after ORDER BY id LIMIT @page_size;
@@ -38,6 +41,8 @@ ON CONFLICT DO NOTHING;
 SELECT * FROM audit_log
 WHERE (sequence, gateway) < (sqlc.arg(before)::bigint, sqlc.arg(before_gateway)::bigint)
     AND (sqlc.arg(tenant_id)::text = '' OR tenant_id = sqlc.arg(tenant_id)::text)
+    -- What operators do concerns other tenants than their own.
+    AND (sqlc.arg(for_operator)::boolean OR NOT EXISTS (SELECT FROM api_keys k WHERE k.id = audit_log.key_id AND k.operator))
     AND (sqlc.arg(key_id)::text = '' OR key_id = sqlc.arg(key_id)::text)
     AND (sqlc.arg(target)::text = '' OR target = sqlc.arg(target)::text)
 ORDER BY sequence DESC, gateway DESC

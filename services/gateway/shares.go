@@ -1,0 +1,86 @@
+package gateway
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/time/rate"
+
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/daemon"
+)
+
+// Calls in progress. Operators' are not held to the first, so that they can act on a flood.
+const (
+	maxCalls       = 20_000
+	maxTenantCalls = maxCalls / 2
+	maxTokenCalls  = 1024
+)
+
+// shares keeps each tenant to its part of this gateway.
+type shares struct {
+	calls atomic.Int32
+
+	mu      sync.Mutex
+	tenants map[string]*share
+}
+
+type share struct {
+	calls atomic.Int32
+	// Tokens pass both limiters, so that they cannot crowd out the keys that could revoke them.
+	all, tokens *rate.Limiter
+}
+
+func (s *shares) of(c *caller) (own *share, limiters []*rate.Limiter) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if own = s.tenants[c.Tenant]; own == nil {
+		own = new(share)
+		s.tenants[c.Tenant] = own
+	}
+	perSecond := int(c.RequestsPerSecond)
+	if perSecond == 0 {
+		return own, nil
+	}
+	if own.all == nil || own.all.Burst() != perSecond {
+		own.all, own.tokens = rate.NewLimiter(rate.Limit(perSecond), perSecond), rate.NewLimiter(rate.Limit(perSecond)/2, max(1, perSecond/2))
+	}
+	if c.SandboxId != "" {
+		return own, []*rate.Limiter{own.tokens, own.all}
+	}
+	return own, []*rate.Limiter{own.all}
+}
+
+// admit counts a call until end. One that is a little too early waits its turn, since
+// a user's one action is often several calls.
+func (s *shares) admit(ctx context.Context, c *caller) (end func(), err error) {
+	own, limiters := s.of(c)
+	for _, limiter := range limiters {
+		turn := limiter.Reserve()
+		if turn.Delay() > time.Second {
+			turn.Cancel()
+			return nil, apierr.RateLimited.New("tenant %s may make %d requests a second; try again shortly", c.Tenant, c.RequestsPerSecond)
+		}
+		daemon.Sleep(ctx, turn.Delay())
+	}
+	end = func() {
+		s.calls.Add(-1)
+		own.calls.Add(-1)
+		c.key.calls.Add(-1)
+	}
+	all, tenants, keys := s.calls.Add(1), own.calls.Add(1), c.key.calls.Add(1)
+	switch {
+	case c.SandboxId != "" && keys > maxTokenCalls:
+		err = apierr.LimitReached.New("this token has %d calls in progress; let some finish", maxTokenCalls)
+	case tenants > maxTenantCalls && (!c.Operator || keys > maxTenantCalls):
+		err = apierr.LimitReached.New("tenant %s has %d calls in progress at this gateway; let some finish", c.Tenant, maxTenantCalls)
+	case all > maxCalls && !c.Operator:
+		err = apierr.LimitReached.New("the gateway has %d calls in progress; try again shortly", maxCalls)
+	default:
+		return end, nil
+	}
+	end()
+	return nil, err
+}
