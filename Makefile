@@ -12,7 +12,7 @@ GO_BUILD := go build -trimpath -ldflags='-s -w'
 # their dependencies out of ours.
 tool = go tool -modfile=tools/pins/$(1)/go.mod
 
-.PHONY: build run setup test-setup test test-full fuzz lab bench generate lint clean
+.PHONY: build run setup test-setup test test-full fuzz test-compose lab bench simulate generate lint clean
 .NOTPARALLEL:
 
 build:
@@ -40,6 +40,11 @@ test-full: test-setup
 	AIRLOCK_TEST_FULL=1 $(GO_TEST) -timeout 90m $(TEST_FLAGS) $(PACKAGES)
 	@$(MAKE) --no-print-directory fuzz
 
+test-compose: test-setup
+	go build -o '$(TEST_BIN)/' ./tools/compose/debian-root
+	go test -c -o '$(TEST_BIN)/e2e.test' ./e2e
+	AIRLOCK_TEST_BIN='$(TEST_BIN)' $(AS_ROOT) tools/compose/test '$(TEST_BIN)/e2e.test' -test.timeout 40m $(TEST_FLAGS:-%=-test.%)
+
 # A count, since Go's fuzzer sometimes reports the end of its time as a failure.
 FUZZ_TIME ?= 10000x
 fuzz:
@@ -58,6 +63,10 @@ lab: setup
 bench: test-setup
 	go build -o '$(TEST_BIN)/bench' ./tools/bench
 	AIRLOCK_TEST_BIN='$(TEST_BIN)' $(AS_ROOT) '$(TEST_BIN)/bench' $(BENCH_FLAGS)
+
+simulate: test-setup
+	go build -o '$(TEST_BIN)/simulate' ./tools/simulate
+	AIRLOCK_TEST_BIN='$(TEST_BIN)' $(AS_ROOT) '$(TEST_BIN)/simulate' $(SIMULATE_FLAGS)
 
 .build/protodeps: go.mod tools/protodeps/main.go
 	rm -rf $@ && go run ./tools/protodeps $@

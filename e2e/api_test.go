@@ -32,7 +32,7 @@ func TestHTTP(t *testing.T) {
 	// As curl -d sends it.
 	sb := s.json("POST", "/v1/sandboxes", "{}", "Content-Type", "application/x-www-form-urlencoded")
 	b := s.own(&airlockv1.Sandbox{Id: sb["id"].(string)})
-	equal(t, "fields", fmt.Sprintln(sb["state"], sb["template"], sb["worker"], sb["memory_mib"], sb["wake_on_use"]), "RUNNING base local 512 true\n")
+	equal(t, "fields", fmt.Sprintln(sb["state"], sb["template"], sb["worker"], sb["memory_mib"], sb["wake_on_use"]), fmt.Sprintln("RUNNING base", s.worker(sb["worker"].(string)).GetName(), "512 true"))
 	if vmm := sb["vmm"]; vmm != "qemu" && vmm != "firecracker" || inLab && vmm != os.Getenv("AIRLOCK_VMM") {
 		t.Errorf("vmm is %v", vmm)
 	}

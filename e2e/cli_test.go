@@ -101,6 +101,7 @@ func TestRunLeavesNoSandbox(t *testing.T) {
 }
 
 func TestEnvLinesReachTheStack(t *testing.T) {
+	onHost(t)
 	b := shared(t).create(&airlockv1.CreateSandboxRequest{})
 	airlock := b.Command(b.ctx).Path
 	cmd := exec.CommandContext(b.ctx, "sh", "-c", `eval "$("$0" env)"; AIRLOCK_HOME=/nonexistent "$0" ls`, airlock)

@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"os"
 	"os/exec"
+	"os/signal"
 	"path/filepath"
 	"strings"
 	"sync"
@@ -37,6 +38,10 @@ var (
 func TestMain(m *testing.M) {
 	if inLab {
 		patience = 10 * time.Minute
+	}
+	// A shell's background jobs ignore it, and the programs under test would inherit that.
+	if signal.Ignored(os.Interrupt) {
+		signal.Notify(make(chan os.Signal, 1), os.Interrupt)
 	}
 	dir, err := isolate()
 	if err != nil {

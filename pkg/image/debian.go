@@ -153,3 +153,25 @@ func (c Cache) follow(output io.Reader) string {
 	_, _ = io.Copy(io.Discard, output)
 	return strings.Join(tail, "\n")
 }
+
+// MinimalRoot writes the least that apt needs as a tar archive. It keeps this
+// host's mirror and proxy, so it is not for giving away.
+func (c Cache) MinimalRoot(ctx context.Context, to io.Writer) error {
+	work, err := os.MkdirTemp("", "airlock-root-")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(work)
+	archive := filepath.Join(work, "root.tar")
+	if err := c.bootstrap(ctx, work, archive, "--variant=minbase", "--include=ca-certificates",
+		`--customize-hook=sed -i 's/\[signed-by=[^]]*\]//' "$1/etc/apt/sources.list"`); err != nil {
+		return err
+	}
+	f, err := os.Open(archive)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	_, err = io.Copy(to, f)
+	return err
+}
