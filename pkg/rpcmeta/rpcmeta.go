@@ -15,8 +15,9 @@ const (
 	IdempotencyKey = "idempotency-key"
 	// Tenant is whom a gateway has authenticated.
 	Tenant = "airlock-tenant"
-	// KeyID is the key that it did so by, and Operator is set for an operator's.
-	KeyID    = "airlock-key"
+	// KeyID is the key that it did so by.
+	KeyID = "airlock-key"
+	// Operator is set if that key is an operator's.
 	Operator = "airlock-operator"
 	// Seed follows from that key's secret. New keys are derived from it.
 	Seed = "airlock-seed"
