@@ -1,6 +1,7 @@
 #!/bin/sh
 # Makes the fleet's credentials in /fleet, once, and puts into each service's volume
 # what that service needs.
+# shellcheck disable=SC2094 # give writes to another folder than it reads from.
 set -eu
 umask 077
 cd /fleet
