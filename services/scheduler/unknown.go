@@ -87,12 +87,12 @@ func adopt(ctx context.Context, q *db.Queries, beat *fleetv1.Report, status *fle
 	if err != nil {
 		return err
 	}
-	if lifecycle.Placed(row.State) {
+	if _, _, ok := lifecycle.Next(row.State, row.State, lifecycle.Adopt); !ok {
 		return apierr.WrongState.New("sandbox %s is %s; only one that is suspended or has failed can be given this VM in place of what it has", row.ID, row.State)
 	}
 	c := newChange(q, row)
 	c.setGeneration(status.Generation)
 	c.Worker, c.Vmm, c.Emulated, c.ImageID = beat.Worker, beat.Vmm, beat.Emulated, nil
-	c.FailureReason, c.FailureConsole, c.ExpireTime, c.DeleteTime = "", "", nil, nil
+	c.FailureReason, c.FailureConsole, c.ExpireTime = "", "", nil
 	return cmp.Or(c.apply(ctx, lifecycle.Adopt, nil), c.save(ctx))
 }

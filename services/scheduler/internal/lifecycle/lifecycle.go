@@ -75,7 +75,7 @@ var table = map[Event]map[State]State{
 	Recover: {Running: Suspended, Pausing: Suspended, Paused: Suspended, Suspending: Suspended, Resuming: Suspended, RollingBack: Suspended, Lost: Suspended},
 	Lose:    {Creating: Lost, Running: Lost, Pausing: Lost, Paused: Lost, Suspending: Lost, Resuming: Lost, RollingBack: Lost},
 	Find:    {Lost: Running},
-	Adopt:   {Suspended: Paused, Failed: Paused, Deleted: Paused},
+	Adopt:   {Suspended: Paused, Failed: Paused},
 }
 
 // Next returns the state after an event, and the one that giving up would then
