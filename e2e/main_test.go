@@ -146,6 +146,14 @@ func private(t *testing.T, settings ...string) *stack {
 	return s
 }
 
+// beside lets a test that mostly waits, on a private stack, run along with another.
+// Only one of them may serve the mock hosts.
+func beside(t *testing.T) {
+	if !inLab {
+		t.Parallel()
+	}
+}
+
 func unstarted(t *testing.T, dir string, settings ...string) *stack {
 	t.Helper()
 	onHost(t)

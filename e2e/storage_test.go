@@ -29,20 +29,35 @@ func (b *box) trySuspend() error {
 }
 
 func TestStorageFollowsWhatChanged(t *testing.T) {
-	s := private(t, "AIRLOCK_BLOB_GRACE=1s", "AIRLOCK_WORKER_CACHE=1M")
-	check(t, s.FillPool(s.ctx, 0))
-	b := s.create(&airlockv1.CreateSandboxRequest{}).withMind()
+	b := newBox(t).withMind()
 	if idle := b.snapshot(); idle.AddedBytes > 4<<20 {
 		t.Errorf("an idle guest stored %d bytes", idle.AddedBytes)
 	}
-	const data = 16 << 20
-	marker := "marker" + strings.Repeat(b.Id, 2)
-	b.tell(marker, marker)
-	sum := b.sh(fmt.Sprint("head -c ", data, " /dev/urandom >/root/data; sync; echo 1 >/proc/sys/vm/drop_caches; cksum /root/data"))
+	const data = 32 << 20
+	b.fillDisk(data)
 	first, second := b.snapshot(), b.snapshot()
 	if first.AddedBytes < data || second.AddedBytes > data/2 || second.SizeBytes < data {
 		t.Errorf("the first snapshot added %d bytes, and the second %d of its %d", first.AddedBytes, second.AddedBytes, second.SizeBytes)
 	}
+}
+
+// fillDisk writes random bytes to /root/data, and returns their checksum.
+func (b *box) fillDisk(size int) string {
+	b.t.Helper()
+	return b.sh(fmt.Sprint("head -c ", size, " /dev/urandom >/root/data; sync; echo 1 >/proc/sys/vm/drop_caches; cksum /root/data"))
+}
+
+// With so short a grace, the collector runs during every capture.
+func TestStorageIsSealedAndCollected(t *testing.T) {
+	beside(t)
+	s := private(t, "AIRLOCK_BLOB_GRACE=1s", "AIRLOCK_WORKER_CACHE=1M")
+	check(t, s.FillPool(s.ctx, 0))
+	b := s.create(&airlockv1.CreateSandboxRequest{}).withMind()
+	b.snapshot()
+	marker := "marker" + strings.Repeat(b.Id, 2)
+	b.tell(marker, marker)
+	sum := b.fillDisk(16 << 20)
+	first, second := b.snapshot(), b.snapshot()
 	for _, path := range filesUnder(s.Home + "/objects") {
 		if !strings.Contains(path, "/disks/") && bytes.Contains(must(os.ReadFile(path))(t), []byte(marker)) {
 			t.Errorf("%s is not encrypted", path)
