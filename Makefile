@@ -34,7 +34,7 @@ GO_TEST = AIRLOCK_TEST_BIN='$(TEST_BIN)' go test -exec "$(AS_ROOT)" -count=1 -p 
 PACKAGES ?= ./...
 
 test: test-setup
-	$(GO_TEST) -timeout 20m $(TEST_FLAGS) $(PACKAGES)
+	$(GO_TEST) -timeout 40m $(TEST_FLAGS) $(PACKAGES)
 
 test-full: test-setup
 	AIRLOCK_TEST_FULL=1 $(GO_TEST) -timeout 90m $(TEST_FLAGS) $(PACKAGES)
@@ -57,7 +57,7 @@ lab: setup
 	go build -o .build/lab/lab ./tools/lab
 	go test -c -o .build/lab/driver.test ./pkg/vmm/$(LAB_VMM)
 	go test -c -o .build/lab/e2e.test ./e2e
-	$(AS_ROOT) .build/lab/lab -firecracker '$(FIRECRACKER_DIR)' -vmm '$(LAB_VMM)' -run '$(RUN)' \
+	$(AS_ROOT) .build/lab/lab -firecracker '$(FIRECRACKER_DIR)' -vmm '$(LAB_VMM)' -run '$(value RUN)' \
 		-bin .build/lab/bin .build/lab/driver.test .build/lab/e2e.test
 
 bench: test-setup

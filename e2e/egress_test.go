@@ -241,6 +241,7 @@ print("done")'`), "done")
 }
 
 func TestEgressThroughFaults(t *testing.T) {
+	beside(t)
 	h := startHosts(t)
 	tunnels := make(chan string, 100)
 	proxy := must(net.Listen("tcp4", "127.0.0.1:0"))(t)

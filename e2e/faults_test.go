@@ -13,6 +13,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/client"
+	"github.com/airlock/airlock/pkg/testenv"
 )
 
 // crash kills a service, and waits until the supervisor has started another.
@@ -38,6 +39,7 @@ func (s *stack) persist(req *airlockv1.CreateSandboxRequest) (*airlockv1.Sandbox
 }
 
 func TestFaults(t *testing.T) {
+	beside(t)
 	s := private(t)
 	check(t, s.FillPool(s.ctx, 0))
 	keeper := must(s.Client.CreateSandbox(s.ctx, &airlockv1.CreateSandboxRequest{}))(t)
@@ -71,6 +73,7 @@ func TestFaults(t *testing.T) {
 
 	for i, service := range []string{"worker", "scheduler"} {
 		t.Run("crash of the "+service+" during a create", func(t *testing.T) {
+			testenv.NeedFull(t)
 			s := s.in(t)
 			req := slowSize(t)
 			req.DiskMib = new(int32(128 + i))

@@ -69,6 +69,7 @@ func TestDeadlineCanSuspend(t *testing.T) {
 }
 
 func TestCheckpoints(t *testing.T) {
+	beside(t)
 	s := private(t)
 	check(t, s.FillPool(s.ctx, 0))
 	interval := map[bool]time.Duration{false: 5 * time.Second, true: 30 * time.Second}[inLab]

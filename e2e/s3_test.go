@@ -18,6 +18,7 @@ import (
 )
 
 func TestS3(t *testing.T) {
+	beside(t)
 	if inLab {
 		t.Skip("the template's image would take the lab too long to upload")
 	}

@@ -14,6 +14,7 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/testenv"
 )
 
 func TestFaultsOfSnapshots(t *testing.T) {
@@ -115,6 +116,7 @@ func TestFaultsOfSnapshots(t *testing.T) {
 	})
 
 	t.Run("a failure that takes long to show", func(t *testing.T) {
+		testenv.NeedFull(t)
 		b := b.in(t)
 		check(t, b.DropCaches())
 		broker := must(b.Service("broker"))(t)

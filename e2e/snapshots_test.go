@@ -163,6 +163,7 @@ func TestForkExample(t *testing.T) {
 }
 
 func TestTwoWorkers(t *testing.T) {
+	beside(t)
 	s := private(t, "AIRLOCK_WORKER_NAME=a,b", "AIRLOCK_WORKER_MEMORY=1100M")
 	check(t, s.FillPool(s.ctx, 0))
 	parent := s.create(&airlockv1.CreateSandboxRequest{}).withMind()

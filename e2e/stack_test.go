@@ -135,6 +135,7 @@ func TestUpExplainsItsFailures(t *testing.T) {
 }
 
 func TestFullWorker(t *testing.T) {
+	beside(t)
 	s := private(t, "AIRLOCK_WORKER_MEMORY=1100M")
 	_, err := s.Client.CreateSandbox(s.ctx, &airlockv1.CreateSandboxRequest{MemoryMib: new(int32(2048))})
 	wantError(t, err, apierr.Invalid, "the largest offer")
