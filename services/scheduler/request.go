@@ -108,6 +108,9 @@ func (s *scheduler) outcome(ctx context.Context, row db.Sandbox, step int64) (_ 
 		if row, err = s.drive(ctx, row).await(ctx); err != nil {
 			return row, err
 		}
+	} else if step != 0 && row.Step == step && row.State == lifecycle.Suspended {
+		// A repeated call can come between a suspend's record and its VM's end.
+		_, _ = s.clear(ctx, stayOf(row), true).await(ctx)
 	}
 	if step != 0 && slices.Contains(row.FailedSteps, step) {
 		s.freeKey(ctx)
