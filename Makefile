@@ -7,7 +7,10 @@ TEST_BIN := $(CURDIR)/.build/test-bin
 AS_ROOT := '$(CURDIR)/tools/setup/as-root'
 
 export CGO_ENABLED := 0
-GO_BUILD := go build -trimpath -ldflags='-s -w'
+# For every command, so that building, linting and testing share what they compile.
+override GOFLAGS := $(shell go env GOFLAGS) -trimpath
+export GOFLAGS
+GO_BUILD := go build -ldflags='-s -w'
 # The generators and the linter are pinned in modules of their own, which keeps
 # their dependencies out of ours.
 tool = go tool -modfile=tools/pins/$(1)/go.mod
