@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -147,6 +148,12 @@ func TestGuestThatDies(t *testing.T) {
 			}
 		})
 	}
+}
+
+// The emulator's cmpxchg16b panics a kernel too rarely for a test to wait for.
+func TestEmulatedKernelAvoidsCX16(t *testing.T) {
+	b := newBox(t)
+	equal(t, "the kernel uses cx16", slices.Contains(strings.Fields(b.sh("grep ^flags /proc/cpuinfo")), "cx16"), !b.Emulated && !inLab)
 }
 
 func TestWordsOnTheConsoleEndNothing(t *testing.T) {

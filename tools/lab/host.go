@@ -23,8 +23,8 @@ func (h *host) args() []string {
 		"-nodefaults", "-display", "none", "-no-reboot", "-serial", "stdio",
 		"-accel", "tcg,tb-size=1024", "-machine", "q35", "-cpu", "max", "-smp", "1", "-m", "12G",
 		"-kernel", h.kernel,
-		"-append", fmt.Sprintf("console=ttyS0 loglevel=3 panic=-1 nohz=off highres=off mitigations=off no_timer_check tsc=reliable tsc_early_khz=%d "+
-			"root=/dev/nvme0n1 rootwait rw init=/lab-init", qemu.TSCKilohertz()),
+		"-append", fmt.Sprintf("console=ttyS0 loglevel=3 panic=-1 nohz=off highres=off mitigations=off no_timer_check tsc=reliable tsc_early_khz=%d %s "+
+			"root=/dev/nvme0n1 rootwait rw init=/lab-init", qemu.TSCKilohertz(), qemu.AvoidCX16),
 	}
 	for i, path := range []string{h.root, h.modules, h.payload, h.scratch} {
 		drive := fmt.Sprintf("id=disk%d,if=none,format=raw,cache=unsafe,file=%s", i, strings.ReplaceAll(path, ",", ",,"))

@@ -25,6 +25,11 @@ const (
 // vector units are slower to emulate than the code that does without them.
 const emulatedCPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+cx16,+aes,+pclmulqdq,-svm"
 
+// AvoidCX16 is a kernel argument for emulated CPUs. QEMU 7.2's cmpxchg16b can leak
+// a register into the flags, and an interrupt just then panics the kernel's
+// allocator. Programs still see the feature in CPUID.
+const AvoidCX16 = "clearcpuid=cx16"
+
 // launch is what differs between booting and restoring.
 type launch struct {
 	args    []string
@@ -145,7 +150,7 @@ func (d *Driver) kernelArgs() string {
 		// The guest cannot calibrate its clock against an emulated timer, and an
 		// emulated CPU does not speculate. Translated code is found by its address,
 		// so with random ones every command would translate its libraries anew.
-		args += fmt.Sprintf(" tsc_early_khz=%d tsc=reliable no_timer_check mitigations=off norandmaps", TSCKilohertz())
+		args += fmt.Sprintf(" tsc_early_khz=%d tsc=reliable no_timer_check mitigations=off norandmaps ", TSCKilohertz()) + AvoidCX16
 	}
 	return args
 }
