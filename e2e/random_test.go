@@ -34,7 +34,7 @@ type move struct {
 }
 
 // after returns the worlds that a move can lead to, given its answer.
-func (m *move) after(w world, saved string) []world {
+func (m *move) after(w world, saved string, later []*move) []world {
 	const running, paused, suspended = airlockv1.Sandbox_RUNNING, airlockv1.Sandbox_PAUSED, airlockv1.Sandbox_SUSPENDED
 	switch m.verb {
 	case "try":
@@ -44,6 +44,18 @@ func (m *move) after(w world, saved string) []world {
 			ends = append(ends, world{running, w.letters + m.letter})
 		}
 		return ends
+	case "fork":
+		// A child finishes the writes that were under way, in an order of its own.
+		extra, inherited := strings.CutPrefix(m.answer.letters, w.letters)
+		for _, other := range later {
+			if other.verb == "write" && other.began.Before(m.ended) {
+				extra = strings.Replace(extra, other.letter, "", 1)
+			}
+		}
+		if !inherited || extra != "" {
+			return nil
+		}
+		return []world{w}
 	case "pause":
 		if w.state == running {
 			w.state = paused
@@ -73,8 +85,9 @@ func explain(w world, moves []*move, saved string) (ends []world) {
 		if slices.ContainsFunc(moves, func(other *move) bool { return other.ended.Before(m.began) }) {
 			continue
 		}
-		for _, next := range m.after(w, saved) {
-			ends = append(ends, explain(next, slices.Delete(slices.Clone(moves), i, i+1), saved)...)
+		later := slices.Delete(slices.Clone(moves), i, i+1)
+		for _, next := range m.after(w, saved, later) {
+			ends = append(ends, explain(next, later, saved)...)
 		}
 	}
 	return ends
