@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"io/fs"
 	"os"
@@ -59,7 +60,14 @@ func TestStorageIsSealedAndCollected(t *testing.T) {
 	sum := b.fillDisk(16 << 20)
 	first, second := b.snapshot(), b.snapshot()
 	for _, path := range filesUnder(s.Home + "/objects") {
-		if !strings.Contains(path, "/disks/") && bytes.Contains(must(os.ReadFile(path))(t), []byte(marker)) {
+		if strings.Contains(path, "/disks/") {
+			continue
+		}
+		content, err := os.ReadFile(path)
+		if errors.Is(err, fs.ErrNotExist) {
+			continue // Collected since it was listed.
+		}
+		if check(t, err); bytes.Contains(content, []byte(marker)) {
 			t.Errorf("%s is not encrypted", path)
 		}
 	}
