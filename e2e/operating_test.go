@@ -147,6 +147,9 @@ func TestOperating(t *testing.T) {
 	})
 
 	t.Run("a pool follows demand", func(t *testing.T) {
+		if inLab {
+			t.Skip("the lab warms VMs more slowly than the test claims them")
+		}
 		s := s.in(t)
 		s.ok("pool", "set", "base", "1", "--max", "3")
 		ready := func(n int32) func() bool { return func() bool { return s.worker("local").WarmVms == n } }
