@@ -54,13 +54,12 @@ fuzz:
 	@set -e; git grep --untracked -o '^func Fuzz\w*' -- '*_test.go' | while IFS=': ' read -r file _ name; do \
 		echo "$$name"; go test "./$$(dirname "$$file")" -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZ_TIME); done
 
-LAB_VMM ?= firecracker
 lab: setup
 	@$(MAKE) --no-print-directory build BIN=.build/lab/bin
 	go build -o .build/lab/lab ./tools/lab
-	go test -c -o .build/lab/driver.test ./pkg/vmm/$(LAB_VMM)
+	go test -c -o .build/lab/driver.test ./pkg/vmm/firecracker
 	go test -c -o .build/lab/e2e.test ./e2e
-	$(AS_ROOT) .build/lab/lab -firecracker '$(FIRECRACKER_DIR)' -vmm '$(LAB_VMM)' -run '$(value RUN)' \
+	$(AS_ROOT) .build/lab/lab -firecracker '$(FIRECRACKER_DIR)' -run '$(value RUN)' \
 		-bin .build/lab/bin .build/lab/driver.test .build/lab/e2e.test
 
 bench: test-setup

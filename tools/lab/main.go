@@ -2,7 +2,7 @@
 // an emulated machine whose CPU has virtualisation, and runs them in there. That
 // proves behaviour, not speed.
 //
-//	lab -firecracker DIR -bin DIR [-run REGEXP] [-vmm NAME] TEST-BINARY...
+//	lab -firecracker DIR -bin DIR [-run REGEXP] TEST-BINARY...
 package main
 
 import (
@@ -20,7 +20,7 @@ import (
 
 type job struct {
 	firecracker, bin string
-	vmm, run         string
+	run              string
 	tests            []string
 }
 
@@ -28,7 +28,6 @@ func main() {
 	var j job
 	flag.StringVar(&j.firecracker, "firecracker", "", "folder with the static programs firecracker and jailer")
 	flag.StringVar(&j.bin, "bin", "bin", "folder with Airlock's programs")
-	flag.StringVar(&j.vmm, "vmm", "firecracker", "the VMM that the end-to-end tests use")
 	flag.StringVar(&j.run, "run", "", "run only the tests that match")
 	flag.Parse()
 	j.tests = flag.Args()

@@ -109,7 +109,7 @@ func (j job) script() string {
 mkdir -p /tmp/cache /tmp/upper /tmp/work
 mount -t overlay -o lowerdir=/lab/cache,upperdir=/tmp/upper,workdir=/tmp/work cache /tmp/cache
 export HOME=/root AIRLOCK_TEST_BIN=/lab/bin AIRLOCK_TEST_LAB=1 AIRLOCK_CACHE=/tmp/cache
-export AIRLOCK_FIRECRACKER_DIR=/lab/firecracker AIRLOCK_KERNEL_ARGS=%s AIRLOCK_VMM=%s
+export AIRLOCK_FIRECRACKER_DIR=/lab/firecracker AIRLOCK_KERNEL_ARGS=%s AIRLOCK_VMM=firecracker
 cd /tmp
 /lab/firecracker/firecracker --version | head -n 1
 status=0
@@ -118,7 +118,7 @@ for test in /lab/tests/*; do
 	"$test" -test.v -test.timeout=3h -test.parallel=1 -test.run=%s || status=1
 done
 exit $status
-`, quote("noxsave "+qemu.AvoidCX16), quote(j.vmm), quote(j.run))
+`, quote("noxsave "+qemu.AvoidCX16), quote(j.run))
 }
 
 func quote(s string) string { return "'" + strings.ReplaceAll(s, "'", `'\''`) + "'" }
