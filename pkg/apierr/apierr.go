@@ -48,6 +48,8 @@ var (
 	WrongMethod      = kind("METHOD_NOT_ALLOWED", codes.Unimplemented, http.StatusMethodNotAllowed, outcomeRefused)
 	NoSandbox        = kind("SANDBOX_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
 	NoTemplate       = kind("TEMPLATE_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
+	NoBuild          = kind("BUILD_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
+	NoUpload         = kind("UPLOAD_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
 	NoSecret         = kind("SECRET_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
 	NoSnapshot       = kind("SNAPSHOT_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
 	SnapshotExists   = kind("SNAPSHOT_EXISTS", codes.AlreadyExists, http.StatusConflict, outcomeRefused)

@@ -117,8 +117,10 @@ type ConfigureRequest struct {
 	Epoch int32 `protobuf:"varint,6,opt,name=epoch,proto3" json:"epoch,omitempty"`
 	// Forgets the processes run so far, which only warmed the guest.
 	ForgetProcesses bool `protobuf:"varint,7,opt,name=forget_processes,json=forgetProcesses,proto3" json:"forget_processes,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// Unset, they stay as they are.
+	Defaults      *Defaults `protobuf:"bytes,8,opt,name=defaults,proto3" json:"defaults,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ConfigureRequest) Reset() {
@@ -200,6 +202,66 @@ func (x *ConfigureRequest) GetForgetProcesses() bool {
 	return false
 }
 
+func (x *ConfigureRequest) GetDefaults() *Defaults {
+	if x != nil {
+		return x.Defaults
+	}
+	return nil
+}
+
+// What a template says of the calls that name no user and no folder.
+type Defaults struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	User          string                 `protobuf:"bytes,1,opt,name=user,proto3" json:"user,omitempty"`
+	Workdir       string                 `protobuf:"bytes,2,opt,name=workdir,proto3" json:"workdir,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Defaults) Reset() {
+	*x = Defaults{}
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Defaults) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Defaults) ProtoMessage() {}
+
+func (x *Defaults) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Defaults.ProtoReflect.Descriptor instead.
+func (*Defaults) Descriptor() ([]byte, []int) {
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Defaults) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *Defaults) GetWorkdir() string {
+	if x != nil {
+		return x.Workdir
+	}
+	return ""
+}
+
 type ConfigureResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -208,7 +270,7 @@ type ConfigureResponse struct {
 
 func (x *ConfigureResponse) Reset() {
 	*x = ConfigureResponse{}
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[3]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -220,7 +282,7 @@ func (x *ConfigureResponse) String() string {
 func (*ConfigureResponse) ProtoMessage() {}
 
 func (x *ConfigureResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[3]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -233,7 +295,7 @@ func (x *ConfigureResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfigureResponse.ProtoReflect.Descriptor instead.
 func (*ConfigureResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{3}
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{4}
 }
 
 type TrustRequest struct {
@@ -246,7 +308,7 @@ type TrustRequest struct {
 
 func (x *TrustRequest) Reset() {
 	*x = TrustRequest{}
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[4]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -258,7 +320,7 @@ func (x *TrustRequest) String() string {
 func (*TrustRequest) ProtoMessage() {}
 
 func (x *TrustRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[4]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -271,7 +333,7 @@ func (x *TrustRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TrustRequest.ProtoReflect.Descriptor instead.
 func (*TrustRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{4}
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *TrustRequest) GetRoots() [][]byte {
@@ -289,7 +351,7 @@ type TrustResponse struct {
 
 func (x *TrustResponse) Reset() {
 	*x = TrustResponse{}
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[5]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -301,7 +363,7 @@ func (x *TrustResponse) String() string {
 func (*TrustResponse) ProtoMessage() {}
 
 func (x *TrustResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[5]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -314,7 +376,7 @@ func (x *TrustResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TrustResponse.ProtoReflect.Descriptor instead.
 func (*TrustResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{5}
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{6}
 }
 
 type ChangeEnvRequest struct {
@@ -327,7 +389,7 @@ type ChangeEnvRequest struct {
 
 func (x *ChangeEnvRequest) Reset() {
 	*x = ChangeEnvRequest{}
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[6]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -339,7 +401,7 @@ func (x *ChangeEnvRequest) String() string {
 func (*ChangeEnvRequest) ProtoMessage() {}
 
 func (x *ChangeEnvRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[6]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -352,7 +414,7 @@ func (x *ChangeEnvRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ChangeEnvRequest.ProtoReflect.Descriptor instead.
 func (*ChangeEnvRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{6}
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *ChangeEnvRequest) GetSet() map[string]string {
@@ -377,7 +439,7 @@ type ChangeEnvResponse struct {
 
 func (x *ChangeEnvResponse) Reset() {
 	*x = ChangeEnvResponse{}
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[7]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -389,7 +451,7 @@ func (x *ChangeEnvResponse) String() string {
 func (*ChangeEnvResponse) ProtoMessage() {}
 
 func (x *ChangeEnvResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[7]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -402,7 +464,7 @@ func (x *ChangeEnvResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ChangeEnvResponse.ProtoReflect.Descriptor instead.
 func (*ChangeEnvResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{7}
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{8}
 }
 
 type SyncRequest struct {
@@ -413,7 +475,7 @@ type SyncRequest struct {
 
 func (x *SyncRequest) Reset() {
 	*x = SyncRequest{}
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[8]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -425,7 +487,7 @@ func (x *SyncRequest) String() string {
 func (*SyncRequest) ProtoMessage() {}
 
 func (x *SyncRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[8]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -438,7 +500,7 @@ func (x *SyncRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SyncRequest.ProtoReflect.Descriptor instead.
 func (*SyncRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{8}
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{9}
 }
 
 type SyncResponse struct {
@@ -449,7 +511,7 @@ type SyncResponse struct {
 
 func (x *SyncResponse) Reset() {
 	*x = SyncResponse{}
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[9]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -461,7 +523,7 @@ func (x *SyncResponse) String() string {
 func (*SyncResponse) ProtoMessage() {}
 
 func (x *SyncResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[9]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -474,7 +536,7 @@ func (x *SyncResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SyncResponse.ProtoReflect.Descriptor instead.
 func (*SyncResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{9}
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{10}
 }
 
 type ResumeRequest struct {
@@ -487,7 +549,7 @@ type ResumeRequest struct {
 
 func (x *ResumeRequest) Reset() {
 	*x = ResumeRequest{}
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[10]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -499,7 +561,7 @@ func (x *ResumeRequest) String() string {
 func (*ResumeRequest) ProtoMessage() {}
 
 func (x *ResumeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[10]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -512,7 +574,7 @@ func (x *ResumeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeRequest.ProtoReflect.Descriptor instead.
 func (*ResumeRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{10}
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *ResumeRequest) GetUnixNanos() int64 {
@@ -537,7 +599,7 @@ type ResumeResponse struct {
 
 func (x *ResumeResponse) Reset() {
 	*x = ResumeResponse{}
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[11]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -549,7 +611,7 @@ func (x *ResumeResponse) String() string {
 func (*ResumeResponse) ProtoMessage() {}
 
 func (x *ResumeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[11]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -562,7 +624,7 @@ func (x *ResumeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeResponse.ProtoReflect.Descriptor instead.
 func (*ResumeResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{11}
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{12}
 }
 
 type GetActivityRequest struct {
@@ -573,7 +635,7 @@ type GetActivityRequest struct {
 
 func (x *GetActivityRequest) Reset() {
 	*x = GetActivityRequest{}
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[12]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -585,7 +647,7 @@ func (x *GetActivityRequest) String() string {
 func (*GetActivityRequest) ProtoMessage() {}
 
 func (x *GetActivityRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[12]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -598,7 +660,7 @@ func (x *GetActivityRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetActivityRequest.ProtoReflect.Descriptor instead.
 func (*GetActivityRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{12}
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{13}
 }
 
 type GetActivityResponse struct {
@@ -613,7 +675,7 @@ type GetActivityResponse struct {
 
 func (x *GetActivityResponse) Reset() {
 	*x = GetActivityResponse{}
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[13]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -625,7 +687,7 @@ func (x *GetActivityResponse) String() string {
 func (*GetActivityResponse) ProtoMessage() {}
 
 func (x *GetActivityResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[13]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -638,7 +700,7 @@ func (x *GetActivityResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetActivityResponse.ProtoReflect.Descriptor instead.
 func (*GetActivityResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{13}
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *GetActivityResponse) GetCpuMicros() int64 {
@@ -662,15 +724,16 @@ type ResumeRequest_Moved struct {
 	Env     map[string]string      `protobuf:"bytes,2,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	Epoch   int32                  `protobuf:"varint,3,opt,name=epoch,proto3" json:"epoch,omitempty"`
 	// Each is changed only if it is given.
-	Hostname      string `protobuf:"bytes,4,opt,name=hostname,proto3" json:"hostname,omitempty"`
-	MachineId     string `protobuf:"bytes,5,opt,name=machine_id,json=machineId,proto3" json:"machine_id,omitempty"`
+	Hostname      string    `protobuf:"bytes,4,opt,name=hostname,proto3" json:"hostname,omitempty"`
+	MachineId     string    `protobuf:"bytes,5,opt,name=machine_id,json=machineId,proto3" json:"machine_id,omitempty"`
+	Defaults      *Defaults `protobuf:"bytes,6,opt,name=defaults,proto3" json:"defaults,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ResumeRequest_Moved) Reset() {
 	*x = ResumeRequest_Moved{}
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[16]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -682,7 +745,7 @@ func (x *ResumeRequest_Moved) String() string {
 func (*ResumeRequest_Moved) ProtoMessage() {}
 
 func (x *ResumeRequest_Moved) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[16]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -695,7 +758,7 @@ func (x *ResumeRequest_Moved) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeRequest_Moved.ProtoReflect.Descriptor instead.
 func (*ResumeRequest_Moved) Descriptor() ([]byte, []int) {
-	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{10, 0}
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{11, 0}
 }
 
 func (x *ResumeRequest_Moved) GetEntropy() []byte {
@@ -733,6 +796,13 @@ func (x *ResumeRequest_Moved) GetMachineId() string {
 	return ""
 }
 
+func (x *ResumeRequest_Moved) GetDefaults() *Defaults {
+	if x != nil {
+		return x.Defaults
+	}
+	return nil
+}
+
 var File_airlock_agent_v1_agent_proto protoreflect.FileDescriptor
 
 const file_airlock_agent_v1_agent_proto_rawDesc = "" +
@@ -740,7 +810,7 @@ const file_airlock_agent_v1_agent_proto_rawDesc = "" +
 	"\x1cairlock/agent/v1/agent.proto\x12\x10airlock.agent.v1\"\r\n" +
 	"\vPingRequest\"*\n" +
 	"\fPingResponse\x12\x1a\n" +
-	"\bprotocol\x18\x01 \x01(\x05R\bprotocol\"\xbe\x02\n" +
+	"\bprotocol\x18\x01 \x01(\x05R\bprotocol\"\xf6\x02\n" +
 	"\x10ConfigureRequest\x12\x1d\n" +
 	"\n" +
 	"unix_nanos\x18\x01 \x01(\x03R\tunixNanos\x12\x18\n" +
@@ -750,10 +820,14 @@ const file_airlock_agent_v1_agent_proto_rawDesc = "" +
 	"machine_id\x18\x04 \x01(\tR\tmachineId\x12=\n" +
 	"\x03env\x18\x05 \x03(\v2+.airlock.agent.v1.ConfigureRequest.EnvEntryR\x03env\x12\x14\n" +
 	"\x05epoch\x18\x06 \x01(\x05R\x05epoch\x12)\n" +
-	"\x10forget_processes\x18\a \x01(\bR\x0fforgetProcesses\x1a6\n" +
+	"\x10forget_processes\x18\a \x01(\bR\x0fforgetProcesses\x126\n" +
+	"\bdefaults\x18\b \x01(\v2\x1a.airlock.agent.v1.DefaultsR\bdefaults\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x13\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"8\n" +
+	"\bDefaults\x12\x12\n" +
+	"\x04user\x18\x01 \x01(\tR\x04user\x12\x18\n" +
+	"\aworkdir\x18\x02 \x01(\tR\aworkdir\"\x13\n" +
 	"\x11ConfigureResponse\"$\n" +
 	"\fTrustRequest\x12\x14\n" +
 	"\x05roots\x18\x01 \x03(\fR\x05roots\"\x0f\n" +
@@ -766,18 +840,19 @@ const file_airlock_agent_v1_agent_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x13\n" +
 	"\x11ChangeEnvResponse\"\r\n" +
 	"\vSyncRequest\"\x0e\n" +
-	"\fSyncResponse\"\xda\x02\n" +
+	"\fSyncResponse\"\x92\x03\n" +
 	"\rResumeRequest\x12\x1d\n" +
 	"\n" +
 	"unix_nanos\x18\x01 \x01(\x03R\tunixNanos\x12;\n" +
-	"\x05moved\x18\x02 \x01(\v2%.airlock.agent.v1.ResumeRequest.MovedR\x05moved\x1a\xec\x01\n" +
+	"\x05moved\x18\x02 \x01(\v2%.airlock.agent.v1.ResumeRequest.MovedR\x05moved\x1a\xa4\x02\n" +
 	"\x05Moved\x12\x18\n" +
 	"\aentropy\x18\x01 \x01(\fR\aentropy\x12@\n" +
 	"\x03env\x18\x02 \x03(\v2..airlock.agent.v1.ResumeRequest.Moved.EnvEntryR\x03env\x12\x14\n" +
 	"\x05epoch\x18\x03 \x01(\x05R\x05epoch\x12\x1a\n" +
 	"\bhostname\x18\x04 \x01(\tR\bhostname\x12\x1d\n" +
 	"\n" +
-	"machine_id\x18\x05 \x01(\tR\tmachineId\x1a6\n" +
+	"machine_id\x18\x05 \x01(\tR\tmachineId\x126\n" +
+	"\bdefaults\x18\x06 \x01(\v2\x1a.airlock.agent.v1.DefaultsR\bdefaults\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x10\n" +
@@ -808,51 +883,54 @@ func file_airlock_agent_v1_agent_proto_rawDescGZIP() []byte {
 	return file_airlock_agent_v1_agent_proto_rawDescData
 }
 
-var file_airlock_agent_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
+var file_airlock_agent_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
 var file_airlock_agent_v1_agent_proto_goTypes = []any{
 	(*PingRequest)(nil),         // 0: airlock.agent.v1.PingRequest
 	(*PingResponse)(nil),        // 1: airlock.agent.v1.PingResponse
 	(*ConfigureRequest)(nil),    // 2: airlock.agent.v1.ConfigureRequest
-	(*ConfigureResponse)(nil),   // 3: airlock.agent.v1.ConfigureResponse
-	(*TrustRequest)(nil),        // 4: airlock.agent.v1.TrustRequest
-	(*TrustResponse)(nil),       // 5: airlock.agent.v1.TrustResponse
-	(*ChangeEnvRequest)(nil),    // 6: airlock.agent.v1.ChangeEnvRequest
-	(*ChangeEnvResponse)(nil),   // 7: airlock.agent.v1.ChangeEnvResponse
-	(*SyncRequest)(nil),         // 8: airlock.agent.v1.SyncRequest
-	(*SyncResponse)(nil),        // 9: airlock.agent.v1.SyncResponse
-	(*ResumeRequest)(nil),       // 10: airlock.agent.v1.ResumeRequest
-	(*ResumeResponse)(nil),      // 11: airlock.agent.v1.ResumeResponse
-	(*GetActivityRequest)(nil),  // 12: airlock.agent.v1.GetActivityRequest
-	(*GetActivityResponse)(nil), // 13: airlock.agent.v1.GetActivityResponse
-	nil,                         // 14: airlock.agent.v1.ConfigureRequest.EnvEntry
-	nil,                         // 15: airlock.agent.v1.ChangeEnvRequest.SetEntry
-	(*ResumeRequest_Moved)(nil), // 16: airlock.agent.v1.ResumeRequest.Moved
-	nil,                         // 17: airlock.agent.v1.ResumeRequest.Moved.EnvEntry
+	(*Defaults)(nil),            // 3: airlock.agent.v1.Defaults
+	(*ConfigureResponse)(nil),   // 4: airlock.agent.v1.ConfigureResponse
+	(*TrustRequest)(nil),        // 5: airlock.agent.v1.TrustRequest
+	(*TrustResponse)(nil),       // 6: airlock.agent.v1.TrustResponse
+	(*ChangeEnvRequest)(nil),    // 7: airlock.agent.v1.ChangeEnvRequest
+	(*ChangeEnvResponse)(nil),   // 8: airlock.agent.v1.ChangeEnvResponse
+	(*SyncRequest)(nil),         // 9: airlock.agent.v1.SyncRequest
+	(*SyncResponse)(nil),        // 10: airlock.agent.v1.SyncResponse
+	(*ResumeRequest)(nil),       // 11: airlock.agent.v1.ResumeRequest
+	(*ResumeResponse)(nil),      // 12: airlock.agent.v1.ResumeResponse
+	(*GetActivityRequest)(nil),  // 13: airlock.agent.v1.GetActivityRequest
+	(*GetActivityResponse)(nil), // 14: airlock.agent.v1.GetActivityResponse
+	nil,                         // 15: airlock.agent.v1.ConfigureRequest.EnvEntry
+	nil,                         // 16: airlock.agent.v1.ChangeEnvRequest.SetEntry
+	(*ResumeRequest_Moved)(nil), // 17: airlock.agent.v1.ResumeRequest.Moved
+	nil,                         // 18: airlock.agent.v1.ResumeRequest.Moved.EnvEntry
 }
 var file_airlock_agent_v1_agent_proto_depIdxs = []int32{
-	14, // 0: airlock.agent.v1.ConfigureRequest.env:type_name -> airlock.agent.v1.ConfigureRequest.EnvEntry
-	15, // 1: airlock.agent.v1.ChangeEnvRequest.set:type_name -> airlock.agent.v1.ChangeEnvRequest.SetEntry
-	16, // 2: airlock.agent.v1.ResumeRequest.moved:type_name -> airlock.agent.v1.ResumeRequest.Moved
-	17, // 3: airlock.agent.v1.ResumeRequest.Moved.env:type_name -> airlock.agent.v1.ResumeRequest.Moved.EnvEntry
-	0,  // 4: airlock.agent.v1.AgentService.Ping:input_type -> airlock.agent.v1.PingRequest
-	2,  // 5: airlock.agent.v1.AgentService.Configure:input_type -> airlock.agent.v1.ConfigureRequest
-	4,  // 6: airlock.agent.v1.AgentService.Trust:input_type -> airlock.agent.v1.TrustRequest
-	6,  // 7: airlock.agent.v1.AgentService.ChangeEnv:input_type -> airlock.agent.v1.ChangeEnvRequest
-	8,  // 8: airlock.agent.v1.AgentService.Sync:input_type -> airlock.agent.v1.SyncRequest
-	10, // 9: airlock.agent.v1.AgentService.Resume:input_type -> airlock.agent.v1.ResumeRequest
-	12, // 10: airlock.agent.v1.AgentService.GetActivity:input_type -> airlock.agent.v1.GetActivityRequest
-	1,  // 11: airlock.agent.v1.AgentService.Ping:output_type -> airlock.agent.v1.PingResponse
-	3,  // 12: airlock.agent.v1.AgentService.Configure:output_type -> airlock.agent.v1.ConfigureResponse
-	5,  // 13: airlock.agent.v1.AgentService.Trust:output_type -> airlock.agent.v1.TrustResponse
-	7,  // 14: airlock.agent.v1.AgentService.ChangeEnv:output_type -> airlock.agent.v1.ChangeEnvResponse
-	9,  // 15: airlock.agent.v1.AgentService.Sync:output_type -> airlock.agent.v1.SyncResponse
-	11, // 16: airlock.agent.v1.AgentService.Resume:output_type -> airlock.agent.v1.ResumeResponse
-	13, // 17: airlock.agent.v1.AgentService.GetActivity:output_type -> airlock.agent.v1.GetActivityResponse
-	11, // [11:18] is the sub-list for method output_type
-	4,  // [4:11] is the sub-list for method input_type
-	4,  // [4:4] is the sub-list for extension type_name
-	4,  // [4:4] is the sub-list for extension extendee
-	0,  // [0:4] is the sub-list for field type_name
+	15, // 0: airlock.agent.v1.ConfigureRequest.env:type_name -> airlock.agent.v1.ConfigureRequest.EnvEntry
+	3,  // 1: airlock.agent.v1.ConfigureRequest.defaults:type_name -> airlock.agent.v1.Defaults
+	16, // 2: airlock.agent.v1.ChangeEnvRequest.set:type_name -> airlock.agent.v1.ChangeEnvRequest.SetEntry
+	17, // 3: airlock.agent.v1.ResumeRequest.moved:type_name -> airlock.agent.v1.ResumeRequest.Moved
+	18, // 4: airlock.agent.v1.ResumeRequest.Moved.env:type_name -> airlock.agent.v1.ResumeRequest.Moved.EnvEntry
+	3,  // 5: airlock.agent.v1.ResumeRequest.Moved.defaults:type_name -> airlock.agent.v1.Defaults
+	0,  // 6: airlock.agent.v1.AgentService.Ping:input_type -> airlock.agent.v1.PingRequest
+	2,  // 7: airlock.agent.v1.AgentService.Configure:input_type -> airlock.agent.v1.ConfigureRequest
+	5,  // 8: airlock.agent.v1.AgentService.Trust:input_type -> airlock.agent.v1.TrustRequest
+	7,  // 9: airlock.agent.v1.AgentService.ChangeEnv:input_type -> airlock.agent.v1.ChangeEnvRequest
+	9,  // 10: airlock.agent.v1.AgentService.Sync:input_type -> airlock.agent.v1.SyncRequest
+	11, // 11: airlock.agent.v1.AgentService.Resume:input_type -> airlock.agent.v1.ResumeRequest
+	13, // 12: airlock.agent.v1.AgentService.GetActivity:input_type -> airlock.agent.v1.GetActivityRequest
+	1,  // 13: airlock.agent.v1.AgentService.Ping:output_type -> airlock.agent.v1.PingResponse
+	4,  // 14: airlock.agent.v1.AgentService.Configure:output_type -> airlock.agent.v1.ConfigureResponse
+	6,  // 15: airlock.agent.v1.AgentService.Trust:output_type -> airlock.agent.v1.TrustResponse
+	8,  // 16: airlock.agent.v1.AgentService.ChangeEnv:output_type -> airlock.agent.v1.ChangeEnvResponse
+	10, // 17: airlock.agent.v1.AgentService.Sync:output_type -> airlock.agent.v1.SyncResponse
+	12, // 18: airlock.agent.v1.AgentService.Resume:output_type -> airlock.agent.v1.ResumeResponse
+	14, // 19: airlock.agent.v1.AgentService.GetActivity:output_type -> airlock.agent.v1.GetActivityResponse
+	13, // [13:20] is the sub-list for method output_type
+	6,  // [6:13] is the sub-list for method input_type
+	6,  // [6:6] is the sub-list for extension type_name
+	6,  // [6:6] is the sub-list for extension extendee
+	0,  // [0:6] is the sub-list for field type_name
 }
 
 func init() { file_airlock_agent_v1_agent_proto_init() }
@@ -866,7 +944,7 @@ func file_airlock_agent_v1_agent_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_agent_v1_agent_proto_rawDesc), len(file_airlock_agent_v1_agent_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   18,
+			NumMessages:   19,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

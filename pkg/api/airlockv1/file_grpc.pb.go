@@ -40,8 +40,8 @@ const (
 //
 // In paths, a byte that is not UTF-8 is written as U+0000 followed by its two
 // lower-case hex digits. Each request's `user` (a name or number, with an
-// optional ":group"; default root) owns what the call creates, and a relative
-// path starts at that user's home.
+// optional ":group"; default the template's USER, or else root) owns what the call
+// creates. A relative path starts at the template's WORKDIR, or else that user's home.
 type FileServiceClient interface {
 	// Streams a file, or a range of it. Over HTTP, as raw bytes:
 	// GET /v1/sandboxes/{sandbox_id}/files?path=.
@@ -221,8 +221,8 @@ type FileService_WriteArchiveClient = grpc.ClientStreamingClient[WriteArchiveReq
 //
 // In paths, a byte that is not UTF-8 is written as U+0000 followed by its two
 // lower-case hex digits. Each request's `user` (a name or number, with an
-// optional ":group"; default root) owns what the call creates, and a relative
-// path starts at that user's home.
+// optional ":group"; default the template's USER, or else root) owns what the call
+// creates. A relative path starts at the template's WORKDIR, or else that user's home.
 type FileServiceServer interface {
 	// Streams a file, or a range of it. Over HTTP, as raw bytes:
 	// GET /v1/sandboxes/{sandbox_id}/files?path=.

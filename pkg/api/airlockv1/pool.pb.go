@@ -38,7 +38,9 @@ type Pool struct {
 	Problem string `protobuf:"bytes,7,opt,name=problem,proto3" json:"problem,omitempty"`
 	// How many each worker keeps at most. In between, it keeps as many as it was
 	// asked for in the last 15 seconds.
-	MaxSize       int32 `protobuf:"varint,8,opt,name=max_size,json=maxSize,proto3" json:"max_size,omitempty"`
+	MaxSize int32 `protobuf:"varint,8,opt,name=max_size,json=maxSize,proto3" json:"max_size,omitempty"`
+	// Whose template it is. Empty for "base".
+	Tenant        string `protobuf:"bytes,9,opt,name=tenant,proto3" json:"tenant,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -129,9 +131,17 @@ func (x *Pool) GetMaxSize() int32 {
 	return 0
 }
 
+func (x *Pool) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
 type SetPoolRequest struct {
-	state    protoimpl.MessageState `protogen:"open.v1"`
-	Template string                 `protobuf:"bytes,1,opt,name=template,proto3" json:"template,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A reference. The pool follows a tag to each new version.
+	Template string `protobuf:"bytes,1,opt,name=template,proto3" json:"template,omitempty"`
 	// The VMs' size, with the defaults of CreateSandbox.
 	Cpus      *int32 `protobuf:"varint,2,opt,name=cpus,proto3,oneof" json:"cpus,omitempty"`
 	MemoryMib *int32 `protobuf:"varint,3,opt,name=memory_mib,json=memoryMib,proto3,oneof" json:"memory_mib,omitempty"`
@@ -139,7 +149,9 @@ type SetPoolRequest struct {
 	// Zero removes the pool, unless `max_size` is more.
 	Size *int32 `protobuf:"varint,5,opt,name=size,proto3,oneof" json:"size,omitempty"`
 	// Default: `size`.
-	MaxSize       *int32 `protobuf:"varint,6,opt,name=max_size,json=maxSize,proto3,oneof" json:"max_size,omitempty"`
+	MaxSize *int32 `protobuf:"varint,6,opt,name=max_size,json=maxSize,proto3,oneof" json:"max_size,omitempty"`
+	// Whose template it is. Default: the caller's.
+	Tenant        string `protobuf:"bytes,7,opt,name=tenant,proto3" json:"tenant,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -214,6 +226,13 @@ func (x *SetPoolRequest) GetMaxSize() int32 {
 		return *x.MaxSize
 	}
 	return 0
+}
+
+func (x *SetPoolRequest) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
 }
 
 type ListPoolsRequest struct {
@@ -301,7 +320,7 @@ var File_airlock_v1_pool_proto protoreflect.FileDescriptor
 const file_airlock_v1_pool_proto_rawDesc = "" +
 	"\n" +
 	"\x15airlock/v1/pool.proto\x12\n" +
-	"airlock.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\"\xcf\x01\n" +
+	"airlock.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\"\xe7\x01\n" +
 	"\x04Pool\x12\x1a\n" +
 	"\btemplate\x18\x01 \x01(\tR\btemplate\x12\x12\n" +
 	"\x04cpus\x18\x02 \x01(\x05R\x04cpus\x12\x1d\n" +
@@ -311,7 +330,8 @@ const file_airlock_v1_pool_proto_rawDesc = "" +
 	"\x04size\x18\x05 \x01(\x05R\x04size\x12\x14\n" +
 	"\x05ready\x18\x06 \x01(\x05R\x05ready\x12\x18\n" +
 	"\aproblem\x18\a \x01(\tR\aproblem\x12\x19\n" +
-	"\bmax_size\x18\b \x01(\x05R\amaxSize\"\xcb\x02\n" +
+	"\bmax_size\x18\b \x01(\x05R\amaxSize\x12\x16\n" +
+	"\x06tenant\x18\t \x01(\tR\x06tenant\"\xfc\x02\n" +
 	"\x0eSetPoolRequest\x12'\n" +
 	"\btemplate\x18\x01 \x01(\tB\v\xbaH\b\xc8\x01\x01r\x03(\x80\x02R\btemplate\x12\"\n" +
 	"\x04cpus\x18\x02 \x01(\x05B\t\xbaH\x06\x1a\x04\x18 (\x01H\x00R\x04cpus\x88\x01\x01\x120\n" +
@@ -321,7 +341,8 @@ const file_airlock_v1_pool_proto_rawDesc = "" +
 	"\x04size\x18\x05 \x01(\x05B\r\xbaH\n" +
 	"\xc8\x01\x01\x1a\x05\x18\xe8\a(\x00H\x03R\x04size\x88\x01\x01\x12*\n" +
 	"\bmax_size\x18\x06 \x01(\x05B\n" +
-	"\xbaH\a\x1a\x05\x18\xe8\a(\x00H\x04R\amaxSize\x88\x01\x01B\a\n" +
+	"\xbaH\a\x1a\x05\x18\xe8\a(\x00H\x04R\amaxSize\x88\x01\x01\x12/\n" +
+	"\x06tenant\x18\a \x01(\tB\x17\xbaH\x14r\x122\x10^[^\\x00]{0,128}$R\x06tenantB\a\n" +
 	"\x05_cpusB\r\n" +
 	"\v_memory_mibB\v\n" +
 	"\t_disk_mibB\a\n" +

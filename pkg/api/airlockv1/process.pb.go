@@ -84,9 +84,9 @@ type ExecRequest struct {
 	Argv []string `protobuf:"bytes,3,rep,name=argv,proto3" json:"argv,omitempty"`
 	// Overrides the sandbox's variables.
 	Env map[string]string `protobuf:"bytes,4,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// Default: the user's home, against which a relative path is resolved too.
+	// Default: the template's WORKDIR, or else the user's home. A relative path starts there.
 	Cwd string `protobuf:"bytes,5,opt,name=cwd,proto3" json:"cwd,omitempty"`
-	// A name or number, with an optional ":group". Default root.
+	// A name or number, with an optional ":group". Default: the template's USER, or else root.
 	User string `protobuf:"bytes,6,opt,name=user,proto3" json:"user,omitempty"`
 	// After this long the command and all that it started are killed. Unset
 	// means never.

@@ -565,9 +565,9 @@ func (x *Failure) GetConsole() string {
 
 type CreateSandboxRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Default "base".
+	// NAME, NAME:TAG, NAME@DIGEST or DIGEST. Default "base".
 	Template string `protobuf:"bytes,1,opt,name=template,proto3" json:"template,omitempty"`
-	// Default 1.
+	// The template may have other defaults for its size. Default 1.
 	Cpus *int32 `protobuf:"varint,2,opt,name=cpus,proto3,oneof" json:"cpus,omitempty"`
 	// Default 512.
 	MemoryMib *int32 `protobuf:"varint,3,opt,name=memory_mib,json=memoryMib,proto3,oneof" json:"memory_mib,omitempty"`

@@ -93,7 +93,7 @@ func (x SandboxStatus_Phase) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use SandboxStatus_Phase.Descriptor instead.
 func (SandboxStatus_Phase) EnumDescriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 0}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{3, 0}
 }
 
 // A template and a size: what one origin and one pool are made for.
@@ -165,6 +165,60 @@ func (x *Shape) GetDiskMib() int32 {
 	return 0
 }
 
+// A version of a template, and where its disks are.
+type StoredTemplate struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// An airlock.snapshot.v1.Template, as the record has it.
+	Encoded       []byte `protobuf:"bytes,1,opt,name=encoded,proto3" json:"encoded,omitempty"`
+	StoreId       string `protobuf:"bytes,2,opt,name=store_id,json=storeId,proto3" json:"store_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StoredTemplate) Reset() {
+	*x = StoredTemplate{}
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StoredTemplate) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StoredTemplate) ProtoMessage() {}
+
+func (x *StoredTemplate) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StoredTemplate.ProtoReflect.Descriptor instead.
+func (*StoredTemplate) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *StoredTemplate) GetEncoded() []byte {
+	if x != nil {
+		return x.Encoded
+	}
+	return nil
+}
+
+func (x *StoredTemplate) GetStoreId() string {
+	if x != nil {
+		return x.StoreId
+	}
+	return ""
+}
+
 // Tells a worker what to do with one placement. The answer is a SandboxStatus.
 type Order struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
@@ -181,6 +235,7 @@ type Order struct {
 	//	*Order_Capture_
 	//	*Order_Fetch
 	//	*Order_Measure_
+	//	*Order_PublishBase_
 	Action isOrder_Action `protobuf_oneof:"action"`
 	// Grows with each change of state. Run and Pause are void after a later one.
 	Step int64 `protobuf:"varint,8,opt,name=step,proto3" json:"step,omitempty"`
@@ -192,7 +247,7 @@ type Order struct {
 
 func (x *Order) Reset() {
 	*x = Order{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[1]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -204,7 +259,7 @@ func (x *Order) String() string {
 func (*Order) ProtoMessage() {}
 
 func (x *Order) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[1]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -217,7 +272,7 @@ func (x *Order) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order.ProtoReflect.Descriptor instead.
 func (*Order) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{1}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Order) GetSandboxId() string {
@@ -322,6 +377,15 @@ func (x *Order) GetMeasure() *Order_Measure {
 	return nil
 }
 
+func (x *Order) GetPublishBase() *Order_PublishBase {
+	if x != nil {
+		if x, ok := x.Action.(*Order_PublishBase_); ok {
+			return x.PublishBase
+		}
+	}
+	return nil
+}
+
 func (x *Order) GetStep() int64 {
 	if x != nil {
 		return x.Step
@@ -378,6 +442,10 @@ type Order_Measure_ struct {
 	Measure *Order_Measure `protobuf:"bytes,13,opt,name=measure,proto3,oneof"`
 }
 
+type Order_PublishBase_ struct {
+	PublishBase *Order_PublishBase `protobuf:"bytes,14,opt,name=publish_base,json=publishBase,proto3,oneof"`
+}
+
 func (*Order_Start_) isOrder_Action() {}
 
 func (*Order_Destroy_) isOrder_Action() {}
@@ -395,6 +463,8 @@ func (*Order_Capture_) isOrder_Action() {}
 func (*Order_Fetch) isOrder_Action() {}
 
 func (*Order_Measure_) isOrder_Action() {}
+
+func (*Order_PublishBase_) isOrder_Action() {}
 
 // What a worker knows of one placement.
 type SandboxStatus struct {
@@ -427,7 +497,7 @@ type SandboxStatus struct {
 
 func (x *SandboxStatus) Reset() {
 	*x = SandboxStatus{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[2]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -439,7 +509,7 @@ func (x *SandboxStatus) String() string {
 func (*SandboxStatus) ProtoMessage() {}
 
 func (x *SandboxStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[2]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -452,7 +522,7 @@ func (x *SandboxStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SandboxStatus.ProtoReflect.Descriptor instead.
 func (*SandboxStatus) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *SandboxStatus) GetSandboxId() string {
@@ -591,14 +661,16 @@ type Report struct {
 	Snapshots    []string `protobuf:"bytes,12,rep,name=snapshots,proto3" json:"snapshots,omitempty"`
 	HasSnapshots bool     `protobuf:"varint,13,opt,name=has_snapshots,json=hasSnapshots,proto3" json:"has_snapshots,omitempty"`
 	// Tells two machines under one name apart.
-	Machine       string `protobuf:"bytes,14,opt,name=machine,proto3" json:"machine,omitempty"`
+	Machine string `protobuf:"bytes,14,opt,name=machine,proto3" json:"machine,omitempty"`
+	// The SHA-256 of its "base". Workers that can start no other template leave it out.
+	BaseSum       string `protobuf:"bytes,15,opt,name=base_sum,json=baseSum,proto3" json:"base_sum,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Report) Reset() {
 	*x = Report{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[3]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -610,7 +682,7 @@ func (x *Report) String() string {
 func (*Report) ProtoMessage() {}
 
 func (x *Report) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[3]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -623,7 +695,7 @@ func (x *Report) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Report.ProtoReflect.Descriptor instead.
 func (*Report) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{3}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Report) GetWorker() string {
@@ -724,6 +796,13 @@ func (x *Report) GetMachine() string {
 	return ""
 }
 
+func (x *Report) GetBaseSum() string {
+	if x != nil {
+		return x.BaseSum
+	}
+	return ""
+}
+
 type ReportReply struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// All the pools that the worker should keep.
@@ -739,14 +818,16 @@ type ReportReply struct {
 	// The operator has removed it for good.
 	Removed bool `protobuf:"varint,6,opt,name=removed,proto3" json:"removed,omitempty"`
 	// Another machine has its name, so it must obey no order.
-	Displaced     bool `protobuf:"varint,7,opt,name=displaced,proto3" json:"displaced,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Displaced bool `protobuf:"varint,7,opt,name=displaced,proto3" json:"displaced,omitempty"`
+	// The digests of the reported origins' templates that are gone.
+	UnwantedTemplates []string `protobuf:"bytes,8,rep,name=unwanted_templates,json=unwantedTemplates,proto3" json:"unwanted_templates,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *ReportReply) Reset() {
 	*x = ReportReply{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[4]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -758,7 +839,7 @@ func (x *ReportReply) String() string {
 func (*ReportReply) ProtoMessage() {}
 
 func (x *ReportReply) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[4]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -771,7 +852,7 @@ func (x *ReportReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportReply.ProtoReflect.Descriptor instead.
 func (*ReportReply) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{4}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *ReportReply) GetPools() []*ReportReply_Pool {
@@ -823,6 +904,13 @@ func (x *ReportReply) GetDisplaced() bool {
 	return false
 }
 
+func (x *ReportReply) GetUnwantedTemplates() []string {
+	if x != nil {
+		return x.UnwantedTemplates
+	}
+	return nil
+}
+
 // Starts the sandbox, and answers when it runs or has failed. An earlier
 // generation must go first.
 type Order_Start struct {
@@ -838,14 +926,18 @@ type Order_Start struct {
 	// It has no network until an order to run. So a start that was given up on never acts.
 	Held bool `protobuf:"varint,8,opt,name=held,proto3" json:"held,omitempty"`
 	// The generation before. Any other waits for the scheduler's word on a report.
-	Replaces      int64 `protobuf:"varint,9,opt,name=replaces,proto3" json:"replaces,omitempty"`
+	Replaces int64 `protobuf:"varint,9,opt,name=replaces,proto3" json:"replaces,omitempty"`
+	// Unless it is "base".
+	Template *StoredTemplate `protobuf:"bytes,10,opt,name=template,proto3" json:"template,omitempty"`
+	// Whether builders may call it.
+	ForBuild      bool `protobuf:"varint,11,opt,name=for_build,json=forBuild,proto3" json:"for_build,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Order_Start) Reset() {
 	*x = Order_Start{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[5]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -857,7 +949,7 @@ func (x *Order_Start) String() string {
 func (*Order_Start) ProtoMessage() {}
 
 func (x *Order_Start) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[5]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -870,7 +962,7 @@ func (x *Order_Start) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_Start.ProtoReflect.Descriptor instead.
 func (*Order_Start) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{1, 0}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 0}
 }
 
 func (x *Order_Start) GetTenant() string {
@@ -936,6 +1028,20 @@ func (x *Order_Start) GetReplaces() int64 {
 	return 0
 }
 
+func (x *Order_Start) GetTemplate() *StoredTemplate {
+	if x != nil {
+		return x.Template
+	}
+	return nil
+}
+
+func (x *Order_Start) GetForBuild() bool {
+	if x != nil {
+		return x.ForBuild
+	}
+	return false
+}
+
 // Removes the sandbox and all that it holds, and waits for any earlier generation to go.
 type Order_Destroy struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -949,7 +1055,7 @@ type Order_Destroy struct {
 
 func (x *Order_Destroy) Reset() {
 	*x = Order_Destroy{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[6]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -961,7 +1067,7 @@ func (x *Order_Destroy) String() string {
 func (*Order_Destroy) ProtoMessage() {}
 
 func (x *Order_Destroy) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[6]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -974,7 +1080,7 @@ func (x *Order_Destroy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_Destroy.ProtoReflect.Descriptor instead.
 func (*Order_Destroy) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{1, 1}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 1}
 }
 
 func (x *Order_Destroy) GetSuspended() bool {
@@ -1000,7 +1106,7 @@ type Order_Run struct {
 
 func (x *Order_Run) Reset() {
 	*x = Order_Run{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[7]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1012,7 +1118,7 @@ func (x *Order_Run) String() string {
 func (*Order_Run) ProtoMessage() {}
 
 func (x *Order_Run) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[7]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1025,7 +1131,7 @@ func (x *Order_Run) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_Run.ProtoReflect.Descriptor instead.
 func (*Order_Run) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{1, 2}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 2}
 }
 
 // Pauses the sandbox until an order to run.
@@ -1041,7 +1147,7 @@ type Order_Pause struct {
 
 func (x *Order_Pause) Reset() {
 	*x = Order_Pause{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[8]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1053,7 +1159,7 @@ func (x *Order_Pause) String() string {
 func (*Order_Pause) ProtoMessage() {}
 
 func (x *Order_Pause) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[8]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1066,7 +1172,7 @@ func (x *Order_Pause) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_Pause.ProtoReflect.Descriptor instead.
 func (*Order_Pause) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{1, 3}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 3}
 }
 
 func (x *Order_Pause) GetIfIdleMillis() int64 {
@@ -1094,7 +1200,7 @@ type Order_Capture struct {
 
 func (x *Order_Capture) Reset() {
 	*x = Order_Capture{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[9]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1106,7 +1212,7 @@ func (x *Order_Capture) String() string {
 func (*Order_Capture) ProtoMessage() {}
 
 func (x *Order_Capture) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[9]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1119,7 +1225,7 @@ func (x *Order_Capture) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_Capture.ProtoReflect.Descriptor instead.
 func (*Order_Capture) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{1, 4}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 4}
 }
 
 func (x *Order_Capture) GetTicket() int64 {
@@ -1138,7 +1244,7 @@ type Order_Quarantine struct {
 
 func (x *Order_Quarantine) Reset() {
 	*x = Order_Quarantine{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[10]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1150,7 +1256,7 @@ func (x *Order_Quarantine) String() string {
 func (*Order_Quarantine) ProtoMessage() {}
 
 func (x *Order_Quarantine) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[10]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1163,7 +1269,7 @@ func (x *Order_Quarantine) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_Quarantine.ProtoReflect.Descriptor instead.
 func (*Order_Quarantine) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{1, 5}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 5}
 }
 
 // Asks for its usage.
@@ -1175,7 +1281,7 @@ type Order_Measure struct {
 
 func (x *Order_Measure) Reset() {
 	*x = Order_Measure{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[11]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1187,7 +1293,7 @@ func (x *Order_Measure) String() string {
 func (*Order_Measure) ProtoMessage() {}
 
 func (x *Order_Measure) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[11]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1200,7 +1306,52 @@ func (x *Order_Measure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_Measure.ProtoReflect.Descriptor instead.
 func (*Order_Measure) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{1, 6}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 6}
+}
+
+// Puts the image of the worker's "base" into the object store. It is for no sandbox.
+type Order_PublishBase struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	StoreId       string                 `protobuf:"bytes,1,opt,name=store_id,json=storeId,proto3" json:"store_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Order_PublishBase) Reset() {
+	*x = Order_PublishBase{}
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Order_PublishBase) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Order_PublishBase) ProtoMessage() {}
+
+func (x *Order_PublishBase) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Order_PublishBase.ProtoReflect.Descriptor instead.
+func (*Order_PublishBase) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 7}
+}
+
+func (x *Order_PublishBase) GetStoreId() string {
+	if x != nil {
+		return x.StoreId
+	}
+	return ""
 }
 
 type SandboxStatus_Captured struct {
@@ -1215,7 +1366,7 @@ type SandboxStatus_Captured struct {
 
 func (x *SandboxStatus_Captured) Reset() {
 	*x = SandboxStatus_Captured{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[13]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1227,7 +1378,7 @@ func (x *SandboxStatus_Captured) String() string {
 func (*SandboxStatus_Captured) ProtoMessage() {}
 
 func (x *SandboxStatus_Captured) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[13]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1240,7 +1391,7 @@ func (x *SandboxStatus_Captured) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SandboxStatus_Captured.ProtoReflect.Descriptor instead.
 func (*SandboxStatus_Captured) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 0}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{3, 0}
 }
 
 func (x *SandboxStatus_Captured) GetRef() *snapshotv1.Ref {
@@ -1285,7 +1436,7 @@ type Report_Capacity struct {
 
 func (x *Report_Capacity) Reset() {
 	*x = Report_Capacity{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[14]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1297,7 +1448,7 @@ func (x *Report_Capacity) String() string {
 func (*Report_Capacity) ProtoMessage() {}
 
 func (x *Report_Capacity) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[14]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1310,7 +1461,7 @@ func (x *Report_Capacity) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Report_Capacity.ProtoReflect.Descriptor instead.
 func (*Report_Capacity) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{3, 0}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{4, 0}
 }
 
 func (x *Report_Capacity) GetCpus() int32 {
@@ -1352,7 +1503,7 @@ type Report_Pool struct {
 
 func (x *Report_Pool) Reset() {
 	*x = Report_Pool{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[15]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1364,7 +1515,7 @@ func (x *Report_Pool) String() string {
 func (*Report_Pool) ProtoMessage() {}
 
 func (x *Report_Pool) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[15]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1377,7 +1528,7 @@ func (x *Report_Pool) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Report_Pool.ProtoReflect.Descriptor instead.
 func (*Report_Pool) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{3, 1}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{4, 1}
 }
 
 func (x *Report_Pool) GetShape() *Shape {
@@ -1402,17 +1553,19 @@ func (x *Report_Pool) GetProblem() string {
 }
 
 type ReportReply_Pool struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Shape         *Shape                 `protobuf:"bytes,1,opt,name=shape,proto3" json:"shape,omitempty"`
-	Size          int32                  `protobuf:"varint,2,opt,name=size,proto3" json:"size,omitempty"`
-	MaxSize       int32                  `protobuf:"varint,3,opt,name=max_size,json=maxSize,proto3" json:"max_size,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Shape   *Shape                 `protobuf:"bytes,1,opt,name=shape,proto3" json:"shape,omitempty"`
+	Size    int32                  `protobuf:"varint,2,opt,name=size,proto3" json:"size,omitempty"`
+	MaxSize int32                  `protobuf:"varint,3,opt,name=max_size,json=maxSize,proto3" json:"max_size,omitempty"`
+	// Unless it is "base". The shape then has its digest.
+	Template      *StoredTemplate `protobuf:"bytes,4,opt,name=template,proto3" json:"template,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ReportReply_Pool) Reset() {
 	*x = ReportReply_Pool{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[16]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1424,7 +1577,7 @@ func (x *ReportReply_Pool) String() string {
 func (*ReportReply_Pool) ProtoMessage() {}
 
 func (x *ReportReply_Pool) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[16]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1437,7 +1590,7 @@ func (x *ReportReply_Pool) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportReply_Pool.ProtoReflect.Descriptor instead.
 func (*ReportReply_Pool) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{4, 0}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{5, 0}
 }
 
 func (x *ReportReply_Pool) GetShape() *Shape {
@@ -1461,6 +1614,13 @@ func (x *ReportReply_Pool) GetMaxSize() int32 {
 	return 0
 }
 
+func (x *ReportReply_Pool) GetTemplate() *StoredTemplate {
+	if x != nil {
+		return x.Template
+	}
+	return nil
+}
+
 var File_airlock_fleet_v1_worker_proto protoreflect.FileDescriptor
 
 const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
@@ -1471,7 +1631,10 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\x04cpus\x18\x02 \x01(\x05R\x04cpus\x12\x1d\n" +
 	"\n" +
 	"memory_mib\x18\x03 \x01(\x05R\tmemoryMib\x12\x19\n" +
-	"\bdisk_mib\x18\x04 \x01(\x05R\adiskMib\"\xee\t\n" +
+	"\bdisk_mib\x18\x04 \x01(\x05R\adiskMib\"E\n" +
+	"\x0eStoredTemplate\x12\x18\n" +
+	"\aencoded\x18\x01 \x01(\fR\aencoded\x12\x19\n" +
+	"\bstore_id\x18\x02 \x01(\tR\astoreId\"\xbd\v\n" +
 	"\x05Order\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1e\n" +
@@ -1490,9 +1653,10 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\acapture\x18\n" +
 	" \x01(\v2\x1f.airlock.fleet.v1.Order.CaptureH\x00R\acapture\x120\n" +
 	"\x05fetch\x18\v \x01(\v2\x18.airlock.snapshot.v1.RefH\x00R\x05fetch\x12;\n" +
-	"\ameasure\x18\r \x01(\v2\x1f.airlock.fleet.v1.Order.MeasureH\x00R\ameasure\x12\x12\n" +
+	"\ameasure\x18\r \x01(\v2\x1f.airlock.fleet.v1.Order.MeasureH\x00R\ameasure\x12H\n" +
+	"\fpublish_base\x18\x0e \x01(\v2#.airlock.fleet.v1.Order.PublishBaseH\x00R\vpublishBase\x12\x12\n" +
 	"\x04step\x18\b \x01(\x03R\x04step\x12 \n" +
-	"\vtraceparent\x18\f \x01(\tR\vtraceparent\x1a\x8b\x03\n" +
+	"\vtraceparent\x18\f \x01(\tR\vtraceparent\x1a\xe6\x03\n" +
 	"\x05Start\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12-\n" +
 	"\x05shape\x18\x02 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x128\n" +
@@ -1502,7 +1666,10 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\tfrom_disk\x18\x06 \x01(\bR\bfromDisk\x12\x14\n" +
 	"\x05epoch\x18\a \x01(\x05R\x05epoch\x12\x12\n" +
 	"\x04held\x18\b \x01(\bR\x04held\x12\x1a\n" +
-	"\breplaces\x18\t \x01(\x03R\breplaces\x1a6\n" +
+	"\breplaces\x18\t \x01(\x03R\breplaces\x12<\n" +
+	"\btemplate\x18\n" +
+	" \x01(\v2 .airlock.fleet.v1.StoredTemplateR\btemplate\x12\x1b\n" +
+	"\tfor_build\x18\v \x01(\bR\bforBuild\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1aI\n" +
@@ -1517,7 +1684,9 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\x06ticket\x18\x01 \x01(\x03R\x06ticket\x1a\f\n" +
 	"\n" +
 	"Quarantine\x1a\t\n" +
-	"\aMeasureB\b\n" +
+	"\aMeasure\x1a(\n" +
+	"\vPublishBase\x12\x19\n" +
+	"\bstore_id\x18\x01 \x01(\tR\astoreIdB\b\n" +
 	"\x06action\"\xb0\a\n" +
 	"\rSandboxStatus\x12\x1d\n" +
 	"\n" +
@@ -1560,7 +1729,7 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\vQUARANTINED\x10\x06\x12\f\n" +
 	"\bSTOPPING\x10\a\x12\n" +
 	"\n" +
-	"\x06PAUSED\x10\b\"\x93\x06\n" +
+	"\x06PAUSED\x10\b\"\xae\x06\n" +
 	"\x06Report\x12\x16\n" +
 	"\x06worker\x18\x01 \x01(\tR\x06worker\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x10\n" +
@@ -1576,7 +1745,8 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\bplatform\x18\v \x01(\v2\x1d.airlock.snapshot.v1.PlatformR\bplatform\x12\x1c\n" +
 	"\tsnapshots\x18\f \x03(\tR\tsnapshots\x12#\n" +
 	"\rhas_snapshots\x18\r \x01(\bR\fhasSnapshots\x12\x18\n" +
-	"\amachine\x18\x0e \x01(\tR\amachine\x1av\n" +
+	"\amachine\x18\x0e \x01(\tR\amachine\x12\x19\n" +
+	"\bbase_sum\x18\x0f \x01(\tR\abaseSum\x1av\n" +
 	"\bCapacity\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\x05R\x04cpus\x12\x1d\n" +
 	"\n" +
@@ -1586,7 +1756,7 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\x04Pool\x12-\n" +
 	"\x05shape\x18\x01 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x12\x14\n" +
 	"\x05ready\x18\x02 \x01(\x05R\x05ready\x12\x18\n" +
-	"\aproblem\x18\x03 \x01(\tR\aproblem\"\xdb\x02\n" +
+	"\aproblem\x18\x03 \x01(\tR\aproblem\"\xc9\x03\n" +
 	"\vReportReply\x128\n" +
 	"\x05pools\x18\x01 \x03(\v2\".airlock.fleet.v1.ReportReply.PoolR\x05pools\x12\x14\n" +
 	"\x05roots\x18\x02 \x03(\fR\x05roots\x12\x1a\n" +
@@ -1595,11 +1765,13 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\vnext_millis\x18\x05 \x01(\x03R\n" +
 	"nextMillis\x12\x18\n" +
 	"\aremoved\x18\x06 \x01(\bR\aremoved\x12\x1c\n" +
-	"\tdisplaced\x18\a \x01(\bR\tdisplaced\x1ad\n" +
+	"\tdisplaced\x18\a \x01(\bR\tdisplaced\x12-\n" +
+	"\x12unwanted_templates\x18\b \x03(\tR\x11unwantedTemplates\x1a\xa2\x01\n" +
 	"\x04Pool\x12-\n" +
 	"\x05shape\x18\x01 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\x05R\x04size\x12\x19\n" +
-	"\bmax_size\x18\x03 \x01(\x05R\amaxSizeB2Z0github.com/airlock/airlock/pkg/api/fleetv1b\x06proto3"
+	"\bmax_size\x18\x03 \x01(\x05R\amaxSize\x12<\n" +
+	"\btemplate\x18\x04 \x01(\v2 .airlock.fleet.v1.StoredTemplateR\btemplateB2Z0github.com/airlock/airlock/pkg/api/fleetv1b\x06proto3"
 
 var (
 	file_airlock_fleet_v1_worker_proto_rawDescOnce sync.Once
@@ -1614,68 +1786,73 @@ func file_airlock_fleet_v1_worker_proto_rawDescGZIP() []byte {
 }
 
 var file_airlock_fleet_v1_worker_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_airlock_fleet_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
+var file_airlock_fleet_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
 var file_airlock_fleet_v1_worker_proto_goTypes = []any{
 	(SandboxStatus_Phase)(0),       // 0: airlock.fleet.v1.SandboxStatus.Phase
 	(*Shape)(nil),                  // 1: airlock.fleet.v1.Shape
-	(*Order)(nil),                  // 2: airlock.fleet.v1.Order
-	(*SandboxStatus)(nil),          // 3: airlock.fleet.v1.SandboxStatus
-	(*Report)(nil),                 // 4: airlock.fleet.v1.Report
-	(*ReportReply)(nil),            // 5: airlock.fleet.v1.ReportReply
-	(*Order_Start)(nil),            // 6: airlock.fleet.v1.Order.Start
-	(*Order_Destroy)(nil),          // 7: airlock.fleet.v1.Order.Destroy
-	(*Order_Run)(nil),              // 8: airlock.fleet.v1.Order.Run
-	(*Order_Pause)(nil),            // 9: airlock.fleet.v1.Order.Pause
-	(*Order_Capture)(nil),          // 10: airlock.fleet.v1.Order.Capture
-	(*Order_Quarantine)(nil),       // 11: airlock.fleet.v1.Order.Quarantine
-	(*Order_Measure)(nil),          // 12: airlock.fleet.v1.Order.Measure
-	nil,                            // 13: airlock.fleet.v1.Order.Start.EnvEntry
-	(*SandboxStatus_Captured)(nil), // 14: airlock.fleet.v1.SandboxStatus.Captured
-	(*Report_Capacity)(nil),        // 15: airlock.fleet.v1.Report.Capacity
-	(*Report_Pool)(nil),            // 16: airlock.fleet.v1.Report.Pool
-	(*ReportReply_Pool)(nil),       // 17: airlock.fleet.v1.ReportReply.Pool
-	(*Policy)(nil),                 // 18: airlock.fleet.v1.Policy
-	(*snapshotv1.Ref)(nil),         // 19: airlock.snapshot.v1.Ref
-	(*airlockv1.Failure)(nil),      // 20: airlock.v1.Failure
-	(*airlockv1.Problem)(nil),      // 21: airlock.v1.Problem
-	(*airlockv1.Usage)(nil),        // 22: airlock.v1.Usage
-	(*snapshotv1.Platform)(nil),    // 23: airlock.snapshot.v1.Platform
+	(*StoredTemplate)(nil),         // 2: airlock.fleet.v1.StoredTemplate
+	(*Order)(nil),                  // 3: airlock.fleet.v1.Order
+	(*SandboxStatus)(nil),          // 4: airlock.fleet.v1.SandboxStatus
+	(*Report)(nil),                 // 5: airlock.fleet.v1.Report
+	(*ReportReply)(nil),            // 6: airlock.fleet.v1.ReportReply
+	(*Order_Start)(nil),            // 7: airlock.fleet.v1.Order.Start
+	(*Order_Destroy)(nil),          // 8: airlock.fleet.v1.Order.Destroy
+	(*Order_Run)(nil),              // 9: airlock.fleet.v1.Order.Run
+	(*Order_Pause)(nil),            // 10: airlock.fleet.v1.Order.Pause
+	(*Order_Capture)(nil),          // 11: airlock.fleet.v1.Order.Capture
+	(*Order_Quarantine)(nil),       // 12: airlock.fleet.v1.Order.Quarantine
+	(*Order_Measure)(nil),          // 13: airlock.fleet.v1.Order.Measure
+	(*Order_PublishBase)(nil),      // 14: airlock.fleet.v1.Order.PublishBase
+	nil,                            // 15: airlock.fleet.v1.Order.Start.EnvEntry
+	(*SandboxStatus_Captured)(nil), // 16: airlock.fleet.v1.SandboxStatus.Captured
+	(*Report_Capacity)(nil),        // 17: airlock.fleet.v1.Report.Capacity
+	(*Report_Pool)(nil),            // 18: airlock.fleet.v1.Report.Pool
+	(*ReportReply_Pool)(nil),       // 19: airlock.fleet.v1.ReportReply.Pool
+	(*Policy)(nil),                 // 20: airlock.fleet.v1.Policy
+	(*snapshotv1.Ref)(nil),         // 21: airlock.snapshot.v1.Ref
+	(*airlockv1.Failure)(nil),      // 22: airlock.v1.Failure
+	(*airlockv1.Problem)(nil),      // 23: airlock.v1.Problem
+	(*airlockv1.Usage)(nil),        // 24: airlock.v1.Usage
+	(*snapshotv1.Platform)(nil),    // 25: airlock.snapshot.v1.Platform
 }
 var file_airlock_fleet_v1_worker_proto_depIdxs = []int32{
-	6,  // 0: airlock.fleet.v1.Order.start:type_name -> airlock.fleet.v1.Order.Start
-	7,  // 1: airlock.fleet.v1.Order.destroy:type_name -> airlock.fleet.v1.Order.Destroy
-	8,  // 2: airlock.fleet.v1.Order.run:type_name -> airlock.fleet.v1.Order.Run
-	11, // 3: airlock.fleet.v1.Order.quarantine:type_name -> airlock.fleet.v1.Order.Quarantine
-	18, // 4: airlock.fleet.v1.Order.set_policy:type_name -> airlock.fleet.v1.Policy
-	9,  // 5: airlock.fleet.v1.Order.pause:type_name -> airlock.fleet.v1.Order.Pause
-	10, // 6: airlock.fleet.v1.Order.capture:type_name -> airlock.fleet.v1.Order.Capture
-	19, // 7: airlock.fleet.v1.Order.fetch:type_name -> airlock.snapshot.v1.Ref
-	12, // 8: airlock.fleet.v1.Order.measure:type_name -> airlock.fleet.v1.Order.Measure
-	0,  // 9: airlock.fleet.v1.SandboxStatus.phase:type_name -> airlock.fleet.v1.SandboxStatus.Phase
-	1,  // 10: airlock.fleet.v1.SandboxStatus.shape:type_name -> airlock.fleet.v1.Shape
-	20, // 11: airlock.fleet.v1.SandboxStatus.failure:type_name -> airlock.v1.Failure
-	21, // 12: airlock.fleet.v1.SandboxStatus.problem:type_name -> airlock.v1.Problem
-	14, // 13: airlock.fleet.v1.SandboxStatus.captured:type_name -> airlock.fleet.v1.SandboxStatus.Captured
-	22, // 14: airlock.fleet.v1.SandboxStatus.usage:type_name -> airlock.v1.Usage
-	15, // 15: airlock.fleet.v1.Report.capacity:type_name -> airlock.fleet.v1.Report.Capacity
-	1,  // 16: airlock.fleet.v1.Report.origins:type_name -> airlock.fleet.v1.Shape
-	16, // 17: airlock.fleet.v1.Report.pools:type_name -> airlock.fleet.v1.Report.Pool
-	3,  // 18: airlock.fleet.v1.Report.sandboxes:type_name -> airlock.fleet.v1.SandboxStatus
-	23, // 19: airlock.fleet.v1.Report.platform:type_name -> airlock.snapshot.v1.Platform
-	17, // 20: airlock.fleet.v1.ReportReply.pools:type_name -> airlock.fleet.v1.ReportReply.Pool
-	1,  // 21: airlock.fleet.v1.Order.Start.shape:type_name -> airlock.fleet.v1.Shape
-	13, // 22: airlock.fleet.v1.Order.Start.env:type_name -> airlock.fleet.v1.Order.Start.EnvEntry
-	18, // 23: airlock.fleet.v1.Order.Start.policy:type_name -> airlock.fleet.v1.Policy
-	19, // 24: airlock.fleet.v1.Order.Start.snapshot:type_name -> airlock.snapshot.v1.Ref
-	19, // 25: airlock.fleet.v1.SandboxStatus.Captured.ref:type_name -> airlock.snapshot.v1.Ref
-	23, // 26: airlock.fleet.v1.SandboxStatus.Captured.platform:type_name -> airlock.snapshot.v1.Platform
-	1,  // 27: airlock.fleet.v1.Report.Pool.shape:type_name -> airlock.fleet.v1.Shape
-	1,  // 28: airlock.fleet.v1.ReportReply.Pool.shape:type_name -> airlock.fleet.v1.Shape
-	29, // [29:29] is the sub-list for method output_type
-	29, // [29:29] is the sub-list for method input_type
-	29, // [29:29] is the sub-list for extension type_name
-	29, // [29:29] is the sub-list for extension extendee
-	0,  // [0:29] is the sub-list for field type_name
+	7,  // 0: airlock.fleet.v1.Order.start:type_name -> airlock.fleet.v1.Order.Start
+	8,  // 1: airlock.fleet.v1.Order.destroy:type_name -> airlock.fleet.v1.Order.Destroy
+	9,  // 2: airlock.fleet.v1.Order.run:type_name -> airlock.fleet.v1.Order.Run
+	12, // 3: airlock.fleet.v1.Order.quarantine:type_name -> airlock.fleet.v1.Order.Quarantine
+	20, // 4: airlock.fleet.v1.Order.set_policy:type_name -> airlock.fleet.v1.Policy
+	10, // 5: airlock.fleet.v1.Order.pause:type_name -> airlock.fleet.v1.Order.Pause
+	11, // 6: airlock.fleet.v1.Order.capture:type_name -> airlock.fleet.v1.Order.Capture
+	21, // 7: airlock.fleet.v1.Order.fetch:type_name -> airlock.snapshot.v1.Ref
+	13, // 8: airlock.fleet.v1.Order.measure:type_name -> airlock.fleet.v1.Order.Measure
+	14, // 9: airlock.fleet.v1.Order.publish_base:type_name -> airlock.fleet.v1.Order.PublishBase
+	0,  // 10: airlock.fleet.v1.SandboxStatus.phase:type_name -> airlock.fleet.v1.SandboxStatus.Phase
+	1,  // 11: airlock.fleet.v1.SandboxStatus.shape:type_name -> airlock.fleet.v1.Shape
+	22, // 12: airlock.fleet.v1.SandboxStatus.failure:type_name -> airlock.v1.Failure
+	23, // 13: airlock.fleet.v1.SandboxStatus.problem:type_name -> airlock.v1.Problem
+	16, // 14: airlock.fleet.v1.SandboxStatus.captured:type_name -> airlock.fleet.v1.SandboxStatus.Captured
+	24, // 15: airlock.fleet.v1.SandboxStatus.usage:type_name -> airlock.v1.Usage
+	17, // 16: airlock.fleet.v1.Report.capacity:type_name -> airlock.fleet.v1.Report.Capacity
+	1,  // 17: airlock.fleet.v1.Report.origins:type_name -> airlock.fleet.v1.Shape
+	18, // 18: airlock.fleet.v1.Report.pools:type_name -> airlock.fleet.v1.Report.Pool
+	4,  // 19: airlock.fleet.v1.Report.sandboxes:type_name -> airlock.fleet.v1.SandboxStatus
+	25, // 20: airlock.fleet.v1.Report.platform:type_name -> airlock.snapshot.v1.Platform
+	19, // 21: airlock.fleet.v1.ReportReply.pools:type_name -> airlock.fleet.v1.ReportReply.Pool
+	1,  // 22: airlock.fleet.v1.Order.Start.shape:type_name -> airlock.fleet.v1.Shape
+	15, // 23: airlock.fleet.v1.Order.Start.env:type_name -> airlock.fleet.v1.Order.Start.EnvEntry
+	20, // 24: airlock.fleet.v1.Order.Start.policy:type_name -> airlock.fleet.v1.Policy
+	21, // 25: airlock.fleet.v1.Order.Start.snapshot:type_name -> airlock.snapshot.v1.Ref
+	2,  // 26: airlock.fleet.v1.Order.Start.template:type_name -> airlock.fleet.v1.StoredTemplate
+	21, // 27: airlock.fleet.v1.SandboxStatus.Captured.ref:type_name -> airlock.snapshot.v1.Ref
+	25, // 28: airlock.fleet.v1.SandboxStatus.Captured.platform:type_name -> airlock.snapshot.v1.Platform
+	1,  // 29: airlock.fleet.v1.Report.Pool.shape:type_name -> airlock.fleet.v1.Shape
+	1,  // 30: airlock.fleet.v1.ReportReply.Pool.shape:type_name -> airlock.fleet.v1.Shape
+	2,  // 31: airlock.fleet.v1.ReportReply.Pool.template:type_name -> airlock.fleet.v1.StoredTemplate
+	32, // [32:32] is the sub-list for method output_type
+	32, // [32:32] is the sub-list for method input_type
+	32, // [32:32] is the sub-list for extension type_name
+	32, // [32:32] is the sub-list for extension extendee
+	0,  // [0:32] is the sub-list for field type_name
 }
 
 func init() { file_airlock_fleet_v1_worker_proto_init() }
@@ -1684,7 +1861,7 @@ func file_airlock_fleet_v1_worker_proto_init() {
 		return
 	}
 	file_airlock_fleet_v1_egress_proto_init()
-	file_airlock_fleet_v1_worker_proto_msgTypes[1].OneofWrappers = []any{
+	file_airlock_fleet_v1_worker_proto_msgTypes[2].OneofWrappers = []any{
 		(*Order_Start_)(nil),
 		(*Order_Destroy_)(nil),
 		(*Order_Run_)(nil),
@@ -1694,6 +1871,7 @@ func file_airlock_fleet_v1_worker_proto_init() {
 		(*Order_Capture_)(nil),
 		(*Order_Fetch)(nil),
 		(*Order_Measure_)(nil),
+		(*Order_PublishBase_)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1701,7 +1879,7 @@ func file_airlock_fleet_v1_worker_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_fleet_v1_worker_proto_rawDesc), len(file_airlock_fleet_v1_worker_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   17,
+			NumMessages:   19,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -37,10 +37,12 @@ type Manifest struct {
 	// An origin's read-only disks, from name to SHA-256.
 	Disks map[string]string `protobuf:"bytes,6,rep,name=disks,proto3" json:"disks,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// An origin's template.
-	TemplateDigest string            `protobuf:"bytes,7,opt,name=template_digest,json=templateDigest,proto3" json:"template_digest,omitempty"`
-	TemplateEnv    map[string]string `protobuf:"bytes,8,rep,name=template_env,json=templateEnv,proto3" json:"template_env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	TemplateDigest  string            `protobuf:"bytes,7,opt,name=template_digest,json=templateDigest,proto3" json:"template_digest,omitempty"`
+	TemplateEnv     map[string]string `protobuf:"bytes,8,rep,name=template_env,json=templateEnv,proto3" json:"template_env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	TemplateUser    string            `protobuf:"bytes,9,opt,name=template_user,json=templateUser,proto3" json:"template_user,omitempty"`
+	TemplateWorkdir string            `protobuf:"bytes,10,opt,name=template_workdir,json=templateWorkdir,proto3" json:"template_workdir,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Manifest) Reset() {
@@ -127,6 +129,20 @@ func (x *Manifest) GetTemplateEnv() map[string]string {
 		return x.TemplateEnv
 	}
 	return nil
+}
+
+func (x *Manifest) GetTemplateUser() string {
+	if x != nil {
+		return x.TemplateUser
+	}
+	return ""
+}
+
+func (x *Manifest) GetTemplateWorkdir() string {
+	if x != nil {
+		return x.TemplateWorkdir
+	}
+	return ""
 }
 
 // What saved memory is bound to.
@@ -399,7 +415,7 @@ var File_airlock_snapshot_v1_manifest_proto protoreflect.FileDescriptor
 
 const file_airlock_snapshot_v1_manifest_proto_rawDesc = "" +
 	"\n" +
-	"\"airlock/snapshot/v1/manifest.proto\x12\x13airlock.snapshot.v1\"\xde\x04\n" +
+	"\"airlock/snapshot/v1/manifest.proto\x12\x13airlock.snapshot.v1\"\xae\x05\n" +
 	"\bManifest\x12\x16\n" +
 	"\x06origin\x18\x01 \x01(\tR\x06origin\x12\x15\n" +
 	"\x06key_id\x18\x02 \x01(\tR\x05keyId\x129\n" +
@@ -409,7 +425,10 @@ const file_airlock_snapshot_v1_manifest_proto_rawDesc = "" +
 	"\x05files\x18\x05 \x03(\v2(.airlock.snapshot.v1.Manifest.FilesEntryR\x05files\x12>\n" +
 	"\x05disks\x18\x06 \x03(\v2(.airlock.snapshot.v1.Manifest.DisksEntryR\x05disks\x12'\n" +
 	"\x0ftemplate_digest\x18\a \x01(\tR\x0etemplateDigest\x12Q\n" +
-	"\ftemplate_env\x18\b \x03(\v2..airlock.snapshot.v1.Manifest.TemplateEnvEntryR\vtemplateEnv\x1aS\n" +
+	"\ftemplate_env\x18\b \x03(\v2..airlock.snapshot.v1.Manifest.TemplateEnvEntryR\vtemplateEnv\x12#\n" +
+	"\rtemplate_user\x18\t \x01(\tR\ftemplateUser\x12)\n" +
+	"\x10template_workdir\x18\n" +
+	" \x01(\tR\x0ftemplateWorkdir\x1aS\n" +
 	"\n" +
 	"FilesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12/\n" +
