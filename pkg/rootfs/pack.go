@@ -1,0 +1,109 @@
+package rootfs
+
+import (
+	"archive/tar"
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"io"
+	"path"
+	"strconv"
+	"time"
+)
+
+// Source is a file or folder of a tree. A link at the end of its path is followed.
+type Source struct {
+	Tree *Tree
+	Path string
+	// KeepOwners is unset where all is to be root's.
+	KeepOwners bool
+}
+
+// WriteParcel writes sources as a tar archive, in which the nth is in the folder n.
+func WriteParcel(ctx context.Context, w io.Writer, sources []Source) error {
+	return writeParcel(newPacker(ctx, w), sources, false)
+}
+
+// ParcelDigest covers all that WriteParcel would write but the times, which differ
+// between checkouts of the same files.
+func ParcelDigest(ctx context.Context, sources []Source) (string, error) {
+	h := sha256.New()
+	err := writeParcel(newPacker(ctx, h), sources, true)
+	return fmt.Sprintf("%x", h.Sum(nil)), err
+}
+
+func writeParcel(p *packer, sources []Source, timeless bool) error {
+	for n, s := range sources {
+		i, err := s.Tree.find(s.Path)
+		if err != nil {
+			return fmt.Errorf("%q: %w", s.Path, err)
+		}
+		p.adjust = func(h *tar.Header, _ *inode) {
+			if !s.KeepOwners {
+				h.Uid, h.Gid = 0, 0
+			}
+			if timeless {
+				h.ModTime = time.Unix(0, 0)
+			}
+		}
+		name := path.Base(path.Clean("/" + s.Path))
+		if name == "/" {
+			name = "root"
+		}
+		// Links between sources would be lost anyway.
+		clear(p.linked)
+		if err := p.add(s.Tree, strconv.Itoa(n)+"/"+name, i); err != nil {
+			return err
+		}
+	}
+	return p.out.Close()
+}
+
+type packer struct {
+	ctx    context.Context
+	out    *tar.Writer
+	buf    []byte
+	adjust func(*tar.Header, *inode)
+	linked map[*inode]string
+	// written bounds what links and patterns can multiply.
+	written int64
+}
+
+func newPacker(ctx context.Context, w io.Writer) *packer {
+	return &packer{ctx: ctx, out: tar.NewWriter(w), buf: make([]byte, copyBytes), linked: map[*inode]string{}}
+}
+
+func (p *packer) add(t *Tree, name string, i *inode) error {
+	if err := p.ctx.Err(); err != nil {
+		return err
+	}
+	if first, seen := p.linked[i]; seen {
+		return p.out.WriteHeader(&tar.Header{Typeflag: tar.TypeLink, Name: name, Linkname: first})
+	}
+	if p.written += i.size; p.written > t.maxBytes {
+		return t.errTooLarge()
+	}
+	if i.shared {
+		p.linked[i] = name
+	}
+	h := &tar.Header{
+		Typeflag: i.kind, Name: name, Linkname: i.target, Size: i.size, Mode: int64(i.mode), Uid: int(i.uid), Gid: int(i.gid),
+		ModTime: i.modTime, Devmajor: int64(i.major), Devminor: int64(i.minor), PAXRecords: map[string]string{}, Format: tar.FormatPAX,
+	}
+	for xattr, value := range i.xattrs {
+		h.PAXRecords[XattrRecord+xattr] = value
+	}
+	p.adjust(h, i)
+	if err := p.out.WriteHeader(h); err != nil {
+		return fmt.Errorf("%.200q: %w", name, err)
+	}
+	if _, err := io.CopyBuffer(p.out, t.content(i), p.buf); err != nil {
+		return err
+	}
+	for _, child := range i.names() {
+		if err := p.add(t, name+"/"+child, i.children[child].inode); err != nil {
+			return err
+		}
+	}
+	return nil
+}
