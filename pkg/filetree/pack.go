@@ -39,7 +39,13 @@ func NameOf(file string) string {
 }
 
 // Pack writes an archive, and returns the names of the special files that it left out.
-func Pack(w io.Writer, src Source) (skipped []string, err error) {
+func Pack(w io.Writer, src Source) (skipped []string, err error) { return PackSome(w, src, nil) }
+
+// Filter says whether to pack the entry of a name, and for a folder, whether to look into it.
+type Filter func(name string) (pack, enter bool)
+
+// PackSome is Pack for what a filter lets through below the top.
+func PackSome(w io.Writer, src Source, filter Filter) (skipped []string, err error) {
 	stat := os.Lstat
 	if src.FollowLink {
 		stat = os.Stat
@@ -48,7 +54,7 @@ func Pack(w io.Writer, src Source) (skipped []string, err error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &packer{out: tar.NewWriter(w), buf: make([]byte, copyBytes), linked: map[inode]string{}}
+	p := &packer{filter: filter, out: tar.NewWriter(w), buf: make([]byte, copyBytes), linked: map[inode]string{}}
 	if err := p.add(src.Path, src.Name, info); err != nil {
 		return nil, err
 	}
@@ -58,6 +64,7 @@ func Pack(w io.Writer, src Source) (skipped []string, err error) {
 type inode struct{ device, number uint64 }
 
 type packer struct {
+	filter  Filter
 	out     *tar.Writer
 	buf     []byte
 	linked  map[inode]string
@@ -110,9 +117,16 @@ func (p *packer) addContents(dir, name string) error {
 		return err
 	}
 	for _, e := range entries {
+		file, name := dir+"/"+e.Name(), path.Join(name, e.Name())
+		pack, enter := true, true
+		if p.filter != nil {
+			pack, enter = p.filter(name)
+		}
 		info, err := e.Info()
-		if err == nil {
-			err = p.add(dir+"/"+e.Name(), path.Join(name, e.Name()), info)
+		if err == nil && pack {
+			err = p.add(file, name, info)
+		} else if err == nil && enter && e.IsDir() {
+			err = p.addContents(file, name)
 		}
 		// One that has been removed meanwhile is simply not in the tree.
 		if err != nil && !errors.Is(err, fs.ErrNotExist) {
