@@ -9,18 +9,30 @@ import (
 
 const (
 	// Protocol is the version of the agent's protocol.
-	Protocol = 1
+	Protocol = 2
 	// AgentPort is where the agent listens, on the control link.
 	AgentPort = 7070
 
 	// DiskLabel marks the ext4 filesystem that takes the sandbox's writes.
 	DiskLabel = "airlock-disk"
 	// ModulesLabel marks the one with the kernel's modules. The remaining disk
-	// is the template's image.
+	// has no label, and is the template's image.
 	ModulesLabel = "airlock-modules"
+	// LayerLabel marks the one, if there is one, with what a Dockerfile has changed
+	// of the image, as a layer of overlayfs.
+	LayerLabel = "airlock-layer"
 	// BootModulesDir is the folder of the initramfs whose modules the agent
 	// loads, in the order of their names.
 	BootModulesDir = "modules"
+
+	// DefaultPath is the PATH of commands that are given none.
+	DefaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+	// AgentPath is the agent's program, for guests that may have no other.
+	AgentPath = "/proc/1/exe"
+	// ProbeCommand has that program succeed if a port of the loopback takes a connection.
+	ProbeCommand = "probe"
+	// StepCommand has it carry out the airlock.agent.v1.Step in a file.
+	StepCommand = "step"
 )
 
 // Link is one of a guest's network cards and the host's tap behind it. Every

@@ -91,6 +91,15 @@ type Identity struct {
 	Hostname string
 	Env      map[string]string
 	Epoch    int32
+	// User and Workdir are the template's. A guest keeps them, once it has been told.
+	User, Workdir string
+}
+
+func (id Identity) defaults() *agentv1.Defaults {
+	if id.User == "" && id.Workdir == "" {
+		return nil
+	}
+	return &agentv1.Defaults{User: id.User, Workdir: id.Workdir}
 }
 
 // Configure gives the guest an identity, the host's time, fresh entropy and a
@@ -102,7 +111,7 @@ func (m *Machine) Configure(ctx context.Context, id Identity) error {
 	rand.Read(random)
 	_, err := agentv1.NewAgentServiceClient(m.Agent()).Configure(ctx, &agentv1.ConfigureRequest{
 		UnixNanos: time.Now().UnixNano(), MachineId: hex.EncodeToString(random[:16]), Entropy: random[16:],
-		Hostname: id.Hostname, Env: id.Env, Epoch: id.Epoch, ForgetProcesses: true,
+		Hostname: id.Hostname, Env: id.Env, Epoch: id.Epoch, ForgetProcesses: true, Defaults: id.defaults(),
 	}, grpc.WaitForReady(true))
 	if err != nil {
 		return fmt.Errorf("configure the guest: %w", cmp.Or(context.Cause(ctx), err))
@@ -112,7 +121,7 @@ func (m *Machine) Configure(ctx context.Context, id Identity) error {
 
 // Trust has the guest trust the interception CA's roots, unless it does already.
 func (m *Machine) Trust(ctx context.Context, roots [][]byte) error {
-	digest, note := fmt.Sprintf("%x", sha256.Sum256(bytes.Join(roots, nil))), filepath.Join(m.spec.Dir, trustedFile)
+	digest, note := rootsDigest(roots), filepath.Join(m.spec.Dir, trustedFile)
 	if m.trusted.Load() == nil {
 		noted, _ := os.ReadFile(note)
 		m.trusted.CompareAndSwap(nil, new(string(noted)))
@@ -128,6 +137,16 @@ func (m *Machine) Trust(ctx context.Context, roots [][]byte) error {
 	m.trusted.Store(&digest)
 	_ = os.WriteFile(note, []byte(digest), 0o600) // Without it the call is only made again.
 	return nil
+}
+
+func rootsDigest(roots [][]byte) string {
+	return fmt.Sprintf("%x", sha256.Sum256(bytes.Join(roots, nil)))
+}
+
+// Trusts reports whether Trust would have nothing to do in the clones of a saved machine.
+func Trusts(saved string, roots [][]byte) bool {
+	noted, _ := os.ReadFile(filepath.Join(saved, trustedFile))
+	return len(roots) == 0 || string(noted) == rootsDigest(roots)
 }
 
 // Sync has the guest write its cached data to its disk.
@@ -146,7 +165,7 @@ func (m *Machine) SetClock(ctx context.Context) error { return m.resume(ctx, nil
 func (m *Machine) Moved(ctx context.Context, id Identity, another bool) error {
 	random := make([]byte, 16+32)
 	rand.Read(random)
-	moved := &agentv1.ResumeRequest_Moved{Entropy: random[16:], Env: id.Env, Epoch: id.Epoch, Hostname: id.Hostname}
+	moved := &agentv1.ResumeRequest_Moved{Entropy: random[16:], Env: id.Env, Epoch: id.Epoch, Hostname: id.Hostname, Defaults: id.defaults()}
 	if another {
 		moved.MachineId = hex.EncodeToString(random[:16])
 	}
@@ -163,13 +182,22 @@ func (m *Machine) resume(ctx context.Context, moved *agentv1.ResumeRequest_Moved
 	return nil
 }
 
-// Exec runs a command of the host's own, which must succeed, and returns its output.
-func (m *Machine) Exec(ctx context.Context, req *airlockv1.ExecRequest) (string, error) {
+// Try runs a command of the host's own, however it may end.
+func (m *Machine) Try(ctx context.Context, req *airlockv1.ExecRequest) (*airlockv1.ExecResponse, error) {
 	ctx, cancel := m.untilDone(ctx)
 	defer cancel()
 	resp, err := airlockv1.NewProcessServiceClient(m.Agent()).Exec(ctx, req, grpc.WaitForReady(true))
 	if err != nil {
-		return "", cmp.Or(context.Cause(ctx), err)
+		return nil, cmp.Or(context.Cause(ctx), err)
+	}
+	return resp, nil
+}
+
+// Exec runs a command of the host's own, which must succeed, and returns its output.
+func (m *Machine) Exec(ctx context.Context, req *airlockv1.ExecRequest) (string, error) {
+	resp, err := m.Try(ctx, req)
+	if err != nil {
+		return "", err
 	}
 	if resp.ExitCode != 0 {
 		return resp.Stdout, fmt.Errorf("exit status %d: %.500q", resp.ExitCode, resp.Stderr)

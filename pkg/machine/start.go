@@ -22,6 +22,8 @@ type Hardware struct {
 	CPUs, MemoryMiB, DiskMiB int
 	// Root is the template's image, and Modules the kernel's.
 	Root, Modules string
+	// Layer, if set, lies over Root.
+	Layer string
 }
 
 // Boot starts a machine with an empty disk, and waits for its agent.
@@ -82,6 +84,9 @@ func (h *Host) start(hw Hardware, launch func(*Machine) error) (*Machine, error)
 	m := h.newMachine(newName(), uid)
 	m.spec.CPUs, m.spec.MemoryMiB, m.spec.DiskRate = hw.CPUs, hw.MemoryMiB, h.DiskRate
 	m.spec.Disks = []vmm.Disk{{Path: hw.Root}, {Path: hw.Modules}, {Path: m.diskPath(), Writable: true}}
+	if hw.Layer != "" {
+		m.spec.Disks = append(m.spec.Disks, vmm.Disk{Path: hw.Layer})
+	}
 	if err = m.furnish(); err == nil {
 		err = launch(m)
 	}

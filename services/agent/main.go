@@ -19,13 +19,14 @@ import (
 	"github.com/airlock/airlock/services/agent/internal/identity"
 	"github.com/airlock/airlock/services/agent/internal/process"
 	"github.com/airlock/airlock/services/agent/internal/replay"
+	"github.com/airlock/airlock/services/agent/internal/step"
 )
 
 func main() {
 	log.SetFlags(0)
 	log.SetPrefix("airlock-agent: ")
 	if os.Getpid() != 1 {
-		log.Fatal("this program only runs as the init of a sandbox; start one with `airlock run`")
+		os.Exit(step.Main(os.Args[1:]))
 	}
 	// Its exit panics the kernel, and the host reports the console.
 	log.Fatal(run())

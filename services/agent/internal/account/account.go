@@ -2,10 +2,14 @@
 package account
 
 import (
+	"cmp"
+	"os"
 	"os/user"
 	"strconv"
 	"strings"
+	"sync/atomic"
 
+	"github.com/airlock/airlock/pkg/api/agentv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/limits"
 	"github.com/airlock/airlock/pkg/rawtext"
@@ -18,10 +22,23 @@ type Account struct {
 	Groups     []uint32
 }
 
-// Lookup finds "name" or "number", with an optional ":group". Empty means root.
-// A number need not be in /etc/passwd.
+// defaults are the template's.
+var defaults atomic.Pointer[agentv1.Defaults]
+
+// SetDefaults names the user and the folder of the calls that name none. Nil changes nothing.
+func SetDefaults(d *agentv1.Defaults) {
+	if d == nil {
+		return
+	}
+	if defaults.Store(d); d.Workdir != "" {
+		_ = os.MkdirAll(d.Workdir, 0o755) // Commands then start in the root.
+	}
+}
+
+// Lookup finds "name" or "number", with an optional ":group". Empty means the
+// template's user, or root. A number need not be in /etc/passwd.
 func Lookup(spec string) (Account, error) {
-	if spec == "" {
+	if spec = cmp.Or(spec, defaults.Load().GetUser()); spec == "" {
 		return Account{Name: "root", Home: "/root"}, nil
 	}
 	name, group, hasGroup := strings.Cut(spec, ":")
@@ -48,6 +65,9 @@ func lookupUser(name string) (Account, bool) {
 	}
 	u, err := lookup(name)
 	if err != nil {
+		if name == "root" {
+			return Account{Name: name, Home: "/root"}, true // An image may have no /etc/passwd.
+		}
 		return Account{Name: name, Home: "/", UID: uid, GID: uid}, numeric
 	}
 	a := Account{Name: u.Username, Home: u.HomeDir}
@@ -67,8 +87,8 @@ func parseID(s string) (uint32, bool) {
 	return uint32(n), err == nil && n != 1<<32-1
 }
 
-// Resolve decodes a path from the API and makes it absolute. Relative paths and
-// "~" start at the account's home. Dots and links are left to the kernel.
+// Resolve decodes a path from the API and makes it absolute. Relative paths start at
+// the template's folder or else, like "~", at the account's home. Dots and links are left to the kernel.
 func (a Account) Resolve(encoded string) (string, error) {
 	path, err := rawtext.Decode(encoded)
 	switch {
@@ -78,9 +98,13 @@ func (a Account) Resolve(encoded string) (string, error) {
 		return "", apierr.Invalid.New("the path takes %d bytes, and Linux allows %d", len(path), limits.PathBytes)
 	case strings.HasPrefix(path, "/"):
 		return path, nil
-	case path == "" || path == "~":
-		return a.Home, nil
-	default:
-		return strings.TrimSuffix(a.Home, "/") + "/" + strings.TrimPrefix(path, "~/"), nil
 	}
+	start := cmp.Or(defaults.Load().GetWorkdir(), a.Home)
+	if path == "~" || strings.HasPrefix(path, "~/") {
+		start = a.Home
+	}
+	if path == "" || path == "~" {
+		return start, nil
+	}
+	return strings.TrimSuffix(start, "/") + "/" + strings.TrimPrefix(path, "~/"), nil
 }

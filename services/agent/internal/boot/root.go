@@ -41,7 +41,7 @@ func Filesystems() error {
 	if err := loadBootModules(); err != nil {
 		return err
 	}
-	disks, err := findDisks()
+	disks, err := FindDisks()
 	if err != nil {
 		return err
 	}
@@ -55,9 +55,16 @@ func Filesystems() error {
 	if err := errors.Join(os.MkdirAll("/disk/upper", 0o755), os.MkdirAll("/disk/work", 0o755)); err != nil {
 		return err
 	}
+	lower := "/image"
+	if layer := disks[guest.LayerLabel]; layer != "" {
+		lower = "/layer:/image"
+		if err := mountAll(mount{layer, "/layer", "ext4", unix.MS_RDONLY, ""}); err != nil {
+			return err
+		}
+	}
 	if err := mountAll(
 		// redirect_dir lets the image's folders be renamed.
-		mount{"overlay", "/new", "overlay", unix.MS_NOATIME, "lowerdir=/image,upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on"},
+		mount{"overlay", "/new", "overlay", unix.MS_NOATIME, "lowerdir=" + lower + ",upperdir=/disk/upper,workdir=/disk/work,redirect_dir=on"},
 		mount{"/dev", "/new/dev", "", unix.MS_MOVE, ""},
 	); err != nil {
 		return err
@@ -86,12 +93,15 @@ func loadBootModules() error {
 	return os.RemoveAll(dir)
 }
 
-// findDisks maps labels to devices, with "" for the image. VMMs differ in how
+// FindDisks maps labels to devices, with "" for the image. VMMs differ in how
 // they order disks.
-func findDisks() (map[string]string, error) {
+func FindDisks() (map[string]string, error) {
 	disks := map[string]string{}
-	for _, device := range []string{"/dev/vda", "/dev/vdb", "/dev/vdc"} {
+	for i, device := range []string{"/dev/vda", "/dev/vdb", "/dev/vdc", "/dev/vdd"} {
 		label, err := readLabel(device)
+		if i == 3 && errors.Is(err, os.ErrNotExist) && disks[guest.LayerLabel] == "" {
+			break // Loading the driver has found all that there are.
+		}
 		for deadline := time.Now().Add(10 * time.Second); err != nil && time.Now().Before(deadline); {
 			time.Sleep(10 * time.Millisecond)
 			label, err = readLabel(device)
@@ -99,12 +109,12 @@ func findDisks() (map[string]string, error) {
 		if err != nil {
 			return nil, err
 		}
-		if label != guest.DiskLabel && label != guest.ModulesLabel {
+		if label != guest.DiskLabel && label != guest.ModulesLabel && label != guest.LayerLabel {
 			label = ""
 		}
 		disks[label] = device
 	}
-	if len(disks) != 3 {
+	if disks[""] == "" || disks[guest.DiskLabel] == "" || disks[guest.ModulesLabel] == "" {
 		return nil, fmt.Errorf("want an image, a modules disk and a writable disk, found %q", disks)
 	}
 	return disks, nil

@@ -17,6 +17,7 @@ import (
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/guest"
 	"github.com/airlock/airlock/pkg/rawtext"
+	"github.com/airlock/airlock/services/agent/internal/account"
 	"github.com/airlock/airlock/services/agent/internal/process"
 	"github.com/airlock/airlock/services/agent/internal/replay"
 	"github.com/airlock/airlock/services/agent/internal/trust"
@@ -54,6 +55,7 @@ func (s *Service) Configure(_ context.Context, req *agentv1.ConfigureRequest) (*
 	); err != nil {
 		return nil, apierr.Internal.New("%v", err)
 	}
+	account.SetDefaults(req.Defaults)
 	s.Processes.Configure(env, req.Epoch, req.ForgetProcesses)
 	return &agentv1.ConfigureResponse{}, nil
 }
@@ -75,7 +77,11 @@ func (s *Service) ChangeEnv(_ context.Context, req *agentv1.ChangeEnvRequest) (*
 // overwrite writes in place, since truncating to nothing first would make ext4
 // flush the file and double the cost of a claim.
 func overwrite(path, text string) error {
-	fd, err := unix.Open(path, unix.O_WRONLY|unix.O_CREAT|unix.O_CLOEXEC, 0o644)
+	const flags = unix.O_WRONLY | unix.O_CREAT | unix.O_CLOEXEC | unix.O_NONBLOCK
+	fd, err := unix.Open(path, flags, 0o644)
+	if err != nil && os.RemoveAll(path) == nil { // An image may have a link to nowhere there.
+		fd, err = unix.Open(path, flags, 0o644)
+	}
 	if err != nil {
 		return &os.PathError{Op: "open", Path: path, Err: err}
 	}

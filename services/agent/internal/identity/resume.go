@@ -14,6 +14,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/agentv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/rawtext"
+	"github.com/airlock/airlock/services/agent/internal/account"
 )
 
 // Sync implements agentv1.AgentServiceServer.
@@ -53,6 +54,7 @@ func (s *Service) Resume(ctx context.Context, req *agentv1.ResumeRequest) (*agen
 		s.Processes.ForgetKeys()
 		s.Replays.Forget()
 	}
+	account.SetDefaults(moved.Defaults)
 	s.Processes.Configure(env, moved.Epoch, false)
 	if caller, ok := peer.FromContext(ctx); ok {
 		s.Callers.closeAllBut(caller.Addr)

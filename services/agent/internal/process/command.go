@@ -13,13 +13,12 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/guest"
 	"github.com/airlock/airlock/pkg/limits"
 	"github.com/airlock/airlock/pkg/rawtext"
 	"github.com/airlock/airlock/services/agent/internal/account"
 	"github.com/airlock/airlock/services/agent/internal/trust"
 )
-
-const defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 // request is what the three ways to start a command share.
 type request interface {
@@ -85,7 +84,7 @@ func resolve(req request, opts options, sandboxEnv map[string]string) (c command
 	if err != nil {
 		return c, apierr.Invalid.New("env: %v", err)
 	}
-	c.env = map[string]string{"PATH": defaultPath, "HOME": c.account.Home, "USER": c.account.Name, "LOGNAME": c.account.Name, "SHELL": shell}
+	c.env = map[string]string{"PATH": guest.DefaultPath, "HOME": c.account.Home, "USER": c.account.Name, "LOGNAME": c.account.Name, "SHELL": shell}
 	if opts.terminal != nil {
 		c.env["TERM"] = "xterm-256color"
 	}

@@ -52,6 +52,31 @@ func Install(roots [][]byte) error {
 	return errors.Join(err, write(bundle, all), write(keyStore, javaKeyStore(all)), write(ownRoots, own))
 }
 
+// Installed returns the roots that Install was last given.
+func Installed() (roots [][]byte) {
+	own, _ := os.ReadFile(ownRoots)
+	for block, rest := pem.Decode(own); block != nil; block, rest = pem.Decode(rest) {
+		roots = append(roots, block.Bytes)
+	}
+	return roots
+}
+
+// Scrub takes the roots out of what update-ca-certificates has written below dir, so
+// that a template does not go on trusting them once they are retired.
+func Scrub(dir string, roots [][]byte) {
+	root, err := os.OpenRoot(dir + filepath.Dir(bundle))
+	if err != nil {
+		return
+	}
+	defer root.Close()
+	if all, err := root.ReadFile(filepath.Base(bundle)); err == nil {
+		for _, der := range roots {
+			all = bytes.ReplaceAll(all, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der}), nil)
+		}
+		_ = root.WriteFile(filepath.Base(bundle), all, 0o644) // It has only shrunk.
+	}
+}
+
 // write renames, since programs may be reading.
 func write(path string, data []byte) error {
 	if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path+".new", data, 0o644)); err != nil {
