@@ -24,6 +24,7 @@ const (
 	Worker    Role = "worker"
 	Egress    Role = "egress"
 	Broker    Role = "broker"
+	Builder   Role = "builder"
 )
 
 // Hostname is what stands for the role in a certificate.

@@ -39,13 +39,27 @@ func Peer(ctx context.Context) tls.ConnectionState {
 // Callers says which roles may call a gRPC service. All others are the gateway's.
 type Callers map[string][]Role
 
-func (c Callers) check(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-	service, _, _ := strings.Cut(strings.TrimPrefix(info.FullMethod, "/"), "/")
+func (c Callers) check(ctx context.Context, method string) error {
+	service, _, _ := strings.Cut(strings.TrimPrefix(method, "/"), "/")
 	roles, listed := c[service]
 	if role := RoleOf(Peer(ctx)); !slices.Contains(roles, role) && (listed || role != Gateway) {
-		return nil, apierr.Forbidden.New("%s is not for this service to call", info.FullMethod)
+		return apierr.Forbidden.New("%s is not for this service to call", method)
+	}
+	return nil
+}
+
+func (c Callers) checkUnary(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+	if err := c.check(ctx, info.FullMethod); err != nil {
+		return nil, err
 	}
 	return handler(ctx, req)
+}
+
+func (c Callers) checkStream(server any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
+	if err := c.check(stream.Context(), info.FullMethod); err != nil {
+		return err
+	}
+	return handler(server, stream)
 }
 
 // ServerTLS lets only the given roles connect.
@@ -62,13 +76,13 @@ func (id *Identity) ServerTLS(callers ...Role) *tls.Config {
 	}
 }
 
-// NewServer makes a gRPC server for gateways and the given callers. A server with
-// any of those must have no streams, which are not checked one by one.
+// NewServer makes a gRPC server for gateways and the given callers.
 func (id *Identity) NewServer(callers Callers, options ...grpc.ServerOption) *grpc.Server {
 	roles := append(slices.Concat(slices.Collect(maps.Values(callers))...), Gateway)
 	return grpc.NewServer(slices.Concat(limits.ServerOptions(), telemetry.ServerOptions(), []grpc.ServerOption{
 		grpc.Creds(credentials.NewTLS(id.ServerTLS(roles...))),
-		grpc.ChainUnaryInterceptor(callers.check),
+		grpc.ChainUnaryInterceptor(callers.checkUnary),
+		grpc.ChainStreamInterceptor(callers.checkStream),
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: 3 * pingInterval}),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: pingInterval / 2}),
 	}, options)...)

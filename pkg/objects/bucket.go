@@ -69,10 +69,15 @@ func (b bucket) PutFile(ctx context.Context, key, path string) error {
 	if err != nil {
 		return err
 	}
+	defer f.Close()
+	return b.PutStream(ctx, key, f)
+}
+
+func (b bucket) PutStream(ctx context.Context, key string, from io.Reader) error {
 	ctx, cancel := context.WithCancel(ctx)
 	// Several parts go at once, and the next is only read when one is through.
 	const patience = 5 * callDeadline
-	r := &watched{f, patience, time.AfterFunc(patience, cancel), cancel}
+	r := &watched{io.NopCloser(from), patience, time.AfterFunc(patience, cancel), cancel}
 	defer r.Close()
 	return b.Upload(ctx, key, r, writing())
 }

@@ -126,6 +126,15 @@ func (f folder) Put(_ context.Context, key string, data []byte) error {
 	})
 }
 
+func (f folder) PutStream(_ context.Context, key string, r io.Reader) error {
+	return f.in(func(root *os.Root) error {
+		return write(root, key, func(file *os.File) error {
+			_, err := io.Copy(sparse.WriteBehind(file), r)
+			return err
+		})
+	})
+}
+
 // PutFile takes no space and no time where it can link.
 func (f folder) PutFile(_ context.Context, key, source string) error {
 	return f.in(func(root *os.Root) error {

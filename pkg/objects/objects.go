@@ -28,6 +28,12 @@ type Store interface {
 	List(ctx context.Context, prefix string) ([]string, error)
 }
 
+// Streamer is a Store that takes objects too large for memory, as those of Open do.
+type Streamer interface {
+	// PutStream stores all of r, and nothing if that fails.
+	PutStream(ctx context.Context, key string, r io.Reader) error
+}
+
 // Open reads a value of AIRLOCK_BLOB_URL. It does not contact the store.
 func Open(ctx context.Context, location string) (Store, error) {
 	if dir, ok := FolderOf(location); ok {

@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
 
 	"github.com/airlock/airlock/pkg/api/snapshotv1"
 	"github.com/airlock/airlock/pkg/image"
@@ -20,7 +21,6 @@ import (
 
 const (
 	manifestFile = "manifest"
-	rootDisk     = "root"
 	modulesDisk  = "modules"
 )
 
@@ -42,7 +42,18 @@ func (f Folder) Manifest() (*snapshot.Manifest, error) {
 
 // Hardware is a machine on its disks.
 func (f Folder) Hardware(sh shape.Shape) machine.Hardware {
-	return machine.Hardware{CPUs: int(sh.CPUs), MemoryMiB: int(sh.MemoryMiB), DiskMiB: int(sh.DiskMiB), Root: f.Path(rootDisk), Modules: f.Path(modulesDisk)}
+	hw := machine.Hardware{CPUs: int(sh.CPUs), MemoryMiB: int(sh.MemoryMiB), DiskMiB: int(sh.DiskMiB), Root: f.Path(snapshot.RootDisk), Modules: f.Path(modulesDisk)}
+	if _, err := os.Lstat(f.Path(snapshot.LayerDisk)); err == nil {
+		hw.Layer = f.Path(snapshot.LayerDisk)
+	}
+	return hw
+}
+
+// holdsAlone reports whether it has fetched disks, and no machine or snapshot shares it.
+func (f Folder) holdsAlone() bool {
+	var manifest, root, layer unix.Stat_t
+	_, _, _ = unix.Lstat(f.Path(manifestFile), &manifest), unix.Lstat(f.Path(snapshot.RootDisk), &root), unix.Lstat(f.Path(snapshot.LayerDisk), &layer)
+	return manifest.Nlink == 1 && (root.Mode&unix.S_IFMT == unix.S_IFREG || layer.Nlink > 0)
 }
 
 // LinkTo makes another folder with the same files.
@@ -138,22 +149,23 @@ func (f Folder) Publish(ctx context.Context, public *snapshot.Space) error {
 	return public.PutManifest(ctx, m)
 }
 
+func (s *Store) linkDisks(ctx context.Context, public *snapshot.Space, m *snapshotv1.Manifest, into Folder) error {
+	for name, sum := range m.Disks {
+		if err := s.disks.link(ctx, public, sum, into.Path(name)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // Fetch fills an empty folder from the object store. It links the disks that this host has.
 func (s *Store) Fetch(ctx context.Context, public *snapshot.Space, digest string, into Folder) error {
 	m, err := public.GetManifest(ctx, digest)
 	if err != nil {
 		return err
 	}
-	own := map[string]string{s.kit.Base.Sum: s.kit.Base.Path, s.kit.Kernel.ModulesSum: s.kit.Kernel.Modules}
-	for name, sum := range m.Disks {
-		if own[sum] != "" {
-			err = os.Symlink(own[sum], into.Path(name))
-		} else {
-			err = public.GetDisk(ctx, sum, into.Path(name))
-		}
-		if err != nil {
-			return err
-		}
+	if err := s.linkDisks(ctx, public, m.Manifest, into); err != nil {
+		return err
 	}
 	for name, described := range m.Files {
 		file, err := sparse.Create(into.Path(name), described.Size)

@@ -1,6 +1,7 @@
 package origin
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -9,54 +10,97 @@ import (
 	"strings"
 
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/snapshotv1"
+	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/atomicfile"
 	"github.com/airlock/airlock/pkg/machine"
 	"github.com/airlock/airlock/pkg/rpcmeta"
 	"github.com/airlock/airlock/pkg/shape"
+	"github.com/airlock/airlock/pkg/snapshot"
+	"github.com/airlock/airlock/pkg/telemetry"
+	"github.com/airlock/airlock/pkg/template"
 )
 
 // placeholder takes the same paths through the agent as a sandbox's identity.
-var placeholder = machine.Identity{Hostname: strings.Repeat("0", 20), Epoch: 1, Env: map[string]string{"LANG": "C.UTF-8"}}
+var placeholder = machine.Identity{Hostname: strings.Repeat("0", 20), Epoch: 1, Env: template.BaseEnv()}
+
+// describe gives the manifest of a template's origin, less its files.
+func (s *Store) describe(sh shape.Shape, t *Stored) (*snapshotv1.Manifest, error) {
+	m := &snapshotv1.Manifest{Platform: s.Platform(), Disks: map[string]string{modulesDisk: s.kit.Kernel.ModulesSum}}
+	own, ok := s.templates[sh.Template]
+	switch {
+	case t != nil:
+		m.TemplateDigest, m.TemplateEnv, m.TemplateUser, m.TemplateWorkdir = t.Digest, t.Env(), t.Config.GetUser(), t.Config.GetWorkdir()
+		if m.Disks[snapshot.RootDisk] = t.Root; t.Layer != "" {
+			m.Disks[snapshot.LayerDisk] = t.Layer
+		}
+	case ok:
+		m.TemplateDigest, m.TemplateEnv, m.Disks[snapshot.RootDisk] = own.Digest, own.Env, own.image.Sum
+	default:
+		return nil, fmt.Errorf("this worker has no template %q", sh.Template)
+	}
+	return m, nil
+}
 
 // make boots a guest, has it load what most sandboxes will use, and saves it.
-func (s *Store) make(ctx context.Context, dir string, sh shape.Shape, hw machine.Hardware) (err error) {
-	m, err := s.host.Boot(ctx, hw, s.kernel)
-	if err != nil {
+func (s *Store) make(ctx context.Context, dir string, sh shape.Shape, t *Stored) error {
+	manifest, err := s.describe(sh, t)
+	if err = errors.Join(err, Folder(dir).remove()); err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, m.Destroy()) }()
-	if err := m.Configure(ctx, placeholder); err != nil {
-		return err
+	if t == nil {
+		t = &Stored{Version: &template.Version{Template: new(snapshotv1.Template)}}
 	}
-	// With nothing left to write back, clones do not all write the same blocks.
-	if _, err := m.Exec(ctx, &airlockv1.ExecRequest{Command: "/bin/true; python3 -c pass; sync"}); err != nil {
-		return fmt.Errorf("warm the guest: %w", err)
-	}
-	if err := m.VM().Pause(ctx); err != nil {
-		return err
-	}
-	if err := Folder(dir).remove(); err != nil {
-		return err
-	}
-	return atomicfile.MakeDir(dir, func(dir string) error {
+	return atomicfile.MakeDir(dir, func(dir string) (err error) {
+		f := Folder(dir)
+		if err := telemetry.Timed(ctx, "template.fetch", func(ctx context.Context) error { return s.linkDisks(ctx, t.Public, manifest, f) }); err != nil {
+			return err
+		}
+		m, err := s.boot(ctx, f.Hardware(sh), manifest)
+		if err != nil {
+			return err
+		}
+		defer func() { err = cmp.Or(err, m.Destroy()) }()
+		if err := warmStart(ctx, m, t.WarmStart); err != nil {
+			return err
+		}
+		ctx, cancel := context.WithTimeout(ctx, bootDeadline)
+		defer cancel()
+		// With nothing left to write back, clones do not all write the same blocks.
+		if err := cmp.Or(m.Sync(ctx), m.VM().Pause(ctx)); err != nil {
+			return err
+		}
 		if _, err := m.Save(ctx, dir); err != nil {
 			return err
 		}
-		f, template := Folder(dir), s.templates[sh.Template]
-		if err := errors.Join(os.Symlink(hw.Root, f.Path(rootDisk)), os.Symlink(hw.Modules, f.Path(modulesDisk))); err != nil {
-			return err
-		}
-		if err := f.seal(ctx, &snapshotv1.Manifest{
-			Platform: s.Platform(), TemplateDigest: template.Digest, TemplateEnv: template.Env,
-			Disks: map[string]string{rootDisk: template.image.Sum, modulesDisk: s.kit.Kernel.ModulesSum},
-		}, machine.MemoryFile, machine.DiskFile); err != nil {
+		if err := f.seal(ctx, manifest, machine.MemoryFile, machine.DiskFile); err != nil {
 			return err
 		}
 		return atomicfile.WriteJSON(f.Path(indexFile), index{Format: indexFormat, Shape: sh}, 0o400)
 	})
+}
+
+func (s *Store) boot(ctx context.Context, hw machine.Hardware, manifest *snapshotv1.Manifest) (*machine.Machine, error) {
+	ctx, cancel := context.WithTimeout(ctx, bootDeadline)
+	defer cancel()
+	m, err := s.host.Boot(ctx, hw, s.kernel)
+	if err != nil {
+		return nil, err
+	}
+	identity := placeholder
+	identity.Env, identity.User, identity.Workdir = manifest.TemplateEnv, manifest.TemplateUser, manifest.TemplateWorkdir
+	if err = cmp.Or(m.Configure(ctx, identity), m.Trust(ctx, s.Roots())); err == nil {
+		// An image need have neither program, but it must have its user.
+		_, err = m.Try(ctx, &airlockv1.ExecRequest{Command: "/bin/true; python3 -c pass", Timeout: durationpb.New(answerPatience), MaxOutputBytes: new(int32)})
+	}
+	if err != nil {
+		// In words of our own, since the guest chose the error's kind.
+		return nil, errors.Join(fmt.Errorf("its first command failed: %s", apierr.Message(err)), m.Destroy())
+	}
+	return m, nil
 }
 
 // BootSaved boots this host's kernel and agent on the disks of a saved machine.
@@ -74,10 +118,14 @@ func (s *Store) BootSaved(ctx context.Context, sh shape.Shape, saved string) (*m
 		return nil, err
 	}
 	f := In(m.Spec().Dir)
-	manifest.Platform, manifest.Disks = s.Platform(), map[string]string{rootDisk: manifest.Disks[rootDisk], modulesDisk: s.kit.Kernel.ModulesSum}
+	manifest.Platform, manifest.Disks[modulesDisk] = s.Platform(), s.kit.Kernel.ModulesSum
+	err = os.Mkdir(string(f), 0o700)
+	if hw.Layer != "" {
+		err = errors.Join(err, os.Link(hw.Layer, f.Path(snapshot.LayerDisk)))
+	}
 	if err := errors.Join(
-		os.Mkdir(string(f), 0o700),
-		os.Link(before.Path(rootDisk), f.Path(rootDisk)),
+		err,
+		os.Link(before.Path(snapshot.RootDisk), f.Path(snapshot.RootDisk)),
 		os.Symlink(hw.Modules, f.Path(modulesDisk)),
 		os.Link(before.Path(machine.DiskFile), f.Path(machine.DiskFile)),
 		os.WriteFile(f.Path(machine.MemoryFile), nil, 0o444),
@@ -96,8 +144,8 @@ func Warm(ctx context.Context, m *machine.Machine) error {
 		return err
 	}
 	for _, req := range []*airlockv1.ExecRequest{{Command: "echo"}, {Argv: []string{"true"}}} {
-		req.SandboxId = placeholder.Hostname
-		if _, err := m.Exec(metadata.AppendToOutgoingContext(ctx, rpcmeta.IdempotencyKey, rand.Text()), req); err != nil {
+		req.SandboxId, req.MaxOutputBytes = placeholder.Hostname, new(int32(1))
+		if _, err := m.Try(metadata.AppendToOutgoingContext(ctx, rpcmeta.IdempotencyKey, rand.Text()), req); err != nil {
 			return fmt.Errorf("warm the guest: %w", err)
 		}
 	}

@@ -7,28 +7,28 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
-	"io/fs"
-	"maps"
 	"os"
 	"path/filepath"
-	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/atomicfile"
 	"github.com/airlock/airlock/pkg/guestkit"
 	"github.com/airlock/airlock/pkg/image"
 	"github.com/airlock/airlock/pkg/machine"
 	"github.com/airlock/airlock/pkg/shape"
+	"github.com/airlock/airlock/pkg/snapshot"
+	"github.com/airlock/airlock/pkg/template"
 	"github.com/airlock/airlock/pkg/vmm"
 )
 
 const (
 	indexFile   = "origin.json"
 	indexFormat = 1
-	// maxOrigins bounds the disk that callers can take by asking for odd sizes.
-	// The one used longest ago gives way.
-	maxOrigins = 32
+	// bootDeadline covers a boot or a restore on a busy, emulating host.
+	bootDeadline = 5 * time.Minute
 )
 
 // Template is what a sandbox's root and variables come from.
@@ -36,6 +36,13 @@ type Template struct {
 	Digest string
 	Env    map[string]string
 	image  image.Root
+}
+
+// Stored is a version of a template that the object store has the disks of. Its
+// shapes have its digest for a template.
+type Stored struct {
+	*template.Version
+	Public *snapshot.Space
 }
 
 // index says what a local origin is for.
@@ -53,6 +60,8 @@ type Store struct {
 	templates map[string]Template
 	// basis is all that an origin depends on besides its shape and template.
 	basis string
+	disks *disks
+	roots atomic.Pointer[[][]byte]
 
 	mu      sync.Mutex
 	origins map[shape.Shape]*origin
@@ -62,6 +71,9 @@ type origin struct {
 	dir string
 	// turn is held while it is being made.
 	turn chan struct{}
+	// failure is the last, and is guarded by turn.
+	failure  error
+	failTime time.Time
 	// The rest is guarded by Store.mu.
 	ready    bool
 	users    int
@@ -71,19 +83,26 @@ type origin struct {
 // Open loads the origins in dir, and removes those that this host would no
 // longer make, as after an upgrade. VMs that run from them are not affected.
 func Open(dir string, host *machine.Host, kit *guestkit.Kit) (*Store, error) {
-	if err := os.MkdirAll(dir, 0o700); err != nil {
+	if err := os.MkdirAll(filepath.Join(dir, disksDir), 0o700); err != nil {
 		return nil, err
 	}
 	s := &Store{
 		dir: dir, host: host, kit: kit, origins: map[shape.Shape]*origin{},
-		templates: map[string]Template{"base": {Digest: kit.Base.Digest, Env: map[string]string{"LANG": "C.UTF-8"}, image: kit.Base}},
+		templates: map[string]Template{template.Base: {Digest: kit.Base.Digest, Env: template.BaseEnv(), image: kit.Base}},
 		basis:     fmt.Sprint(kit.BootDigest, kit.Base.Path, host.Driver().Info(), hostKernel(), cpuField("model"), cpuField("flags")),
+		disks: &disks{
+			dir: filepath.Join(dir, disksDir), fetching: map[string]chan struct{}{},
+			own: map[string]string{kit.Base.Sum: kit.Base.Path, kit.Kernel.ModulesSum: kit.Kernel.Modules},
+		},
 	}
 	entries, err := os.ReadDir(dir)
 	if err != nil {
 		return nil, err
 	}
 	for _, e := range entries {
+		if e.Name() == disksDir {
+			continue
+		}
 		var m index
 		path := filepath.Join(dir, e.Name())
 		if atomicfile.ReadJSON(filepath.Join(path, indexFile), indexFormat, &m) == nil && s.newOrigin(m.Shape).dir == path {
@@ -102,7 +121,21 @@ func (s *Store) newOrigin(sh shape.Shape) *origin {
 	return &origin{dir: filepath.Join(s.dir, fmt.Sprintf("%.8x", key)), turn: make(chan struct{}, 1)}
 }
 
-// Templates returns the templates by name. The map must not be changed.
+// SetRoots names the interception CA's roots, for origins to be made with.
+func (s *Store) SetRoots(roots [][]byte) { s.roots.Store(&roots) }
+
+// Roots is what SetRoots was last given.
+func (s *Store) Roots() [][]byte {
+	if roots := s.roots.Load(); roots != nil {
+		return *roots
+	}
+	return nil
+}
+
+// Base is the image of the template "base".
+func (s *Store) Base() image.Root { return s.kit.Base }
+
+// Templates returns this host's own templates by name. The map must not be changed.
 func (s *Store) Templates() map[string]Template { return s.templates }
 
 // Ready lists the shapes that can be restored without a boot.
@@ -121,19 +154,35 @@ func (s *Store) Ready() []shape.Shape {
 // Clone restores a running machine from a shape's origin. If there is none yet
 // it is made first, once however many ask.
 func (s *Store) Clone(ctx context.Context, sh shape.Shape, background bool) (*machine.Machine, error) {
-	template, ok := s.templates[sh.Template]
-	if !ok {
-		return nil, fmt.Errorf("this worker has no template %q", sh.Template)
-	}
-	hw := s.kit.Hardware(int(sh.CPUs), int(sh.MemoryMiB), int(sh.DiskMiB))
-	hw.Root = template.image.Path
+	return s.CloneStored(ctx, sh, nil, background)
+}
 
+// Prepare makes a shape's origin, if there is none. t is nil for this host's own templates.
+func (s *Store) Prepare(ctx context.Context, sh shape.Shape, t *Stored) error {
 	o := s.acquire(sh)
 	defer s.release(sh, o)
-	if err := s.ensure(ctx, o, sh, hw); err != nil {
-		return nil, fmt.Errorf("boot the template %q: %w", sh.Template, err)
+	return s.ensure(ctx, o, sh, t)
+}
+
+// Prepared reports whether Prepare would have nothing to do.
+func (s *Store) Prepared(sh shape.Shape, t *Stored) bool { return s.current(s.newOrigin(sh), t) }
+
+// current holds only while a started program has the roots that it will need.
+func (s *Store) current(o *origin, t *Stored) bool {
+	_, err := os.Stat(filepath.Join(o.dir, indexFile))
+	return err == nil && (t == nil || !starts(t.WarmStart) || machine.Trusts(o.dir, s.Roots()))
+}
+
+// CloneStored is Clone for any template, as in Prepare.
+func (s *Store) CloneStored(ctx context.Context, sh shape.Shape, t *Stored, background bool) (*machine.Machine, error) {
+	o := s.acquire(sh)
+	defer s.release(sh, o)
+	if err := s.ensure(ctx, o, sh, t); err != nil {
+		return nil, err
 	}
-	m, err := s.host.Restore(ctx, hw, o.dir, background)
+	ctx, cancel := context.WithTimeout(ctx, bootDeadline)
+	defer cancel()
+	m, err := s.host.Restore(ctx, Folder(o.dir).Hardware(sh), o.dir, background)
 	if errors.Is(err, machine.ErrNotLoaded) && ctx.Err() == nil {
 		// It may be damaged, and would then fail every create of this size.
 		_ = os.Remove(filepath.Join(o.dir, indexFile))
@@ -183,27 +232,30 @@ func (s *Store) release(sh shape.Shape, o *origin) {
 	if o.users--; o.users == 0 && !o.ready {
 		delete(s.origins, sh)
 	}
-	if len(s.origins) <= maxOrigins {
-		return
-	}
-	idle := slices.DeleteFunc(slices.Collect(maps.Keys(s.origins)), func(sh shape.Shape) bool { return s.origins[sh].users > 0 })
-	if len(idle) > 0 {
-		oldest := slices.MinFunc(idle, func(a, b shape.Shape) int { return s.origins[a].lastUsed.Compare(s.origins[b].lastUsed) })
-		_ = Folder(s.origins[oldest].dir).remove() // The next Open tries again.
-		delete(s.origins, oldest)
+	if len(s.origins) > maxOrigins {
+		s.evictOldest(func(*origin) bool { return true })
 	}
 }
 
-func (s *Store) ensure(ctx context.Context, o *origin, sh shape.Shape, hw machine.Hardware) error {
+func (s *Store) ensure(ctx context.Context, o *origin, sh shape.Shape, t *Stored) (err error) {
+	asked := time.Now()
 	select {
 	case o.turn <- struct{}{}:
 		defer func() { <-o.turn }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	_, err := os.Stat(filepath.Join(o.dir, indexFile))
-	if errors.Is(err, fs.ErrNotExist) {
-		err = s.make(ctx, o.dir, sh, hw)
+	if o.failTime.After(asked) {
+		return o.failure // Or each of those who waited would wait for a try of its own.
+	}
+	if !s.current(o, t) {
+		err = s.make(ctx, o.dir, sh, t)
+	}
+	if _, explained := apierr.KindOf(err); err != nil && !explained {
+		err = fmt.Errorf("boot the template: %w", err)
+	}
+	if err != nil && ctx.Err() == nil {
+		o.failure, o.failTime = err, time.Now()
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -27,6 +27,12 @@ type Ledger interface {
 	Forget(ctx context.Context, keys []string) error
 }
 
+// DiskLedger is a Ledger that also has disks which no origin need name.
+type DiskLedger interface {
+	// LiveDisks lists their SHA-256. Each is listed from before it is stored.
+	LiveDisks(ctx context.Context) ([]string, error)
+}
+
 // Collect makes one round of removing what no snapshot needs. Rounds must not overlap.
 //
 // A capture skips the objects that it finds in the store, and no one knows of
@@ -44,6 +50,15 @@ func Collect(ctx context.Context, store objects.Store, storeID string, ledger Le
 		return err
 	}
 	needed, unread := map[string]bool{}, error(nil)
+	if more, ok := ledger.(DiskLedger); ok {
+		sums, err := more.LiveDisks(ctx)
+		if err != nil {
+			return err
+		}
+		for _, sum := range sums {
+			needed[Public(store, storeID).path(disks, sum)] = true
+		}
+	}
 	var unsure []string
 	for _, ref := range live {
 		err := reach(ctx, &Space{store: store, storeID: storeID, keyID: ref.KeyId}, ref.Digest, needed)

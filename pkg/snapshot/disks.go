@@ -5,8 +5,20 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"errors"
+	"hash"
 	"io"
 	"os"
+	"sync/atomic"
+
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/objects"
+	"github.com/airlock/airlock/pkg/sparse"
+)
+
+// The names that an origin's manifest has for a template's disks.
+const (
+	RootDisk  = "root"
+	LayerDisk = "layer"
 )
 
 // PutDisk stores a read-only disk whole and as it is, which lets a folder store
@@ -22,6 +34,53 @@ func (s *Space) PutDisk(ctx context.Context, sum string, find func() (path strin
 	})
 }
 
+// WriteDisk stores size bytes under their SHA-256, and nothing if r has any others. It
+// reads them even if the store has the disk, so that only who has it can claim to.
+func (s *Space) WriteDisk(ctx context.Context, sum string, size int64, r io.Reader) error {
+	store, ok := s.store.(objects.Streamer)
+	if !ok {
+		return errors.ErrUnsupported
+	}
+	checked := &verifier{r: r, hash: sha256.New(), sum: sum, left: size}
+	err := store.PutStream(ctx, s.path(disks, sum), checked)
+	if failure := checked.failure.Load(); failure != nil {
+		return *failure
+	}
+	return storeFailed(err)
+}
+
+// verifier ends with an error unless it has read exactly what was announced.
+type verifier struct {
+	r       io.Reader
+	hash    hash.Hash
+	sum     string
+	left    int64
+	failure atomic.Pointer[error]
+}
+
+func (v *verifier) Read(p []byte) (int, error) {
+	n, err := v.r.Read(p)
+	v.hash.Write(p[:n])
+	if v.left -= int64(n); v.left < 0 || errors.Is(err, io.EOF) && (v.left > 0 || hex.EncodeToString(v.hash.Sum(nil)) != v.sum) {
+		err = apierr.Invalid.New("the bytes do not have the size and the SHA-256 that were given; send them again")
+	}
+	if err != nil && !errors.Is(err, io.EOF) {
+		v.failure.Store(&err)
+	}
+	return n, err
+}
+
+// HasDisk does not count one in the trash.
+func (s *Space) HasDisk(ctx context.Context, sum string) (bool, error) {
+	has, err := s.store.Has(ctx, s.path(disks, sum))
+	return has, storeFailed(err)
+}
+
+// OpenDisk leaves the checking to its caller.
+func (s *Space) OpenDisk(ctx context.Context, sum string) (io.ReadCloser, error) {
+	return s.open(ctx, s.path(disks, sum))
+}
+
 // GetDisk copies a disk to a new file, and checks it.
 func (s *Space) GetDisk(ctx context.Context, sum, path string) error {
 	key := s.path(disks, sum)
@@ -35,7 +94,7 @@ func (s *Space) GetDisk(ctx context.Context, sum, path string) error {
 		return err
 	}
 	h := sha256.New()
-	_, err = io.Copy(io.MultiWriter(h, file), io.LimitReader(blamed{r}, maxFileBytes))
+	_, err = io.Copy(io.MultiWriter(h, sparse.WriteBehind(file)), io.LimitReader(blamed{r}, maxFileBytes))
 	if err = errors.Join(err, file.Close()); err == nil && hex.EncodeToString(h.Sum(nil)) != sum {
 		return damaged(key, errChecksum)
 	}

@@ -37,6 +37,9 @@ func (w *worker) obey(order *fleetv1.Order) *fleetv1.SandboxStatus {
 
 func (w *worker) carryOut(ctx context.Context, order *fleetv1.Order) *fleetv1.SandboxStatus {
 	p := placement{order.SandboxId, order.Generation}
+	if publish := order.GetPublishBase(); publish != nil {
+		return w.publishBase(p, publish.StoreId)
+	}
 	if order.GetStart() != nil || order.GetDestroy() != nil {
 		if hindrance := w.clearEarlier(p, order); hindrance != nil {
 			return hindrance
@@ -177,7 +180,7 @@ func (w *worker) lookUp(ctx context.Context, p placement, order *fleetv1.Order) 
 	s := w.newSandbox(fleetv1.SandboxStatus_STARTING)
 	s.papers = papers{
 		placement: p, Tenant: start.Tenant, Shape: shape.FromProto(start.Shape),
-		Policy: storePolicy(start.Policy), Variables: placeholders(start.Policy), Step: order.Step, Held: start.Held,
+		Policy: storePolicy(start.Policy), Variables: placeholders(start.Policy), Step: order.Step, Held: start.Held, ForBuild: start.ForBuild,
 	}
 	s.inForce.Store(start.Policy)
 	s.held.Store(start.Held)

@@ -104,7 +104,7 @@ func (w *worker) updateGuest(s *sandbox) {
 }
 
 func (w *worker) giveRoots(ctx context.Context, id string, m *machine.Machine) {
-	if err := m.Trust(ctx, w.pools.roots()); err != nil {
+	if err := m.Trust(ctx, w.origins.Roots()); err != nil {
 		slog.Warn("a guest did not take the new roots", "sandbox", id, "error", err)
 	}
 }
@@ -112,10 +112,10 @@ func (w *worker) giveRoots(ctx context.Context, id string, m *machine.Machine) {
 // setRoots passes a change of the interception CA's roots on to running guests.
 // Others get it when they next run.
 func (w *worker) setRoots(roots [][]byte) {
-	if len(roots) == 0 || slices.EqualFunc(w.pools.roots(), roots, bytes.Equal) {
+	if len(roots) == 0 || slices.EqualFunc(w.origins.Roots(), roots, bytes.Equal) {
 		return
 	}
-	w.pools.trusted.Store(&roots)
+	w.origins.SetRoots(roots)
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for _, s := range w.sandboxes {

@@ -7,10 +7,10 @@ import (
 	"maps"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/machine"
 	"github.com/airlock/airlock/pkg/origin"
@@ -30,11 +30,10 @@ const (
 // pools keeps warm VMs in the memory that sandboxes leave free. VMs only ever
 // leave a pool, so no tenant gets one that another has touched.
 type pools struct {
-	origins *origin.Store
-	wake    daemon.Nudge
-	beatNow daemon.Nudge
-	// trusted is the interception CA's roots, once the scheduler has named them.
-	trusted atomic.Pointer[[][]byte]
+	origins   *origin.Store
+	wake      daemon.Nudge
+	beatNow   daemon.Nudge
+	preparing sync.WaitGroup
 
 	mu sync.Mutex
 	// freeMiB is the capacity less that of sandboxes and warm VMs. It is negative
@@ -43,8 +42,11 @@ type pools struct {
 	pools   map[shape.Shape]*pool
 }
 
-// bounds are the least and the most that a pool keeps.
-type bounds struct{ least, most int }
+// bounds are the least and the most that a pool keeps, and of what if not of our own template.
+type bounds struct {
+	least, most int
+	stored      *origin.Stored
+}
 
 type pool struct {
 	bounds
@@ -53,6 +55,8 @@ type pool struct {
 	ready   []*machine.Machine
 	problem string
 	retryAt time.Time
+	// stopPreparing is set while its origin is being made.
+	stopPreparing context.CancelFunc
 }
 
 func (p *pool) size() int {
@@ -64,13 +68,6 @@ func (p *pool) size() int {
 
 func newPools(origins *origin.Store, capacityMiB int32, beatNow daemon.Nudge) *pools {
 	return &pools{origins: origins, wake: daemon.NewNudge(), beatNow: beatNow, freeMiB: capacityMiB, pools: map[shape.Shape]*pool{}}
-}
-
-func (ps *pools) roots() [][]byte {
-	if roots := ps.trusted.Load(); roots != nil {
-		return *roots
-	}
-	return nil
 }
 
 // reserve counts a sandbox's memory, and giveBack undoes that.
@@ -92,7 +89,9 @@ func (ps *pools) setSizes(sizes map[shape.Shape]bounds) {
 		}
 	}
 	for sh, p := range ps.pools {
-		p.bounds = sizes[sh]
+		if p.bounds = sizes[sh]; p.most == 0 && p.stopPreparing != nil {
+			p.stopPreparing()
+		}
 	}
 	ps.wake.Send()
 }
@@ -135,6 +134,7 @@ func (ps *pools) run(ctx context.Context) {
 		}
 	}
 	ps.setSizes(nil)
+	ps.preparing.Wait()
 	ps.trim()
 }
 
@@ -151,7 +151,7 @@ func (ps *pools) trim() {
 func (ps *pools) surplus() *machine.Machine {
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
-	maps.DeleteFunc(ps.pools, func(_ shape.Shape, p *pool) bool { return p.most == 0 && len(p.ready) == 0 })
+	maps.DeleteFunc(ps.pools, func(_ shape.Shape, p *pool) bool { return p.most == 0 && len(p.ready) == 0 && p.stopPreparing == nil })
 	for sh, p := range ps.pools {
 		for i, m := range p.ready {
 			if i >= p.size() || ps.freeMiB < 0 || m.Ended() {
@@ -167,7 +167,7 @@ func (ps *pools) neediest() (best shape.Shape, found bool) {
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
 	for sh, p := range ps.pools {
-		wants := len(p.ready) < p.size() && sh.MemoryMiB <= ps.freeMiB && time.Now().After(p.retryAt)
+		wants := len(p.ready) < p.size() && sh.MemoryMiB <= ps.freeMiB && time.Now().After(p.retryAt) && p.stopPreparing == nil
 		if wants && (!found || len(p.ready) < len(ps.pools[best].ready)) {
 			best, found = sh, true
 		}
@@ -176,30 +176,64 @@ func (ps *pools) neediest() (best shape.Shape, found bool) {
 }
 
 func (ps *pools) fill(ctx context.Context, sh shape.Shape) {
-	m, err := ps.warm(ctx, sh)
+	ps.mu.Lock()
+	p := ps.pools[sh] // Only this goroutine deletes pools.
+	stored, wanted := p.stored, p.most > 0
+	ps.mu.Unlock()
+	if !wanted {
+		return
+	}
+	if stored != nil && !ps.origins.Prepared(sh, stored) {
+		ps.prepare(ctx, sh, p, stored)
+		return
+	}
+	m, err := ps.warm(ctx, sh, stored)
 	defer ps.beatNow.Send()
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
-	p := ps.pools[sh] // Only this goroutine deletes pools.
-	if err != nil {
-		if ctx.Err() == nil {
-			slog.Error("a pool was not filled", "shape", sh, "error", err)
-		}
-		p.problem, p.retryAt = rawtext.Encode(err.Error()), time.Now().Add(retryDelay)
-		return
+	if p.note(ctx, sh, err); err == nil {
+		p.ready = append(p.ready, m)
+		ps.freeMiB -= sh.MemoryMiB
 	}
-	p.ready, p.problem = append(p.ready, m), ""
-	ps.freeMiB -= sh.MemoryMiB
 }
 
-func (ps *pools) warm(ctx context.Context, sh shape.Shape) (*machine.Machine, error) {
+func (p *pool) note(ctx context.Context, sh shape.Shape, err error) {
+	if p.problem = ""; err == nil {
+		return
+	}
+	if ctx.Err() == nil {
+		slog.Error("a pool was not filled", "shape", sh, "error", err)
+	}
+	p.problem, p.retryAt = rawtext.Encode(apierr.Message(err)), time.Now().Add(retryDelay)
+}
+
+// prepare works beside the refills, since a download or a start command may take long.
+func (ps *pools) prepare(ctx context.Context, sh shape.Shape, p *pool, stored *origin.Stored) {
+	ctx, cancel := context.WithTimeout(ctx, originDeadline)
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	p.stopPreparing = cancel
+	ps.freeMiB -= sh.MemoryMiB
+	ps.preparing.Go(func() {
+		defer cancel()
+		err := ps.origins.Prepare(ctx, sh, stored)
+		defer ps.beatNow.Send()
+		defer ps.giveBack(sh.MemoryMiB)
+		ps.mu.Lock()
+		defer ps.mu.Unlock()
+		p.stopPreparing = nil
+		p.note(ctx, sh, err)
+	})
+}
+
+func (ps *pools) warm(ctx context.Context, sh shape.Shape, stored *origin.Stored) (*machine.Machine, error) {
 	ctx, cancel := context.WithTimeout(ctx, startDeadline)
 	defer cancel()
-	m, err := ps.origins.Clone(ctx, sh, true)
+	m, err := ps.origins.CloneStored(ctx, sh, stored, true)
 	if err != nil {
 		return nil, err
 	}
-	if err := errors.Join(m.Trust(ctx, ps.roots()), origin.Warm(ctx, m), m.Foreground()); err != nil {
+	if err := errors.Join(m.Trust(ctx, ps.origins.Roots()), origin.Warm(ctx, m), m.Foreground()); err != nil {
 		return nil, errors.Join(err, m.Destroy())
 	}
 	return m, nil

@@ -11,6 +11,7 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/mtls"
 	"github.com/airlock/airlock/pkg/relay"
 	"github.com/airlock/airlock/pkg/rpcmeta"
 )
@@ -27,6 +28,14 @@ var guestErrors = []apierr.Kind{
 	apierr.NoFile, apierr.FileExists, apierr.FileRefused, apierr.DiskFull,
 }
 
+func relayCallers() mtls.Callers {
+	callers := mtls.Callers{}
+	for _, service := range relay.InSandbox {
+		callers[string(service.FullName())] = []mtls.Role{mtls.Gateway, mtls.Builder}
+	}
+	return callers
+}
+
 // relay passes a gateway's call to the sandbox's agent.
 func (w *worker) relay(ctx context.Context, call *relay.Call) error {
 	generation, _ := strconv.ParseInt(rpcmeta.Get(ctx, rpcmeta.Generation), 10, 64)
@@ -35,6 +44,9 @@ func (w *worker) relay(ctx context.Context, call *relay.Call) error {
 		return err
 	}
 	defer end()
+	if !s.ForBuild && mtls.RoleOf(mtls.Peer(ctx)) != mtls.Gateway {
+		return apierr.Forbidden.New("sandbox %s is not a build's", s.ID)
+	}
 	// Without a lease, only the record can say that no other copy has taken its place.
 	term := context.Background()
 	if s.inForce.Load().GetLeased() && rpcmeta.Get(ctx, rpcmeta.Confirmed) == "" {

@@ -28,8 +28,9 @@ func (w *worker) heed(reply *fleetv1.ReportReply, made time.Time) {
 	w.lease.Extend(lease.Now() - age + time.Duration(reply.LeaseMillis)*time.Millisecond)
 	sizes := map[shape.Shape]bounds{}
 	for _, p := range reply.Pools {
-		if _, ok := w.origins.Templates()[p.Shape.GetTemplate()]; ok {
-			sizes[shape.FromProto(p.Shape)] = bounds{int(p.Size), int(max(p.Size, p.MaxSize))}
+		stored, _ := w.stored(p.Template) // A create says what is wrong with it.
+		if _, own := w.origins.Templates()[p.Shape.GetTemplate()]; own || stored != nil {
+			sizes[shape.FromProto(p.Shape)] = bounds{int(p.Size), int(max(p.Size, p.MaxSize)), stored}
 		}
 	}
 	for _, digest := range reply.Unwanted {
@@ -38,6 +39,7 @@ func (w *worker) heed(reply *fleetv1.ReportReply, made time.Time) {
 	w.setRoots(reply.Roots)
 	w.pools.setSizes(sizes)
 	w.forgetOldTombstones()
+	w.tidyOrigins(reply.UnwantedTemplates)
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if reply.Removed && len(w.sandboxes) == 0 {
@@ -67,7 +69,7 @@ func (w *worker) describe(whole bool) *fleetv1.Report {
 	r := &fleetv1.Report{
 		Worker: w.config.name, Machine: w.config.machine, Address: w.config.address, Vmm: info.Name, Emulated: info.Emulated,
 		Capacity: capacity, HostUptimeSeconds: host.Uptime, Pools: w.pools.report(),
-		Templates: slices.Sorted(maps.Keys(w.origins.Templates())), Platform: w.origins.Platform(),
+		Templates: slices.Sorted(maps.Keys(w.origins.Templates())), Platform: w.origins.Platform(), BaseSum: w.origins.Base().Sum,
 	}
 	for _, sh := range w.origins.Ready() {
 		r.Origins = append(r.Origins, sh.Proto())

@@ -19,8 +19,10 @@ import (
 )
 
 const (
-	// startDeadline covers the first boot of a size on a busy, emulating host.
+	// startDeadline covers a restore on a busy, emulating host.
 	startDeadline = 5 * time.Minute
+	// originDeadline covers a template's download, boot and warm start. It is below the scheduler's own.
+	originDeadline = 55 * time.Minute
 	// controlDeadline bounds one step on a VM that is already there.
 	controlDeadline = 30 * time.Second
 )
@@ -39,6 +41,7 @@ type papers struct {
 	Shape          shape.Shape `json:"shape"`
 	TemplateDigest string      `json:"template_digest"`
 	PoolHit        bool        `json:"pool_hit"`
+	ForBuild       bool        `json:"for_build"`
 
 	// These alone change later, under sandbox.control.
 	Policy storedPolicy `json:"policy"`

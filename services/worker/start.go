@@ -58,23 +58,30 @@ func identityOf(start *fleetv1.Order_Start, hostname string, templateEnv map[str
 
 // fromTemplate claims a warm VM, or failing that restores one.
 func (w *worker) fromTemplate(ctx context.Context, l *papers, start *fleetv1.Order_Start) (*machine.Machine, error) {
-	ctx, cancel := context.WithTimeout(ctx, startDeadline)
+	ctx, cancel := context.WithTimeout(ctx, originDeadline)
 	defer cancel()
-	template := w.origins.Templates()[l.Shape.Template]
-	l.TemplateDigest = template.Digest
+	sh, own := l.Shape, w.origins.Templates()[l.Shape.Template]
+	stored, err := w.stored(start.Template)
+	if err != nil {
+		return nil, err
+	}
+	env := own.Env
+	if l.TemplateDigest = own.Digest; stored != nil {
+		sh.Template, l.TemplateDigest, env = stored.Digest, stored.Digest, stored.Env()
+	}
 	configure := func(ctx context.Context, m *machine.Machine) (err error) {
 		if l.PoolHit {
 			err = telemetry.Timed(ctx, "vmm.resume", m.VM().Resume)
 		}
 		if err == nil {
-			err = m.Trust(ctx, w.pools.roots())
+			err = m.Trust(ctx, w.origins.Roots())
 		}
 		if err == nil {
-			err = telemetry.Timed(ctx, "agent.configure", func(ctx context.Context) error { return m.Configure(ctx, identityOf(start, l.ID, template.Env)) })
+			err = telemetry.Timed(ctx, "agent.configure", func(ctx context.Context) error { return m.Configure(ctx, identityOf(start, l.ID, env)) })
 		}
 		return err
 	}
-	if m := w.pools.take(l.Shape); m != nil {
+	if m := w.pools.take(sh); m != nil {
 		l.PoolHit = true
 		err := w.handOver(ctx, m, l, configure)
 		if err == nil {
@@ -83,7 +90,7 @@ func (w *worker) fromTemplate(ctx context.Context, l *papers, start *fleetv1.Ord
 		slog.WarnContext(ctx, "a pooled VM was unfit", "error", err)
 	}
 	l.PoolHit = false
-	m, err := w.origins.Clone(ctx, l.Shape, false)
+	m, err := w.origins.CloneStored(ctx, sh, stored, false)
 	if err != nil {
 		return nil, err
 	}
@@ -99,6 +106,7 @@ func (w *worker) fromSnapshot(ctx context.Context, l *papers, start *fleetv1.Ord
 	l.TemplateDigest = image.Origin.TemplateDigest
 	another := image.Manifest.SandboxId != l.ID
 	identity := identityOf(start, "", image.Origin.TemplateEnv)
+	identity.User, identity.Workdir = image.Origin.TemplateUser, image.Origin.TemplateWorkdir
 	if another || start.FromDisk {
 		identity.Hostname = l.ID
 	}

@@ -16,6 +16,8 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"golang.org/x/sync/singleflight"
+
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/bus"
 	"github.com/airlock/airlock/pkg/daemon"
@@ -45,9 +47,11 @@ type worker struct {
 	lease              lease.Lease
 	beatNow, reportNow daemon.Nudge
 	// heard is closed, by markHeard, once a scheduler has answered.
-	heard     chan struct{}
-	markHeard func()
-	displaced atomic.Bool
+	heard      chan struct{}
+	markHeard  func()
+	displaced  atomic.Bool
+	tidying    sync.Mutex
+	publishing singleflight.Group
 
 	mu        sync.Mutex
 	sandboxes map[string]*sandbox
@@ -122,7 +126,7 @@ func (w *worker) serve(ctx context.Context, identity *mtls.Identity, listener ne
 	loops.Go(func() {
 		bus.Reporter{BeatNow: w.beatNow, ReportNow: w.reportNow, Describe: w.describe, Obey: w.heed}.Run(ctx, w.bus)
 	})
-	server := identity.NewServer(nil, relay.ServerOption)
+	server := identity.NewServer(relayCallers(), relay.ServerOption)
 	relay.Register(server, w.relay, relay.InSandbox...)
 	debug.FreeOSMemory() // Building the initramfs took more than serving ever will.
 	daemon.Ready("worker", w.config.name, "address", w.config.address)
