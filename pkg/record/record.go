@@ -72,18 +72,27 @@ func OverQuota(err error) error {
 // with one that was.
 func HideCauses(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 	resp, err := handler(ctx, req)
+	return resp, hideCause(ctx, info.FullMethod, err)
+}
+
+// HideStreamCauses is HideCauses for streams.
+func HideStreamCauses(server any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
+	return hideCause(stream.Context(), info.FullMethod, handler(server, stream))
+}
+
+func hideCause(ctx context.Context, method string, err error) error {
 	if _, public := apierr.KindOf(err); err == nil || public {
-		return resp, err
+		return err
 	}
 	if quota := OverQuota(err); quota != nil {
-		return nil, quota
+		return quota
 	}
 	if ctx.Err() != nil {
-		return nil, status.FromContextError(ctx.Err()).Err()
+		return status.FromContextError(ctx.Err()).Err()
 	}
-	slog.ErrorContext(ctx, "a call failed", "method", info.FullMethod, "error", err)
+	slog.ErrorContext(ctx, "a call failed", "method", method, "error", err)
 	if _, unreachable := errors.AsType[*pgconn.ConnectError](err); unreachable {
-		return nil, apierr.Interrupted.New("the database cannot be reached; try again with the same idempotency key")
+		return apierr.Interrupted.New("the database cannot be reached; try again with the same idempotency key")
 	}
-	return nil, apierr.Interrupted.New("a service could not finish the call (its log says why); try again with the same idempotency key")
+	return apierr.Interrupted.New("a service could not finish the call (its log says why); try again with the same idempotency key")
 }

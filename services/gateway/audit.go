@@ -99,6 +99,8 @@ func targetOf(req proto.Message) string {
 		return req.Tenant.GetId()
 	case *airlockv1.SetPoolRequest:
 		return req.Template
+	case interface{ GetSha256() string }:
+		return req.GetSha256()
 	case interface{ GetName() string }:
 		return req.GetName()
 	}

@@ -18,7 +18,7 @@ import (
 
 func (g *gateway) toScheduler(ctx context.Context, call *relay.Call) error {
 	c := callerOf(ctx)
-	tenant, hop := c.Tenant, relay.Hop{Conn: g.scheduler}
+	tenant, hop := c.Tenant, relay.Hop{Conn: g.scheduler, Check: g.check}
 	who := []string{rpcmeta.Tenant, tenant, rpcmeta.KeyID, c.KeyId}
 	if c.Operator {
 		who = append(who, rpcmeta.Operator, "yes")

@@ -135,7 +135,7 @@ func (g *gateway) newGRPCServer() *grpc.Server {
 		relay.Register(server, g.auditor.watch(permitted(to, g.checked(forward))), services...)
 	}
 	offer(tenants, g.toWorker, relay.InSandbox...)
-	offer(tenants, g.toScheduler, named("Sandbox", "Snapshot", "Egress", "Usage", "Token", "Audit")...)
+	offer(tenants, g.toScheduler, named("Sandbox", "Snapshot", "Egress", "Usage", "Token", "Audit", "Template", "Build")...)
 	offer(operators, g.toScheduler, named("Pool", "Worker", "Tenant", "Key")...)
 	offer(tenants, g.toBroker, named("Secret")...)
 	offer(operators, g.toBroker, named("Rotation")...)

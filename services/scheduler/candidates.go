@@ -6,7 +6,6 @@ import (
 	"errors"
 	"math/rand/v2"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
@@ -15,6 +14,7 @@ import (
 	"github.com/airlock/airlock/pkg/bus"
 	"github.com/airlock/airlock/pkg/shape"
 	"github.com/airlock/airlock/pkg/snapshot"
+	"github.com/airlock/airlock/pkg/template"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
 	"github.com/airlock/airlock/services/scheduler/internal/placement"
 )
@@ -91,6 +91,12 @@ func (f *fleet) sample(n need) (some []*member) {
 	return some
 }
 
+func (m *member) canStart(name string) bool {
+	return slices.Contains(m.beat.Templates, name) || template.IsDigest(name) && m.beat.BaseSum != ""
+}
+
+var errOldWorkers = apierr.WrongState.New("no worker runs a release that has templates; ask the operator to upgrade one")
+
 func (n need) mayUse(m *member) bool { return m.known() && (!m.closed || m.name == n.staysOn) }
 
 func (n need) rank(members []*member) (ranked []candidate, incompatible error) {
@@ -110,7 +116,7 @@ func (n need) rank(members []*member) (ranked []candidate, incompatible error) {
 			Suspect:   m.missed || time.Since(m.heard) > 2*bus.BeatInterval,
 		}
 		if n.image == nil {
-			w.CanStart, w.HasWarmVM = slices.Contains(m.beat.Templates, n.shape.Template), m.warm[n.shape] > 0
+			w.CanStart, w.HasWarmVM = m.canStart(n.shape.Template), m.warm[n.shape] > 0
 		} else if err := snapshot.CheckPlatform(saved, m.beat.Platform); err == nil || n.fromDisk {
 			w.CanStart, w.HasSnapshot = true, m.snapshots[n.image.Digest]
 		} else {
@@ -142,19 +148,19 @@ func (f *fleet) canPlace(n need, promised placement.Resources) error {
 }
 
 func (f *fleet) whyNone(n need) error {
-	var templates []string
+	var able bool
 	var open, cpus, memory, disk int32
 	for _, m := range f.all {
 		if c := m.beat.Capacity; n.mayUse(m) {
-			templates = append(templates, m.beat.Templates...)
+			able = able || m.canStart(n.shape.Template)
 			open, cpus, memory, disk = open+1, max(cpus, c.GetCpus()), max(memory, c.GetMemoryMib()), max(disk, c.GetDiskMib())
 		}
 	}
 	if open == 0 {
 		return apierr.NoCapacity.New("every worker is closed to new sandboxes; try again later")
 	}
-	if slices.Sort(templates); n.image == nil && !slices.Contains(templates, n.shape.Template) {
-		return apierr.NoTemplate.New("there is no template %q; choose from: %s", n.shape.Template, strings.Join(slices.Compact(templates), ", "))
+	if n.image == nil && !able {
+		return errOldWorkers
 	}
 	if disk == 0 {
 		return apierr.NoCapacity.New("every worker's disk is nearly full; delete a sandbox, or ask the operator to free space")

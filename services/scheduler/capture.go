@@ -37,7 +37,10 @@ func platformOf(image db.Image) *snapshotv1.Platform {
 
 // beginCapture records a capture before any order, which holds the collector back.
 func (c *change) beginCapture(ctx context.Context) error {
-	id, err := c.q.ImageInsert(ctx, db.ImageInsertParams{TenantID: c.TenantID, Template: c.Template, Cpus: c.Cpus, MemoryMib: c.MemoryMib, DiskMib: c.DiskMib})
+	id, err := c.q.ImageInsert(ctx, db.ImageInsertParams{
+		TenantID: c.TenantID, Template: c.Template, Cpus: c.Cpus, MemoryMib: c.MemoryMib, DiskMib: c.DiskMib,
+		TemplateDigest: c.TemplateDigest,
+	})
 	c.CaptureID, c.dirty = &id, true
 	return err
 }

@@ -8,7 +8,6 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/snapshotv1"
 	"github.com/airlock/airlock/pkg/daemon"
-	"github.com/airlock/airlock/pkg/objects"
 	"github.com/airlock/airlock/pkg/snapshot"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
 )
@@ -20,16 +19,16 @@ const (
 )
 
 // keepCollecting removes from the object store what nothing has needed for grace.
-func (s *scheduler) keepCollecting(ctx context.Context, store objects.Store, grace time.Duration) {
-	for daemon.Sleep(ctx, min(max(grace/4, time.Second), 15*time.Minute)) {
-		if err := s.collect(ctx, store, grace); err != nil && ctx.Err() == nil {
+func (s *scheduler) keepCollecting(ctx context.Context) {
+	for daemon.Sleep(ctx, min(max(s.grace/4, time.Second), 15*time.Minute)) {
+		if err := s.collect(ctx); err != nil && ctx.Err() == nil {
 			slog.Warn("the object store was not tidied", "error", err)
 		}
 	}
 }
 
 // collect has a connection to itself, whose lock keeps other schedulers out.
-func (s *scheduler) collect(ctx context.Context, store objects.Store, grace time.Duration) error {
+func (s *scheduler) collect(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, time.Hour)
 	defer cancel()
 	pooled, err := s.postgres.Acquire(ctx)
@@ -43,13 +42,14 @@ func (s *scheduler) collect(ctx context.Context, store objects.Store, grace time
 		return err
 	}
 	id, err := q.StoreID(ctx)
-	if err = errors.Join(err, q.SnapshotPruneForks(ctx, time.Now().Add(-forkLife)), q.ImagePrune(ctx)); err != nil {
+	if err = errors.Join(err, q.SnapshotPruneForks(ctx, time.Now().Add(-forkLife)), q.ImagePrune(ctx),
+		q.TemplatePrune(ctx, s.grace.Seconds()), q.BlobPrune(ctx, s.buildCacheLife.Seconds())); err != nil {
 		return err
 	}
-	return snapshot.Collect(ctx, store, id, ledger{q, grace})
+	return snapshot.Collect(ctx, s.store, id, ledger{q, s.grace})
 }
 
-// ledger implements snapshot.Ledger.
+// ledger implements snapshot.Ledger and snapshot.DiskLedger.
 type ledger struct {
 	q     *db.Queries
 	grace time.Duration
@@ -66,6 +66,8 @@ func (l ledger) Live(ctx context.Context) (live []*snapshotv1.Ref, err error) {
 	}
 	return live, err
 }
+
+func (l ledger) LiveDisks(ctx context.Context) ([]string, error) { return l.q.BlobListLive(ctx) }
 
 func (l ledger) Note(ctx context.Context, keys []string) error   { return l.q.TrashNote(ctx, keys) }
 func (l ledger) Forget(ctx context.Context, keys []string) error { return l.q.TrashForget(ctx, keys) }

@@ -13,11 +13,13 @@ type config struct {
 	listen, databaseURL, natsURL, blobURL, firstKey string
 	authority                                       *authority.Authority
 	grace, lostAfter, identityLife, auditLife       time.Duration
+	buildCacheMiB                                   int32
+	buildCacheLife                                  time.Duration
 }
 
 func configFromEnv() (c config, err error) {
 	var authorityFile string
-	var errs [10]error
+	var errs [12]error
 	c.listen, errs[0] = settings.Required("AIRLOCK_SCHEDULER_LISTEN")
 	c.databaseURL, errs[1] = settings.Required("AIRLOCK_DATABASE_URL")
 	c.natsURL, errs[2] = settings.Required("AIRLOCK_NATS_URL")
@@ -34,5 +36,7 @@ func configFromEnv() (c config, err error) {
 	if authorityFile, errs[9] = settings.Required("AIRLOCK_AUTHORITY_FILE"); errs[9] == nil {
 		c.authority, errs[9] = authority.Read(authorityFile)
 	}
+	c.buildCacheMiB, errs[10] = settings.MiB("AIRLOCK_BUILD_CACHE", 64<<10)
+	c.buildCacheLife, errs[11] = settings.Duration("AIRLOCK_BUILD_CACHE_RETENTION", 7*24*time.Hour)
 	return c, errors.Join(errs[:]...)
 }

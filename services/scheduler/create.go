@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
-	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
@@ -43,11 +42,14 @@ type sized interface {
 
 // shapeOf fills in the defaults. The gateway has refused an explicit zero.
 func shapeOf(req sized) shape.Shape {
-	d := shape.Default
-	return shape.Shape{
-		Template: cmp.Or(req.GetTemplate(), d.Template), CPUs: cmp.Or(req.GetCpus(), d.CPUs),
-		MemoryMiB: cmp.Or(req.GetMemoryMib(), d.MemoryMiB), DiskMiB: cmp.Or(req.GetDiskMib(), d.DiskMiB),
-	}
+	sh := resize(shape.Default, req)
+	sh.Template = cmp.Or(req.GetTemplate(), sh.Template)
+	return sh
+}
+
+func resize(sh shape.Shape, req sized) shape.Shape {
+	sh.CPUs, sh.MemoryMiB, sh.DiskMiB = cmp.Or(req.GetCpus(), sh.CPUs), cmp.Or(req.GetMemoryMib(), sh.MemoryMiB), cmp.Or(req.GetDiskMib(), sh.DiskMiB)
+	return sh
 }
 
 func shapeOfRow(row db.Sandbox) shape.Shape {
@@ -83,44 +85,6 @@ func (s *scheduler) created(ctx context.Context, row db.Sandbox, err error) (*ai
 			apierr.NoSandbox.New("this request created sandbox %s, which has since been deleted; use a new idempotency key for another", row.ID))
 	}
 	return answer(row, err)
-}
-
-func (s *scheduler) planCreate(ctx context.Context, req *airlockv1.CreateSandboxRequest) (p db.SandboxInsertParams, n need, err error) {
-	full, source := req, db.SnapshotGetRow{}
-	if req.FromSnapshot != "" {
-		if source, err = findSnapshot(ctx, s.db, req.FromSnapshot); err == nil {
-			full, err = fillFrom(source, req)
-		}
-		n.image, n.fromDisk = &source.Image, req.BootFromDisk
-	} else if req.BootFromDisk {
-		err = apierr.Invalid.New("boot_from_disk needs a snapshot to take the disk from")
-	}
-	if err == nil {
-		p, err = newSandbox(ctx, full)
-	}
-	if err != nil {
-		return p, n, err
-	}
-	if n.shape, p.Fingerprint = shapeOf(full), rpcmeta.Fingerprint(req); n.image != nil {
-		p.LoadID, p.FromDisk, p.FromSnapshot = &source.Image.ID, req.BootFromDisk, source.Snapshot.ID
-	}
-	return p, n, checkSecrets(ctx, s.db, p.TenantID, req.Secrets)
-}
-
-// fillFrom adds to a request what its snapshot decides.
-func fillFrom(source db.SnapshotGetRow, req *airlockv1.CreateSandboxRequest) (full *airlockv1.CreateSandboxRequest, err error) {
-	sh := shapeOfImage(source.Image)
-	full = proto.CloneOf(req)
-	full.Template, full.Cpus = cmp.Or(req.Template, sh.Template), cmp.Or(req.Cpus, &sh.CPUs)
-	full.MemoryMib, full.DiskMib = cmp.Or(req.MemoryMib, &sh.MemoryMiB), cmp.Or(req.DiskMib, &sh.DiskMiB)
-	if shapeOf(full) != sh {
-		return nil, apierr.Invalid.New("the snapshot is of %s, and neither template nor size can be changed; leave them out", sh)
-	}
-	if source.Image.Digest == "" {
-		return nil, errNotStored(req.FromSnapshot)
-	}
-	full.Env, err = mergeEnv(source.Snapshot.Env, req.Env, req.Secrets)
-	return full, err
 }
 
 func newSandbox(ctx context.Context, req *airlockv1.CreateSandboxRequest) (p db.SandboxInsertParams, err error) {

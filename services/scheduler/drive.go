@@ -152,10 +152,18 @@ func (s *scheduler) driveStart(ctx context.Context, row db.Sandbox) (db.Sandbox,
 	if err == nil {
 		start.Policy, err = s.policyOf(ctx, row)
 	}
+	if err == nil {
+		start.ForBuild, err = s.isForBuild(ctx, row)
+	}
+	var image db.Image
 	if err == nil && row.LoadID != nil {
-		var image db.Image
 		image, err = s.image(ctx, *row.LoadID)
 		start.Snapshot = refOf(image)
+	} else if err == nil && row.TemplateDigest != "" {
+		start.Template, _, err = loadTemplate(ctx, s.db, row.TemplateDigest)
+	}
+	if apierr.NoTemplate.Has(err) {
+		return s.update(ctx, row, func(ctx context.Context, c *change) error { return c.apply(ctx, lifecycle.GiveUp, err) })
 	}
 	if err != nil {
 		return row, err
@@ -168,7 +176,11 @@ func (s *scheduler) driveStart(ctx context.Context, row db.Sandbox) (db.Sandbox,
 		return s.finish(ctx, row)
 	case phase == fleetv1.SandboxStatus_RUNNING, phase == fleetv1.SandboxStatus_PAUSED:
 		after, err := s.update(ctx, row, func(ctx context.Context, c *change) error {
-			c.PoolHit, c.TemplateDigest, c.CheckpointTime, c.FailureReason, c.FailureConsole = status.PoolHit, status.TemplateDigest, time.Now(), "", ""
+			c.PoolHit, c.CheckpointTime, c.FailureReason, c.FailureConsole = status.PoolHit, time.Now(), "", ""
+			// A worker knows only the template of the origin, and not one that was made of a snapshot.
+			if c.State != lifecycle.Creating || c.TemplateDigest == "" {
+				c.TemplateDigest = cmp.Or(image.TemplateDigest, status.TemplateDigest)
+			}
 			if c.ImageID = nil; c.fencedBy(status) {
 				c.ImageID = c.LoadID
 			}

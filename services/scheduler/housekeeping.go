@@ -32,6 +32,8 @@ func (s *scheduler) keepHouse(ctx context.Context) {
 	go every(ctx, time.Second, "deadlines", (&deadlines{scheduler: s}).expire)
 	go every(ctx, time.Second, "logs", s.trimLogs)
 	go every(ctx, time.Second, "resumes", s.resumeWaiting)
+	go every(ctx, time.Second, "builds", (&buildWatch{scheduler: s}).look)
+	go every(ctx, time.Second, "builds' sandboxes", s.clearBuildSandboxes)
 	go every(ctx, 10*time.Second, "captures", s.adoptCaptures)
 	go every(ctx, time.Minute, "pruning", s.prune)
 }
@@ -56,6 +58,7 @@ func (s *scheduler) prune(ctx context.Context) error {
 		inBatches(ctx, s.db.TokenPrune, now.Add(-keyLife)),
 		inBatches(ctx, s.db.EgressLogPrune, now.Add(-deletedRowLife).UnixNano()),
 		inBatches(ctx, s.db.SandboxPrune, now.Add(-deletedRowLife)),
+		inBatches(ctx, s.db.BuildPrune, now.Add(-deletedRowLife)),
 		inBatches(ctx, s.db.AuditPrune, now.Add(-s.auditLife).UnixMicro()),
 	)
 }

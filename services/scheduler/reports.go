@@ -12,6 +12,7 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/bus"
+	"github.com/airlock/airlock/pkg/template"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
 )
 
@@ -74,6 +75,15 @@ func (s *scheduler) answerReport(ctx context.Context, r *fleetv1.Report) (*fleet
 	}
 	if err == nil && len(r.Snapshots) > 0 {
 		reply.Unwanted, err = s.db.ImageListUnwanted(ctx, r.Snapshots)
+	}
+	var templates []string
+	for _, o := range r.Origins {
+		if template.IsDigest(o.Template) {
+			templates = append(templates, o.Template)
+		}
+	}
+	if err == nil && len(templates) > 0 {
+		reply.UnwantedTemplates, err = s.db.TemplateListUnwanted(ctx, templates)
 	}
 	return reply, err
 }

@@ -40,6 +40,9 @@ type scheduler struct {
 	airlockv1.UnimplementedTenantServiceServer
 	airlockv1.UnimplementedKeyServiceServer
 	airlockv1.UnimplementedWorkerServiceServer
+	airlockv1.UnimplementedTemplateServiceServer
+	airlockv1.UnimplementedBuildServiceServer
+	fleetv1.UnimplementedBuilderServiceServer
 	fleetv1.UnimplementedIdentityServiceServer
 	fleetv1.UnimplementedEgressLogServiceServer
 	fleetv1.UnimplementedDirectoryServiceServer
@@ -49,14 +52,17 @@ type scheduler struct {
 	db       *db.Queries
 	bus      *bus.Bus
 	fleet    *fleet
+	store    objects.Store
 	// life ends with the scheduler. Lifecycle work does not end with its caller.
 	life context.Context
 	work singleflight.Group
 	// logged holds the sandboxes whose egress logs have grown since they were last trimmed.
 	logged sync.Map
 	// hearing holds a token for each report in hand.
-	hearing   chan struct{}
-	lastRoots atomic.Pointer[[][]byte]
+	hearing     chan struct{}
+	lastRoots   atomic.Pointer[[][]byte]
+	buildQueued daemon.Nudge
+	uploads     uploads
 }
 
 // Run serves until ctx ends.
@@ -77,7 +83,10 @@ func Run(ctx context.Context) error {
 	go identity.KeepFresh(ctx, func(context.Context) ([]byte, error) {
 		return config.authority.Issue(mtls.Scheduler, name, config.identityLife)
 	})
-	s := &scheduler{config: config, life: ctx, fleet: newFleet(), hearing: make(chan struct{}, maxHearing)}
+	s := &scheduler{
+		config: config, life: ctx, fleet: newFleet(), store: store, hearing: make(chan struct{}, maxHearing),
+		buildQueued: daemon.NewNudge(), uploads: uploads{counts: map[string]int{}},
+	}
 	if s.postgres, err = record.Open(ctx, config.databaseURL); err != nil {
 		return err
 	}
@@ -99,7 +108,7 @@ func Run(ctx context.Context) error {
 	s.bus.RollCall()
 	s.offerMetrics()
 	s.keepHouse(ctx)
-	go s.keepCollecting(ctx, store, config.grace)
+	go s.keepCollecting(ctx)
 	// Last, so that gateways turn to other schedulers until now.
 	listener, err := daemon.Listen(ctx, config.listen)
 	if err != nil {
@@ -112,8 +121,9 @@ func Run(ctx context.Context) error {
 func (s *scheduler) newServer(identity *mtls.Identity) *grpc.Server {
 	server := identity.NewServer(mtls.Callers{
 		fleetv1.EgressLogService_ServiceDesc.ServiceName: {mtls.Egress},
-		fleetv1.IdentityService_ServiceDesc.ServiceName:  {mtls.Gateway, mtls.Broker, mtls.Worker, mtls.Egress},
-	}, grpc.ChainUnaryInterceptor(record.HideCauses))
+		fleetv1.IdentityService_ServiceDesc.ServiceName:  {mtls.Gateway, mtls.Broker, mtls.Worker, mtls.Egress, mtls.Builder},
+		fleetv1.BuilderService_ServiceDesc.ServiceName:   {mtls.Builder},
+	}, grpc.ChainUnaryInterceptor(record.HideCauses), grpc.ChainStreamInterceptor(record.HideStreamCauses))
 	airlockv1.RegisterSandboxServiceServer(server, s)
 	airlockv1.RegisterSnapshotServiceServer(server, s)
 	airlockv1.RegisterEgressServiceServer(server, s)
@@ -124,6 +134,9 @@ func (s *scheduler) newServer(identity *mtls.Identity) *grpc.Server {
 	airlockv1.RegisterKeyServiceServer(server, s)
 	airlockv1.RegisterPoolServiceServer(server, s)
 	airlockv1.RegisterWorkerServiceServer(server, s)
+	airlockv1.RegisterTemplateServiceServer(server, s)
+	airlockv1.RegisterBuildServiceServer(server, s)
+	fleetv1.RegisterBuilderServiceServer(server, s)
 	fleetv1.RegisterDirectoryServiceServer(server, s)
 	fleetv1.RegisterEgressLogServiceServer(server, s)
 	fleetv1.RegisterIdentityServiceServer(server, s)

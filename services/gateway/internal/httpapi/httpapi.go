@@ -35,11 +35,12 @@ var passedOn = []string{rpcmeta.IdempotencyKey, telemetry.Header}
 type api struct {
 	processes airlockv1.ProcessServiceClient
 	files     airlockv1.FileServiceClient
+	builds    airlockv1.BuildServiceClient
 }
 
 // New returns the handler. Only /healthz answers a request that admit refuses.
 func New(ctx context.Context, conn *grpc.ClientConn, admit func(*http.Request) error) (http.Handler, error) {
-	a := &api{processes: airlockv1.NewProcessServiceClient(conn), files: airlockv1.NewFileServiceClient(conn)}
+	a := &api{processes: airlockv1.NewProcessServiceClient(conn), files: airlockv1.NewFileServiceClient(conn), builds: airlockv1.NewBuildServiceClient(conn)}
 	generated := runtime.NewServeMux(
 		runtime.WithMarshalerOption(runtime.MIMEWildcard, &runtime.JSONPb{MarshalOptions: toJSON}),
 		runtime.WithErrorHandler(func(_ context.Context, _ *runtime.ServeMux, _ runtime.Marshaler, w http.ResponseWriter, _ *http.Request, err error) {
@@ -66,6 +67,8 @@ func New(ctx context.Context, conn *grpc.ClientConn, admit func(*http.Request) e
 		rest.RegisterAuditServiceHandler(ctx, generated, conn),
 		rest.RegisterWorkerServiceHandler(ctx, generated, conn),
 		rest.RegisterTenantServiceHandler(ctx, generated, conn),
+		rest.RegisterTemplateServiceHandler(ctx, generated, conn),
+		rest.RegisterBuildServiceHandler(ctx, generated, conn),
 		rest.RegisterKeyServiceHandler(ctx, generated, conn),
 	); err != nil {
 		return nil, err

@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/chunks"
 )
@@ -30,7 +31,20 @@ func (a *api) streams() map[string]handlerFunc {
 		"GET /v1/sandboxes/{sandbox}/files/archive":                a.readArchive,
 		"PUT /v1/sandboxes/{sandbox}/files/archive":                a.writeArchive,
 		"GET /v1/sandboxes/{sandbox}/files/watch":                  a.watchFiles,
+		"PUT /v1/uploads/{sha256}":                                 a.writeUpload,
 	}
+}
+
+func (a *api) writeUpload(w http.ResponseWriter, r *http.Request) error {
+	if r.ContentLength < 0 {
+		return apierr.Invalid.New("an upload needs a Content-Length; with curl, use -T FILE")
+	}
+	stream, err := a.builds.WriteUpload(outgoing(r))
+	if err != nil {
+		return err
+	}
+	head := &airlockv1.WriteUploadRequest{Sha256: r.PathValue("sha256"), SizeBytes: r.ContentLength}
+	return upload(w, r, stream, head, func(data []byte) *airlockv1.WriteUploadRequest { return &airlockv1.WriteUploadRequest{Data: data} }, nil)
 }
 
 // upload streams a request's body, and answers with the call's result as JSON.

@@ -10,6 +10,51 @@ import (
 	"time"
 )
 
+type BuildState string
+
+const (
+	BuildStateQueued    BuildState = "queued"
+	BuildStateRunning   BuildState = "running"
+	BuildStateSucceeded BuildState = "succeeded"
+	BuildStateFailed    BuildState = "failed"
+	BuildStateCancelled BuildState = "cancelled"
+)
+
+func (e *BuildState) Scan(src interface{}) error {
+	switch s := src.(type) {
+	case []byte:
+		*e = BuildState(s)
+	case string:
+		*e = BuildState(s)
+	default:
+		return fmt.Errorf("unsupported scan type for BuildState: %T", src)
+	}
+	return nil
+}
+
+type NullBuildState struct {
+	BuildState BuildState
+	Valid      bool // Valid is true if BuildState is not NULL
+}
+
+// Scan implements the Scanner interface.
+func (ns *NullBuildState) Scan(value interface{}) error {
+	if value == nil {
+		ns.BuildState, ns.Valid = "", false
+		return nil
+	}
+	ns.Valid = true
+	return ns.BuildState.Scan(value)
+}
+
+// Value implements the driver Valuer interface.
+func (ns NullBuildState) Value() (driver.Value, error) {
+	if !ns.Valid {
+		return nil, nil
+	}
+	return string(ns.BuildState), nil
+}
+
 type SandboxState string
 
 const (
@@ -131,6 +176,26 @@ type AuditLog struct {
 	TraceID  string
 }
 
+type Build struct {
+	ID          string
+	Seq         int64
+	TenantID    string
+	State       BuildState
+	Name        string
+	Tags        []string
+	Request     []byte
+	Credentials []byte
+	ImageID     *int64
+	Env         []byte
+	Token       string
+	DueTime     time.Time
+	Attempts    int32
+	Digest      string
+	Failure     []byte
+	CreateTime  time.Time
+	EndTime     *time.Time
+}
+
 type Event struct {
 	SandboxID     string
 	Slot          int32
@@ -157,19 +222,20 @@ type IdempotencyKey struct {
 }
 
 type Image struct {
-	ID         int64
-	TenantID   string
-	Template   string
-	Cpus       int32
-	MemoryMib  int32
-	DiskMib    int32
-	CreateTime time.Time
-	KeyID      string
-	Digest     string
-	Platform   []byte
-	SizeBytes  int64
-	AddedBytes int64
-	Problem    []byte
+	ID             int64
+	TenantID       string
+	Template       string
+	Cpus           int32
+	MemoryMib      int32
+	DiskMib        int32
+	CreateTime     time.Time
+	KeyID          string
+	Digest         string
+	Platform       []byte
+	SizeBytes      int64
+	AddedBytes     int64
+	Problem        []byte
+	TemplateDigest string
 }
 
 type Pool struct {
@@ -248,6 +314,18 @@ type Snapshot struct {
 	ImageID    int64
 	Env        []byte
 	CreateTime time.Time
+}
+
+type TemplatePool struct {
+	TenantID  string
+	Name      string
+	Tag       string
+	Digest    string
+	Cpus      int32
+	MemoryMib int32
+	DiskMib   int32
+	Size      int32
+	MaxSize   int32
 }
 
 type Tenant struct {

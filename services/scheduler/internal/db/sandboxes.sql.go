@@ -413,15 +413,15 @@ func (q *Queries) SandboxGet(ctx context.Context, arg SandboxGetParams) (Sandbox
 const sandboxInsert = `-- name: SandboxInsert :one
 WITH remembered AS (
     INSERT INTO idempotency_keys (tenant_id, key, fingerprint, sandbox_id)
-    SELECT $2, $26::text, $27::bytea, $1
-    WHERE $26::text <> ''
+    SELECT $2, $27::text, $28::bytea, $1
+    WHERE $27::text <> ''
 )
 INSERT INTO sandboxes (id, tenant_id, template, cpus, memory_mib, disk_mib, env, labels, worker, vmm, emulated, wake_on_use, expire_time,
     allow_rules, deny_rules, secrets, load_id, from_disk, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
-    expire_suspends, from_snapshot, parent_id)
+    expire_suspends, from_snapshot, parent_id, template_digest)
 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13,
     $14, $15, $16, $17, $18, $19, $20, $21, $22,
-    $23, $24, $25)
+    $23, $24, $25, $26)
 RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap
 `
 
@@ -451,6 +451,7 @@ type SandboxInsertParams struct {
 	ExpireSuspends    bool
 	FromSnapshot      string
 	ParentID          string
+	TemplateDigest    string
 	IdempotencyKey    string
 	Fingerprint       []byte
 }
@@ -482,6 +483,7 @@ func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (S
 		arg.ExpireSuspends,
 		arg.FromSnapshot,
 		arg.ParentID,
+		arg.TemplateDigest,
 		arg.IdempotencyKey,
 		arg.Fingerprint,
 	)

@@ -26,7 +26,7 @@ func (q *Queries) ImageFail(ctx context.Context, arg ImageFailParams) error {
 }
 
 const imageGet = `-- name: ImageGet :one
-SELECT id, tenant_id, template, cpus, memory_mib, disk_mib, create_time, key_id, digest, platform, size_bytes, added_bytes, problem FROM images WHERE id = $1
+SELECT id, tenant_id, template, cpus, memory_mib, disk_mib, create_time, key_id, digest, platform, size_bytes, added_bytes, problem, template_digest FROM images WHERE id = $1
 `
 
 func (q *Queries) ImageGet(ctx context.Context, id int64) (Image, error) {
@@ -46,22 +46,24 @@ func (q *Queries) ImageGet(ctx context.Context, id int64) (Image, error) {
 		&i.SizeBytes,
 		&i.AddedBytes,
 		&i.Problem,
+		&i.TemplateDigest,
 	)
 	return i, err
 }
 
 const imageInsert = `-- name: ImageInsert :one
-INSERT INTO images (tenant_id, template, cpus, memory_mib, disk_mib)
-VALUES ($1, $2, $3, $4, $5)
+INSERT INTO images (tenant_id, template, cpus, memory_mib, disk_mib, template_digest)
+VALUES ($1, $2, $3, $4, $5, $6)
 RETURNING id
 `
 
 type ImageInsertParams struct {
-	TenantID  string
-	Template  string
-	Cpus      int32
-	MemoryMib int32
-	DiskMib   int32
+	TenantID       string
+	Template       string
+	Cpus           int32
+	MemoryMib      int32
+	DiskMib        int32
+	TemplateDigest string
 }
 
 func (q *Queries) ImageInsert(ctx context.Context, arg ImageInsertParams) (int64, error) {
@@ -71,6 +73,7 @@ func (q *Queries) ImageInsert(ctx context.Context, arg ImageInsertParams) (int64
 		arg.Cpus,
 		arg.MemoryMib,
 		arg.DiskMib,
+		arg.TemplateDigest,
 	)
 	var id int64
 	err := row.Scan(&id)
@@ -189,7 +192,7 @@ func (q *Queries) SnapshotDelete(ctx context.Context, id string) error {
 }
 
 const snapshotGet = `-- name: SnapshotGet :one
-SELECT n.id, n.seq, n.tenant_id, n.name, n.kind, n.sandbox_id, n.image_id, n.env, n.create_time, i.id, i.tenant_id, i.template, i.cpus, i.memory_mib, i.disk_mib, i.create_time, i.key_id, i.digest, i.platform, i.size_bytes, i.added_bytes, i.problem FROM snapshots n JOIN images i ON i.id = n.image_id
+SELECT n.id, n.seq, n.tenant_id, n.name, n.kind, n.sandbox_id, n.image_id, n.env, n.create_time, i.id, i.tenant_id, i.template, i.cpus, i.memory_mib, i.disk_mib, i.create_time, i.key_id, i.digest, i.platform, i.size_bytes, i.added_bytes, i.problem, i.template_digest FROM snapshots n JOIN images i ON i.id = n.image_id
 WHERE n.tenant_id = $1 AND (n.id = $2 OR n.name = $2)
 `
 
@@ -229,6 +232,7 @@ func (q *Queries) SnapshotGet(ctx context.Context, arg SnapshotGetParams) (Snaps
 		&i.Image.SizeBytes,
 		&i.Image.AddedBytes,
 		&i.Image.Problem,
+		&i.Image.TemplateDigest,
 	)
 	return i, err
 }
@@ -262,7 +266,7 @@ func (q *Queries) SnapshotInsert(ctx context.Context, arg SnapshotInsertParams) 
 }
 
 const snapshotList = `-- name: SnapshotList :many
-SELECT n.id, n.seq, n.name, n.kind, n.sandbox_id, n.create_time, i.id, i.tenant_id, i.template, i.cpus, i.memory_mib, i.disk_mib, i.create_time, i.key_id, i.digest, i.platform, i.size_bytes, i.added_bytes, i.problem FROM snapshots n JOIN images i ON i.id = n.image_id
+SELECT n.id, n.seq, n.name, n.kind, n.sandbox_id, n.create_time, i.id, i.tenant_id, i.template, i.cpus, i.memory_mib, i.disk_mib, i.create_time, i.key_id, i.digest, i.platform, i.size_bytes, i.added_bytes, i.problem, i.template_digest FROM snapshots n JOIN images i ON i.id = n.image_id
 WHERE n.tenant_id = $1 AND n.kind <> 'fork' AND n.seq > $2 AND ($3::text = '' OR n.sandbox_id = $3::text)
 ORDER BY n.seq
 LIMIT $4
@@ -319,6 +323,7 @@ func (q *Queries) SnapshotList(ctx context.Context, arg SnapshotListParams) ([]S
 			&i.Image.SizeBytes,
 			&i.Image.AddedBytes,
 			&i.Image.Problem,
+			&i.Image.TemplateDigest,
 		); err != nil {
 			return nil, err
 		}

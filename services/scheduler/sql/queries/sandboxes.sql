@@ -6,10 +6,10 @@ WITH remembered AS (
 )
 INSERT INTO sandboxes (id, tenant_id, template, cpus, memory_mib, disk_mib, env, labels, worker, vmm, emulated, wake_on_use, expire_time,
     allow_rules, deny_rules, secrets, load_id, from_disk, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
-    expire_suspends, from_snapshot, parent_id)
+    expire_suspends, from_snapshot, parent_id, template_digest)
 VALUES (@id, @tenant_id, @template, @cpus, @memory_mib, @disk_mib, @env, @labels, @worker, @vmm, @emulated, @wake_on_use, @expire_time,
     @allow_rules, @deny_rules, @secrets, @load_id, @from_disk, @checkpoint_millis, @checkpoints_kept, @idle_pause_millis, @idle_suspend_millis,
-    @expire_suspends, @from_snapshot, @parent_id)
+    @expire_suspends, @from_snapshot, @parent_id, @template_digest)
 RETURNING *;
 
 -- name: SandboxInsertAdopted :exec

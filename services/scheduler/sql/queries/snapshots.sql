@@ -1,6 +1,6 @@
 -- name: ImageInsert :one
-INSERT INTO images (tenant_id, template, cpus, memory_mib, disk_mib)
-VALUES (@tenant_id, @template, @cpus, @memory_mib, @disk_mib)
+INSERT INTO images (tenant_id, template, cpus, memory_mib, disk_mib, template_digest)
+VALUES (@tenant_id, @template, @cpus, @memory_mib, @disk_mib, @template_digest)
 RETURNING id;
 
 -- name: ImageGet :one
