@@ -23,13 +23,14 @@ linters:
           files: ["**/services/**"]
           deny:
             - {pkg: github.com/airlock/airlock/services/broker$, desc: a service imports no other}
+            - {pkg: github.com/airlock/airlock/services/builder$, desc: a service imports no other}
             - {pkg: github.com/airlock/airlock/services/egress$, desc: a service imports no other}
             - {pkg: github.com/airlock/airlock/services/gateway$, desc: a service imports no other}
             - {pkg: github.com/airlock/airlock/services/scheduler$, desc: a service imports no other}
             - {pkg: github.com/airlock/airlock/services/worker$, desc: a service imports no other}
             - {pkg: github.com/airlock/airlock/tools, desc: a service imports no tool}
         database:
-          files: ["**/pkg/**", "!**/pkg/record/**", "**/services/agent/**", "**/services/egress/**", "**/services/gateway/**", "**/services/worker/**"]
+          files: ["**/pkg/**", "!**/pkg/record/**", "**/services/agent/**", "**/services/builder/**", "**/services/egress/**", "**/services/gateway/**", "**/services/worker/**"]
           deny:
             - {pkg: github.com/jackc/pgx, desc: this part never opens Postgres}
             - {pkg: github.com/airlock/airlock/pkg/record, desc: this part never opens Postgres}

@@ -87,11 +87,11 @@ func tokenCommand() *cobra.Command {
 	const longest = 7 * 24 * time.Hour
 	var life time.Duration
 	cmd := &cobra.Command{
-		Use: "token ROLE NAME", Short: "Print a token with which a gateway, broker or worker can join; needs AIRLOCK_AUTHORITY_FILE", Args: cobra.ExactArgs(2),
+		Use: "token ROLE NAME", Short: "Print a token with which a gateway, broker, builder or worker can join; needs AIRLOCK_AUTHORITY_FILE", Args: cobra.ExactArgs(2),
 		RunE: func(_ *cobra.Command, args []string) error {
 			role := mtls.Role(args[0])
-			if role != mtls.Gateway && role != mtls.Broker && role != mtls.Worker {
-				return fmt.Errorf("the role %q: want gateway, broker or worker", role)
+			if role != mtls.Gateway && role != mtls.Broker && role != mtls.Worker && role != mtls.Builder {
+				return fmt.Errorf("the role %q: want gateway, broker, builder or worker", role)
 			}
 			if life < time.Second || life > longest {
 				return fmt.Errorf("--ttl: want from 1s to %s", longest)

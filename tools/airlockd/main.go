@@ -15,6 +15,7 @@ import (
 	"github.com/airlock/airlock/pkg/mtls"
 	"github.com/airlock/airlock/pkg/telemetry/export"
 	"github.com/airlock/airlock/services/broker"
+	"github.com/airlock/airlock/services/builder"
 	"github.com/airlock/airlock/services/egress"
 	"github.com/airlock/airlock/services/gateway"
 	"github.com/airlock/airlock/services/scheduler"
@@ -42,6 +43,7 @@ func main() {
 	add("worker", "Run this host's VMs", observed(mtls.Worker, worker.Run))
 	add("egress", "Carry and judge all that this host's sandboxes send out", observed(mtls.Egress, egress.Run))
 	add("broker", "Keep secrets, and put them into requests", observed(mtls.Broker, broker.Run))
+	add("builder", "Build templates from images and Dockerfiles", observed(mtls.Builder, builder.Run))
 	add("prepare", "Fill the cache with the kernel and the base template, and choose a VMM", stack.Prepare)
 	root.AddCommand(initCommand(), tokenCommand())
 

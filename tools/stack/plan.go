@@ -12,6 +12,7 @@ import (
 	"github.com/airlock/airlock/pkg/authority"
 	"github.com/airlock/airlock/pkg/confine"
 	"github.com/airlock/airlock/pkg/home"
+	"github.com/airlock/airlock/pkg/mtls"
 	"github.com/airlock/airlock/pkg/settings"
 	"github.com/airlock/airlock/pkg/sparse"
 	"github.com/airlock/airlock/pkg/unixsock"
@@ -24,6 +25,7 @@ const (
 	userGateway
 	userEgress
 	userBroker
+	userBuilder
 )
 
 // sandboxedTmp is where an unprivileged service finds its files. Each gets a
@@ -38,7 +40,7 @@ type plan struct {
 	// exits receives the first end of a service that was not asked for.
 	exits chan error
 	undo  []func()
-	// beforeGateway is the length that undo had then.
+	// beforeGateway is the length that undo had before the gateway and the builder, which bring in work.
 	beforeGateway int
 	// These are addresses.
 	scheduler, broker string
@@ -93,7 +95,9 @@ func (p *plan) start(ctx context.Context) (err error) {
 	p.scheduler, p.broker = w.scheduler.address, w.broker.address
 	services, err := p.services(ctx, w)
 	for i := 0; i < len(services) && err == nil; i++ {
-		p.beforeGateway = len(p.undo) // It is the last.
+		if services[i].role == mtls.Gateway {
+			p.beforeGateway = len(p.undo)
+		}
 		err = p.startService(services[i], i)
 	}
 	return err

@@ -58,11 +58,11 @@ func workerNames() []string {
 
 // services lists them in the order of starting. They stop in reverse.
 func (p *plan) services(ctx context.Context, w wiring) ([]service, error) {
-	keys := filepath.Join(p.dir, "broker")
+	keys, scratch := filepath.Join(p.dir, "broker"), filepath.Join(p.runDir(), "builds")
 	workerEnv, err1 := workerSettings()
 	outboundEnv, outboundBinds, err2 := p.outboundSettings()
 	tlsEnv, tlsBinds, err3 := p.tlsSettings()
-	if err := errors.Join(err1, err2, err3, privateDir(keys, p.user(userBroker))); err != nil {
+	if err := errors.Join(err1, err2, err3, privateDir(keys, p.user(userBroker)), privateDir(scratch, p.user(userBuilder))); err != nil {
 		return nil, err
 	}
 	database, nats := "AIRLOCK_DATABASE_URL="+w.databaseURL, "AIRLOCK_NATS_URL="+w.natsURL
@@ -70,7 +70,7 @@ func (p *plan) services(ctx context.Context, w wiring) ([]service, error) {
 	all := []service{
 		{mtls.Scheduler, "", p.user(userScheduler), []socket{w.scheduler},
 			slices.Concat(w.databaseBinds, w.store.schedulerBinds, []confine.Bind{{Source: p.authorityFile(), Target: "authority.pem"}}),
-			slices.Concat(w.store.schedulerEnv, passOn("AIRLOCK_WORKER_LOST_AFTER", "AIRLOCK_IDENTITY_LIFETIME", "AIRLOCK_AUDIT_RETENTION"), []string{
+			slices.Concat(w.store.schedulerEnv, passOn("AIRLOCK_WORKER_LOST_AFTER", "AIRLOCK_IDENTITY_LIFETIME", "AIRLOCK_AUDIT_RETENTION", "AIRLOCK_BUILD_CACHE", "AIRLOCK_BUILD_CACHE_RETENTION"), []string{
 				"AIRLOCK_AUTHORITY_FILE=" + sandboxedTmp + "/authority.pem",
 				"AIRLOCK_SCHEDULER_LISTEN=fd:3", database, nats, fmt.Sprintf("AIRLOCK_FIRST_KEY_SHA256=%x", sha256.Sum256([]byte(p.access.APIKey))),
 			})},
@@ -102,7 +102,11 @@ func (p *plan) services(ctx context.Context, w wiring) ([]service, error) {
 				"AIRLOCK_WORKER_LISTEN=fd:3", "AIRLOCK_WORKER_NAME=" + name, "AIRLOCK_HOME=" + dir, nats, scheduler, broker, "AIRLOCK_EGRESS_SOCKET=" + egress.address,
 			})})
 	}
-	return append(all, service{mtls.Gateway, "", p.user(userGateway), []socket{w.api}, tlsBinds, append(tlsEnv, "AIRLOCK_LISTEN=fd:3", scheduler, broker)}), nil
+	return append(all,
+		service{mtls.Gateway, "", p.user(userGateway), []socket{w.api}, tlsBinds, append(tlsEnv, "AIRLOCK_LISTEN=fd:3", scheduler, broker)},
+		service{mtls.Builder, "", p.user(userBuilder), nil, append(slices.Clip(outboundBinds), confine.Bind{Source: scratch, Target: "builds", Writable: true}),
+			slices.Concat(outboundEnv, passOn("AIRLOCK_BUILDER_JOBS", "AIRLOCK_TEMPLATE_MAX_SIZE"), []string{"AIRLOCK_BUILDER_DIR=" + sandboxedTmp + "/builds", scheduler})},
+	), nil
 }
 
 // outboundSettings passes on the operator's word on where requests may go.

@@ -1,0 +1,98 @@
+package builder
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+
+	"github.com/airlock/airlock/pkg/api/agentv1"
+	"github.com/airlock/airlock/pkg/rootfs"
+)
+
+// parcel is the files that a step reads.
+type parcel struct {
+	// digest is known without a guest, so that a cached step needs none.
+	digest string
+	// fetch, if set, must come before write. It may open and close guests.
+	fetch func() error
+	write func(io.Writer) error
+	// held is closed with it.
+	held []io.Closer
+}
+
+func (p *parcel) close() {
+	for _, c := range p.held {
+		c.Close()
+	}
+}
+
+// parcelOf takes what matches in a stage, or without a name in the context.
+func (j *job) parcelOf(ctx context.Context, from string, patterns []string) (*parcel, error) {
+	if from == "" {
+		sources, err := j.inContext(ctx, patterns)
+		if err != nil {
+			return nil, err
+		}
+		p := new(parcel)
+		return p, p.fill(ctx, sources)
+	}
+	s, err := j.from(ctx, from)
+	if err != nil {
+		return nil, err
+	}
+	f, err := rootfs.Scratch(j.dir)
+	if err != nil {
+		return nil, err
+	}
+	return &parcel{
+		digest: keyOf(s.id(), patterns), held: []io.Closer{f},
+		fetch: func() error {
+			g, err := j.guestAt(ctx, s)
+			if err != nil {
+				return err
+			}
+			return g.read(ctx, &agentv1.Step{Action: &agentv1.Step_Pack_{Pack: &agentv1.Step_Pack{Patterns: patterns}}}, f)
+		},
+		write: func(w io.Writer) error { return copyAll(w, f) },
+	}, nil
+}
+
+func copyAll(w io.Writer, f *os.File) error {
+	_, err := f.Seek(0, io.SeekStart)
+	if err == nil {
+		_, err = io.Copy(w, f)
+	}
+	return err
+}
+
+func (p *parcel) fill(ctx context.Context, sources []rootfs.Source) (err error) {
+	p.write = func(w io.Writer) error { return rootfs.WriteParcel(ctx, w, sources) }
+	p.digest, err = rootfs.ParcelDigest(ctx, sources)
+	return err
+}
+
+// inContext lets only a pattern with wildcards match nothing.
+func (j *job) inContext(ctx context.Context, patterns []string) (sources []rootfs.Source, err error) {
+	if sum := j.req.GetDockerfile().GetContext(); j.context == nil && len(patterns) > 0 {
+		if sum == "" {
+			return nil, errors.New("the build has no context")
+		}
+		if j.context, err = j.readTree(ctx, rootfs.Plain, sum); err != nil {
+			return nil, fmt.Errorf("the context: %w", err)
+		}
+	}
+	for _, pattern := range patterns {
+		matches, err := j.context.Glob(pattern)
+		if err != nil || len(matches) == 0 && !strings.ContainsAny(pattern, "*?[") {
+			return nil, cmp.Or(err, fmt.Errorf("the context has no %q; it may be in .dockerignore", pattern))
+		}
+		for _, match := range matches {
+			sources = append(sources, rootfs.Source{Tree: j.context, Path: match})
+		}
+	}
+	return sources, nil
+}
