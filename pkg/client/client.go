@@ -51,6 +51,8 @@ type Client struct {
 	airlockv1.WorkerServiceClient
 	airlockv1.TenantServiceClient
 	airlockv1.KeyServiceClient
+	airlockv1.TemplateServiceClient
+	airlockv1.BuildServiceClient
 
 	conn *grpc.ClientConn
 	url  string
@@ -116,6 +118,8 @@ func New(serverURL, apiKey string) (*Client, error) {
 		WorkerServiceClient:   airlockv1.NewWorkerServiceClient(conn),
 		TenantServiceClient:   airlockv1.NewTenantServiceClient(conn),
 		KeyServiceClient:      airlockv1.NewKeyServiceClient(conn),
+		TemplateServiceClient: airlockv1.NewTemplateServiceClient(conn),
+		BuildServiceClient:    airlockv1.NewBuildServiceClient(conn),
 		conn:                  conn, url: serverURL,
 	}, nil
 }

@@ -27,6 +27,30 @@ func (c *Client) Snapshots(ctx context.Context, sandbox string) iter.Seq2[*airlo
 	})
 }
 
+// Templates lists all versions, or those under one name, page by page.
+func (c *Client) Templates(ctx context.Context, name string) iter.Seq2[*airlockv1.Template, error] {
+	return pages(func(token string) ([]*airlockv1.Template, string, error) {
+		resp, err := c.ListTemplates(ctx, &airlockv1.ListTemplatesRequest{Name: name, PageToken: token, PageSize: 1000})
+		return resp.GetTemplates(), resp.GetNextPageToken(), err
+	})
+}
+
+// Builds lists all builds, page by page.
+func (c *Client) Builds(ctx context.Context) iter.Seq2[*airlockv1.Build, error] {
+	return pages(func(token string) ([]*airlockv1.Build, string, error) {
+		resp, err := c.ListBuilds(ctx, &airlockv1.ListBuildsRequest{PageToken: token, PageSize: 1000})
+		return resp.GetBuilds(), resp.GetNextPageToken(), err
+	})
+}
+
+// BuildLog lists a build's log. With follow it goes on until the build has ended.
+func (c *Client) BuildLog(ctx context.Context, build string, follow bool) iter.Seq2[*airlockv1.BuildLogEntry, error] {
+	return pages(func(token string) ([]*airlockv1.BuildLogEntry, string, error) {
+		resp, err := c.ListBuildLog(ctx, &airlockv1.ListBuildLogRequest{Id: build, PageToken: token, Follow: follow})
+		return resp.GetEntries(), resp.GetNextPageToken(), err
+	})
+}
+
 // Secrets lists all secrets, page by page.
 func (c *Client) Secrets(ctx context.Context) iter.Seq2[*airlockv1.Secret, error] {
 	return pages(func(token string) ([]*airlockv1.Secret, string, error) {

@@ -34,6 +34,19 @@ func listing[M proto.Message](use, short string, args int, header string,
 	return cmd
 }
 
+// removal is a command that makes one call for each argument, whichever of them fail.
+func removal(use, short string, call func(context.Context, *client.Client, string) (proto.Message, error)) *cobra.Command {
+	return &cobra.Command{Use: use, Short: short, Args: wantCommand(0), RunE: withClient(func(ctx context.Context, c *client.Client, names []string) (outcome error) {
+		for _, name := range rawtext.EncodeAll(names) {
+			if _, err := call(ctx, c, name); err != nil {
+				complain(err)
+				outcome = exitStatus(exitFailure)
+			}
+		}
+		return outcome
+	})}
+}
+
 // action is a command that makes one call, and prints nothing of its answer.
 func action(use, short string, args int, call func(context.Context, *client.Client, []string) (proto.Message, error)) *cobra.Command {
 	return &cobra.Command{Use: use, Short: short, Args: wantArgs(args), RunE: withClient(func(ctx context.Context, c *client.Client, args []string) error {

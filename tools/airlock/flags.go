@@ -61,7 +61,7 @@ func sizeFlags(flags *pflag.FlagSet, cpus, memory, disk **int32) {
 }
 
 func createFlags(flags *pflag.FlagSet, req *airlockv1.CreateSandboxRequest) {
-	flags.StringVar(&req.Template, "template", "", "the `name` of the template to start from (default base)")
+	flags.StringVar(&req.Template, "template", "", "the template to start from: `NAME`, NAME:TAG or NAME@DIGEST (default base)")
 	flags.Var(setter{"SNAPSHOT", func(text string) error {
 		if req.FromSnapshot = rawtext.Encode(text); text == "" {
 			return errors.New("want the id or name of a snapshot")
@@ -72,20 +72,25 @@ func createFlags(flags *pflag.FlagSet, req *airlockv1.CreateSandboxRequest) {
 	sizeFlags(flags, &req.Cpus, &req.MemoryMib, &req.DiskMib)
 	envFlag(flags, &req.Env)
 	labelFlag(flags, &req.Labels)
-	req.Egress, req.Secrets = new(airlockv1.EgressPolicy), map[string]string{}
+	req.Egress = new(airlockv1.EgressPolicy)
 	ruleFlags(flags, req.Egress)
-	flags.Var(setter{"[VAR=]NAME", func(text string) error {
-		variable, name, ok := strings.Cut(rawtext.Encode(text), "=")
-		if req.Secrets[variable] = name; !ok {
-			req.Secrets[variable] = variable
-		}
-		return nil
-	}}, "secret", "a secret to use, through a placeholder in the variable VAR (default NAME); may be repeated")
+	secretFlag(flags, "secret", &req.Secrets, "a secret to use, through a placeholder in the variable VAR (default NAME); may be repeated")
 	flags.Var(durationFlag(&req.Ttl), "ttl", "delete it after this long, such as 90s, 30m or 2d (default never)")
 	flags.Var(durationOrNever(&req.IdlePause), "idle-pause", "pause it when idle for this long, or never (default 5m)")
 	flags.Var(durationOrNever(&req.IdleSuspend), "idle-suspend", "suspend it when idle for this long, or never (default 30m)")
 	flags.Var(durationOrNever(&req.CheckpointInterval), "checkpoint-every", "take checkpoints, so that a lost worker costs this much work (default never)")
 	flags.Int32Var(&req.CheckpointsKept, "checkpoints-kept", 0, "how many checkpoints to keep (default 3)")
+}
+
+func secretFlag(flags *pflag.FlagSet, flag string, into *map[string]string, usage string) {
+	*into = map[string]string{}
+	flags.Var(setter{"[VAR=]NAME", func(text string) error {
+		variable, name, ok := strings.Cut(rawtext.Encode(text), "=")
+		if (*into)[variable] = name; !ok {
+			(*into)[variable] = variable
+		}
+		return nil
+	}}, flag, usage)
 }
 
 func labelFlag(flags *pflag.FlagSet, into *map[string]string) {
@@ -112,8 +117,12 @@ func listFlag(kind string, into *[]string) setter {
 }
 
 func envFlag(flags *pflag.FlagSet, into *map[string]string) {
+	flags.VarP(variableFlag(into), "env", "e", "a variable; NAME alone passes on its value here; may be repeated")
+}
+
+func variableFlag(into *map[string]string) setter {
 	*into = map[string]string{}
-	flags.VarP(setter{"K=V", func(text string) error {
+	return setter{"K=V", func(text string) error {
 		name, value, ok := strings.Cut(text, "=")
 		if !ok {
 			if value, ok = os.LookupEnv(name); !ok {
@@ -122,7 +131,7 @@ func envFlag(flags *pflag.FlagSet, into *map[string]string) {
 		}
 		(*into)[rawtext.Encode(name)] = rawtext.Encode(value)
 		return nil
-	}}, "env", "e", "a variable; NAME alone passes on its value here; may be repeated")
+	}}
 }
 
 func durationFlag(into **durationpb.Duration) setter {

@@ -46,7 +46,7 @@ func newRoot() *cobra.Command {
 	root.AddCommand(stateCommands()...)
 	root.AddCommand(
 		runCommand(), createCommand(), listCommand(), getCommand(), removeCommand(), poolCommand(), egressCommand(), secretCommand(),
-		execCommand(), shellCommand(), psCommand(), attachCommand(), killCommand(), copyCommand(), snapshotCommand(),
+		execCommand(), shellCommand(), psCommand(), attachCommand(), killCommand(), copyCommand(), snapshotCommand(), templateCommand(),
 		usageCommand(), eventsCommand(), tokenCommand(), keyCommand(), tenantCommand(), auditCommand(), workerCommand(),
 	)
 	return root

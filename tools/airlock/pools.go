@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"strconv"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -28,6 +29,7 @@ func poolCommand() *cobra.Command {
 		}),
 	}
 	sizeFlags(set.Flags(), &req.Cpus, &req.MemoryMib, &req.DiskMib)
+	set.Flags().Var(textFlag("TENANT", &req.Tenant), "tenant", "whose template it is (default your own)")
 	set.Flags().Var(countFlag(&req.MaxSize), "max", "let the pool grow with demand, up to this size (default SIZE)")
 
 	var inJSON bool
@@ -39,7 +41,7 @@ func poolCommand() *cobra.Command {
 				return err
 			}
 			return printList(resp.Pools, inJSON, "TEMPLATE CPUS MEMORY DISK SIZE READY MAX PROBLEM", func(p *airlockv1.Pool) []any {
-				return []any{p.Template, p.Cpus, showMiB(p.MemoryMib), showMiB(p.DiskMib), p.Size, p.Ready, p.MaxSize, p.Problem}
+				return []any{strings.TrimPrefix(p.Tenant+"/"+p.Template, "/"), p.Cpus, showMiB(p.MemoryMib), showMiB(p.DiskMib), p.Size, p.Ready, p.MaxSize, p.Problem}
 			})
 		}),
 	}

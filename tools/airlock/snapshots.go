@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/client"
@@ -45,17 +46,8 @@ func snapshotCommand() *cobra.Command {
 	list.Flags().StringVar(&sandbox, "sandbox", "", "only those of the sandbox `ID`")
 	list.Flags().BoolVar(&inJSON, "json", false, "print JSON")
 
-	remove := &cobra.Command{
-		Use: "rm SNAPSHOT...", Short: "Delete snapshots; sandboxes made from them are not affected", Args: wantCommand(0),
-		RunE: withClient(func(ctx context.Context, c *client.Client, names []string) (outcome error) {
-			for _, name := range rawtext.EncodeAll(names) {
-				if _, err := c.DeleteSnapshot(ctx, &airlockv1.DeleteSnapshotRequest{Id: name}); err != nil {
-					complain(err)
-					outcome = exitStatus(exitFailure)
-				}
-			}
-			return outcome
-		}),
-	}
+	remove := removal("rm SNAPSHOT...", "Delete snapshots; sandboxes made from them are not affected", func(ctx context.Context, c *client.Client, name string) (proto.Message, error) {
+		return c.DeleteSnapshot(ctx, &airlockv1.DeleteSnapshotRequest{Id: name})
+	})
 	return group("snapshot", "Keep sandboxes as they were at one instant", create, list, remove)
 }
