@@ -30,6 +30,7 @@ run: setup build
 
 test-setup: setup
 	@$(MAKE) --no-print-directory build BIN='$(TEST_BIN)'
+	@tools/setup/test-programs '$(TEST_BIN)'
 	@$(AS_ROOT) '$(TEST_BIN)/airlockd' prepare
 
 # Packages run one at a time, since those with VMs want every core.
@@ -40,6 +41,7 @@ test: test-setup
 	$(GO_TEST) -timeout 40m $(TEST_FLAGS) $(PACKAGES)
 
 test-full: test-setup
+	@tools/setup/test-wheels '$(TEST_BIN)'
 	AIRLOCK_TEST_FULL=1 $(GO_TEST) -timeout 90m $(TEST_FLAGS) $(PACKAGES)
 	@$(MAKE) --no-print-directory fuzz
 
@@ -56,6 +58,7 @@ fuzz:
 
 lab: setup
 	@$(MAKE) --no-print-directory build BIN=.build/lab/bin
+	@tools/setup/test-programs .build/lab/bin
 	go build -o .build/lab/lab ./tools/lab
 	go test -c -o .build/lab/driver.test ./pkg/vmm/firecracker
 	go test -c -o .build/lab/e2e.test ./e2e

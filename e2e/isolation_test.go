@@ -32,8 +32,9 @@ import (
 type attempt struct{ request, outcome string }
 
 const (
-	noSandbox = "SANDBOX_NOT_FOUND"
-	forbidden = "FORBIDDEN"
+	noSandbox  = "SANDBOX_NOT_FOUND"
+	forbidden  = "FORBIDDEN"
+	noTemplate = "TEMPLATE_NOT_FOUND"
 )
 
 var (
@@ -44,6 +45,8 @@ var (
 	byCommand    = inSandbox(`, "command": "rm /tmp/private"`)
 	ownOnly      = []attempt{{"", "OK"}}
 	operatorsOwn = []attempt{{"", forbidden}}
+	byTemplate   = []attempt{{`"name": "$TEMPLATE"`, noTemplate}, {`"name": "$DIGEST"`, noTemplate}}
+	byBuild      = []attempt{{`"id": "$BUILD"`, "BUILD_NOT_FOUND"}}
 	byWorker     = []attempt{{`"name": "local"`, forbidden}}
 )
 
@@ -51,8 +54,9 @@ func inSandbox(more string) []attempt { return []attempt{{`"sandbox_id": "$BOX"`
 
 // attempts has every method of the API. A new one fails the test until it is here.
 var attempts = map[string][]attempt{
-	"CreateSandbox": {{`"from_snapshot": "$SNAPSHOT"`, "SNAPSHOT_NOT_FOUND"}, {`"from_snapshot": "$NAME"`, "SNAPSHOT_NOT_FOUND"}, {`"secrets": {"V": "$SECRET"}`, "SECRET_NOT_FOUND"}},
-	"GetSandbox":    byID, "DeleteSandbox": byID, "PauseSandbox": byID, "SuspendSandbox": byID, "ResumeSandbox": byID, "ForkSandbox": byID,
+	"CreateSandbox": {{`"from_snapshot": "$SNAPSHOT"`, "SNAPSHOT_NOT_FOUND"}, {`"from_snapshot": "$NAME"`, "SNAPSHOT_NOT_FOUND"}, {`"secrets": {"V": "$SECRET"}`, "SECRET_NOT_FOUND"},
+		{`"template": "$TEMPLATE"`, noTemplate}, {`"template": "$DIGEST"`, noTemplate}},
+	"GetSandbox": byID, "DeleteSandbox": byID, "PauseSandbox": byID, "SuspendSandbox": byID, "ResumeSandbox": byID, "ForkSandbox": byID,
 	"ListSandboxes": ownOnly,
 	"UpdateSandbox": {
 		{`"id": "$BOX", "sandbox": {"labels": {"a": "b"}}, "update_mask": "labels"`, noSandbox},
@@ -74,6 +78,17 @@ var attempts = map[string][]attempt{
 	"ReadFile":       byPath, "WriteFile": byPath, "StatFile": byPath, "ListFiles": byPath, "MakeFolder": byPath, "RemoveFile": byPath,
 	"WatchFiles": byPath, "ReadArchive": byPath, "WriteArchive": byPath,
 	"MoveFile": inSandbox(`, "path": "/tmp/private", "destination": "/tmp/moved"`),
+
+	"GetTemplate": byTemplate, "DeleteTemplate": byTemplate, "ListTemplates": ownOnly,
+	"TagTemplate": {{`"name": "$DIGEST", "target": "mine"`, noTemplate}},
+	"GetBuild":    byBuild, "CancelBuild": byBuild, "ListBuildLog": byBuild, "ListBuilds": ownOnly,
+	"GetUpload":   {{`"sha256": "$UPLOAD"`, "UPLOAD_NOT_FOUND"}},
+	"WriteUpload": {{`"sha256": "$UPLOAD"`, "INVALID_ARGUMENT"}},
+	"CreateBuild": {
+		{`"name": "x", "image": {"upload": "$UPLOAD"}`, "UPLOAD_NOT_FOUND"}, {`"name": "x", "snapshot": {"id": "$SNAPSHOT"}`, "SNAPSHOT_NOT_FOUND"},
+		{`"name": "x", "dockerfile": {"content": "eA==", "context": "$UPLOAD"}`, "UPLOAD_NOT_FOUND"},
+		{`"name": "x", "dockerfile": {"content": "eA=="}, "secrets": {"V": "$SECRET"}`, "SECRET_NOT_FOUND"},
+	},
 
 	"GetTenant":    {{`"id": "$TENANT"`, forbidden}, {`"id": "me"`, "OK"}},
 	"ListAuditLog": {{`"tenant": "$TENANT"`, forbidden}, {`"key_id": "$KEY"`, "OK"}},
@@ -99,6 +114,7 @@ var streamQueries = map[string]string{
 	"GET /v1/sandboxes/{sandbox}/files/archive":                "?path=/tmp",
 	"PUT /v1/sandboxes/{sandbox}/files/archive":                "?path=/tmp",
 	"GET /v1/sandboxes/{sandbox}/files/watch":                  "?path=/tmp",
+	"PUT /v1/uploads/{sha256}":                                 "",
 }
 
 // forged are headers of the services' own, which a caller must not be able to set.
@@ -160,8 +176,11 @@ func TestNoTenantSeesOrTouchesAnothers(t *testing.T) {
 		"$SNAPSHOT", victim.ok("snapshot", "create", b.Id, "--name", name),
 		"$KEY", must(operator.Client.ListKeys(operator.ctx, &airlockv1.ListKeysRequest{Tenant: tenant}))(t).Keys[0].Id,
 	}
+	digest, _ := victim.build(name, "--snapshot", name)
+	upload := must(victim.Client.UploadForBuild(victim.ctx, strings.NewReader(secret)))(t)
+	hidden = append(hidden, "$TEMPLATE", name, "$DIGEST", digest, "$UPLOAD", upload, "$BUILD", must(victim.Client.ListBuilds(victim.ctx, &airlockv1.ListBuildsRequest{}))(t).Builds[0].Id)
 	process, own := b.start(&airlockv1.StartProcessRequest{Command: "sleep 1000"}), stranger.create(&airlockv1.CreateSandboxRequest{})
-	fill := strings.NewReplacer(append(slices.Clone(hidden), "$PROCESS", process.Id, "$OWN", own.Id, "$SHARED", "SHARED", "{sandbox}", b.Id, "{process}", process.Id)...)
+	fill := strings.NewReplacer(append(slices.Clone(hidden), "$PROCESS", process.Id, "$OWN", own.Id, "$SHARED", "SHARED", "{sha256}", upload, "{sandbox}", b.Id, "{process}", process.Id)...)
 	// A token is the victim's own, but for another of its sandboxes.
 	token := victim.as(victim.ok("token", victim.create(&airlockv1.CreateSandboxRequest{}).Id))
 	before := must(b.get())(t)
@@ -200,7 +219,11 @@ func TestNoTenantSeesOrTouchesAnothers(t *testing.T) {
 		if strings.HasSuffix(path, "/terminal") {
 			headers = append(headers, "Connection", "Upgrade", "Upgrade", "websocket", "Sec-WebSocket-Version", "13", "Sec-WebSocket-Key", "AAAAAAAAAAAAAAAAAAAAAA==")
 		}
-		judge(route, noSandbox, func(s *stack) (string, string) {
+		want := noSandbox
+		if strings.Contains(route, "/uploads/") {
+			want = "INVALID_ARGUMENT" // Knowing a checksum is not having the bytes.
+		}
+		judge(route, want, func(s *stack) (string, string) {
 			return outcomeOf(s.http(verb, path+query, `{"command": "true"}`, headers...))
 		})
 	}

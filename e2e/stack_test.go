@@ -60,7 +60,7 @@ func TestUpAndDown(t *testing.T) {
 	equal(t, "this stack's sandbox there", other.http("GET", b.path(""), "").status, 404)
 
 	var processes []*confine.Process
-	for _, name := range []string{"gateway", "scheduler", "postgres", "worker", "egress", "broker"} {
+	for _, name := range []string{"gateway", "scheduler", "postgres", "worker", "egress", "broker", "builder"} {
 		p := must(s.Service(name))(t)
 		owner := must(os.Stat(fmt.Sprint("/proc/", p.PID())))(t).Sys().(*syscall.Stat_t).Uid
 		equal(t, name+" is root", owner == 0, name == "worker")
