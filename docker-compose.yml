@@ -113,6 +113,7 @@ services:
       - scheduler:/volumes/scheduler
       - broker:/volumes/broker
       - gateway:/volumes/gateway
+      - builder:/volumes/builder
       - worker-1:/volumes/worker-1
       - worker-2:/volumes/worker-2
       - egress-1:/volumes/egress-1
@@ -204,6 +205,19 @@ services:
       AIRLOCK_LISTEN: :7700
       AIRLOCK_TLS_CERT_FILE: /own/gateway.pem
 
+  builder:
+    <<: *service
+    command: [airlockd, builder]
+    networks: [fleet, outside]
+    depends_on:
+      scheduler: {condition: service_healthy}
+    volumes: [builder:/own]
+    environment:
+      <<: [*member, *outbound]
+      AIRLOCK_BUILDER_DIR: /own
+      AIRLOCK_BUILDER_JOBS:
+      AIRLOCK_TEMPLATE_MAX_SIZE:
+
   # A worker's cgroup is named after its home, so the homes differ.
   worker-1:
     <<: *worker
@@ -240,6 +254,7 @@ volumes:
   scheduler:
   broker:
   gateway:
+  builder:
   worker-1:
   worker-2:
   egress-1:

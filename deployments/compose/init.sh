@@ -32,7 +32,7 @@ done
 for service in scheduler worker-1 worker-2; do
 	printf '[default]\naws_access_key_id = airlock\naws_secret_access_key = %s\n' "$(cat s3.password)" | give $service s3-key
 done
-for service in gateway broker worker-1 worker-2; do
+for service in gateway broker builder worker-1 worker-2; do
 	token=$(AIRLOCK_AUTHORITY_FILE=authority.pem airlockd token "${service%-*}" $service)
 	echo "$token" | give $service token
 done

@@ -9,6 +9,7 @@ x-cache: &cache
 
 services:
   broker: *mocks
+  builder: *mocks
   egress-1: *mocks
   egress-2: *mocks
   worker-1: *cache
