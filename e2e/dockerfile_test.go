@@ -33,6 +33,7 @@ WORKDIR /srv
 COPY --chown=app:extra --chmod=640 *.txt data ./
 COPY --from=tools /link /out/* /opt/
 ADD bundle.tar.gz /unpacked/
+ADD bundle.tar.gz /
 COPY <<EOF /etc/motd
 "$GREETING"
 EOF
@@ -66,11 +67,11 @@ FROM scratch
 
 func TestDockerfile(t *testing.T) {
 	beside(t)
-	_, s := shared(t).tenant()
+	tenant, s := shared(t).tenant()
 	s.build("small", "--memory", "256M", "--image", save(t, imageOf(t, v1.Config{Env: []string{"OLD=kept"}}, append(busybox(t), file("removed", "x"), file("emptied/old", "x")))))
 	var bundle bytes.Buffer
 	zipped := gzip.NewWriter(&bundle)
-	must(zipped.Write(tarOf(t, entry{tar.Header{Name: "deep/file", Mode: 0o600, Uid: 5}, "unpacked"})))(t)
+	must(zipped.Write(tarOf(t, entry{tar.Header{Name: "tmp/file", Mode: 0o600, Uid: 5}, "unpacked"})))(t)
 	check(t, zipped.Close())
 	dir := files(t, "Dockerfile", everything, ".dockerignore", "secret.txt\r\ndata/*.log\r\n", "a.txt", "a", "b.txt", "b", "secret.txt", "s",
 		"data/inner", "inner\n", "data/x.log", "x", "bundle.tar.gz", bundle.String())
@@ -84,8 +85,9 @@ func TestDockerfile(t *testing.T) {
 	b := s.of("app")
 	b.want(`echo $OLD, $SAID, ${GREETING:-no arg}, ${PATH%%:*}, $PWD; stat -c %U .; cat first`, "kept, hi from amd64, no arg, /opt/bin, /home/app/work\napp\n1234\nrun")
 	b.want(`cd /srv; stat -c '%n %a %U %G' *`, "a.txt 640 app extra\ninner 640 app extra")
-	b.want(`stat -c '%n %F %u' /opt/* /unpacked/deep/file; cat /etc/motd /seen`, "/opt/link regular file 7\n/opt/tool regular file 7\n/unpacked/deep/file regular file 5\n\"hi\"\ninner\nbuilt\nshell")
+	b.want(`stat -c '%n %F %u' /opt/* /unpacked/tmp/file; cat /etc/motd /seen`, "/opt/link regular file 7\n/opt/tool regular file 7\n/unpacked/tmp/file regular file 5\n\"hi\"\ninner\nbuilt\nshell")
 	b.want(`ls /emptied /brief; for f in /removed /mnt /scratch /var/cache/x /.airlock*; do [ ! -e $f ] || echo $f; done`, "/brief:\nkept\n\n/emptied:\nnew")
+	b.want("stat -c %a /tmp /tmp/file", "1777\n600")
 	c := s.template("app").Config
 	equal(t, "what is recorded", jsonOf(t, []any{c.Cmd, c.Entrypoint[len(c.Entrypoint)-1], c.ExposedPorts, c.Volumes, c.Labels, c.Healthcheck, c.StopSignal}),
 		`[["serve"],"run it",["53/udp","80/tcp"],["/data"],{"team":"a"},["CMD-SHELL","true"],"SIGINT"]`)
@@ -111,15 +113,28 @@ func TestDockerfile(t *testing.T) {
 		}
 	})
 
+	t.Run("builds take turns at the tenant's quota", func(t *testing.T) {
+		s := s.in(t)
+		shared(t).ok("tenant", "set", tenant, "--sandboxes", fmt.Sprint(len(s.json("GET", "/v1/sandboxes", "")["sandboxes"].([]any))+1))
+		var builds []string
+		for _, name := range []string{"one", "two"} {
+			builds = append(builds, s.ok(building(name, "--detach", "--dockerfile", files(t, "Dockerfile", "FROM small\nRUN touch "+name))...))
+		}
+		for _, id := range builds {
+			contains(t, id, s.ok("template", "log", id), "sha256:")
+		}
+	})
+
 	t.Run("failures", func(t *testing.T) {
 		s := s.in(t)
 		for text, words := range map[string][]string{
-			"FROM small\n\nRUN echo some output; exit 7":             {"at line 3", "RUN echo some output", "exited with 7", "| some output"},
-			"FROM small\nCOPY secret.txt /":                          {"at line 2", `no "secret.txt"`},
-			"FROM small\nCOPY ../../../etc/passwd /":                 {"at line 2", "the context has no"},
-			"FROM small\nRUN --mount=type=ssh true":                  {"line 2", "not supported"},
-			"FROM small\nRUN true\nFLY away":                         {"line 3", "unknown instruction"},
-			"FROM small\nRUN --mount=type=secret,id=X,required true": {"at line 2", "--secret X=NAME"},
+			"FROM small\n\nRUN echo some output; exit 7":                                    {"at line 3", "RUN echo some output", "exited with 7", "| some output"},
+			"FROM small\nCOPY secret.txt /":                                                 {"at line 2", `no "secret.txt"`},
+			"FROM small\nCOPY ../../../etc/passwd /":                                        {"at line 2", "the context has no"},
+			"FROM small\nRUN --mount=type=ssh true":                                         {"line 2", "not supported"},
+			"FROM small\nARG P=\"" + strings.Repeat("1 ", 20000) + "\"\nEXPOSE $P $P $P $P": {"at line 3", "more ports"},
+			"FROM small\nRUN true\nFLY away":                                                {"line 3", "unknown instruction"},
+			"FROM small\nRUN --mount=type=secret,id=X,required true":                        {"at line 2", "--secret X=NAME"},
 		} {
 			check(t, os.WriteFile(dir+"/Dockerfile", []byte(text), 0o644))
 			s.fails(building("app", "--dockerfile", filepath.Join(dir, "Dockerfile")), words...)

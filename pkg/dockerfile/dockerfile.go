@@ -67,6 +67,7 @@ type Plan struct {
 	all         []*Stage
 	escape      rune
 	given, args Vars
+	expanded    int
 }
 
 // Stage is a FROM and what follows it.

@@ -42,10 +42,11 @@ func (p *Plan) expander(vars Vars, keepQuotes bool) instructions.SingleWordExpan
 	lex := shell.NewLex(p.escape)
 	lex.SkipProcessQuotes = keepQuotes
 	return func(word string) (string, error) {
-		if err := checkGrowth(word, vars); err != nil {
-			return "", err
+		if p.expanded+growth(word, vars) > maxExpandedBytes {
+			return "", errGrowth
 		}
 		expanded, _, err := lex.ProcessWord(word, vars)
+		p.expanded += len(expanded)
 		return expanded, err
 	}
 }
@@ -70,25 +71,30 @@ func (p *Plan) Declare(c *instructions.ArgCommand, seen, into Vars) (err error) 
 	return nil
 }
 
-// maxExpandedBytes keeps a few lines that double a variable from taking all memory.
+// maxExpandedBytes is for a whole Dockerfile, since a few lines can double a variable or repeat it.
 const maxExpandedBytes = 16 << 20
 
 var (
 	errGrowth = errors.New("its variables expand to too much")
 	// A replacement puts one variable in at each place in another.
-	variable = regexp.MustCompile(`\$\{?([\pL\pN_]+)(//)?`)
+	variable = regexp.MustCompile(`^\$\{?(\p{Nd}+|[-@*#?$!]|[\pL\p{Nd}_]+)(//)?`)
 )
 
-// checkGrowth bounds an expansion before it is made.
-func checkGrowth(word string, vars Vars) error {
+// growth bounds an expansion before it is made.
+func growth(word string, vars Vars) int {
 	size, factor := len(word), 1
-	for _, m := range variable.FindAllStringSubmatch(word, -1) {
+	for i := range word {
+		// At every dollar, since an escaped one may come right before the next.
+		if word[i] != '$' {
+			continue
+		}
+		m := variable.FindStringSubmatch(word[i:])
+		if m == nil {
+			continue
+		}
 		if size += len(vars[m[1]]); m[2] != "" {
 			factor = min(factor*(len(vars[m[1]])+1), maxExpandedBytes)
 		}
 	}
-	if size*factor > maxExpandedBytes {
-		return errGrowth
-	}
-	return nil
+	return min(size, maxExpandedBytes+1) * factor
 }

@@ -61,3 +61,7 @@ func link(tap string, n byte) Link {
 		Guest:    netip.AddrFrom4([4]byte{100, 64, n, 2}),
 	}
 }
+
+// ImpliedRecord marks, among the PAX records of a build's parcel, a folder that is only
+// there for what is below it. One that exists already keeps its owner and mode.
+const ImpliedRecord = "AIRLOCK.implied"

@@ -5,13 +5,15 @@ import (
 	"slices"
 
 	"github.com/airlock/airlock/pkg/shape"
+	"github.com/airlock/airlock/pkg/template"
 )
 
 // maxOrigins bounds the disk that callers can take by asking for odd sizes.
 const maxOrigins = 128
 
 // Tidy removes the origins of templates that are gone, and the disks that nothing
-// needs. While disks take over limit bytes, the origins used longest ago go too.
+// needs. While those disks, and the origins of tenants' templates, take over limit bytes,
+// the origins used longest ago go too.
 func (s *Store) Tidy(gone []string, limit int64) {
 	s.mu.Lock()
 	for sh, o := range s.origins {
@@ -20,14 +22,26 @@ func (s *Store) Tidy(gone []string, limit int64) {
 		}
 	}
 	s.mu.Unlock()
-	for unusedFor := spareFor; s.disks.sweep(unusedFor) > limit; unusedFor = 0 {
+	for unusedFor := spareFor; s.disks.sweep(unusedFor)+s.tenantsBytes() > limit; unusedFor = 0 {
 		s.mu.Lock()
 		// One whose disks a VM still has would free nothing.
-		evicted := unusedFor > 0 || s.evictOldest(func(o *origin) bool { return Folder(o.dir).holdsAlone() })
+		evicted := unusedFor > 0 || s.evictOldest(func(o *origin) bool { return o.bytes > 0 && Folder(o.dir).holdsAlone() })
 		if s.mu.Unlock(); !evicted {
 			return
 		}
 	}
+}
+
+func (s *Store) tenantsBytes() (bytes int64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for sh, o := range s.origins {
+		if o.ready && o.bytes == 0 && template.IsDigest(sh.Template) {
+			o.bytes = Folder(o.dir).ownBytes()
+		}
+		bytes += o.bytes
+	}
+	return bytes
 }
 
 // evictOldest needs s.mu.

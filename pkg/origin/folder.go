@@ -49,11 +49,20 @@ func (f Folder) Hardware(sh shape.Shape) machine.Hardware {
 	return hw
 }
 
-// holdsAlone reports whether it has fetched disks, and no machine or snapshot shares it.
+// holdsAlone reports whether no machine or snapshot shares it.
 func (f Folder) holdsAlone() bool {
-	var manifest, root, layer unix.Stat_t
-	_, _, _ = unix.Lstat(f.Path(manifestFile), &manifest), unix.Lstat(f.Path(snapshot.RootDisk), &root), unix.Lstat(f.Path(snapshot.LayerDisk), &layer)
-	return manifest.Nlink == 1 && (root.Mode&unix.S_IFMT == unix.S_IFREG || layer.Nlink > 0)
+	var manifest unix.Stat_t
+	return unix.Lstat(f.Path(manifestFile), &manifest) == nil && manifest.Nlink == 1
+}
+
+// ownBytes is what its memory and writable disk take.
+func (f Folder) ownBytes() (bytes int64) {
+	for _, name := range []string{machine.MemoryFile, machine.DiskFile} {
+		var st unix.Stat_t
+		_ = unix.Lstat(f.Path(name), &st) // Then it takes nothing.
+		bytes += st.Blocks * 512
+	}
+	return bytes
 }
 
 // LinkTo makes another folder with the same files.

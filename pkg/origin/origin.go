@@ -78,6 +78,8 @@ type origin struct {
 	ready    bool
 	users    int
 	lastUsed time.Time
+	// bytes is what a start command may have filled. It stays zero for "base".
+	bytes int64
 }
 
 // Open loads the origins in dir, and removes those that this host would no

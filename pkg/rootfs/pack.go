@@ -9,6 +9,8 @@ import (
 	"path"
 	"strconv"
 	"time"
+
+	"github.com/airlock/airlock/pkg/guest"
 )
 
 // Source is a file or folder of a tree. A link at the end of its path is followed.
@@ -38,7 +40,10 @@ func writeParcel(p *packer, sources []Source, timeless bool) error {
 		if err != nil {
 			return fmt.Errorf("%q: %w", s.Path, err)
 		}
-		p.adjust = func(h *tar.Header, _ *inode) {
+		p.adjust = func(h *tar.Header, i *inode) {
+			if i.implied {
+				h.PAXRecords[guest.ImpliedRecord] = "y"
+			}
 			if !s.KeepOwners {
 				h.Uid, h.Gid = 0, 0
 			}

@@ -6,6 +6,7 @@ package rootfs
 import (
 	"archive/tar"
 	"bufio"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -50,7 +51,9 @@ type node struct {
 type inode struct {
 	kind byte
 	// shared is set once it has a second name.
-	shared                 bool
+	shared bool
+	// implied is a folder that no entry has described.
+	implied                bool
 	mode                   uint16
 	uid, gid, major, minor uint32
 	modTime                time.Time
@@ -85,7 +88,7 @@ func (t *Tree) Cost() int64 {
 func (t *Tree) Close() error { return t.spool.Close() }
 
 func newFolder() *inode {
-	return &inode{kind: tar.TypeDir, mode: 0o755, modTime: time.Unix(0, 0), children: map[string]*node{}}
+	return &inode{kind: tar.TypeDir, implied: true, mode: 0o755, modTime: time.Unix(0, 0), children: map[string]*node{}}
 }
 
 func (i *inode) isFolder() bool { return i.kind == tar.TypeDir }
@@ -179,30 +182,32 @@ func (t *Tree) Open(name string) (*io.SectionReader, error) {
 	return t.content(i), nil
 }
 
-// Glob lists the paths that match a pattern of path.Match, in order.
-func (t *Tree) Glob(pattern string) ([]string, error) {
+// Glob lists the paths that match a pattern of path.Match, in order. They may take up to maxBytes.
+func (t *Tree) Glob(ctx context.Context, pattern string, maxBytes int) ([]string, error) {
 	matches := []string{"/"}
 	for part := range strings.SplitSeq(path.Clean("/" + pattern)[1:], "/") {
 		if _, err := path.Match(part, ""); err != nil {
 			return nil, fmt.Errorf("%q: %w", pattern, err)
 		}
 		var next []string
+		size := 0
 		for _, dir := range matches {
+			if err := ctx.Err(); err != nil {
+				return nil, err
+			}
 			i, err := t.find(dir)
 			if err != nil {
 				continue
 			}
-			if part == "" || i.children[part] != nil {
-				next = append(next, path.Join(dir, part))
-				continue
+			names := []string{part}
+			if part != "" && i.children[part] == nil {
+				names = slices.DeleteFunc(i.names(), func(name string) bool { ok, _ := path.Match(part, name); return !ok })
 			}
-			for _, name := range i.names() {
-				if ok, _ := path.Match(part, name); ok {
-					next = append(next, path.Join(dir, name))
+			for _, name := range names {
+				next = append(next, path.Join(dir, name))
+				if size += len(next[len(next)-1]); size > maxBytes {
+					return nil, fmt.Errorf("%q matches too many files; name their folder instead", pattern)
 				}
-			}
-			if len(next) > MaxEntries {
-				return nil, fmt.Errorf("%q matches over %d files", pattern, MaxEntries)
 			}
 		}
 		matches = next

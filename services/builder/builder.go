@@ -39,7 +39,7 @@ func Run(ctx context.Context) error {
 	var jobs, maxMiB int32
 	var errs [6]error
 	schedulers, errs[0] = settings.Required("AIRLOCK_SCHEDULER_ADDRESS")
-	jobs, errs[1] = settings.Count("AIRLOCK_BUILDER_JOBS", 2)
+	jobs, errs[1] = settings.Count("AIRLOCK_BUILDER_JOBS", 4)
 	maxMiB, errs[2] = settings.MiB("AIRLOCK_TEMPLATE_MAX_SIZE", 16<<10)
 	b.dir, errs[3] = settings.Folder("AIRLOCK_BUILDER_DIR", os.TempDir())
 	b.dialer, errs[4] = outbound.FromEnv()

@@ -98,6 +98,9 @@ func (j *job) addURL(ctx context.Context, s *stage, how *agentv1.Step_Copy, url 
 	if c.Unpack != nil && *c.Unpack {
 		return errors.New("ADD --unpack of a URL is not supported; unpack it with RUN")
 	}
+	if c.Checksum == "" {
+		j.log.note("a URL is fetched once, and again only with another --checksum, or --no-cache")
+	}
 	return j.advance(ctx, s, wire(how), nil, func(g *guest) error { return g.do(ctx, &agentv1.Step{Action: &agentv1.Step_Copy_{Copy: how}}) })
 }
 

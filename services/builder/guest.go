@@ -154,7 +154,7 @@ func exporting(what agentv1.Step_Export) *agentv1.Step {
 
 // read carries out a step that writes an archive.
 func (g *guest) read(ctx context.Context, step *agentv1.Step, w io.Writer) error {
-	return g.carryOut(ctx, step, &bounded{w, g.maxBytes, g.maxBytes})
+	return g.carryOut(ctx, step, &bounded{w, new(g.maxBytes), g.maxBytes})
 }
 
 // do carries out a step whose output belongs in the log.
@@ -200,12 +200,13 @@ func (g *guest) carryOut(ctx context.Context, step *agentv1.Step, stdout io.Writ
 
 // bounded keeps a guest from filling our disk.
 type bounded struct {
-	w          io.Writer
-	left, most int64
+	w    io.Writer
+	left *int64
+	most int64
 }
 
 func (b *bounded) Write(p []byte) (int, error) {
-	if b.left -= int64(len(p)); b.left < 0 {
+	if *b.left -= int64(len(p)); *b.left < 0 {
 		return 0, fmt.Errorf("its files take over %s, which is the operator's AIRLOCK_TEMPLATE_MAX_SIZE", units.BytesSize(float64(b.most)))
 	}
 	return b.w.Write(p)

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"path"
 	"slices"
 	"strings"
@@ -57,6 +58,7 @@ func (j *job) from(ctx context.Context, name string) (*stage, error) {
 
 func (j *job) carryOut(ctx context.Context, s *stage, command instructions.Command) (err error) {
 	vars := s.vars()
+	j.parcelRoom = j.maxBytes
 	if c, ok := command.(*instructions.ArgCommand); ok {
 		err = j.plan.Declare(c, vars, s.args)
 	} else if c, ok := command.(instructions.SupportsSingleWordExpansion); ok {
@@ -126,18 +128,23 @@ func (j *job) record(s *stage, command instructions.Command) error {
 			config.Cmd = nil
 		}
 	case *instructions.ExposeCommand:
+		expand := j.plan.Expander(s.vars())
 		for _, word := range c.Ports {
-			expanded, _ := j.plan.Expander(s.vars())(word) // It is only recorded.
+			expanded, _ := expand(word) // It is only recorded.
 			for port := range strings.FieldsSeq(expanded) {
 				number, protocol, _ := strings.Cut(port, "/")
-				config.ExposedPorts = union(config.ExposedPorts, number+"/"+cmp.Or(strings.ToLower(protocol), "tcp"))
+				if config.ExposedPorts = append(config.ExposedPorts, number+"/"+cmp.Or(strings.ToLower(protocol), "tcp")); len(config.ExposedPorts) > math.MaxUint16 {
+					return errors.New("it exposes more ports than there are")
+				}
 			}
 		}
+		config.ExposedPorts = union(config.ExposedPorts)
 	case *instructions.VolumeCommand:
 		if !c.Unset {
 			config.Volumes = union(config.Volumes, c.Volumes...)
 		} else {
-			config.Volumes = slices.DeleteFunc(config.Volumes, func(v string) bool { return slices.Contains(c.Volumes, v) })
+			unset := union(c.Volumes)
+			config.Volumes = slices.DeleteFunc(config.Volumes, func(v string) bool { _, found := slices.BinarySearch(unset, v); return found })
 		}
 	case *instructions.StopSignalCommand:
 		config.StopSignal = c.Signal

@@ -50,6 +50,8 @@ type job struct {
 	plan    *dockerfile.Plan
 	stages  map[*dockerfile.Stage]*stage
 	sources map[string]*stage
+	// parcelRoom is what the present instruction may still fetch from other stages.
+	parcelRoom int64
 }
 
 func (b *builder) newJob(taken *fleetv1.TakeBuildResponse) *job {

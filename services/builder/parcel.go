@@ -13,6 +13,9 @@ import (
 	"github.com/airlock/airlock/pkg/rootfs"
 )
 
+// maxMatchBytes bounds the paths that the patterns of one instruction match.
+const maxMatchBytes = 4 << 20
+
 // parcel is the files that a step reads.
 type parcel struct {
 	// digest is known without a guest, so that a cached step needs none.
@@ -55,7 +58,7 @@ func (j *job) parcelOf(ctx context.Context, from string, patterns []string) (*pa
 			if err != nil {
 				return err
 			}
-			return g.read(ctx, &agentv1.Step{Action: &agentv1.Step_Pack_{Pack: &agentv1.Step_Pack{Patterns: patterns}}}, f)
+			return g.carryOut(ctx, &agentv1.Step{Action: &agentv1.Step_Pack_{Pack: &agentv1.Step_Pack{Patterns: patterns}}}, &bounded{f, &j.parcelRoom, j.maxBytes})
 		},
 		write: func(w io.Writer) error { return copyAll(w, f) },
 	}, nil
@@ -85,13 +88,14 @@ func (j *job) inContext(ctx context.Context, patterns []string) (sources []rootf
 			return nil, fmt.Errorf("the context: %w", err)
 		}
 	}
+	room := maxMatchBytes
 	for _, pattern := range patterns {
-		matches, err := j.context.Glob(pattern)
+		matches, err := j.context.Glob(ctx, pattern, room)
 		if err != nil || len(matches) == 0 && !strings.ContainsAny(pattern, "*?[") {
 			return nil, cmp.Or(err, fmt.Errorf("the context has no %q; it may be in .dockerignore", pattern))
 		}
 		for _, match := range matches {
-			sources = append(sources, rootfs.Source{Tree: j.context, Path: match})
+			sources, room = append(sources, rootfs.Source{Tree: j.context, Path: match}), room-len(match)
 		}
 	}
 	return sources, nil

@@ -18,6 +18,8 @@ import (
 	"github.com/airlock/airlock/pkg/dockerfile"
 )
 
+const maxMounts = 64
+
 func (j *job) runCommand(ctx context.Context, s *stage, c *instructions.RunCommand) error {
 	run := &agentv1.Step_Run{Env: s.vars(), Workdir: s.config.Workdir, User: s.config.User, Offline: instructions.GetNetwork(c) == instructions.NetworkNone}
 	for variable, secret := range j.req.Secrets {
@@ -25,6 +27,9 @@ func (j *job) runCommand(ctx context.Context, s *stage, c *instructions.RunComma
 	}
 	if setCommand(run, s, c.ShellDependantCmdLine); len(run.Argv) == 0 && run.Script == "" {
 		return errors.New("it has no command")
+	}
+	if len(instructions.GetMounts(c)) > maxMounts {
+		return fmt.Errorf("it has over %d mounts", maxMounts)
 	}
 	bound := map[*agentv1.Step_Mount]*parcel{}
 	var reads []*parcel

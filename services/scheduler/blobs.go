@@ -97,16 +97,19 @@ func (s *scheduler) GetUpload(ctx context.Context, req *airlockv1.GetUploadReque
 // uploads counts those in progress, by tenant.
 type uploads struct {
 	mu     sync.Mutex
-	counts map[string]int
+	totals map[string]uploadTotal
 }
 
-func (u *uploads) add(tenant string, n int) int {
+type uploadTotal struct{ count, bytes int64 }
+
+func (u *uploads) add(tenant string, count, bytes int64) uploadTotal {
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	if u.counts[tenant] += n; u.counts[tenant] == 0 {
-		delete(u.counts, tenant)
+	total := uploadTotal{u.totals[tenant].count + count, u.totals[tenant].bytes + bytes}
+	if u.totals[tenant] = total; total.count == 0 {
+		delete(u.totals, tenant)
 	}
-	return u.counts[tenant]
+	return total
 }
 
 func (s *scheduler) WriteUpload(stream grpc.ClientStreamingServer[airlockv1.WriteUploadRequest, airlockv1.Upload]) error {
@@ -116,12 +119,14 @@ func (s *scheduler) WriteUpload(stream grpc.ClientStreamingServer[airlockv1.Writ
 		return err
 	}
 	tenant := rpcmeta.Get(ctx, rpcmeta.Tenant)
-	defer s.uploads.add(tenant, -1)
-	if s.uploads.add(tenant, 1) > maxUploads {
-		return apierr.LimitReached.New("%d uploads are in progress; let one finish", maxUploads)
-	}
 	if first.SizeBytes > maxUploadBytes {
 		return apierr.TooLarge.New("an upload is at most %d GiB; use a registry, or ignore more of the context", maxUploadBytes>>30)
+	}
+	// The record reserves room once per checksum, however many claim to be sending it.
+	size := max(0, first.SizeBytes)
+	defer s.uploads.add(tenant, -1, -size)
+	if total := s.uploads.add(tenant, 1, size); total.count > maxUploads || total.bytes > int64(s.buildCacheMiB)<<20 {
+		return apierr.LimitReached.New("uploads in progress may be %d, and no larger together than the operator's AIRLOCK_BUILD_CACHE; let one finish", maxUploads)
 	}
 	if err := s.putBlob(ctx, tenant, first.Sha256, first.SizeBytes, chunks.NewReader(first, stream.Recv)); err != nil {
 		return err

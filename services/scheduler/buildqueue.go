@@ -59,7 +59,9 @@ func (s *scheduler) TakeBuild(ctx context.Context, _ *fleetv1.TakeBuildRequest) 
 		return nil, err
 	}
 	for deadline := time.Now().Add(takePatience); time.Now().Before(deadline) && s.life.Err() == nil; {
-		b, err := s.db.BuildTake(ctx, db.BuildTakeParams{Token: rand.Text(), LeaseSeconds: claimLife.Seconds()})
+		s.taking.Lock()
+		b, err := s.db.BuildTake(ctx, db.BuildTakeParams{Token: rand.Text(), LeaseSeconds: claimLife.Seconds(), PerTenant: int64(s.buildsPerTenant)})
+		s.taking.Unlock()
 		if err == nil {
 			return s.handOver(ctx, b)
 		}
@@ -90,7 +92,7 @@ func (s *scheduler) handOver(ctx context.Context, b db.Build) (_ *fleetv1.TakeBu
 }
 
 func (s *scheduler) ReportBuild(ctx context.Context, req *fleetv1.ReportBuildRequest) (*emptypb.Empty, error) {
-	held, err := s.db.BuildExtend(ctx, db.BuildExtendParams{ID: req.Claim.GetBuildId(), Token: req.Claim.GetToken(), LeaseSeconds: claimLife.Seconds()})
+	held, err := s.db.BuildExtend(ctx, db.BuildExtendParams{ID: req.Claim.GetBuildId(), Token: req.Claim.GetToken(), LeaseSeconds: claimLife.Seconds(), LogBytes: int64(proto.Size(req) * min(1, len(req.Entries)))})
 	if err != nil || held == 0 {
 		return nil, cmp.Or(err, errUnclaimed)
 	}

@@ -26,6 +26,8 @@ import (
 const (
 	maxUnfinishedBuilds = 100
 	maxBuildsPerDay     = 5000
+	// maxLogBytes is for all the logs of a tenant.
+	maxLogBytes = 512 << 20
 	// logPageEntries of the builder's largest fit into an answer.
 	logPageEntries = 200
 )
@@ -82,7 +84,7 @@ func (s *scheduler) CreateBuild(ctx context.Context, req *airlockv1.CreateBuildR
 		if err := cmp.Or(q.TemplatesLock(ctx, p.TenantID), admitBuild(ctx, q, p.TenantID, req), takeSnapshot(ctx, q, req, &p)); err != nil {
 			return nil, err
 		}
-		if err := q.BuildInsert(ctx, p); err != nil {
+		if err := cmp.Or(q.BuildInsert(ctx, p), q.BuildLogTrim(ctx, db.BuildLogTrimParams{TenantID: p.TenantID, Room: maxLogBytes})); err != nil {
 			return nil, err
 		}
 		return getBuild(ctx, q, p.ID)

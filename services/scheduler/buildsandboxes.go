@@ -33,6 +33,11 @@ func (s *scheduler) OpenSandbox(ctx context.Context, req *fleetv1.OpenSandboxReq
 	} else {
 		sb, err = s.openTemplate(ctx, b, request, req)
 	}
+	if apierr.OverQuota.Has(err) {
+		if passing, _ := s.db.BuildSandboxOfAnother(ctx, db.BuildSandboxOfAnotherParams{TenantID: b.TenantID, Token: b.Token}); passing {
+			err = apierr.NoCapacity.New("another of your builds is using your quota")
+		}
+	}
 	if err != nil || req.Trial {
 		return &fleetv1.OpenSandboxResponse{}, err
 	}

@@ -13,13 +13,13 @@ type config struct {
 	listen, databaseURL, natsURL, blobURL, firstKey string
 	authority                                       *authority.Authority
 	grace, lostAfter, identityLife, auditLife       time.Duration
-	buildCacheMiB                                   int32
+	buildCacheMiB, buildsPerTenant                  int32
 	buildCacheLife                                  time.Duration
 }
 
 func configFromEnv() (c config, err error) {
 	var authorityFile string
-	var errs [12]error
+	var errs [13]error
 	c.listen, errs[0] = settings.Required("AIRLOCK_SCHEDULER_LISTEN")
 	c.databaseURL, errs[1] = settings.Required("AIRLOCK_DATABASE_URL")
 	c.natsURL, errs[2] = settings.Required("AIRLOCK_NATS_URL")
@@ -38,5 +38,6 @@ func configFromEnv() (c config, err error) {
 	}
 	c.buildCacheMiB, errs[10] = settings.MiB("AIRLOCK_BUILD_CACHE", 64<<10)
 	c.buildCacheLife, errs[11] = settings.Duration("AIRLOCK_BUILD_CACHE_RETENTION", 7*24*time.Hour)
+	c.buildsPerTenant, errs[12] = settings.Count("AIRLOCK_BUILDS_PER_TENANT", 2)
 	return c, errors.Join(errs[:]...)
 }

@@ -62,7 +62,9 @@ type scheduler struct {
 	hearing     chan struct{}
 	lastRoots   atomic.Pointer[[][]byte]
 	buildQueued daemon.Nudge
-	uploads     uploads
+	// taking keeps two builders from both seeing room for one more of a tenant's builds.
+	taking  sync.Mutex
+	uploads uploads
 }
 
 // Run serves until ctx ends.
@@ -85,7 +87,7 @@ func Run(ctx context.Context) error {
 	})
 	s := &scheduler{
 		config: config, life: ctx, fleet: newFleet(), store: store, hearing: make(chan struct{}, maxHearing),
-		buildQueued: daemon.NewNudge(), uploads: uploads{counts: map[string]int{}},
+		buildQueued: daemon.NewNudge(), uploads: uploads{totals: map[string]uploadTotal{}},
 	}
 	if s.postgres, err = record.Open(ctx, config.databaseURL); err != nil {
 		return err

@@ -70,7 +70,7 @@ func (p *plan) services(ctx context.Context, w wiring) ([]service, error) {
 	all := []service{
 		{mtls.Scheduler, "", p.user(userScheduler), []socket{w.scheduler},
 			slices.Concat(w.databaseBinds, w.store.schedulerBinds, []confine.Bind{{Source: p.authorityFile(), Target: "authority.pem"}}),
-			slices.Concat(w.store.schedulerEnv, passOn("AIRLOCK_WORKER_LOST_AFTER", "AIRLOCK_IDENTITY_LIFETIME", "AIRLOCK_AUDIT_RETENTION", "AIRLOCK_BUILD_CACHE", "AIRLOCK_BUILD_CACHE_RETENTION"), []string{
+			slices.Concat(w.store.schedulerEnv, passOn("AIRLOCK_WORKER_LOST_AFTER", "AIRLOCK_IDENTITY_LIFETIME", "AIRLOCK_AUDIT_RETENTION", "AIRLOCK_BUILD_CACHE", "AIRLOCK_BUILD_CACHE_RETENTION", "AIRLOCK_BUILDS_PER_TENANT"), []string{
 				"AIRLOCK_AUTHORITY_FILE=" + sandboxedTmp + "/authority.pem",
 				"AIRLOCK_SCHEDULER_LISTEN=fd:3", database, nats, fmt.Sprintf("AIRLOCK_FIRST_KEY_SHA256=%x", sha256.Sum256([]byte(p.access.APIKey))),
 			})},

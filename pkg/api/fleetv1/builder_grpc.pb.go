@@ -49,11 +49,15 @@ type BuilderServiceClient interface {
 	FindSource(ctx context.Context, in *FindSourceRequest, opts ...grpc.CallOption) (*FindSourceResponse, error)
 	// Starts a sandbox that is deleted with the build, at the latest.
 	OpenSandbox(ctx context.Context, in *OpenSandboxRequest, opts ...grpc.CallOption) (*OpenSandboxResponse, error)
+	// Deletes one.
 	CloseSandbox(ctx context.Context, in *CloseSandboxRequest, opts ...grpc.CallOption) (*emptypb.Empty, error)
 	// Says what blob a key of the build cache leads to.
 	GetCached(ctx context.Context, in *GetCachedRequest, opts ...grpc.CallOption) (*GetCachedResponse, error)
+	// Has a key lead to a blob.
 	SetCached(ctx context.Context, in *SetCachedRequest, opts ...grpc.CallOption) (*emptypb.Empty, error)
+	// Streams a blob of the tenant's.
 	ReadBlob(ctx context.Context, in *ReadBlobRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ReadBlobResponse], error)
+	// Stores one.
 	WriteBlob(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[WriteBlobRequest, emptypb.Empty], error)
 }
 
@@ -194,11 +198,15 @@ type BuilderServiceServer interface {
 	FindSource(context.Context, *FindSourceRequest) (*FindSourceResponse, error)
 	// Starts a sandbox that is deleted with the build, at the latest.
 	OpenSandbox(context.Context, *OpenSandboxRequest) (*OpenSandboxResponse, error)
+	// Deletes one.
 	CloseSandbox(context.Context, *CloseSandboxRequest) (*emptypb.Empty, error)
 	// Says what blob a key of the build cache leads to.
 	GetCached(context.Context, *GetCachedRequest) (*GetCachedResponse, error)
+	// Has a key lead to a blob.
 	SetCached(context.Context, *SetCachedRequest) (*emptypb.Empty, error)
+	// Streams a blob of the tenant's.
 	ReadBlob(*ReadBlobRequest, grpc.ServerStreamingServer[ReadBlobResponse]) error
+	// Stores one.
 	WriteBlob(grpc.ClientStreamingServer[WriteBlobRequest, emptypb.Empty]) error
 	mustEmbedUnimplementedBuilderServiceServer()
 }

@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/airlock/airlock/pkg/guest"
 	"github.com/airlock/airlock/services/agent/internal/account"
 )
 
@@ -92,6 +93,9 @@ func (u *unpacker) add(h *tar.Header, data io.Reader) error {
 func (u *unpacker) write(at string, h *tar.Header, data io.Reader) (err error) {
 	info, missing := os.Stat(at)
 	isFolder := missing == nil && info.IsDir()
+	if isFolder && h.PAXRecords[guest.ImpliedRecord] != "" {
+		return nil
+	}
 	if h.Typeflag != tar.TypeDir || !isFolder {
 		if err := unix.Unlink(at); errors.Is(err, unix.EISDIR) {
 			return fmt.Errorf("%s is a folder, and a file cannot replace it", at)

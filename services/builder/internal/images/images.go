@@ -19,7 +19,7 @@ import (
 const (
 	maxLayers = 512
 	// maxJSONBytes bounds a manifest, an index or a configuration.
-	maxJSONBytes = 8 << 20
+	maxJSONBytes = 4 << 20
 )
 
 var platform = v1.Platform{OS: "linux", Architecture: "amd64"}

@@ -7,7 +7,10 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	"path"
 	"strconv"
+	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/google/go-containerregistry/pkg/authn"
@@ -20,8 +23,12 @@ import (
 	"github.com/airlock/airlock/pkg/policy"
 )
 
-// silence is how long a registry may send nothing.
-const silence = 2 * time.Minute
+const (
+	// silence is how long a registry may send nothing.
+	silence = 2 * time.Minute
+	// maxRequests for manifests and tokens leave room for retries, and for tokens that lapse.
+	maxRequests = 100
+)
 
 // NewTransport meets the rules of egress on every connection, and so for redirects,
 // token servers and foreign layers too.
@@ -55,6 +62,31 @@ func (c impatient) Read(p []byte) (int, error) {
 	return c.Conn.Read(p)
 }
 
+// sparing bounds all that a pull reads but its blobs. The library would parse 100 MiB,
+// and follow indexes without end.
+type sparing struct {
+	http.RoundTripper
+	requests atomic.Int32
+}
+
+func (s *sparing) RoundTrip(r *http.Request) (*http.Response, error) {
+	first := r
+	for first.Response != nil {
+		first = first.Response.Request
+	}
+	if path.Base(path.Dir(first.URL.Path)) == "blobs" && strings.HasPrefix(path.Base(first.URL.Path), "sha256:") {
+		return s.RoundTripper.RoundTrip(r)
+	}
+	if s.requests.Add(1) > maxRequests {
+		return nil, errors.New("the registry leads on and on")
+	}
+	resp, err := s.RoundTripper.RoundTrip(r)
+	if err == nil {
+		resp.Body = http.MaxBytesReader(nil, resp.Body, maxJSONBytes)
+	}
+	return resp, err
+}
+
 // keychain gives each credential to its own registry alone.
 type keychain []*airlockv1.CreateBuildRequest_Credential
 
@@ -73,7 +105,10 @@ func Pull(ctx context.Context, via http.RoundTripper, reference string, credenti
 	if err != nil {
 		return nil, errors.New("it is not an image's name, such as registry.example.com/team/app:1.2")
 	}
-	image, err := pull(ref, remote.WithContext(ctx), remote.WithTransport(via), remote.WithPlatform(platform), remote.WithAuthFromKeychain(keychain(credentials)))
+	image, err := pull(ref, remote.WithContext(ctx), remote.WithTransport(&sparing{RoundTripper: via}), remote.WithPlatform(platform), remote.WithAuthFromKeychain(keychain(credentials)))
+	if _, ok := errors.AsType[*http.MaxBytesError](err); ok {
+		return nil, fmt.Errorf("its manifest is over %d MiB", maxJSONBytes>>20)
+	}
 	if refusal, ok := errors.AsType[*outbound.RefusedError](err); ok {
 		return nil, fmt.Errorf("the registry, or a host that it sent us to, was refused: %w", refusal)
 	}

@@ -11,7 +11,7 @@ import (
 )
 
 const buildClaimed = `-- name: BuildClaimed :one
-SELECT id, seq, tenant_id, state, name, tags, request, credentials, image_id, env, token, due_time, attempts, digest, failure, create_time, end_time FROM builds WHERE id = $1 AND token = $2 AND state = 'running'
+SELECT id, seq, tenant_id, state, name, tags, request, credentials, image_id, env, token, due_time, attempts, log_bytes, digest, failure, create_time, end_time FROM builds WHERE id = $1 AND token = $2 AND state = 'running'
 `
 
 type BuildClaimedParams struct {
@@ -36,6 +36,7 @@ func (q *Queries) BuildClaimed(ctx context.Context, arg BuildClaimedParams) (Bui
 		&i.Token,
 		&i.DueTime,
 		&i.Attempts,
+		&i.LogBytes,
 		&i.Digest,
 		&i.Failure,
 		&i.CreateTime,
@@ -90,17 +91,24 @@ func (q *Queries) BuildEnd(ctx context.Context, arg BuildEndParams) (int64, erro
 }
 
 const buildExtend = `-- name: BuildExtend :execrows
-UPDATE builds SET due_time = now() + make_interval(secs => $1::float8) WHERE id = $2 AND token = $3 AND state = 'running'
+UPDATE builds SET due_time = now() + make_interval(secs => $1::float8), log_bytes = log_bytes + $2
+WHERE id = $3 AND token = $4 AND state = 'running'
 `
 
 type BuildExtendParams struct {
 	LeaseSeconds float64
+	LogBytes     int64
 	ID           string
 	Token        string
 }
 
 func (q *Queries) BuildExtend(ctx context.Context, arg BuildExtendParams) (int64, error) {
-	result, err := q.db.Exec(ctx, buildExtend, arg.LeaseSeconds, arg.ID, arg.Token)
+	result, err := q.db.Exec(ctx, buildExtend,
+		arg.LeaseSeconds,
+		arg.LogBytes,
+		arg.ID,
+		arg.Token,
+	)
 	if err != nil {
 		return 0, err
 	}
@@ -328,6 +336,26 @@ func (q *Queries) BuildLogList(ctx context.Context, arg BuildLogListParams) ([]B
 	return items, nil
 }
 
+const buildLogTrim = `-- name: BuildLogTrim :exec
+WITH dropped AS (
+    UPDATE builds b SET log_bytes = 0
+    FROM (SELECT k.id, sum(k.log_bytes) OVER (ORDER BY k.seq DESC) AS total FROM builds k WHERE k.tenant_id = $2 AND k.log_bytes > 0) c
+    WHERE b.id = c.id AND b.end_time IS NOT NULL AND c.total > $1::bigint RETURNING b.id
+)
+DELETE FROM build_log WHERE build_id IN (SELECT id FROM dropped)
+`
+
+type BuildLogTrimParams struct {
+	Room     int64
+	TenantID string
+}
+
+// Drops the logs of a tenant's oldest builds until the rest fit.
+func (q *Queries) BuildLogTrim(ctx context.Context, arg BuildLogTrimParams) error {
+	_, err := q.db.Exec(ctx, buildLogTrim, arg.Room, arg.TenantID)
+	return err
+}
+
 const buildPrune = `-- name: BuildPrune :execrows
 DELETE FROM builds WHERE id IN (SELECT b.id FROM builds b WHERE b.end_time < $1::timestamptz LIMIT 100)
 `
@@ -422,6 +450,22 @@ func (q *Queries) BuildSandboxListLeft(ctx context.Context) ([]BuildSandboxListL
 	return items, nil
 }
 
+const buildSandboxOfAnother = `-- name: BuildSandboxOfAnother :one
+SELECT EXISTS (SELECT FROM build_sandboxes x JOIN sandboxes s ON s.id = x.sandbox_id AND s.state <> 'deleted' WHERE x.tenant_id = $1 AND x.token <> $2)
+`
+
+type BuildSandboxOfAnotherParams struct {
+	TenantID string
+	Token    string
+}
+
+func (q *Queries) BuildSandboxOfAnother(ctx context.Context, arg BuildSandboxOfAnotherParams) (bool, error) {
+	row := q.db.QueryRow(ctx, buildSandboxOfAnother, arg.TenantID, arg.Token)
+	var exists bool
+	err := row.Scan(&exists)
+	return exists, err
+}
+
 const buildSandboxRelease = `-- name: BuildSandboxRelease :execrows
 UPDATE build_sandboxes SET token = 'released' WHERE sandbox_id = $1 AND token = $2
 `
@@ -443,19 +487,21 @@ const buildTake = `-- name: BuildTake :one
 UPDATE builds SET state = 'running', token = $1, attempts = attempts + 1, due_time = now() + make_interval(secs => $2::float8)
 WHERE id = (
     SELECT b.id FROM builds b WHERE b.end_time IS NULL AND b.state = 'queued'
+        AND (SELECT count(*) FROM builds r WHERE r.end_time IS NULL AND r.state = 'running' AND r.tenant_id = b.tenant_id) < $3::bigint
     ORDER BY (SELECT count(*) FROM builds r WHERE r.end_time IS NULL AND r.state = 'running' AND r.tenant_id = b.tenant_id), b.seq
     LIMIT 1 FOR UPDATE SKIP LOCKED)
-RETURNING id, seq, tenant_id, state, name, tags, request, credentials, image_id, env, token, due_time, attempts, digest, failure, create_time, end_time
+RETURNING id, seq, tenant_id, state, name, tags, request, credentials, image_id, env, token, due_time, attempts, log_bytes, digest, failure, create_time, end_time
 `
 
 type BuildTakeParams struct {
 	Token        string
 	LeaseSeconds float64
+	PerTenant    int64
 }
 
 // The tenant with the fewest running goes first, so that no one's burst holds up the others.
 func (q *Queries) BuildTake(ctx context.Context, arg BuildTakeParams) (Build, error) {
-	row := q.db.QueryRow(ctx, buildTake, arg.Token, arg.LeaseSeconds)
+	row := q.db.QueryRow(ctx, buildTake, arg.Token, arg.LeaseSeconds, arg.PerTenant)
 	var i Build
 	err := row.Scan(
 		&i.ID,
@@ -471,6 +517,7 @@ func (q *Queries) BuildTake(ctx context.Context, arg BuildTakeParams) (Build, er
 		&i.Token,
 		&i.DueTime,
 		&i.Attempts,
+		&i.LogBytes,
 		&i.Digest,
 		&i.Failure,
 		&i.CreateTime,

@@ -190,6 +190,7 @@ type Build struct {
 	Token       string
 	DueTime     time.Time
 	Attempts    int32
+	LogBytes    int64
 	Digest      string
 	Failure     []byte
 	CreateTime  time.Time

@@ -77,6 +77,7 @@ CREATE TABLE builds (
     token       text NOT NULL DEFAULT '',
     due_time    timestamptz NOT NULL DEFAULT now(),
     attempts    integer NOT NULL DEFAULT 0,
+    log_bytes   bigint NOT NULL DEFAULT 0,
     digest      text NOT NULL DEFAULT '',
     -- An airlock.v1.BuildFailure.
     failure     bytea,

@@ -18,6 +18,7 @@ WHERE tenant_id = @tenant_id AND seq > @after ORDER BY seq LIMIT @page_size;
 UPDATE builds SET state = 'running', token = @token, attempts = attempts + 1, due_time = now() + make_interval(secs => sqlc.arg(lease_seconds)::float8)
 WHERE id = (
     SELECT b.id FROM builds b WHERE b.end_time IS NULL AND b.state = 'queued'
+        AND (SELECT count(*) FROM builds r WHERE r.end_time IS NULL AND r.state = 'running' AND r.tenant_id = b.tenant_id) < sqlc.arg(per_tenant)::bigint
     ORDER BY (SELECT count(*) FROM builds r WHERE r.end_time IS NULL AND r.state = 'running' AND r.tenant_id = b.tenant_id), b.seq
     LIMIT 1 FOR UPDATE SKIP LOCKED)
 RETURNING *;
@@ -26,7 +27,8 @@ RETURNING *;
 SELECT * FROM builds WHERE id = @id AND token = @token AND state = 'running';
 
 -- name: BuildExtend :execrows
-UPDATE builds SET due_time = now() + make_interval(secs => sqlc.arg(lease_seconds)::float8) WHERE id = @id AND token = @token AND state = 'running';
+UPDATE builds SET due_time = now() + make_interval(secs => sqlc.arg(lease_seconds)::float8), log_bytes = log_bytes + @log_bytes
+WHERE id = @id AND token = @token AND state = 'running';
 
 -- name: BuildRequeue :exec
 -- A builder that gives one back has not spent an attempt.
@@ -52,6 +54,15 @@ UPDATE builders SET hear_time = now() WHERE hear_time < now() - interval '10 sec
 INSERT INTO build_log (build_id, position, entry)
 SELECT @build_id, unnest(sqlc.arg(positions)::bigint[]), unnest(sqlc.arg(entries)::bytea[]) ON CONFLICT DO NOTHING;
 
+-- name: BuildLogTrim :exec
+-- Drops the logs of a tenant's oldest builds until the rest fit.
+WITH dropped AS (
+    UPDATE builds b SET log_bytes = 0
+    FROM (SELECT k.id, sum(k.log_bytes) OVER (ORDER BY k.seq DESC) AS total FROM builds k WHERE k.tenant_id = @tenant_id AND k.log_bytes > 0) c
+    WHERE b.id = c.id AND b.end_time IS NOT NULL AND c.total > sqlc.arg(room)::bigint RETURNING b.id
+)
+DELETE FROM build_log WHERE build_id IN (SELECT id FROM dropped);
+
 -- name: BuildLogEnd :one
 SELECT (coalesce(max(position), 0) + 1)::bigint FROM build_log WHERE build_id = @build_id;
 
@@ -63,6 +74,9 @@ INSERT INTO build_sandboxes (sandbox_id, tenant_id, build_id, token) VALUES (@sa
 
 -- name: BuildSandboxExists :one
 SELECT EXISTS (SELECT FROM build_sandboxes WHERE sandbox_id = @sandbox_id);
+
+-- name: BuildSandboxOfAnother :one
+SELECT EXISTS (SELECT FROM build_sandboxes x JOIN sandboxes s ON s.id = x.sandbox_id AND s.state <> 'deleted' WHERE x.tenant_id = @tenant_id AND x.token <> @token);
 
 -- name: BuildSandboxRelease :execrows
 UPDATE build_sandboxes SET token = 'released' WHERE sandbox_id = @sandbox_id AND token = @token;
