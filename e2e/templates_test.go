@@ -27,7 +27,7 @@ func TestTemplateFromAnImage(t *testing.T) {
 	capable := program(t, "busybox", "opt/capable/cat")
 	capable.PAXRecords = map[string]string{"SCHILY.xattr.security.capability": capability}
 	image := imageOf(t, v1.Config{Env: []string{"A=1", "B=1", "C=1"}, User: "app", WorkingDir: "/srv/made", Cmd: []string{"serve"}, Labels: map[string]string{"k": "v"}},
-		append(busybox(t), file("gone", "x"), file("cleared/old", "x"), file("usr/lib/kept", "kept"), symlink("lib", "usr/lib"), capable,
+		append(busybox(t), file("gone", "x"), file("etc/pki/tls/certs/ca-bundle.crt", "its own"), file("cleared/old", "x"), file("usr/lib/kept", "kept"), symlink("lib", "usr/lib"), capable,
 			entry{tar.Header{Name: "owned", Mode: 0o6755, Uid: 70000, Gid: 99}, "linked"}, symlink("etc/hosts", "/nowhere/hosts"),
 			entry{tar.Header{Name: "guarded", Mode: 0o640, PAXRecords: map[string]string{"SCHILY.xattr.system.posix_acl_access": acl}}, "by an ACL"}),
 		[]entry{
@@ -55,6 +55,7 @@ func TestTemplateFromAnImage(t *testing.T) {
 	b.want("stat -c '%a %u %g %h' /twin; stat -c '%F %t %T' /null; [ /twin -ef /owned ]", "6755 70000 99 2\ncharacter special file 1 3")
 	b.want("/opt/capable/cat /proc/self/status | grep CapEff; cat /guarded", "CapEff:\t0000000000002000\nby an ACL")
 	b.want("cat "+outside+"/a "+outside+"/b; grep -c localhost /etc/hosts", "escapedescaped2")
+	b.want("head -qn 2 /etc/pki/tls/certs/ca-bundle.crt /etc/ssl/certs/ca-certificates.crt | sort -u", "-----BEGIN CERTIFICATE-----\nits own")
 	must(s.Client.Upload(s.ctx, &airlockv1.WriteFileRequest{SandboxId: b.Id, Path: "note"}, strings.NewReader("mine")))(t)
 	b.want("cat note; stat -c ' %u' note", "mine 1234")
 	equal(t, "as root", b.exec(&airlockv1.ExecRequest{Command: "id -u; pwd", User: "root"}).Stdout, "0\n/srv/made\n")

@@ -19,6 +19,11 @@ const (
 	keyStore = "/etc/airlock/roots.jks"
 )
 
+// otherBundles are those of Red Hat's and SUSE's families, which their libcurl reads.
+var otherBundles = []string{
+	"/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem", "/etc/pki/tls/certs/ca-bundle.crt", "/var/lib/ca-certificates/ca-bundle.pem",
+}
+
 // Env points the programs that bring their own roots at the guest's.
 var Env = map[string]string{
 	"SSL_CERT_FILE": bundle, "REQUESTS_CA_BUNDLE": bundle, "CURL_CA_BUNDLE": bundle, "PIP_CERT": bundle,
@@ -28,28 +33,44 @@ var Env = map[string]string{
 
 // Install replaces the roots of an earlier call, and leaves all others.
 func Install(roots [][]byte) error {
-	all, _ := os.ReadFile(bundle) // An image need not have one.
-	earlier, _ := os.ReadFile(ownRoots)
-	for block := range bytes.SplitAfterSeq(earlier, []byte("-----END CERTIFICATE-----\n")) {
-		if len(block) > 0 {
-			all = bytes.ReplaceAll(all, block, nil)
-		}
-	}
+	earlier := Installed()
 	old, _ := filepath.Glob(local + "/airlock-*.crt")
 	for _, path := range old {
 		_ = os.Remove(path)
 	}
-	if len(all) > 0 && !bytes.HasSuffix(all, []byte("\n")) {
-		all = append(all, '\n')
-	}
 	var own []byte
 	var err error
 	for i, root := range roots {
-		block := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: root})
+		block := encode(root)
 		own, err = append(own, block...), errors.Join(err, write(fmt.Sprintf("%s/airlock-%d.crt", local, i), block))
 	}
-	all = append(all, own...)
+	all, _ := os.ReadFile(bundle) // An image need not have one.
+	for _, path := range otherBundles {
+		if info, missing := os.Lstat(path); missing != nil || !info.Mode().IsRegular() {
+			continue
+		}
+		other, unread := os.ReadFile(path)
+		if err = errors.Join(err, unread, write(path, append(without(other, earlier), own...))); len(all) == 0 {
+			all = other
+		}
+	}
+	all = append(without(all, earlier), own...)
 	return errors.Join(err, write(bundle, all), write(keyStore, javaKeyStore(all)), write(ownRoots, own))
+}
+
+func encode(root []byte) []byte {
+	return pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: root})
+}
+
+// without ends in a whole line.
+func without(all []byte, roots [][]byte) []byte {
+	for _, root := range roots {
+		all = bytes.ReplaceAll(all, encode(root), nil)
+	}
+	if len(all) > 0 && !bytes.HasSuffix(all, []byte("\n")) {
+		all = append(all, '\n')
+	}
+	return all
 }
 
 // Installed returns the roots that Install was last given.
@@ -64,16 +85,15 @@ func Installed() (roots [][]byte) {
 // Scrub takes the roots out of what update-ca-certificates has written below dir, so
 // that a template does not go on trusting them once they are retired.
 func Scrub(dir string, roots [][]byte) {
-	root, err := os.OpenRoot(dir + filepath.Dir(bundle))
+	root, err := os.OpenRoot(dir)
 	if err != nil {
 		return
 	}
 	defer root.Close()
-	if all, err := root.ReadFile(filepath.Base(bundle)); err == nil {
-		for _, der := range roots {
-			all = bytes.ReplaceAll(all, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der}), nil)
+	for _, path := range append([]string{bundle}, otherBundles...) {
+		if all, err := root.ReadFile(path[1:]); err == nil {
+			_ = root.WriteFile(path[1:], without(all, roots), 0o644) // It has only shrunk.
 		}
-		_ = root.WriteFile(filepath.Base(bundle), all, 0o644) // It has only shrunk.
 	}
 }
 
