@@ -124,3 +124,16 @@ func FuzzCredentials(f *testing.F) {
 		}
 	})
 }
+
+func TestSealedDataOpensForOneAuthorityAndPurpose(t *testing.T) {
+	a := fresh()
+	sealed := a.Seal("one", []byte("password"))
+	if data, ok := a.Unseal("one", sealed); !ok || string(data) != "password" || strings.Contains(string(sealed), "password") {
+		t.Fatalf("%q opened as %q", sealed, data)
+	}
+	_, forAnother := a.Unseal("two", sealed)
+	_, byAnother := fresh().Unseal("one", sealed)
+	if _, cut := a.Unseal("one", sealed[:5]); forAnother || byAnother || cut {
+		t.Errorf("it opened for another purpose: %v; for another authority: %v; when cut: %v", forAnother, byAnother, cut)
+	}
+}
