@@ -28,7 +28,7 @@ type bench struct {
 func main() {
 	asJSON := flag.Bool("json", false, "print JSON")
 	samples := flag.Int("n", 30, "creates to time, at one a second")
-	only := flag.String("only", "", "run only the parts that match: create, commands, transfers, egress, lifecycle, snapshots")
+	only := flag.String("only", "", "run only the parts that match: create, commands, transfers, egress, lifecycle, snapshots, templates")
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	err := run(ctx, *samples, *only, *asJSON)
@@ -68,7 +68,7 @@ func run(ctx context.Context, samples int, only string, asJSON bool) (err error)
 	for _, part := range []struct {
 		name string
 		run  func(context.Context) error
-	}{{"create", b.creates}, {"commands", b.commands}, {"transfers", b.transfers}, {"egress", b.egress}, {"lifecycle", b.lifecycle}, {"snapshots", b.snapshots}} {
+	}{{"create", b.creates}, {"commands", b.commands}, {"transfers", b.transfers}, {"egress", b.egress}, {"lifecycle", b.lifecycle}, {"snapshots", b.snapshots}, {"templates", b.templates}} {
 		if wanted.MatchString(part.name) {
 			fmt.Fprintln(os.Stderr, "measuring", part.name)
 			if err := part.run(ctx); err != nil {

@@ -69,15 +69,7 @@ func (b *bench) growth(ctx context.Context, sandbox string) error {
 		return peakMiB(resp.GetStdout()), err
 	}}
 	for _, name := range []string{"gateway", "worker", "scheduler"} {
-		process, err := b.stack.Service(name)
-		if err != nil {
-			return err
-		}
-		peak[name] = func() (float64, error) {
-			proc := fmt.Sprint("/proc/", process.PID())
-			status, err := os.ReadFile(proc + "/status")
-			return peakMiB(string(status)), errors.Join(err, os.WriteFile(proc+"/clear_refs", []byte("5"), 0))
-		}
+		peak[name] = func() (float64, error) { return b.peakOf(name) }
 	}
 	// Reading a peak resets it, so the second reading is the present size.
 	for range 2 {
@@ -100,6 +92,17 @@ func (b *bench) growth(ctx context.Context, sandbox string) error {
 		b.report.atMost("growth of the "+name+" (1 GiB each way, endless output), MiB", after-before[name], 32)
 	}
 	return nil
+}
+
+// peakOf is a service's most resident memory since the last call, in MiB.
+func (b *bench) peakOf(service string) (float64, error) {
+	process, err := b.stack.Service(service)
+	if err != nil {
+		return 0, err
+	}
+	proc := fmt.Sprint("/proc/", process.PID())
+	status, err := os.ReadFile(proc + "/status")
+	return peakMiB(string(status)), errors.Join(err, os.WriteFile(proc+"/clear_refs", []byte("5"), 0))
 }
 
 func peakMiB(status string) (kib float64) {
