@@ -33,7 +33,7 @@ const (
 type api struct {
 	process   *confine.Process
 	http      *http.Transport
-	transport runtime.ClientTransport
+	transport *openapi.Runtime
 	ops       ops.ClientIface
 }
 
@@ -121,8 +121,8 @@ func (a *api) load(ctx context.Context) error {
 		"mem_backend":       map[string]string{"backend_type": "File", "backend_path": vmm.JailMemory},
 		"track_dirty_pages": true,
 	}
-	_, err := a.transport.Submit(&runtime.ClientOperation{
-		ID: "loadSnapshot", Method: http.MethodPut, PathPattern: "/snapshot/load", Context: ctx,
+	_, err := a.transport.SubmitContext(ctx, &runtime.ClientOperation{
+		ID: "loadSnapshot", Method: http.MethodPut, PathPattern: "/snapshot/load",
 		ProducesMediaTypes: []string{runtime.JSONMime}, ConsumesMediaTypes: []string{runtime.JSONMime},
 		Params: runtime.ClientRequestWriterFunc(func(r runtime.ClientRequest, _ strfmt.Registry) error {
 			return errors.Join(r.SetTimeout(0), r.SetBodyParam(body))
