@@ -64,6 +64,7 @@ var (
 	NoFile           = kind("FILE_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
 	FileExists       = kind("FILE_EXISTS", codes.AlreadyExists, http.StatusConflict, outcomeRefused)
 	FileRefused      = kind("FILE_REFUSED", codes.FailedPrecondition, http.StatusConflict, outcomeRefused)
+	PortClosed       = kind("PORT_CLOSED", codes.FailedPrecondition, http.StatusBadGateway, outcomeRefused)
 	DiskFull         = kind("DISK_FULL", codes.ResourceExhausted, http.StatusInsufficientStorage, outcomeRefused)
 	NotRunning       = kind("SANDBOX_NOT_RUNNING", codes.FailedPrecondition, http.StatusConflict, outcomeRefused)
 	WrongState       = kind("WRONG_STATE", codes.FailedPrecondition, http.StatusConflict, outcomeRefused)

@@ -338,7 +338,9 @@ type CreateBuildRequest struct {
 	// Runs every step anew.
 	NoCache bool `protobuf:"varint,13,opt,name=no_cache,json=noCache,proto3" json:"no_cache,omitempty"`
 	// How long it may run, once it has left the queue. Default 1 hour.
-	Timeout       *durationpb.Duration `protobuf:"bytes,14,opt,name=timeout,proto3" json:"timeout,omitempty"`
+	Timeout *durationpb.Duration `protobuf:"bytes,14,opt,name=timeout,proto3" json:"timeout,omitempty"`
+	// The id that it is to have, for callers who must know it beforehand. Make it random.
+	Id            string `protobuf:"bytes,15,opt,name=id,proto3" json:"id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -482,6 +484,13 @@ func (x *CreateBuildRequest) GetTimeout() *durationpb.Duration {
 		return x.Timeout
 	}
 	return nil
+}
+
+func (x *CreateBuildRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
 }
 
 type isCreateBuildRequest_Source interface {
@@ -932,8 +941,9 @@ func (x *Upload) GetSizeBytes() int64 {
 }
 
 type GetUploadRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Sha256        string                 `protobuf:"bytes,1,opt,name=sha256,proto3" json:"sha256,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Or an alias.
+	Sha256        string `protobuf:"bytes,1,opt,name=sha256,proto3" json:"sha256,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -978,9 +988,11 @@ func (x *GetUploadRequest) GetSha256() string {
 type WriteUploadRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// This and the next are read from the first message alone, and checked at the end.
-	Sha256        string `protobuf:"bytes,1,opt,name=sha256,proto3" json:"sha256,omitempty"`
-	SizeBytes     int64  `protobuf:"varint,2,opt,name=size_bytes,json=sizeBytes,proto3" json:"size_bytes,omitempty"`
-	Data          []byte `protobuf:"bytes,3,opt,name=data,proto3" json:"data,omitempty"`
+	Sha256    string `protobuf:"bytes,1,opt,name=sha256,proto3" json:"sha256,omitempty"`
+	SizeBytes int64  `protobuf:"varint,2,opt,name=size_bytes,json=sizeBytes,proto3" json:"size_bytes,omitempty"`
+	Data      []byte `protobuf:"bytes,3,opt,name=data,proto3" json:"data,omitempty"`
+	// Another name to find it by, for callers who identify its contents in their own way.
+	Alias         string `protobuf:"bytes,4,opt,name=alias,proto3" json:"alias,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1034,6 +1046,13 @@ func (x *WriteUploadRequest) GetData() []byte {
 		return x.Data
 	}
 	return nil
+}
+
+func (x *WriteUploadRequest) GetAlias() string {
+	if x != nil {
+		return x.Alias
+	}
+	return ""
 }
 
 // An image in a registry, or in an upload.
@@ -1099,7 +1118,9 @@ type CreateBuildRequest_Dockerfile struct {
 	Context string            `protobuf:"bytes,2,opt,name=context,proto3" json:"context,omitempty"`
 	Args    map[string]string `protobuf:"bytes,3,rep,name=args,proto3" json:"args,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The stage to build. Default: the last.
-	Target        string `protobuf:"bytes,4,opt,name=target,proto3" json:"target,omitempty"`
+	Target string `protobuf:"bytes,4,opt,name=target,proto3" json:"target,omitempty"`
+	// Further contexts, by the name that COPY --from gives them.
+	Contexts      map[string]string `protobuf:"bytes,5,rep,name=contexts,proto3" json:"contexts,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1160,6 +1181,13 @@ func (x *CreateBuildRequest_Dockerfile) GetTarget() string {
 		return x.Target
 	}
 	return ""
+}
+
+func (x *CreateBuildRequest_Dockerfile) GetContexts() map[string]string {
+	if x != nil {
+		return x.Contexts
+	}
+	return nil
 }
 
 type CreateBuildRequest_Snapshot struct {
@@ -1317,7 +1345,7 @@ const file_airlock_v1_build_proto_rawDesc = "" +
 	"\amessage\x18\x01 \x01(\tR\amessage\x12\x12\n" +
 	"\x04step\x18\x02 \x01(\tR\x04step\x12\x12\n" +
 	"\x04line\x18\x03 \x01(\x05R\x04line\x12\x16\n" +
-	"\x06output\x18\x04 \x01(\tR\x06output\"\xbb\f\n" +
+	"\x06output\x18\x04 \x01(\tR\x06output\"\xbf\x0e\n" +
 	"\x12CreateBuildRequest\x12\x1a\n" +
 	"\x04name\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x04name\x12\x1c\n" +
 	"\x04tags\x18\x02 \x03(\tB\b\xbaH\x05\x92\x01\x02\x10 R\x04tags\x12<\n" +
@@ -1338,17 +1366,22 @@ const file_airlock_v1_build_proto_rawDesc = "" +
 	"\bdisk_mib\x18\f \x01(\x05B\v\xbaH\b\x1a\x06\x18\x80\x80@(@H\x03R\adiskMib\x88\x01\x01\x12\x19\n" +
 	"\bno_cache\x18\r \x01(\bR\anoCache\x12E\n" +
 	"\atimeout\x18\x0e \x01(\v2\x19.google.protobuf.DurationB\x10\xbaH\r\xaa\x01\n" +
-	"\"\x04\b\x80\xa3\x052\x02\b\x01R\atimeout\x1aa\n" +
+	"\"\x04\b\x80\xa3\x052\x02\b\x01R\atimeout\x121\n" +
+	"\x02id\x18\x0f \x01(\tB!\xbaH\x1er\x1c2\x1a^(build-[a-z0-9]{20,64})?$R\x02id\x1aa\n" +
 	"\x05Image\x12&\n" +
 	"\treference\x18\x01 \x01(\tB\b\xbaH\x05r\x03(\x80\x04R\treference\x120\n" +
-	"\x06upload\x18\x02 \x01(\tB\x18\xbaH\x15r\x132\x11^([0-9a-f]{64})?$R\x06upload\x1a\x97\x02\n" +
+	"\x06upload\x18\x02 \x01(\tB\x18\xbaH\x15r\x132\x11^([0-9a-f]{64})?$R\x06upload\x1a\xe8\x03\n" +
 	"\n" +
 	"Dockerfile\x12&\n" +
 	"\acontent\x18\x01 \x01(\fB\f\xbaH\t\xc8\x01\x01z\x04\x18\x80\x80@R\acontent\x122\n" +
 	"\acontext\x18\x02 \x01(\tB\x18\xbaH\x15r\x132\x11^([0-9a-f]{64})?$R\acontext\x12R\n" +
 	"\x04args\x18\x03 \x03(\v23.airlock.v1.CreateBuildRequest.Dockerfile.ArgsEntryB\t\xbaH\x06\x9a\x01\x03\x10\x80\bR\x04args\x12 \n" +
-	"\x06target\x18\x04 \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\x06target\x1a7\n" +
+	"\x06target\x18\x04 \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\x06target\x12\x91\x01\n" +
+	"\bcontexts\x18\x05 \x03(\v27.airlock.v1.CreateBuildRequest.Dockerfile.ContextsEntryB<\xbaH9\x9a\x016\x10\x80\x02\"\x1dr\x1b2\x19^[a-z][a-z0-9_.-]{0,127}$*\x12r\x102\x0e^[0-9a-f]{64}$R\bcontexts\x1a7\n" +
 	"\tArgsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a;\n" +
+	"\rContextsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1aA\n" +
 	"\bSnapshot\x12\x16\n" +
@@ -1403,12 +1436,13 @@ const file_airlock_v1_build_proto_rawDesc = "" +
 	"\n" +
 	"size_bytes\x18\x02 \x01(\x03R\tsizeBytes\"A\n" +
 	"\x10GetUploadRequest\x12-\n" +
-	"\x06sha256\x18\x01 \x01(\tB\x15\xbaH\x12r\x102\x0e^[0-9a-f]{64}$R\x06sha256\"_\n" +
+	"\x06sha256\x18\x01 \x01(\tB\x15\xbaH\x12r\x102\x0e^[0-9a-f]{64}$R\x06sha256\"\x8f\x01\n" +
 	"\x12WriteUploadRequest\x12\x16\n" +
 	"\x06sha256\x18\x01 \x01(\tR\x06sha256\x12\x1d\n" +
 	"\n" +
 	"size_bytes\x18\x02 \x01(\x03R\tsizeBytes\x12\x12\n" +
-	"\x04data\x18\x03 \x01(\fR\x04data2\x94\x05\n" +
+	"\x04data\x18\x03 \x01(\fR\x04data\x12.\n" +
+	"\x05alias\x18\x04 \x01(\tB\x18\xbaH\x15r\x132\x11^([0-9a-f]{64})?$R\x05alias2\x94\x05\n" +
 	"\fBuildService\x12W\n" +
 	"\vCreateBuild\x12\x1e.airlock.v1.CreateBuildRequest\x1a\x11.airlock.v1.Build\"\x15\x82\xd3\xe4\x93\x02\x0f:\x01*\"\n" +
 	"/v1/builds\x12S\n" +
@@ -1434,7 +1468,7 @@ func file_airlock_v1_build_proto_rawDescGZIP() []byte {
 }
 
 var file_airlock_v1_build_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_airlock_v1_build_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
+var file_airlock_v1_build_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_airlock_v1_build_proto_goTypes = []any{
 	(Build_State)(0),                      // 0: airlock.v1.Build.State
 	(BuildLogEntry_Kind)(0),               // 1: airlock.v1.BuildLogEntry.Kind
@@ -1457,48 +1491,50 @@ var file_airlock_v1_build_proto_goTypes = []any{
 	(*CreateBuildRequest_Credential)(nil), // 18: airlock.v1.CreateBuildRequest.Credential
 	nil,                                   // 19: airlock.v1.CreateBuildRequest.SecretsEntry
 	nil,                                   // 20: airlock.v1.CreateBuildRequest.Dockerfile.ArgsEntry
-	(*timestamppb.Timestamp)(nil),         // 21: google.protobuf.Timestamp
-	(*EgressPolicy)(nil),                  // 22: airlock.v1.EgressPolicy
-	(*WarmStart)(nil),                     // 23: airlock.v1.WarmStart
-	(*durationpb.Duration)(nil),           // 24: google.protobuf.Duration
+	nil,                                   // 21: airlock.v1.CreateBuildRequest.Dockerfile.ContextsEntry
+	(*timestamppb.Timestamp)(nil),         // 22: google.protobuf.Timestamp
+	(*EgressPolicy)(nil),                  // 23: airlock.v1.EgressPolicy
+	(*WarmStart)(nil),                     // 24: airlock.v1.WarmStart
+	(*durationpb.Duration)(nil),           // 25: google.protobuf.Duration
 }
 var file_airlock_v1_build_proto_depIdxs = []int32{
 	0,  // 0: airlock.v1.Build.state:type_name -> airlock.v1.Build.State
-	21, // 1: airlock.v1.Build.create_time:type_name -> google.protobuf.Timestamp
-	21, // 2: airlock.v1.Build.end_time:type_name -> google.protobuf.Timestamp
+	22, // 1: airlock.v1.Build.create_time:type_name -> google.protobuf.Timestamp
+	22, // 2: airlock.v1.Build.end_time:type_name -> google.protobuf.Timestamp
 	3,  // 3: airlock.v1.Build.failure:type_name -> airlock.v1.BuildFailure
 	15, // 4: airlock.v1.CreateBuildRequest.image:type_name -> airlock.v1.CreateBuildRequest.Image
 	16, // 5: airlock.v1.CreateBuildRequest.dockerfile:type_name -> airlock.v1.CreateBuildRequest.Dockerfile
 	17, // 6: airlock.v1.CreateBuildRequest.snapshot:type_name -> airlock.v1.CreateBuildRequest.Snapshot
 	18, // 7: airlock.v1.CreateBuildRequest.credentials:type_name -> airlock.v1.CreateBuildRequest.Credential
-	22, // 8: airlock.v1.CreateBuildRequest.egress:type_name -> airlock.v1.EgressPolicy
+	23, // 8: airlock.v1.CreateBuildRequest.egress:type_name -> airlock.v1.EgressPolicy
 	19, // 9: airlock.v1.CreateBuildRequest.secrets:type_name -> airlock.v1.CreateBuildRequest.SecretsEntry
-	23, // 10: airlock.v1.CreateBuildRequest.warm_start:type_name -> airlock.v1.WarmStart
-	24, // 11: airlock.v1.CreateBuildRequest.timeout:type_name -> google.protobuf.Duration
+	24, // 10: airlock.v1.CreateBuildRequest.warm_start:type_name -> airlock.v1.WarmStart
+	25, // 11: airlock.v1.CreateBuildRequest.timeout:type_name -> google.protobuf.Duration
 	2,  // 12: airlock.v1.ListBuildsResponse.builds:type_name -> airlock.v1.Build
-	21, // 13: airlock.v1.BuildLogEntry.time:type_name -> google.protobuf.Timestamp
+	22, // 13: airlock.v1.BuildLogEntry.time:type_name -> google.protobuf.Timestamp
 	1,  // 14: airlock.v1.BuildLogEntry.kind:type_name -> airlock.v1.BuildLogEntry.Kind
 	9,  // 15: airlock.v1.ListBuildLogResponse.entries:type_name -> airlock.v1.BuildLogEntry
 	20, // 16: airlock.v1.CreateBuildRequest.Dockerfile.args:type_name -> airlock.v1.CreateBuildRequest.Dockerfile.ArgsEntry
-	4,  // 17: airlock.v1.BuildService.CreateBuild:input_type -> airlock.v1.CreateBuildRequest
-	5,  // 18: airlock.v1.BuildService.GetBuild:input_type -> airlock.v1.GetBuildRequest
-	6,  // 19: airlock.v1.BuildService.ListBuilds:input_type -> airlock.v1.ListBuildsRequest
-	8,  // 20: airlock.v1.BuildService.CancelBuild:input_type -> airlock.v1.CancelBuildRequest
-	10, // 21: airlock.v1.BuildService.ListBuildLog:input_type -> airlock.v1.ListBuildLogRequest
-	13, // 22: airlock.v1.BuildService.GetUpload:input_type -> airlock.v1.GetUploadRequest
-	14, // 23: airlock.v1.BuildService.WriteUpload:input_type -> airlock.v1.WriteUploadRequest
-	2,  // 24: airlock.v1.BuildService.CreateBuild:output_type -> airlock.v1.Build
-	2,  // 25: airlock.v1.BuildService.GetBuild:output_type -> airlock.v1.Build
-	7,  // 26: airlock.v1.BuildService.ListBuilds:output_type -> airlock.v1.ListBuildsResponse
-	2,  // 27: airlock.v1.BuildService.CancelBuild:output_type -> airlock.v1.Build
-	11, // 28: airlock.v1.BuildService.ListBuildLog:output_type -> airlock.v1.ListBuildLogResponse
-	12, // 29: airlock.v1.BuildService.GetUpload:output_type -> airlock.v1.Upload
-	12, // 30: airlock.v1.BuildService.WriteUpload:output_type -> airlock.v1.Upload
-	24, // [24:31] is the sub-list for method output_type
-	17, // [17:24] is the sub-list for method input_type
-	17, // [17:17] is the sub-list for extension type_name
-	17, // [17:17] is the sub-list for extension extendee
-	0,  // [0:17] is the sub-list for field type_name
+	21, // 17: airlock.v1.CreateBuildRequest.Dockerfile.contexts:type_name -> airlock.v1.CreateBuildRequest.Dockerfile.ContextsEntry
+	4,  // 18: airlock.v1.BuildService.CreateBuild:input_type -> airlock.v1.CreateBuildRequest
+	5,  // 19: airlock.v1.BuildService.GetBuild:input_type -> airlock.v1.GetBuildRequest
+	6,  // 20: airlock.v1.BuildService.ListBuilds:input_type -> airlock.v1.ListBuildsRequest
+	8,  // 21: airlock.v1.BuildService.CancelBuild:input_type -> airlock.v1.CancelBuildRequest
+	10, // 22: airlock.v1.BuildService.ListBuildLog:input_type -> airlock.v1.ListBuildLogRequest
+	13, // 23: airlock.v1.BuildService.GetUpload:input_type -> airlock.v1.GetUploadRequest
+	14, // 24: airlock.v1.BuildService.WriteUpload:input_type -> airlock.v1.WriteUploadRequest
+	2,  // 25: airlock.v1.BuildService.CreateBuild:output_type -> airlock.v1.Build
+	2,  // 26: airlock.v1.BuildService.GetBuild:output_type -> airlock.v1.Build
+	7,  // 27: airlock.v1.BuildService.ListBuilds:output_type -> airlock.v1.ListBuildsResponse
+	2,  // 28: airlock.v1.BuildService.CancelBuild:output_type -> airlock.v1.Build
+	11, // 29: airlock.v1.BuildService.ListBuildLog:output_type -> airlock.v1.ListBuildLogResponse
+	12, // 30: airlock.v1.BuildService.GetUpload:output_type -> airlock.v1.Upload
+	12, // 31: airlock.v1.BuildService.WriteUpload:output_type -> airlock.v1.Upload
+	25, // [25:32] is the sub-list for method output_type
+	18, // [18:25] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_airlock_v1_build_proto_init() }
@@ -1519,7 +1555,7 @@ func file_airlock_v1_build_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_v1_build_proto_rawDesc), len(file_airlock_v1_build_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   19,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

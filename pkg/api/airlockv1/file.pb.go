@@ -164,7 +164,12 @@ type FileInfo struct {
 	Gid        uint32                 `protobuf:"varint,7,opt,name=gid,proto3" json:"gid,omitempty"`
 	ModifyTime *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=modify_time,json=modifyTime,proto3" json:"modify_time,omitempty"`
 	// Set when the type is LINK.
-	LinkTarget    string `protobuf:"bytes,9,opt,name=link_target,json=linkTarget,proto3" json:"link_target,omitempty"`
+	LinkTarget string `protobuf:"bytes,9,opt,name=link_target,json=linkTarget,proto3" json:"link_target,omitempty"`
+	// This and the next two are set if `detailed` was asked for. A name, or else the number.
+	Owner string `protobuf:"bytes,10,opt,name=owner,proto3" json:"owner,omitempty"`
+	Group string `protobuf:"bytes,11,opt,name=group,proto3" json:"group,omitempty"`
+	// Its extended attributes "user.*", without that prefix, as a URL's query: "a=1&b=2".
+	Attributes    string `protobuf:"bytes,12,opt,name=attributes,proto3" json:"attributes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -258,6 +263,27 @@ func (x *FileInfo) GetModifyTime() *timestamppb.Timestamp {
 func (x *FileInfo) GetLinkTarget() string {
 	if x != nil {
 		return x.LinkTarget
+	}
+	return ""
+}
+
+func (x *FileInfo) GetOwner() string {
+	if x != nil {
+		return x.Owner
+	}
+	return ""
+}
+
+func (x *FileInfo) GetGroup() string {
+	if x != nil {
+		return x.Group
+	}
+	return ""
+}
+
+func (x *FileInfo) GetAttributes() string {
+	if x != nil {
+		return x.Attributes
 	}
 	return ""
 }
@@ -421,8 +447,10 @@ type WriteFileRequest struct {
 	// Octal. Unset, a file that is replaced keeps its mode, and a new one gets 0644.
 	Mode string `protobuf:"bytes,4,opt,name=mode,proto3" json:"mode,omitempty"`
 	// Writes in place from here and leaves the rest of the file. That is not atomic.
-	Offset        *int64 `protobuf:"varint,5,opt,name=offset,proto3,oneof" json:"offset,omitempty"`
-	Data          []byte `protobuf:"bytes,6,opt,name=data,proto3" json:"data,omitempty"`
+	Offset *int64 `protobuf:"varint,5,opt,name=offset,proto3,oneof" json:"offset,omitempty"`
+	Data   []byte `protobuf:"bytes,6,opt,name=data,proto3" json:"data,omitempty"`
+	// As in FileInfo. A file that is replaced loses those that it had.
+	Attributes    string `protobuf:"bytes,7,opt,name=attributes,proto3" json:"attributes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -499,13 +527,22 @@ func (x *WriteFileRequest) GetData() []byte {
 	return nil
 }
 
+func (x *WriteFileRequest) GetAttributes() string {
+	if x != nil {
+		return x.Attributes
+	}
+	return ""
+}
+
 type StatFileRequest struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	SandboxId string                 `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
 	Path      string                 `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
 	User      string                 `protobuf:"bytes,3,opt,name=user,proto3" json:"user,omitempty"`
 	// Describes what a link points to, not the link.
-	FollowLink    bool `protobuf:"varint,4,opt,name=follow_link,json=followLink,proto3" json:"follow_link,omitempty"`
+	FollowLink bool `protobuf:"varint,4,opt,name=follow_link,json=followLink,proto3" json:"follow_link,omitempty"`
+	// Adds the names of its owners, and its attributes.
+	Detailed      bool `protobuf:"varint,5,opt,name=detailed,proto3" json:"detailed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -568,6 +605,13 @@ func (x *StatFileRequest) GetFollowLink() bool {
 	return false
 }
 
+func (x *StatFileRequest) GetDetailed() bool {
+	if x != nil {
+		return x.Detailed
+	}
+	return false
+}
+
 type ListFilesRequest struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	SandboxId string                 `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
@@ -576,7 +620,9 @@ type ListFilesRequest struct {
 	// The default, and the most, is 1000.
 	PageSize int32 `protobuf:"varint,4,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
 	// The `next_page_token` of the page before.
-	PageToken     string `protobuf:"bytes,5,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	PageToken string `protobuf:"bytes,5,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	// As in StatFileRequest.
+	Detailed      bool `protobuf:"varint,6,opt,name=detailed,proto3" json:"detailed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -644,6 +690,13 @@ func (x *ListFilesRequest) GetPageToken() string {
 		return x.PageToken
 	}
 	return ""
+}
+
+func (x *ListFilesRequest) GetDetailed() bool {
+	if x != nil {
+		return x.Detailed
+	}
+	return false
 }
 
 type ListFilesResponse struct {
@@ -998,8 +1051,10 @@ type FileEvent struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Type  FileEvent_Type         `protobuf:"varint,1,opt,name=type,proto3,enum=airlock.v1.FileEvent_Type" json:"type,omitempty"`
 	// Absolute.
-	Path          string `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
-	Folder        bool   `protobuf:"varint,3,opt,name=folder,proto3" json:"folder,omitempty"`
+	Path   string `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	Folder bool   `protobuf:"varint,3,opt,name=folder,proto3" json:"folder,omitempty"`
+	// With CREATED: it may have its contents already, as after an upload, so no MODIFIED need follow.
+	Whole         bool `protobuf:"varint,4,opt,name=whole,proto3" json:"whole,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1051,6 +1106,13 @@ func (x *FileEvent) GetPath() string {
 func (x *FileEvent) GetFolder() bool {
 	if x != nil {
 		return x.Folder
+	}
+	return false
+}
+
+func (x *FileEvent) GetWhole() bool {
+	if x != nil {
+		return x.Whole
 	}
 	return false
 }
@@ -1309,7 +1371,7 @@ var File_airlock_v1_file_proto protoreflect.FileDescriptor
 const file_airlock_v1_file_proto_rawDesc = "" +
 	"\n" +
 	"\x15airlock/v1/file.proto\x12\n" +
-	"airlock.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe1\x02\n" +
+	"airlock.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xad\x03\n" +
 	"\bFileInfo\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\tR\x04path\x12-\n" +
@@ -1322,7 +1384,13 @@ const file_airlock_v1_file_proto_rawDesc = "" +
 	"\vmodify_time\x18\b \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"modifyTime\x12\x1f\n" +
 	"\vlink_target\x18\t \x01(\tR\n" +
-	"linkTarget\"I\n" +
+	"linkTarget\x12\x14\n" +
+	"\x05owner\x18\n" +
+	" \x01(\tR\x05owner\x12\x14\n" +
+	"\x05group\x18\v \x01(\tR\x05group\x12\x1e\n" +
+	"\n" +
+	"attributes\x18\f \x01(\tR\n" +
+	"attributes\"I\n" +
 	"\x04Type\x12\x14\n" +
 	"\x10TYPE_UNSPECIFIED\x10\x00\x12\b\n" +
 	"\x04FILE\x10\x01\x12\n" +
@@ -1343,7 +1411,7 @@ const file_airlock_v1_file_proto_rawDesc = "" +
 	"\x06offset\x18\x02 \x01(\x03R\x06offset\x12\x1b\n" +
 	"\x06length\x18\x03 \x01(\x03H\x00R\x06length\x88\x01\x01\x12\x12\n" +
 	"\x04data\x18\x04 \x01(\fR\x04dataB\t\n" +
-	"\a_length\"\xb2\x01\n" +
+	"\a_length\"\xdc\x01\n" +
 	"\x10WriteFileRequest\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x12\n" +
@@ -1351,15 +1419,19 @@ const file_airlock_v1_file_proto_rawDesc = "" +
 	"\x04user\x18\x03 \x01(\tR\x04user\x12\x12\n" +
 	"\x04mode\x18\x04 \x01(\tR\x04mode\x12$\n" +
 	"\x06offset\x18\x05 \x01(\x03B\a\xbaH\x04\"\x02(\x00H\x00R\x06offset\x88\x01\x01\x12\x12\n" +
-	"\x04data\x18\x06 \x01(\fR\x04dataB\t\n" +
-	"\a_offset\"\x89\x01\n" +
+	"\x04data\x18\x06 \x01(\fR\x04data\x12(\n" +
+	"\n" +
+	"attributes\x18\a \x01(\tB\b\xbaH\x05r\x03(\x80`R\n" +
+	"attributesB\t\n" +
+	"\a_offset\"\xa5\x01\n" +
 	"\x0fStatFileRequest\x12%\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\tsandboxId\x12\x1a\n" +
 	"\x04path\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x04path\x12\x12\n" +
 	"\x04user\x18\x03 \x01(\tR\x04user\x12\x1f\n" +
 	"\vfollow_link\x18\x04 \x01(\bR\n" +
-	"followLink\"\xae\x01\n" +
+	"followLink\x12\x1a\n" +
+	"\bdetailed\x18\x05 \x01(\bR\bdetailed\"\xca\x01\n" +
 	"\x10ListFilesRequest\x12%\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\tsandboxId\x12\x1a\n" +
@@ -1367,7 +1439,8 @@ const file_airlock_v1_file_proto_rawDesc = "" +
 	"\x04user\x18\x03 \x01(\tR\x04user\x12$\n" +
 	"\tpage_size\x18\x04 \x01(\x05B\a\xbaH\x04\x1a\x02(\x00R\bpageSize\x12\x1d\n" +
 	"\n" +
-	"page_token\x18\x05 \x01(\tR\tpageToken\"g\n" +
+	"page_token\x18\x05 \x01(\tR\tpageToken\x12\x1a\n" +
+	"\bdetailed\x18\x06 \x01(\bR\bdetailed\"g\n" +
 	"\x11ListFilesResponse\x12*\n" +
 	"\x05files\x18\x01 \x03(\v2\x14.airlock.v1.FileInfoR\x05files\x12&\n" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"~\n" +
@@ -1396,11 +1469,12 @@ const file_airlock_v1_file_proto_rawDesc = "" +
 	"sandbox_id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\tsandboxId\x12\x1a\n" +
 	"\x04path\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x04path\x12\x12\n" +
 	"\x04user\x18\x03 \x01(\tR\x04user\x12\x1c\n" +
-	"\trecursive\x18\x04 \x01(\bR\trecursive\"\xe3\x01\n" +
+	"\trecursive\x18\x04 \x01(\bR\trecursive\"\xf9\x01\n" +
 	"\tFileEvent\x12.\n" +
 	"\x04type\x18\x01 \x01(\x0e2\x1a.airlock.v1.FileEvent.TypeR\x04type\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\tR\x04path\x12\x16\n" +
-	"\x06folder\x18\x03 \x01(\bR\x06folder\"z\n" +
+	"\x06folder\x18\x03 \x01(\bR\x06folder\x12\x14\n" +
+	"\x05whole\x18\x04 \x01(\bR\x05whole\"z\n" +
 	"\x04Type\x12\x14\n" +
 	"\x10TYPE_UNSPECIFIED\x10\x00\x12\v\n" +
 	"\aSTARTED\x10\x01\x12\v\n" +

@@ -37,10 +37,12 @@ type Key struct {
 	// Whether it can also manage the fleet, tenants and keys.
 	Operator bool `protobuf:"varint,5,opt,name=operator,proto3" json:"operator,omitempty"`
 	// Set for a token.
-	SandboxId     string                 `protobuf:"bytes,6,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
-	CreateTime    *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
-	ExpireTime    *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=expire_time,json=expireTime,proto3" json:"expire_time,omitempty"`
-	RevokeTime    *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=revoke_time,json=revokeTime,proto3" json:"revoke_time,omitempty"`
+	SandboxId  string                 `protobuf:"bytes,6,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
+	CreateTime *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
+	ExpireTime *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=expire_time,json=expireTime,proto3" json:"expire_time,omitempty"`
+	RevokeTime *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=revoke_time,json=revokeTime,proto3" json:"revoke_time,omitempty"`
+	// As in CreateTokenRequest.
+	Port          *int32 `protobuf:"varint,10,opt,name=port,proto3,oneof" json:"port,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -136,6 +138,13 @@ func (x *Key) GetRevokeTime() *timestamppb.Timestamp {
 		return x.RevokeTime
 	}
 	return nil
+}
+
+func (x *Key) GetPort() int32 {
+	if x != nil && x.Port != nil {
+		return *x.Port
+	}
+	return 0
 }
 
 type CreateKeyRequest struct {
@@ -374,7 +383,12 @@ type CreateTokenRequest struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	SandboxId string                 `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
 	// Default one hour, and at most a day.
-	Ttl           *durationpb.Duration `protobuf:"bytes,2,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	Ttl *durationpb.Duration `protobuf:"bytes,2,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	// In place of a ttl: it lasts as long as the sandbox and the key that asks. That key
+	// gets the same token each time, until the token is revoked.
+	Lasting bool `protobuf:"varint,3,opt,name=lasting,proto3" json:"lasting,omitempty"`
+	// Makes a token that can only connect to this port, or with 0 to any port.
+	Port          *int32 `protobuf:"varint,4,opt,name=port,proto3,oneof" json:"port,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -423,12 +437,26 @@ func (x *CreateTokenRequest) GetTtl() *durationpb.Duration {
 	return nil
 }
 
+func (x *CreateTokenRequest) GetLasting() bool {
+	if x != nil {
+		return x.Lasting
+	}
+	return false
+}
+
+func (x *CreateTokenRequest) GetPort() int32 {
+	if x != nil && x.Port != nil {
+		return *x.Port
+	}
+	return 0
+}
+
 var File_airlock_v1_key_proto protoreflect.FileDescriptor
 
 const file_airlock_v1_key_proto_rawDesc = "" +
 	"\n" +
 	"\x14airlock/v1/key.proto\x12\n" +
-	"airlock.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xcb\x02\n" +
+	"airlock.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xed\x02\n" +
 	"\x03Key\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
 	"\x06secret\x18\x02 \x01(\tR\x06secret\x12\x12\n" +
@@ -442,7 +470,10 @@ const file_airlock_v1_key_proto_rawDesc = "" +
 	"\vexpire_time\x18\b \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"expireTime\x12;\n" +
 	"\vrevoke_time\x18\t \x01(\v2\x1a.google.protobuf.TimestampR\n" +
-	"revokeTime\"\xd7\x01\n" +
+	"revokeTime\x12\x17\n" +
+	"\x04port\x18\n" +
+	" \x01(\x05H\x00R\x04port\x88\x01\x01B\a\n" +
+	"\x05_port\"\xd7\x01\n" +
 	"\x10CreateKeyRequest\x12<\n" +
 	"\x06tenant\x18\x01 \x01(\tB$\xbaH!r\x1f2\x1d^([a-z0-9][a-z0-9_-]{0,62})?$R\x06tenant\x12(\n" +
 	"\x04name\x18\x02 \x01(\tB\x14\xbaH\x11r\x0f(\x80\x022\n" +
@@ -458,12 +489,15 @@ const file_airlock_v1_key_proto_rawDesc = "" +
 	"\x04keys\x18\x01 \x03(\v2\x0f.airlock.v1.KeyR\x04keys\x12&\n" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"*\n" +
 	"\x10RevokeKeyRequest\x12\x16\n" +
-	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\"z\n" +
+	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\"\xc3\x01\n" +
 	"\x12CreateTokenRequest\x12%\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\tsandboxId\x12=\n" +
 	"\x03ttl\x18\x02 \x01(\v2\x19.google.protobuf.DurationB\x10\xbaH\r\xaa\x01\n" +
-	"\"\x04\b\x80\xa3\x052\x02\b\x01R\x03ttl2\x93\x02\n" +
+	"\"\x04\b\x80\xa3\x052\x02\b\x01R\x03ttl\x12\x18\n" +
+	"\alasting\x18\x03 \x01(\bR\alasting\x12$\n" +
+	"\x04port\x18\x04 \x01(\x05B\v\xbaH\b\x1a\x06\x18\xff\xff\x03(\x00H\x00R\x04port\x88\x01\x01B\a\n" +
+	"\x05_port2\x93\x02\n" +
 	"\n" +
 	"KeyService\x12O\n" +
 	"\tCreateKey\x12\x1c.airlock.v1.CreateKeyRequest\x1a\x0f.airlock.v1.Key\"\x13\x82\xd3\xe4\x93\x02\r:\x01*\"\b/v1/keys\x12W\n" +
@@ -523,6 +557,8 @@ func file_airlock_v1_key_proto_init() {
 	if File_airlock_v1_key_proto != nil {
 		return
 	}
+	file_airlock_v1_key_proto_msgTypes[0].OneofWrappers = []any{}
+	file_airlock_v1_key_proto_msgTypes[5].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

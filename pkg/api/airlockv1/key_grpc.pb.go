@@ -216,7 +216,7 @@ const (
 //
 // Makes short-lived keys for single sandboxes.
 type TokenServiceClient interface {
-	// Makes a token that can run commands in a sandbox, use its files, and read its
+	// Makes a token that can run commands in a sandbox, use its files and ports, and read its
 	// state, usage and events. It can do nothing else.
 	CreateToken(ctx context.Context, in *CreateTokenRequest, opts ...grpc.CallOption) (*Key, error)
 }
@@ -245,7 +245,7 @@ func (c *tokenServiceClient) CreateToken(ctx context.Context, in *CreateTokenReq
 //
 // Makes short-lived keys for single sandboxes.
 type TokenServiceServer interface {
-	// Makes a token that can run commands in a sandbox, use its files, and read its
+	// Makes a token that can run commands in a sandbox, use its files and ports, and read its
 	// state, usage and events. It can do nothing else.
 	CreateToken(context.Context, *CreateTokenRequest) (*Key, error)
 	mustEmbedUnimplementedTokenServiceServer()

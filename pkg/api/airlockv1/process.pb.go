@@ -1113,8 +1113,10 @@ func (x *GetProcessRequest) GetProcessId() string {
 }
 
 type ListProcessesRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	SandboxId     string                 `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	SandboxId string                 `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
+	// Leaves out those that have ended.
+	RunningOnly   bool `protobuf:"varint,2,opt,name=running_only,json=runningOnly,proto3" json:"running_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1154,6 +1156,13 @@ func (x *ListProcessesRequest) GetSandboxId() string {
 		return x.SandboxId
 	}
 	return ""
+}
+
+func (x *ListProcessesRequest) GetRunningOnly() bool {
+	if x != nil {
+		return x.RunningOnly
+	}
+	return false
 }
 
 type ListProcessesResponse struct {
@@ -1812,10 +1821,11 @@ const file_airlock_v1_process_proto_rawDesc = "" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\tsandboxId\x12%\n" +
 	"\n" +
-	"process_id\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\tprocessId\"=\n" +
+	"process_id\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\tprocessId\"`\n" +
 	"\x14ListProcessesRequest\x12%\n" +
 	"\n" +
-	"sandbox_id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\tsandboxId\"J\n" +
+	"sandbox_id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\tsandboxId\x12!\n" +
+	"\frunning_only\x18\x02 \x01(\bR\vrunningOnly\"J\n" +
 	"\x15ListProcessesResponse\x121\n" +
 	"\tprocesses\x18\x01 \x03(\v2\x13.airlock.v1.ProcessR\tprocesses\"b\n" +
 	"\x12WaitProcessRequest\x12%\n" +

@@ -215,7 +215,9 @@ type Sandbox struct {
 	RecoveredFrom *timestamppb.Timestamp `protobuf:"bytes,27,opt,name=recovered_from,json=recoveredFrom,proto3" json:"recovered_from,omitempty"`
 	// Why a change of state or a snapshot last failed. The next snapshot or restore
 	// that succeeds clears it.
-	Problem       *Problem `protobuf:"bytes,28,opt,name=problem,proto3" json:"problem,omitempty"`
+	Problem *Problem `protobuf:"bytes,28,opt,name=problem,proto3" json:"problem,omitempty"`
+	// The ports whose previews need no token. Each is PORT or FIRST-LAST.
+	PublicPorts   []string `protobuf:"bytes,29,rep,name=public_ports,json=publicPorts,proto3" json:"public_ports,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -446,6 +448,13 @@ func (x *Sandbox) GetProblem() *Problem {
 	return nil
 }
 
+func (x *Sandbox) GetPublicPorts() []string {
+	if x != nil {
+		return x.PublicPorts
+	}
+	return nil
+}
+
 // An error that is part of an answer.
 type Problem struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -598,7 +607,9 @@ type CreateSandboxRequest struct {
 	// and the variables that `env` overrides.
 	FromSnapshot string `protobuf:"bytes,16,opt,name=from_snapshot,json=fromSnapshot,proto3" json:"from_snapshot,omitempty"`
 	// As in ResumeSandboxRequest.
-	BootFromDisk  bool `protobuf:"varint,17,opt,name=boot_from_disk,json=bootFromDisk,proto3" json:"boot_from_disk,omitempty"`
+	BootFromDisk bool `protobuf:"varint,17,opt,name=boot_from_disk,json=bootFromDisk,proto3" json:"boot_from_disk,omitempty"`
+	// As in Sandbox. Default: none.
+	PublicPorts   []string `protobuf:"bytes,18,rep,name=public_ports,json=publicPorts,proto3" json:"public_ports,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -752,6 +763,13 @@ func (x *CreateSandboxRequest) GetBootFromDisk() bool {
 	return false
 }
 
+func (x *CreateSandboxRequest) GetPublicPorts() []string {
+	if x != nil {
+		return x.PublicPorts
+	}
+	return nil
+}
+
 type GetSandboxRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -805,7 +823,10 @@ type ListSandboxesRequest struct {
 	// Each is "KEY=VALUE". A sandbox must match them all.
 	Label []string `protobuf:"bytes,3,rep,name=label,proto3" json:"label,omitempty"`
 	// A sandbox must be in one of these states. Empty means any.
-	State         []Sandbox_State `protobuf:"varint,4,rep,packed,name=state,proto3,enum=airlock.v1.Sandbox_State" json:"state,omitempty"`
+	State []Sandbox_State `protobuf:"varint,4,rep,packed,name=state,proto3,enum=airlock.v1.Sandbox_State" json:"state,omitempty"`
+	// Only those whose id starts so.
+	IdPrefix      string `protobuf:"bytes,5,opt,name=id_prefix,json=idPrefix,proto3" json:"id_prefix,omitempty"`
+	NewestFirst   bool   `protobuf:"varint,6,opt,name=newest_first,json=newestFirst,proto3" json:"newest_first,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -868,6 +889,20 @@ func (x *ListSandboxesRequest) GetState() []Sandbox_State {
 	return nil
 }
 
+func (x *ListSandboxesRequest) GetIdPrefix() string {
+	if x != nil {
+		return x.IdPrefix
+	}
+	return ""
+}
+
+func (x *ListSandboxesRequest) GetNewestFirst() bool {
+	if x != nil {
+		return x.NewestFirst
+	}
+	return false
+}
+
 type ListSandboxesResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Listed without `failure.console`.
@@ -927,7 +962,7 @@ type UpdateSandboxRequest struct {
 	Id      string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	Sandbox *Sandbox               `protobuf:"bytes,2,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
 	// Any of labels, ttl, expire_time, expire_action, wake_on_use, idle_pause,
-	// idle_suspend, checkpoint_interval, checkpoints_kept, secrets, egress,
+	// idle_suspend, checkpoint_interval, checkpoints_kept, secrets, public_ports, egress,
 	// egress.allow and egress.deny. Over HTTP it defaults to the fields in the body.
 	UpdateMask    *fieldmaskpb.FieldMask `protobuf:"bytes,3,opt,name=update_mask,json=updateMask,proto3" json:"update_mask,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -1446,7 +1481,7 @@ var File_airlock_v1_sandbox_proto protoreflect.FileDescriptor
 const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
 	"\x18airlock/v1/sandbox.proto\x12\n" +
-	"airlock.v1\x1a\x17airlock/v1/egress.proto\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xbf\x0e\n" +
+	"airlock.v1\x1a\x17airlock/v1/egress.proto\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf3\x0e\n" +
 	"\aSandbox\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12/\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x19.airlock.v1.Sandbox.StateR\x05state\x12\x1a\n" +
@@ -1484,7 +1519,8 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\rfrom_snapshot\x18\x19 \x01(\tR\ffromSnapshot\x12\x1b\n" +
 	"\tparent_id\x18\x1a \x01(\tR\bparentId\x12A\n" +
 	"\x0erecovered_from\x18\x1b \x01(\v2\x1a.google.protobuf.TimestampR\rrecoveredFrom\x12-\n" +
-	"\aproblem\x18\x1c \x01(\v2\x13.airlock.v1.ProblemR\aproblem\x1a9\n" +
+	"\aproblem\x18\x1c \x01(\v2\x13.airlock.v1.ProblemR\aproblem\x122\n" +
+	"\fpublic_ports\x18\x1d \x03(\tB\x0f\xbaH\f\x92\x01\t\x10\x80\x02\"\x04r\x02(\vR\vpublicPorts\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a:\n" +
@@ -1520,7 +1556,7 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\x0foutcome_unknown\x18\x03 \x01(\bR\x0eoutcomeUnknown\";\n" +
 	"\aFailure\x12\x16\n" +
 	"\x06reason\x18\x01 \x01(\tR\x06reason\x12\x18\n" +
-	"\aconsole\x18\x02 \x01(\tR\aconsole\"\x8d\v\n" +
+	"\aconsole\x18\x02 \x01(\tR\aconsole\"\xc1\v\n" +
 	"\x14CreateSandboxRequest\x12$\n" +
 	"\btemplate\x18\x01 \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\btemplate\x12\"\n" +
 	"\x04cpus\x18\x02 \x01(\x05B\t\xbaH\x06\x1a\x04\x18 (\x01H\x00R\x04cpus\x88\x01\x01\x120\n" +
@@ -1545,7 +1581,8 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\"\x06\b\x80\x86\xb0\x96\x012\x00R\x12checkpointInterval\x124\n" +
 	"\x10checkpoints_kept\x18\x0f \x01(\x05B\t\xbaH\x06\x1a\x04\x18\x14(\x00R\x0fcheckpointsKept\x12#\n" +
 	"\rfrom_snapshot\x18\x10 \x01(\tR\ffromSnapshot\x12$\n" +
-	"\x0eboot_from_disk\x18\x11 \x01(\bR\fbootFromDisk\x1a6\n" +
+	"\x0eboot_from_disk\x18\x11 \x01(\bR\fbootFromDisk\x122\n" +
+	"\fpublic_ports\x18\x12 \x03(\tB\x0f\xbaH\f\x92\x01\t\x10\x80\x02\"\x04r\x02(\vR\vpublicPorts\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
@@ -1560,13 +1597,15 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\t_disk_mibB\x0e\n" +
 	"\f_wake_on_use\"+\n" +
 	"\x11GetSandboxRequest\x12\x16\n" +
-	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\"\xbd\x01\n" +
+	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\"\x96\x02\n" +
 	"\x14ListSandboxesRequest\x12$\n" +
 	"\tpage_size\x18\x01 \x01(\x05B\a\xbaH\x04\x1a\x02(\x00R\bpageSize\x12\x1d\n" +
 	"\n" +
 	"page_token\x18\x02 \x01(\tR\tpageToken\x12\x1e\n" +
 	"\x05label\x18\x03 \x03(\tB\b\xbaH\x05\x92\x01\x02\x10@R\x05label\x12@\n" +
-	"\x05state\x18\x04 \x03(\x0e2\x19.airlock.v1.Sandbox.StateB\x0f\xbaH\f\x92\x01\t\x10 \"\x05\x82\x01\x02\x10\x01R\x05state\"r\n" +
+	"\x05state\x18\x04 \x03(\x0e2\x19.airlock.v1.Sandbox.StateB\x0f\xbaH\f\x92\x01\t\x10 \"\x05\x82\x01\x02\x10\x01R\x05state\x124\n" +
+	"\tid_prefix\x18\x05 \x01(\tB\x17\xbaH\x14r\x122\x10^[a-z0-9]{0,64}$R\bidPrefix\x12!\n" +
+	"\fnewest_first\x18\x06 \x01(\bR\vnewestFirst\"r\n" +
 	"\x15ListSandboxesResponse\x121\n" +
 	"\tsandboxes\x18\x01 \x03(\v2\x13.airlock.v1.SandboxR\tsandboxes\x12&\n" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xa2\x01\n" +

@@ -36,6 +36,7 @@ type Secret struct {
 	// What a sandbox sees in place of the value.
 	Placeholder   string                 `protobuf:"bytes,5,opt,name=placeholder,proto3" json:"placeholder,omitempty"`
 	UpdateTime    *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=update_time,json=updateTime,proto3" json:"update_time,omitempty"`
+	Transient     bool                   `protobuf:"varint,7,opt,name=transient,proto3" json:"transient,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -112,10 +113,18 @@ func (x *Secret) GetUpdateTime() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *Secret) GetTransient() bool {
+	if x != nil {
+		return x.Transient
+	}
+	return false
+}
+
 type SetSecretRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// From 8 to 8192 characters of printable ASCII, as a header can hold.
+	// From 8 to 8192 characters of printable ASCII, as a header can hold. It may be
+	// left out if `header` has no {}, which sets a header that is not secret.
 	Value string `protobuf:"bytes,2,opt,name=value,proto3" json:"value,omitempty"`
 	// Where it may be sent: egress rules with a name or `*.name`, and if wished
 	// methods and a path. The port is 443 unless one is given.
@@ -125,7 +134,9 @@ type SetSecretRequest struct {
 	Header string `protobuf:"bytes,4,opt,name=header,proto3" json:"header,omitempty"`
 	// The headers in which the placeholder is replaced. Default: the usual
 	// credential headers, or the one that `header` sets.
-	ReplaceIn     []string `protobuf:"bytes,5,rep,name=replace_in,json=replaceIn,proto3" json:"replace_in,omitempty"`
+	ReplaceIn []string `protobuf:"bytes,5,rep,name=replace_in,json=replaceIn,proto3" json:"replace_in,omitempty"`
+	// Has it deleted once no sandbox has it attached, at the earliest ten minutes after it was set.
+	Transient     bool `protobuf:"varint,6,opt,name=transient,proto3" json:"transient,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -193,6 +204,13 @@ func (x *SetSecretRequest) GetReplaceIn() []string {
 		return x.ReplaceIn
 	}
 	return nil
+}
+
+func (x *SetSecretRequest) GetTransient() bool {
+	if x != nil {
+		return x.Transient
+	}
+	return false
 }
 
 type ListSecretsRequest struct {
@@ -433,7 +451,7 @@ var File_airlock_v1_secret_proto protoreflect.FileDescriptor
 const file_airlock_v1_secret_proto_rawDesc = "" +
 	"\n" +
 	"\x17airlock/v1/secret.proto\x12\n" +
-	"airlock.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc8\x01\n" +
+	"airlock.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe6\x01\n" +
 	"\x06Secret\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05hosts\x18\x02 \x03(\tR\x05hosts\x12\x16\n" +
@@ -442,7 +460,8 @@ const file_airlock_v1_secret_proto_rawDesc = "" +
 	"replace_in\x18\x04 \x03(\tR\treplaceIn\x12 \n" +
 	"\vplaceholder\x18\x05 \x01(\tR\vplaceholder\x12;\n" +
 	"\vupdate_time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
-	"updateTime\"\xde\x01\n" +
+	"updateTime\x12\x1c\n" +
+	"\ttransient\x18\a \x01(\bR\ttransient\"\xfc\x01\n" +
 	"\x10SetSecretRequest\x12;\n" +
 	"\x04name\x18\x01 \x01(\tB'\xbaH$r\"2 ^[A-Za-z_][A-Za-z0-9_.-]{0,127}$R\x04name\x12\x19\n" +
 	"\x05value\x18\x02 \x01(\tB\x03\x80\x01\x01R\x05value\x12 \n" +
@@ -450,7 +469,8 @@ const file_airlock_v1_secret_proto_rawDesc = "" +
 	"\xbaH\a\x92\x01\x04\b\x01\x10 R\x05hosts\x12 \n" +
 	"\x06header\x18\x04 \x01(\tB\b\xbaH\x05r\x03(\x80\x04R\x06header\x12.\n" +
 	"\n" +
-	"replace_in\x18\x05 \x03(\tB\x0f\xbaH\f\x92\x01\t\x10\x10\"\x05r\x03(\x80\x01R\treplaceIn\"s\n" +
+	"replace_in\x18\x05 \x03(\tB\x0f\xbaH\f\x92\x01\t\x10\x10\"\x05r\x03(\x80\x01R\treplaceIn\x12\x1c\n" +
+	"\ttransient\x18\x06 \x01(\bR\ttransient\"s\n" +
 	"\x12ListSecretsRequest\x12$\n" +
 	"\tpage_size\x18\x01 \x01(\x05B\a\xbaH\x04\x1a\x02(\x00R\bpageSize\x127\n" +
 	"\n" +

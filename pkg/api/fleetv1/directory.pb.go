@@ -24,10 +24,13 @@ const (
 )
 
 type AuthenticateRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	KeySha256     []byte                 `protobuf:"bytes,1,opt,name=key_sha256,json=keySha256,proto3" json:"key_sha256,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	KeySha256 []byte                 `protobuf:"bytes,1,opt,name=key_sha256,json=keySha256,proto3" json:"key_sha256,omitempty"`
+	// In its place: a port that anyone may be able to reach.
+	PublicSandboxId string `protobuf:"bytes,2,opt,name=public_sandbox_id,json=publicSandboxId,proto3" json:"public_sandbox_id,omitempty"`
+	PublicPort      int32  `protobuf:"varint,3,opt,name=public_port,json=publicPort,proto3" json:"public_port,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *AuthenticateRequest) Reset() {
@@ -67,12 +70,27 @@ func (x *AuthenticateRequest) GetKeySha256() []byte {
 	return nil
 }
 
+func (x *AuthenticateRequest) GetPublicSandboxId() string {
+	if x != nil {
+		return x.PublicSandboxId
+	}
+	return ""
+}
+
+func (x *AuthenticateRequest) GetPublicPort() int32 {
+	if x != nil {
+		return x.PublicPort
+	}
+	return 0
+}
+
 type AuthenticateResponse struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Tenant   string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
 	Operator bool                   `protobuf:"varint,2,opt,name=operator,proto3" json:"operator,omitempty"`
 	KeyId    string                 `protobuf:"bytes,3,opt,name=key_id,json=keyId,proto3" json:"key_id,omitempty"`
-	// Set for a token.
+	// Set for a token. That of a port has ":PORT" after it, or ":0" for any, so that a
+	// gateway that does not know of those admits it to nothing.
 	SandboxId  string                 `protobuf:"bytes,4,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
 	ExpireTime *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=expire_time,json=expireTime,proto3" json:"expire_time,omitempty"`
 	// The tenant's. Zero means no limit.
@@ -712,10 +730,13 @@ var File_airlock_fleet_v1_directory_proto protoreflect.FileDescriptor
 
 const file_airlock_fleet_v1_directory_proto_rawDesc = "" +
 	"\n" +
-	" airlock/fleet/v1/directory.proto\x12\x10airlock.fleet.v1\x1a\x16airlock/v1/audit.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"4\n" +
+	" airlock/fleet/v1/directory.proto\x12\x10airlock.fleet.v1\x1a\x16airlock/v1/audit.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x81\x01\n" +
 	"\x13AuthenticateRequest\x12\x1d\n" +
 	"\n" +
-	"key_sha256\x18\x01 \x01(\fR\tkeySha256\"\xed\x01\n" +
+	"key_sha256\x18\x01 \x01(\fR\tkeySha256\x12*\n" +
+	"\x11public_sandbox_id\x18\x02 \x01(\tR\x0fpublicSandboxId\x12\x1f\n" +
+	"\vpublic_port\x18\x03 \x01(\x05R\n" +
+	"publicPort\"\xed\x01\n" +
 	"\x14AuthenticateResponse\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x1a\n" +
 	"\boperator\x18\x02 \x01(\bR\boperator\x12\x15\n" +

@@ -207,6 +207,8 @@ func local_request_ProcessService_GetProcess_0(ctx context.Context, marshaler ru
 	return msg, metadata, err
 }
 
+var filter_ProcessService_ListProcesses_0 = &utilities.DoubleArray{Encoding: map[string]int{"sandbox_id": 0}, Base: []int{1, 1, 0}, Check: []int{0, 1, 2}}
+
 func request_ProcessService_ListProcesses_0(ctx context.Context, marshaler runtime.Marshaler, client extAirlockv1.ProcessServiceClient, req *http.Request, pathParams map[string]string) (proto.Message, runtime.ServerMetadata, error) {
 	var (
 		protoReq extAirlockv1.ListProcessesRequest
@@ -220,6 +222,12 @@ func request_ProcessService_ListProcesses_0(ctx context.Context, marshaler runti
 	protoReq.SandboxId, err = runtime.String(val)
 	if err != nil {
 		return nil, metadata, status.Errorf(codes.InvalidArgument, "type mismatch, parameter: %s, error: %v", "sandbox_id", err)
+	}
+	if err := req.ParseForm(); err != nil {
+		return nil, metadata, status.Errorf(codes.InvalidArgument, "%v", err)
+	}
+	if err := runtime.PopulateQueryParameters(&protoReq, req.Form, filter_ProcessService_ListProcesses_0); err != nil {
+		return nil, metadata, status.Errorf(codes.InvalidArgument, "%v", err)
 	}
 	if req.Body != nil {
 		_, _ = io.Copy(io.Discard, req.Body)
@@ -241,6 +249,12 @@ func local_request_ProcessService_ListProcesses_0(ctx context.Context, marshaler
 	protoReq.SandboxId, err = runtime.String(val)
 	if err != nil {
 		return nil, metadata, status.Errorf(codes.InvalidArgument, "type mismatch, parameter: %s, error: %v", "sandbox_id", err)
+	}
+	if err := req.ParseForm(); err != nil {
+		return nil, metadata, status.Errorf(codes.InvalidArgument, "%v", err)
+	}
+	if err := runtime.PopulateQueryParameters(&protoReq, req.Form, filter_ProcessService_ListProcesses_0); err != nil {
+		return nil, metadata, status.Errorf(codes.InvalidArgument, "%v", err)
 	}
 	msg, err := server.ListProcesses(ctx, &protoReq)
 	return msg, metadata, err
