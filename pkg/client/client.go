@@ -53,6 +53,8 @@ type Client struct {
 	airlockv1.KeyServiceClient
 	airlockv1.TemplateServiceClient
 	airlockv1.BuildServiceClient
+	airlockv1.PortServiceClient
+	airlockv1.ServerServiceClient
 
 	conn *grpc.ClientConn
 	url  string
@@ -103,6 +105,13 @@ func New(serverURL, apiKey string) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
+	c := Over(conn)
+	c.conn, c.url = conn, serverURL
+	return c, nil
+}
+
+// Over makes a client of a connection that stays the caller's, to authenticate and to close.
+func Over(conn grpc.ClientConnInterface) *Client {
 	return &Client{
 		SandboxServiceClient:  airlockv1.NewSandboxServiceClient(conn),
 		SnapshotServiceClient: airlockv1.NewSnapshotServiceClient(conn),
@@ -120,8 +129,9 @@ func New(serverURL, apiKey string) (*Client, error) {
 		KeyServiceClient:      airlockv1.NewKeyServiceClient(conn),
 		TemplateServiceClient: airlockv1.NewTemplateServiceClient(conn),
 		BuildServiceClient:    airlockv1.NewBuildServiceClient(conn),
-		conn:                  conn, url: serverURL,
-	}, nil
+		PortServiceClient:     airlockv1.NewPortServiceClient(conn),
+		ServerServiceClient:   airlockv1.NewServerServiceClient(conn),
+	}
 }
 
 func trustedRoots() (*x509.CertPool, error) {
@@ -140,13 +150,21 @@ func trustedRoots() (*x509.CertPool, error) {
 	return roots, nil
 }
 
-func parseURL(text string) (address string, secure bool, err error) {
+func readURL(text string) (*url.URL, error) {
 	if text = strings.TrimSpace(text); !strings.Contains(text, "://") {
 		text = "http://" + text
 	}
 	u, err := url.Parse(text)
 	if err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" || strings.Trim(u.Path, "/") != "" {
-		return "", false, fmt.Errorf("%q is not a server's URL; write one like http://127.0.0.1:7700", text)
+		return nil, fmt.Errorf("%q is not a server's URL; write one like http://127.0.0.1:7700", text)
+	}
+	return u, nil
+}
+
+func parseURL(text string) (address string, secure bool, err error) {
+	u, err := readURL(text)
+	if err != nil {
+		return "", false, err
 	}
 	port := map[string]string{"http": "80", "https": "443"}[u.Scheme]
 	return net.JoinHostPort(u.Hostname(), cmp.Or(u.Port(), port)), u.Scheme == "https", nil
@@ -156,7 +174,12 @@ func parseURL(text string) (address string, secure bool, err error) {
 func (c *Client) URL() string { return c.url }
 
 // Close ends the connection, and all calls on it.
-func (c *Client) Close() error { return c.conn.Close() }
+func (c *Client) Close() error {
+	if c.conn == nil {
+		return nil
+	}
+	return c.conn.Close()
+}
 
 type bearer string
 

@@ -25,6 +25,7 @@ import (
 var InSandbox = []protoreflect.ServiceDescriptor{
 	airlockv1.File_airlock_v1_process_proto.Services().Get(0),
 	airlockv1.File_airlock_v1_file_proto.Services().Get(0),
+	airlockv1.File_airlock_v1_port_proto.Services().Get(0),
 }
 
 // Call is an incoming call whose first message has arrived.

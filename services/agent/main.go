@@ -17,6 +17,7 @@ import (
 	"github.com/airlock/airlock/services/agent/internal/boot"
 	"github.com/airlock/airlock/services/agent/internal/files"
 	"github.com/airlock/airlock/services/agent/internal/identity"
+	"github.com/airlock/airlock/services/agent/internal/ports"
 	"github.com/airlock/airlock/services/agent/internal/process"
 	"github.com/airlock/airlock/services/agent/internal/replay"
 	"github.com/airlock/airlock/services/agent/internal/step"
@@ -58,5 +59,6 @@ func run() error {
 	agentv1.RegisterAgentServiceServer(server, &identity.Service{Processes: processes, Callers: callers, Replays: &replays})
 	airlockv1.RegisterProcessServiceServer(server, processes)
 	airlockv1.RegisterFileServiceServer(server, new(files.Service))
+	airlockv1.RegisterPortServiceServer(server, ports.Service{})
 	return server.Serve(callers)
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strconv"
 
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/encoding/protowire"
 
@@ -25,7 +26,7 @@ const maxCalls = 1024
 var guestErrors = []apierr.Kind{
 	apierr.Invalid, apierr.TooLarge, apierr.NoProcess, apierr.WrongState, apierr.KeyReused,
 	apierr.OutOfRange, apierr.LimitReached, apierr.Internal,
-	apierr.NoFile, apierr.FileExists, apierr.FileRefused, apierr.DiskFull,
+	apierr.NoFile, apierr.FileExists, apierr.FileRefused, apierr.DiskFull, apierr.PortClosed,
 }
 
 func relayCallers() mtls.Callers {
@@ -140,6 +141,9 @@ func (w *worker) explain(ctx context.Context, s *sandbox, err error) error {
 			return apierr.Partly(clean)
 		}
 		return clean
+	}
+	if status.Code(err) == codes.Unimplemented {
+		return apierr.WrongState.New("sandbox %s carries on from a release that could not do this; suspend it, and resume it with --boot-from-disk", s.ID)
 	}
 	w.mu.Lock()
 	why := s.whyNotRunning()

@@ -105,7 +105,11 @@ func (s *Service) StatFile(_ context.Context, req *airlockv1.StatFileRequest) (*
 	if err != nil {
 		return nil, err
 	}
-	return stat(t.path, req.FollowLink)
+	info, err := stat(t.path, req.FollowLink)
+	if err == nil && req.Detailed {
+		detailer{}.add(t.path, info)
+	}
+	return info, err
 }
 
 var errnoKinds = map[syscall.Errno]apierr.Kind{

@@ -39,7 +39,7 @@ func (s *Service) ListFiles(_ context.Context, req *airlockv1.ListFilesRequest) 
 	if err != nil {
 		return nil, explain(t.path, err)
 	}
-	resp, bytes := new(airlockv1.ListFilesResponse), 0
+	resp, bytes, details := new(airlockv1.ListFilesResponse), 0, detailer{}
 	for i, name := range names {
 		if i == size || bytes > maxPageBytes {
 			resp.NextPageToken = base64.RawURLEncoding.EncodeToString([]byte(names[i-1]))
@@ -51,6 +51,9 @@ func (s *Service) ListFiles(_ context.Context, req *airlockv1.ListFilesRequest) 
 		}
 		if err != nil {
 			return nil, err
+		}
+		if req.Detailed {
+			details.add(join(t.path, name), info)
 		}
 		resp.Files, bytes = append(resp.Files, info), bytes+proto.Size(info)
 	}

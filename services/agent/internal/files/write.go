@@ -35,6 +35,10 @@ func (s *Service) WriteFile(stream grpc.ClientStreamingServer[airlockv1.WriteFil
 	if err != nil {
 		return explain(t.path, err)
 	}
+	extended, err := parseAttributes(req.Attributes)
+	if err != nil {
+		return err
+	}
 	dir, name := path.Split(file)
 	if err := makeFolders(dir, t.owner()); err != nil {
 		return explain(dir, err)
@@ -44,6 +48,9 @@ func (s *Service) WriteFile(stream grpc.ClientStreamingServer[airlockv1.WriteFil
 		err = writeAt(file, req, contents, attrs)
 	} else {
 		err = replace(dir, name, contents, attrs)
+	}
+	if err == nil {
+		err = setAttributes(file, extended)
 	}
 	if err != nil {
 		return explain(t.path, err)

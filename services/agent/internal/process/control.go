@@ -49,10 +49,12 @@ func (s *Service) GetProcess(_ context.Context, req *airlockv1.GetProcessRequest
 }
 
 // ListProcesses implements airlockv1.ProcessServiceServer.
-func (s *Service) ListProcesses(context.Context, *airlockv1.ListProcessesRequest) (*airlockv1.ListProcessesResponse, error) {
+func (s *Service) ListProcesses(_ context.Context, req *airlockv1.ListProcessesRequest) (*airlockv1.ListProcessesResponse, error) {
 	resp := new(airlockv1.ListProcessesResponse)
 	for _, p := range s.all() {
-		resp.Processes = append(resp.Processes, s.describe(p))
+		if d := s.describe(p); d.Exit == nil || !req.RunningOnly {
+			resp.Processes = append(resp.Processes, d)
+		}
 	}
 	return resp, nil
 }

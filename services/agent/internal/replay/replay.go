@@ -130,7 +130,7 @@ func (m *Memory) Unary(ctx context.Context, req any, info *grpc.UnaryServerInfo,
 // Stream is a grpc.StreamServerInterceptor. It acts on uploads.
 func (m *Memory) Stream(server any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
 	key := rpcmeta.Get(stream.Context(), rpcmeta.IdempotencyKey)
-	if key == "" || !info.IsClientStream {
+	if key == "" || !info.IsClientStream || info.IsServerStream {
 		return handler(server, stream)
 	}
 	c, first, err := m.begin(stream.Context(), key)
