@@ -96,7 +96,9 @@ func Needed(p *policy.Policy, t policy.Target, meanings []policy.Request, r *htt
 // Insert puts a secret's value into a request. headerRule is "Name: text {}", or
 // empty. It returns each form in which the value now travels.
 func Insert(r *http.Request, s policy.Secret, value, headerRule string) (forms []string) {
-	forms = []string{value}
+	if value != "" {
+		forms = []string{value}
+	}
 	asBasic := func(credentials string) string {
 		forms = append(forms, base64.StdEncoding.EncodeToString([]byte(credentials)))
 		return "Basic " + forms[len(forms)-1]

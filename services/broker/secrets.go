@@ -33,7 +33,7 @@ func secretLabel(tenant, name string) string { return fmt.Sprintf("the secret %q
 
 func describe(s db.Secret) *airlockv1.Secret {
 	return &airlockv1.Secret{
-		Name: s.Name, Hosts: s.Hosts, Header: s.Header, ReplaceIn: s.ReplaceIn,
+		Name: s.Name, Hosts: s.Hosts, Header: s.Header, ReplaceIn: s.ReplaceIn, Transient: s.Transient,
 		Placeholder: credential.Placeholder(s.Name), UpdateTime: timestamppb.New(s.UpdateTime),
 	}
 }
@@ -54,17 +54,18 @@ func headerName(text string) (string, error) {
 
 // checkSecret never quotes the value, nor a header rule, into which one may have been pasted.
 func checkSecret(req *airlockv1.SetSecretRequest) (p db.SecretSetParams, err error) {
-	if n := len(req.Value); n < minValueBytes || n > maxValueBytes || !printable(req.Value) || strings.TrimSpace(req.Value) != req.Value {
+	plain := req.Value == "" && strings.Contains(req.Header, ":") && !strings.Contains(req.Header, "{}") && len(req.ReplaceIn) == 0
+	if n := len(req.Value); n < minValueBytes && !plain || n > maxValueBytes || !printable(req.Value) || strings.TrimSpace(req.Value) != req.Value {
 		return p, apierr.Invalid.New("value: want %d to %d characters of printable ASCII on one line, with no space at either end", minValueBytes, maxValueBytes)
 	}
 	scope, err := policy.ParseScope(req.Hosts)
 	if err != nil {
 		return p, apierr.Invalid.New("hosts: %v", err)
 	}
-	p = db.SecretSetParams{Name: req.Name, Hosts: policy.Spell(scope), ReplaceIn: []string{}}
+	p = db.SecretSetParams{Name: req.Name, Hosts: policy.Spell(scope), ReplaceIn: []string{}, Transient: req.Transient}
 	if req.Header != "" {
 		name, text, _ := strings.Cut(req.Header, ":")
-		if !strings.Contains(text, "{}") || !printable(text) || strings.Contains(req.Header, req.Value) {
+		if !printable(text) || !plain && (!strings.Contains(text, "{}") || strings.Contains(req.Header, req.Value)) {
 			return p, apierr.Invalid.New("header: write it as `Name: text {}`, with {} where the value goes")
 		}
 		if name, err = headerName(name); err != nil {

@@ -57,7 +57,7 @@ func (j *job) copy(ctx context.Context, s *stage, c copying) error {
 			return err
 		}
 	}
-	if len(patterns) > 0 && c.from != "" {
+	if len(patterns) > 0 && c.from != "" && j.req.GetDockerfile().GetContexts()[c.from] == "" {
 		p, err := j.parcelOf(ctx, c.from, patterns)
 		if err != nil {
 			return err
@@ -109,7 +109,7 @@ func (j *job) gather(ctx context.Context, p *parcel, patterns []string, c copyin
 	if c.add != nil && c.add.Checksum != "" {
 		return errors.New("--checksum is only for a URL")
 	}
-	sources, err := j.inContext(ctx, patterns)
+	sources, err := j.inContext(ctx, c.from, patterns)
 	if err != nil {
 		return err
 	}

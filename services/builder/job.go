@@ -45,11 +45,13 @@ type job struct {
 	made map[string]bool
 
 	// These last for one try.
-	guests  []*guest
-	context *rootfs.Tree
-	plan    *dockerfile.Plan
-	stages  map[*dockerfile.Stage]*stage
-	sources map[string]*stage
+	guests []*guest
+	// context is the one that was read last, and contextSum names it.
+	context    *rootfs.Tree
+	contextSum string
+	plan       *dockerfile.Plan
+	stages     map[*dockerfile.Stage]*stage
+	sources    map[string]*stage
 	// parcelRoom is what the present instruction may still fetch from other stages.
 	parcelRoom int64
 }
@@ -170,7 +172,7 @@ func (j *job) closeAll(ctx context.Context) {
 	}
 	if j.context != nil {
 		j.context.Close()
-		j.context = nil
+		j.context, j.contextSum = nil, ""
 	}
 }
 

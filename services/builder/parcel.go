@@ -36,7 +36,7 @@ func (p *parcel) close() {
 // parcelOf takes what matches in a stage, or without a name in the context.
 func (j *job) parcelOf(ctx context.Context, from string, patterns []string) (*parcel, error) {
 	if from == "" {
-		sources, err := j.inContext(ctx, patterns)
+		sources, err := j.inContext(ctx, "", patterns)
 		if err != nil {
 			return nil, err
 		}
@@ -79,8 +79,11 @@ func (p *parcel) fill(ctx context.Context, sources []rootfs.Source) (err error) 
 }
 
 // inContext lets only a pattern with wildcards match nothing.
-func (j *job) inContext(ctx context.Context, patterns []string) (sources []rootfs.Source, err error) {
-	if sum := j.req.GetDockerfile().GetContext(); j.context == nil && len(patterns) > 0 {
+func (j *job) inContext(ctx context.Context, name string, patterns []string) (sources []rootfs.Source, err error) {
+	if sum := cmp.Or(j.req.GetDockerfile().GetContexts()[name], j.req.GetDockerfile().GetContext()); (j.context == nil || j.contextSum != sum) && len(patterns) > 0 {
+		if j.contextSum = sum; j.context != nil {
+			j.context.Close()
+		}
 		if sum == "" {
 			return nil, errors.New("the build has no context")
 		}

@@ -25,6 +25,8 @@ const (
 	maxUploadBytes = 32 << 30
 	// maxUploads bounds a tenant's uploads in progress on one scheduler.
 	maxUploads = 16
+	// aliasKey starts the keys of the build cache that callers choose.
+	aliasKey = "alias "
 )
 
 func (s *scheduler) publicSpace(ctx context.Context) (*snapshot.Space, string, error) {
@@ -90,8 +92,15 @@ func (s *scheduler) putBlob(ctx context.Context, tenant, sum string, size int64,
 }
 
 func (s *scheduler) GetUpload(ctx context.Context, req *airlockv1.GetUploadRequest) (*airlockv1.Upload, error) {
-	size, err := s.findBlob(ctx, rpcmeta.Get(ctx, rpcmeta.Tenant), req.Sha256)
-	return &airlockv1.Upload{Sha256: req.Sha256, SizeBytes: size}, err
+	tenant, sum := rpcmeta.Get(ctx, rpcmeta.Tenant), req.Sha256
+	size, err := s.findBlob(ctx, tenant, sum)
+	if apierr.NoUpload.Has(err) {
+		if aliased, missing := s.db.CacheGet(ctx, db.CacheGetParams{TenantID: tenant, Key: aliasKey + sum}); missing == nil {
+			sum = aliased
+			size, err = s.findBlob(ctx, tenant, sum)
+		}
+	}
+	return &airlockv1.Upload{Sha256: sum, SizeBytes: size}, err
 }
 
 // uploads counts those in progress, by tenant.
@@ -130,6 +139,11 @@ func (s *scheduler) WriteUpload(stream grpc.ClientStreamingServer[airlockv1.Writ
 	}
 	if err := s.putBlob(ctx, tenant, first.Sha256, first.SizeBytes, chunks.NewReader(first, stream.Recv)); err != nil {
 		return err
+	}
+	if first.Alias != "" {
+		if err := s.db.CacheSetAlias(ctx, db.CacheSetAliasParams{TenantID: tenant, Key: aliasKey + first.Alias, Sha256: first.Sha256}); err != nil {
+			return err
+		}
 	}
 	return stream.SendAndClose(&airlockv1.Upload{Sha256: first.Sha256, SizeBytes: first.SizeBytes})
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"maps"
 	"regexp"
 	"slices"
 	"strconv"
@@ -65,7 +66,7 @@ func getBuild(ctx context.Context, q *db.Queries, id string) (*airlockv1.Build, 
 }
 
 func (s *scheduler) CreateBuild(ctx context.Context, req *airlockv1.CreateBuildRequest) (*airlockv1.Build, error) {
-	p := db.BuildInsertParams{ID: "build-" + strings.ToLower(rand.Text()[:idLength]), TenantID: rpcmeta.Get(ctx, rpcmeta.Tenant)}
+	p := db.BuildInsertParams{ID: cmp.Or(req.Id, "build-"+strings.ToLower(rand.Text()[:idLength])), TenantID: rpcmeta.Get(ctx, rpcmeta.Tenant)}
 	// Not even a fingerprint of a password is stored.
 	plain := proto.CloneOf(req)
 	plain.Credentials = nil
@@ -84,7 +85,9 @@ func (s *scheduler) CreateBuild(ctx context.Context, req *airlockv1.CreateBuildR
 		if err := cmp.Or(q.TemplatesLock(ctx, p.TenantID), admitBuild(ctx, q, p.TenantID, req), takeSnapshot(ctx, q, req, &p)); err != nil {
 			return nil, err
 		}
-		if err := cmp.Or(q.BuildInsert(ctx, p), q.BuildLogTrim(ctx, db.BuildLogTrimParams{TenantID: p.TenantID, Room: maxLogBytes})); err != nil {
+		if err := cmp.Or(q.BuildInsert(ctx, p), q.BuildLogTrim(ctx, db.BuildLogTrimParams{TenantID: p.TenantID, Room: maxLogBytes})); violates(err, "builds_pkey") {
+			return nil, apierr.Invalid.New("id: %s is taken; make a new one", p.ID)
+		} else if err != nil {
 			return nil, err
 		}
 		return getBuild(ctx, q, p.ID)
@@ -115,8 +118,8 @@ func admitBuild(ctx context.Context, q *db.Queries, tenant string, req *airlockv
 	case n.Today >= maxBuildsPerDay:
 		return apierr.LimitReached.New("there have been %d builds within a day; try again later", maxBuildsPerDay)
 	}
-	if sum := cmp.Or(req.GetImage().GetUpload(), req.GetDockerfile().GetContext()); sum != "" {
-		if _, err := useBlob(ctx, q, tenant, sum); err != nil {
+	for _, sum := range append(slices.Sorted(maps.Values(req.GetDockerfile().GetContexts())), cmp.Or(req.GetImage().GetUpload(), req.GetDockerfile().GetContext())) {
+		if _, err := useBlob(ctx, q, tenant, sum); err != nil && sum != "" {
 			return err
 		}
 	}

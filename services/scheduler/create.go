@@ -109,6 +109,9 @@ func newSandbox(ctx context.Context, req *airlockv1.CreateSandboxRequest) (p db.
 		}
 	}
 	p.Secrets = encodeMap(req.Secrets)
+	if p.PublicPorts, err = checkPorts(req.PublicPorts); err != nil {
+		return p, err
+	}
 	if p.AllowRules, p.DenyRules, err = spellRules(req.Egress); err != nil {
 		return p, err
 	}

@@ -112,7 +112,7 @@ func inherit(ctx context.Context, parent db.Sandbox, env []byte, req *airlockv1.
 	create := &airlockv1.CreateSandboxRequest{
 		Template: like.Template, Cpus: &like.Cpus, MemoryMib: &like.MemoryMib, DiskMib: &like.DiskMib,
 		Labels: like.Labels, Ttl: req.Ttl, ExpireAction: like.ExpireAction, WakeOnUse: like.WakeOnUse, Egress: like.Egress, Secrets: like.Secrets,
-		IdlePause: like.IdlePause, IdleSuspend: like.IdleSuspend, CheckpointInterval: like.CheckpointInterval, CheckpointsKept: like.CheckpointsKept,
+		IdlePause: like.IdlePause, IdleSuspend: like.IdleSuspend, CheckpointInterval: like.CheckpointInterval, CheckpointsKept: like.CheckpointsKept, PublicPorts: like.PublicPorts,
 	}
 	if maps.Copy(create.Labels, req.Labels); len(create.Labels) > maxLabels {
 		return p, apierr.Invalid.New("labels: with the parent's there would be over %d", maxLabels)

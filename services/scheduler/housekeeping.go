@@ -11,6 +11,8 @@ import (
 
 const (
 	keyLife = 24 * time.Hour
+	// transientLife is the time to attach a transient secret in.
+	transientLife = 10 * time.Minute
 	// deletedRowLife is above keyLife, since a create's key points at its row. Events
 	// and entries of the egress log are kept as long.
 	deletedRowLife   = 7 * 24 * time.Hour
@@ -56,6 +58,8 @@ func (s *scheduler) prune(ctx context.Context) error {
 	return errors.Join(
 		inBatches(ctx, s.db.IdempotencyKeyPrune, now.Add(-keyLife)),
 		inBatches(ctx, s.db.TokenPrune, now.Add(-keyLife)),
+		inBatches(ctx, s.db.TokenPruneLasting, now.Add(-keyLife)),
+		inBatches(ctx, s.db.SecretPruneTransient, now.Add(-transientLife)),
 		inBatches(ctx, s.db.EgressLogPrune, now.Add(-deletedRowLife).UnixNano()),
 		inBatches(ctx, s.db.SandboxPrune, now.Add(-deletedRowLife)),
 		inBatches(ctx, s.db.BuildPrune, now.Add(-deletedRowLife)),

@@ -20,23 +20,23 @@ import (
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/ports"
 	"github.com/airlock/airlock/pkg/record"
 	"github.com/airlock/airlock/pkg/rpcmeta"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
 )
 
-const (
-	maxKeys          = 1000
-	maxTokens        = 1000
-	defaultTokenLife = time.Hour
-)
+const maxKeys = 1000
 
 func (s *scheduler) Authenticate(ctx context.Context, req *fleetv1.AuthenticateRequest) (*fleetv1.AuthenticateResponse, error) {
+	if req.PublicSandboxId != "" {
+		return s.admitPublic(ctx, req.PublicSandboxId, req.PublicPort)
+	}
 	key, err := s.db.APIKeyGet(ctx, req.KeySha256)
 	if errors.Is(err, pgx.ErrNoRows) {
 		return nil, apierr.Unauthenticated.New("the API key is not valid, or has been revoked; on the stack's machine, `airlock env` prints its first")
 	}
-	resp := &fleetv1.AuthenticateResponse{Tenant: key.TenantID, Operator: key.Operator, KeyId: key.ID, SandboxId: key.SandboxID, ExpireTime: timestamp(key.ExpireTime)}
+	resp := &fleetv1.AuthenticateResponse{Tenant: key.TenantID, Operator: key.Operator, KeyId: key.ID, SandboxId: scopeOf(key.SandboxID, key.Port), ExpireTime: timestamp(key.ExpireTime)}
 	if key.MaxRequestsPerSecond != nil {
 		resp.RequestsPerSecond = *key.MaxRequestsPerSecond
 	}
@@ -71,33 +71,43 @@ func timestamp(t *time.Time) *timestamppb.Timestamp {
 
 func describeKey(k db.ApiKey) *airlockv1.Key {
 	return &airlockv1.Key{
-		Id: k.ID, Name: k.Name, Tenant: k.TenantID, Operator: k.Operator, SandboxId: k.SandboxID,
+		Id: k.ID, Name: k.Name, Tenant: k.TenantID, Operator: k.Operator, SandboxId: k.SandboxID, Port: k.Port,
 		CreateTime: timestamppb.New(k.CreateTime), ExpireTime: timestamp(k.ExpireTime), RevokeTime: timestamp(k.RevokeTime),
 	}
+}
+
+func newKeyID() string { return "key-" + strings.ToLower(rand.Text()[:idLength]) }
+
+func sumOf(secret string) []byte {
+	sum := sha256.Sum256([]byte(secret))
+	return sum[:]
+}
+
+// deriveSecret marks a port's token, since only those may be put into a URL.
+func deriveSecret(ctx context.Context, salt string, port *int32) string {
+	mac := hmac.New(sha256.New, []byte(rpcmeta.Get(ctx, rpcmeta.Seed)))
+	if mac.Write([]byte(salt)); port != nil {
+		return fmt.Sprintf("%s%x", ports.TokenPrefix, mac.Sum(nil)[:24])
+	}
+	return fmt.Sprintf("airlock_%x", mac.Sum(nil)[:24])
 }
 
 // issue makes a key. What is stored for a retry holds only a salt, which is of no
 // use without the secret of the key that asked.
 func (s *scheduler) issue(ctx context.Context, req proto.Message, p db.APIKeyInsertParams, check func(*db.Queries) error) (*airlockv1.Key, error) {
-	derive := func(salt string) string {
-		mac := hmac.New(sha256.New, []byte(rpcmeta.Get(ctx, rpcmeta.Seed)))
-		mac.Write([]byte(salt))
-		return fmt.Sprintf("airlock_%x", mac.Sum(nil)[:24])
-	}
 	key, fingerprint := new(airlockv1.Key), append(rpcmeta.Fingerprint(req), rpcmeta.Get(ctx, rpcmeta.KeyID)...)
 	err := record.Once(ctx, s.postgres, fingerprint, key, func(tx pgx.Tx) (proto.Message, error) {
 		q, salt := s.db.WithTx(tx), rand.Text()
 		if err := check(q); err != nil {
 			return nil, err
 		}
-		sum := sha256.Sum256([]byte(derive(salt)))
-		p.ID, p.Sha256 = "key-"+strings.ToLower(rand.Text()[:idLength]), sum[:]
+		p.ID, p.Sha256 = newKeyID(), sumOf(deriveSecret(ctx, salt, p.Port))
 		row, err := q.APIKeyInsert(ctx, p)
 		made := describeKey(row)
 		made.Secret = salt
 		return made, err
 	})
-	key.Secret = derive(key.Secret)
+	key.Secret = deriveSecret(ctx, key.Secret, p.Port)
 	return key, err
 }
 
@@ -113,22 +123,6 @@ func (s *scheduler) CreateKey(ctx context.Context, req *airlockv1.CreateKeyReque
 	return s.issue(ctx, req, p, func(q *db.Queries) error {
 		if n, err := q.APIKeyCount(ctx, db.APIKeyCountParams{TenantID: p.TenantID}); err != nil || n >= maxKeys {
 			return cmp.Or(err, apierr.LimitReached.New("tenant %s has %d keys already; revoke one first", p.TenantID, maxKeys))
-		}
-		return nil
-	})
-}
-
-func (s *scheduler) CreateToken(ctx context.Context, req *airlockv1.CreateTokenRequest) (*airlockv1.Key, error) {
-	p := db.APIKeyInsertParams{
-		TenantID: rpcmeta.Get(ctx, rpcmeta.Tenant), SandboxID: req.SandboxId, MakerID: rpcmeta.Get(ctx, rpcmeta.KeyID),
-		ExpireTime: new(time.Now().Add(cmp.Or(req.Ttl.AsDuration(), defaultTokenLife))),
-	}
-	return s.issue(ctx, req, p, func(q *db.Queries) error {
-		if _, err := findAndLock(ctx, q, req.SandboxId); err != nil {
-			return err
-		}
-		if n, err := q.APIKeyCount(ctx, db.APIKeyCountParams{TenantID: p.TenantID, SandboxID: p.SandboxID}); err != nil || n >= maxTokens {
-			return cmp.Or(err, apierr.LimitReached.New("sandbox %s has %d tokens already; let some expire", p.SandboxID, maxTokens))
 		}
 		return nil
 	})
@@ -162,8 +156,7 @@ func (s *scheduler) RevokeKey(ctx context.Context, req *airlockv1.RevokeKeyReque
 		if err := q.KeyEpochAdvance(ctx); err != nil {
 			return nil, err
 		}
-		sum := sha256.Sum256([]byte(req.Id))
-		row, err := q.APIKeyRevoke(ctx, db.APIKeyRevokeParams{ID: storable(req.Id), Sha256: sum[:]})
+		row, err := q.APIKeyRevoke(ctx, db.APIKeyRevokeParams{ID: storable(req.Id), Sha256: sumOf(req.Id)})
 		missing, ownToken := errors.Is(err, pgx.ErrNoRows), row.SandboxID != "" && row.TenantID == rpcmeta.Get(ctx, rpcmeta.Tenant)
 		if (err == nil || missing) && !ownToken && rpcmeta.Get(ctx, rpcmeta.Operator) == "" {
 			return nil, apierr.Forbidden.New("that is none of your tenant's tokens; revoking anything else needs an operator's key")

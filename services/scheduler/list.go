@@ -3,6 +3,7 @@ package scheduler
 import (
 	"cmp"
 	"context"
+	"math"
 	"strconv"
 	"strings"
 
@@ -42,6 +43,9 @@ func (s *scheduler) ListSandboxes(ctx context.Context, req *airlockv1.ListSandbo
 		return nil, err
 	}
 	p := db.SandboxListParams{TenantID: rpcmeta.Get(ctx, rpcmeta.Tenant), After: after, PageSize: size + 1, Labels: []string{}, States: []string{}}
+	if p.IDPrefix, p.NewestFirst = req.IdPrefix, req.NewestFirst; p.NewestFirst {
+		p.After = cmp.Or(after, math.MaxInt64)
+	}
 	for _, label := range req.Label {
 		key, value, ok := strings.Cut(label, "=")
 		if !ok || strings.Contains(label, "\x00") {

@@ -58,7 +58,7 @@ func toProto(row db.Sandbox) (*airlockv1.Sandbox, error) {
 		CreateTime: timestamppb.New(row.CreateTime), ExpireAction: airlockv1.Sandbox_DELETE, WakeOnUse: &row.WakeOnUse,
 		IdlePause: duration(row.IdlePauseMillis), IdleSuspend: duration(row.IdleSuspendMillis),
 		CheckpointInterval: duration(row.CheckpointMillis), CheckpointsKept: row.CheckpointsKept,
-		FromSnapshot: row.FromSnapshot, ParentId: row.ParentID, Problem: decodeProblem(row.Problem),
+		FromSnapshot: row.FromSnapshot, ParentId: row.ParentID, Problem: decodeProblem(row.Problem), PublicPorts: row.PublicPorts,
 	}
 	if row.ExpireSuspends {
 		sb.ExpireAction = airlockv1.Sandbox_SUSPEND

@@ -27,7 +27,7 @@ func (s *scheduler) UpdateSandbox(ctx context.Context, req *airlockv1.UpdateSand
 		}
 		update := db.SandboxUpdateParams{
 			ID: row.ID, Labels: row.Labels, ExpireTime: row.ExpireTime, ExpireSuspends: row.ExpireSuspends, WakeOnUse: row.WakeOnUse,
-			AllowRules: row.AllowRules, DenyRules: row.DenyRules, Secrets: row.Secrets, PolicyVersion: row.PolicyVersion,
+			AllowRules: row.AllowRules, DenyRules: row.DenyRules, Secrets: row.Secrets, PolicyVersion: row.PolicyVersion, PublicPorts: row.PublicPorts,
 			IdlePauseMillis: row.IdlePauseMillis, IdleSuspendMillis: row.IdleSuspendMillis, CheckpointMillis: row.CheckpointMillis, CheckpointsKept: row.CheckpointsKept,
 		}
 		if slices.Contains(req.UpdateMask.GetPaths(), "secrets") {
@@ -37,6 +37,12 @@ func (s *scheduler) UpdateSandbox(ctx context.Context, req *airlockv1.UpdateSand
 		}
 		if err := applyMask(&update, req.Sandbox, req.UpdateMask.GetPaths(), time.Now()); err != nil {
 			return nil, err
+		}
+		// Gateways remember a public port as they do a key.
+		if len(row.PublicPorts) > 0 && !slices.Equal(row.PublicPorts, update.PublicPorts) {
+			if err := q.KeyEpochAdvance(ctx); err != nil {
+				return nil, err
+			}
 		}
 		if row, err = q.SandboxUpdate(ctx, update); err != nil {
 			return nil, err
@@ -61,7 +67,7 @@ func changesPolicy(path string) bool {
 }
 
 func applyMask(update *db.SandboxUpdateParams, sb *airlockv1.Sandbox, paths []string, now time.Time) error {
-	const updatable = "labels, ttl, expire_time, expire_action, wake_on_use, idle_pause, idle_suspend, checkpoint_interval, checkpoints_kept, egress and secrets"
+	const updatable = "labels, ttl, expire_time, expire_action, wake_on_use, idle_pause, idle_suspend, checkpoint_interval, checkpoints_kept, public_ports, egress and secrets"
 	if len(paths) == 0 {
 		return apierr.Invalid.New("update_mask: name what to change, from %s", updatable)
 	}
@@ -86,6 +92,11 @@ func applyMask(update *db.SandboxUpdateParams, sb *airlockv1.Sandbox, paths []st
 			}
 		case "labels":
 			update.Labels = encodeMap(sb.Labels)
+		case "public_ports":
+			var err error
+			if update.PublicPorts, err = checkPorts(sb.PublicPorts); err != nil {
+				return err
+			}
 		case "wake_on_use":
 			update.WakeOnUse = sb.WakeOnUse == nil || *sb.WakeOnUse
 		case "expire_action":

@@ -3,10 +3,10 @@
 SELECT pg_advisory_xact_lock(7700001);
 
 -- name: SecretSet :one
-INSERT INTO secrets (tenant_id, name, hosts, header, replace_in, sealed)
-VALUES (@tenant_id, @name, @hosts, @header, @replace_in, @sealed)
+INSERT INTO secrets (tenant_id, name, hosts, header, replace_in, sealed, transient)
+VALUES (@tenant_id, @name, @hosts, @header, @replace_in, @sealed, @transient)
 ON CONFLICT (tenant_id, name) DO UPDATE SET
-    hosts = excluded.hosts, header = excluded.header, replace_in = excluded.replace_in, sealed = excluded.sealed, update_time = now()
+    hosts = excluded.hosts, header = excluded.header, replace_in = excluded.replace_in, sealed = excluded.sealed, transient = excluded.transient, update_time = now()
 RETURNING *;
 
 -- name: SecretCount :one

@@ -145,7 +145,7 @@ func (q *Queries) SecretDelete(ctx context.Context, arg SecretDeleteParams) (int
 }
 
 const secretList = `-- name: SecretList :many
-SELECT tenant_id, name, hosts, header, replace_in, sealed, update_time FROM secrets WHERE tenant_id = $1 AND name > $2 ORDER BY name LIMIT $3
+SELECT tenant_id, name, hosts, header, replace_in, sealed, update_time, transient FROM secrets WHERE tenant_id = $1 AND name > $2 ORDER BY name LIMIT $3
 `
 
 type SecretListParams struct {
@@ -171,6 +171,7 @@ func (q *Queries) SecretList(ctx context.Context, arg SecretListParams) ([]Secre
 			&i.ReplaceIn,
 			&i.Sealed,
 			&i.UpdateTime,
+			&i.Transient,
 		); err != nil {
 			return nil, err
 		}
@@ -228,11 +229,11 @@ func (q *Queries) SecretReseal(ctx context.Context, arg SecretResealParams) erro
 }
 
 const secretSet = `-- name: SecretSet :one
-INSERT INTO secrets (tenant_id, name, hosts, header, replace_in, sealed)
-VALUES ($1, $2, $3, $4, $5, $6)
+INSERT INTO secrets (tenant_id, name, hosts, header, replace_in, sealed, transient)
+VALUES ($1, $2, $3, $4, $5, $6, $7)
 ON CONFLICT (tenant_id, name) DO UPDATE SET
-    hosts = excluded.hosts, header = excluded.header, replace_in = excluded.replace_in, sealed = excluded.sealed, update_time = now()
-RETURNING tenant_id, name, hosts, header, replace_in, sealed, update_time
+    hosts = excluded.hosts, header = excluded.header, replace_in = excluded.replace_in, sealed = excluded.sealed, transient = excluded.transient, update_time = now()
+RETURNING tenant_id, name, hosts, header, replace_in, sealed, update_time, transient
 `
 
 type SecretSetParams struct {
@@ -242,6 +243,7 @@ type SecretSetParams struct {
 	Header    string
 	ReplaceIn []string
 	Sealed    []byte
+	Transient bool
 }
 
 func (q *Queries) SecretSet(ctx context.Context, arg SecretSetParams) (Secret, error) {
@@ -252,6 +254,7 @@ func (q *Queries) SecretSet(ctx context.Context, arg SecretSetParams) (Secret, e
 		arg.Header,
 		arg.ReplaceIn,
 		arg.Sealed,
+		arg.Transient,
 	)
 	var i Secret
 	err := row.Scan(
@@ -262,12 +265,13 @@ func (q *Queries) SecretSet(ctx context.Context, arg SecretSetParams) (Secret, e
 		&i.ReplaceIn,
 		&i.Sealed,
 		&i.UpdateTime,
+		&i.Transient,
 	)
 	return i, err
 }
 
 const secretsOfPlacement = `-- name: SecretsOfPlacement :many
-SELECT b.allow_rules, b.deny_rules, b.egress_cap, s.tenant_id, s.name, s.hosts, s.header, s.replace_in, s.sealed, s.update_time
+SELECT b.allow_rules, b.deny_rules, b.egress_cap, s.tenant_id, s.name, s.hosts, s.header, s.replace_in, s.sealed, s.update_time, s.transient
 FROM sandboxes b JOIN secrets s ON s.tenant_id = b.tenant_id AND s.name IN (SELECT e.value FROM jsonb_each_text(b.secrets) e)
 WHERE b.id = $1 AND b.worker = $2 AND b.generation = $3 AND placed(b.state) AND b.state <> 'deleting'
 ORDER BY s.name
@@ -306,6 +310,7 @@ func (q *Queries) SecretsOfPlacement(ctx context.Context, arg SecretsOfPlacement
 			&i.Secret.ReplaceIn,
 			&i.Secret.Sealed,
 			&i.Secret.UpdateTime,
+			&i.Secret.Transient,
 		); err != nil {
 			return nil, err
 		}

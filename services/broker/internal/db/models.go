@@ -24,6 +24,7 @@ type Secret struct {
 	ReplaceIn  []string
 	Sealed     []byte
 	UpdateTime time.Time
+	Transient  bool
 }
 
 type SnapshotKey struct {

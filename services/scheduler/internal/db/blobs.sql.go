@@ -158,3 +158,24 @@ func (q *Queries) CacheSet(ctx context.Context, arg CacheSetParams) error {
 	_, err := q.db.Exec(ctx, cacheSet, arg.Key, arg.TenantID, arg.Sha256)
 	return err
 }
+
+const cacheSetAlias = `-- name: CacheSetAlias :exec
+WITH dropped AS (
+    DELETE FROM build_cache c WHERE c.tenant_id = $1 AND c.key IN (
+        SELECT o.key FROM build_cache o WHERE o.tenant_id = $1 AND o.sha256 = $3 AND o.key <> $2 AND starts_with(o.key, 'alias ') OFFSET 15)
+)
+INSERT INTO build_cache (tenant_id, key, sha256) VALUES ($1, $2, $3)
+ON CONFLICT (tenant_id, key) DO UPDATE SET sha256 = excluded.sha256
+`
+
+type CacheSetAliasParams struct {
+	TenantID string
+	Key      string
+	Sha256   string
+}
+
+// A blob keeps up to 16, which bounds their number.
+func (q *Queries) CacheSetAlias(ctx context.Context, arg CacheSetAliasParams) error {
+	_, err := q.db.Exec(ctx, cacheSetAlias, arg.TenantID, arg.Key, arg.Sha256)
+	return err
+}

@@ -36,8 +36,32 @@ func (q *Queries) APIKeyCount(ctx context.Context, arg APIKeyCountParams) (int64
 	return count, err
 }
 
+const aPIKeyFind = `-- name: APIKeyFind :one
+SELECT sha256, tenant_id, operator, create_time, id, seq, name, sandbox_id, maker_id, expire_time, revoke_time, port FROM api_keys WHERE sha256 = $1
+`
+
+func (q *Queries) APIKeyFind(ctx context.Context, sha256 []byte) (ApiKey, error) {
+	row := q.db.QueryRow(ctx, aPIKeyFind, sha256)
+	var i ApiKey
+	err := row.Scan(
+		&i.Sha256,
+		&i.TenantID,
+		&i.Operator,
+		&i.CreateTime,
+		&i.ID,
+		&i.Seq,
+		&i.Name,
+		&i.SandboxID,
+		&i.MakerID,
+		&i.ExpireTime,
+		&i.RevokeTime,
+		&i.Port,
+	)
+	return i, err
+}
+
 const aPIKeyGet = `-- name: APIKeyGet :one
-SELECT k.id, k.tenant_id, k.operator, k.sandbox_id, k.expire_time, t.max_requests_per_second
+SELECT k.id, k.tenant_id, k.operator, k.sandbox_id, k.port, k.expire_time, t.max_requests_per_second
 FROM api_keys k JOIN tenants t ON t.id = k.tenant_id LEFT JOIN api_keys maker ON maker.id = k.maker_id
 WHERE k.sha256 = $1 AND k.revoke_time IS NULL AND maker.revoke_time IS NULL
 `
@@ -47,6 +71,7 @@ type APIKeyGetRow struct {
 	TenantID             string
 	Operator             bool
 	SandboxID            string
+	Port                 *int32
 	ExpireTime           *time.Time
 	MaxRequestsPerSecond *int32
 }
@@ -60,6 +85,7 @@ func (q *Queries) APIKeyGet(ctx context.Context, sha256 []byte) (APIKeyGetRow, e
 		&i.TenantID,
 		&i.Operator,
 		&i.SandboxID,
+		&i.Port,
 		&i.ExpireTime,
 		&i.MaxRequestsPerSecond,
 	)
@@ -78,10 +104,10 @@ func (q *Queries) APIKeyHasLastingOperator(ctx context.Context) (bool, error) {
 }
 
 const aPIKeyInsert = `-- name: APIKeyInsert :one
-INSERT INTO api_keys (id, sha256, tenant_id, operator, name, sandbox_id, maker_id, expire_time)
-VALUES ($1, $2, $3, $4, $5, $6, $7,
-    least($8::timestamptz, (SELECT maker.expire_time FROM api_keys maker WHERE maker.id = $7)))
-RETURNING sha256, tenant_id, operator, create_time, id, seq, name, sandbox_id, maker_id, expire_time, revoke_time
+INSERT INTO api_keys (id, sha256, tenant_id, operator, name, sandbox_id, maker_id, port, expire_time)
+VALUES ($1, $2, $3, $4, $5, $6, $7, $8,
+    least($9::timestamptz, (SELECT maker.expire_time FROM api_keys maker WHERE maker.id = $7)))
+RETURNING sha256, tenant_id, operator, create_time, id, seq, name, sandbox_id, maker_id, expire_time, revoke_time, port
 `
 
 type APIKeyInsertParams struct {
@@ -92,6 +118,7 @@ type APIKeyInsertParams struct {
 	Name       string
 	SandboxID  string
 	MakerID    string
+	Port       *int32
 	ExpireTime *time.Time
 }
 
@@ -104,6 +131,7 @@ func (q *Queries) APIKeyInsert(ctx context.Context, arg APIKeyInsertParams) (Api
 		arg.Name,
 		arg.SandboxID,
 		arg.MakerID,
+		arg.Port,
 		arg.ExpireTime,
 	)
 	var i ApiKey
@@ -119,12 +147,13 @@ func (q *Queries) APIKeyInsert(ctx context.Context, arg APIKeyInsertParams) (Api
 		&i.MakerID,
 		&i.ExpireTime,
 		&i.RevokeTime,
+		&i.Port,
 	)
 	return i, err
 }
 
 const aPIKeyList = `-- name: APIKeyList :many
-SELECT sha256, tenant_id, operator, create_time, id, seq, name, sandbox_id, maker_id, expire_time, revoke_time FROM api_keys WHERE sandbox_id = '' AND seq > $1 AND ($2::text = '' OR tenant_id = $2::text)
+SELECT sha256, tenant_id, operator, create_time, id, seq, name, sandbox_id, maker_id, expire_time, revoke_time, port FROM api_keys WHERE sandbox_id = '' AND seq > $1 AND ($2::text = '' OR tenant_id = $2::text)
 ORDER BY seq LIMIT $3
 `
 
@@ -155,6 +184,7 @@ func (q *Queries) APIKeyList(ctx context.Context, arg APIKeyListParams) ([]ApiKe
 			&i.MakerID,
 			&i.ExpireTime,
 			&i.RevokeTime,
+			&i.Port,
 		); err != nil {
 			return nil, err
 		}
@@ -167,7 +197,7 @@ func (q *Queries) APIKeyList(ctx context.Context, arg APIKeyListParams) ([]ApiKe
 }
 
 const aPIKeyRevoke = `-- name: APIKeyRevoke :one
-UPDATE api_keys SET revoke_time = coalesce(revoke_time, now()) WHERE id = $1 OR sha256 = $2 RETURNING sha256, tenant_id, operator, create_time, id, seq, name, sandbox_id, maker_id, expire_time, revoke_time
+UPDATE api_keys SET revoke_time = coalesce(revoke_time, now()) WHERE id = $1 OR sha256 = $2 RETURNING sha256, tenant_id, operator, create_time, id, seq, name, sandbox_id, maker_id, expire_time, revoke_time, port
 `
 
 type APIKeyRevokeParams struct {
@@ -190,6 +220,7 @@ func (q *Queries) APIKeyRevoke(ctx context.Context, arg APIKeyRevokeParams) (Api
 		&i.MakerID,
 		&i.ExpireTime,
 		&i.RevokeTime,
+		&i.Port,
 	)
 	return i, err
 }
@@ -272,12 +303,39 @@ func (q *Queries) KeyEpochGet(ctx context.Context) (int64, error) {
 	return epoch, err
 }
 
+const secretPruneTransient = `-- name: SecretPruneTransient :execrows
+DELETE FROM secrets x WHERE x.transient AND x.update_time < $1::timestamptz AND (x.tenant_id, x.name) NOT IN (
+    SELECT s.tenant_id, v.value FROM sandboxes s, jsonb_each_text(s.secrets) v WHERE s.state <> 'deleted' AND s.secrets <> '{}')
+`
+
+func (q *Queries) SecretPruneTransient(ctx context.Context, before time.Time) (int64, error) {
+	result, err := q.db.Exec(ctx, secretPruneTransient, before)
+	if err != nil {
+		return 0, err
+	}
+	return result.RowsAffected(), nil
+}
+
 const tokenPrune = `-- name: TokenPrune :execrows
 DELETE FROM api_keys WHERE id IN (SELECT k.id FROM api_keys k WHERE k.sandbox_id <> '' AND k.expire_time < $1::timestamptz LIMIT 10000)
 `
 
 func (q *Queries) TokenPrune(ctx context.Context, before time.Time) (int64, error) {
 	result, err := q.db.Exec(ctx, tokenPrune, before)
+	if err != nil {
+		return 0, err
+	}
+	return result.RowsAffected(), nil
+}
+
+const tokenPruneLasting = `-- name: TokenPruneLasting :execrows
+DELETE FROM api_keys WHERE id IN (
+    SELECT k.id FROM api_keys k LEFT JOIN sandboxes s ON s.id = k.sandbox_id
+    WHERE k.sandbox_id <> '' AND k.expire_time IS NULL AND (s.id IS NULL OR s.state = 'deleted' AND s.delete_time < $1::timestamptz) LIMIT 10000)
+`
+
+func (q *Queries) TokenPruneLasting(ctx context.Context, before time.Time) (int64, error) {
+	result, err := q.db.Exec(ctx, tokenPruneLasting, before)
 	if err != nil {
 		return 0, err
 	}

@@ -162,6 +162,7 @@ type ApiKey struct {
 	MakerID    string
 	ExpireTime *time.Time
 	RevokeTime *time.Time
+	Port       *int32
 }
 
 type AuditLog struct {
@@ -303,6 +304,7 @@ type Sandbox struct {
 	PastGenerations   []int64
 	Events            int64
 	EgressCap         []byte
+	PublicPorts       []string
 }
 
 type Snapshot struct {

@@ -80,13 +80,13 @@ const sandboxBegin = `-- name: SandboxBegin :one
 WITH begun AS (
     UPDATE sandboxes s SET state = $1, prior_state = s.state, step = $2
     WHERE s.id = $3 AND s.tenant_id = $4 AND s.state = $5 AND s.step < $2
-    RETURNING s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap
+    RETURNING s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports
 ), remembered AS (
     INSERT INTO idempotency_keys (tenant_id, key, fingerprint, response)
     SELECT b.tenant_id, $6::text, $7::bytea, $8::bytea FROM begun b
     WHERE $6::text <> ''
 )
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap FROM begun
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports FROM begun
 `
 
 type SandboxBeginParams struct {
@@ -154,6 +154,7 @@ type SandboxBeginRow struct {
 	PastGenerations   []int64
 	Events            int64
 	EgressCap         []byte
+	PublicPorts       []string
 }
 
 func (q *Queries) SandboxBegin(ctx context.Context, arg SandboxBeginParams) (SandboxBeginRow, error) {
@@ -222,6 +223,7 @@ func (q *Queries) SandboxBegin(ctx context.Context, arg SandboxBeginParams) (San
 		&i.PastGenerations,
 		&i.Events,
 		&i.EgressCap,
+		&i.PublicPorts,
 	)
 	return i, err
 }
@@ -258,7 +260,7 @@ func (q *Queries) SandboxCountByState(ctx context.Context) ([]SandboxCountByStat
 const sandboxFinish = `-- name: SandboxFinish :one
 UPDATE sandboxes SET state = $1, if_idle_millis = 0, pool_hit = $2, template_digest = $3
 WHERE id = $4 AND state = $5 AND step = $6 AND set_config('synchronous_commit', 'off', true) = 'off'
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports
 `
 
 type SandboxFinishParams struct {
@@ -336,12 +338,13 @@ func (q *Queries) SandboxFinish(ctx context.Context, arg SandboxFinishParams) (S
 		&i.PastGenerations,
 		&i.Events,
 		&i.EgressCap,
+		&i.PublicPorts,
 	)
 	return i, err
 }
 
 const sandboxGet = `-- name: SandboxGet :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap FROM sandboxes WHERE id = $1 AND tenant_id = $2
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports FROM sandboxes WHERE id = $1 AND tenant_id = $2
 `
 
 type SandboxGetParams struct {
@@ -406,23 +409,41 @@ func (q *Queries) SandboxGet(ctx context.Context, arg SandboxGetParams) (Sandbox
 		&i.PastGenerations,
 		&i.Events,
 		&i.EgressCap,
+		&i.PublicPorts,
 	)
+	return i, err
+}
+
+const sandboxGetPublic = `-- name: SandboxGetPublic :one
+SELECT s.tenant_id, s.public_ports, t.max_requests_per_second FROM sandboxes s JOIN tenants t ON t.id = s.tenant_id WHERE s.id = $1
+`
+
+type SandboxGetPublicRow struct {
+	TenantID             string
+	PublicPorts          []string
+	MaxRequestsPerSecond *int32
+}
+
+func (q *Queries) SandboxGetPublic(ctx context.Context, id string) (SandboxGetPublicRow, error) {
+	row := q.db.QueryRow(ctx, sandboxGetPublic, id)
+	var i SandboxGetPublicRow
+	err := row.Scan(&i.TenantID, &i.PublicPorts, &i.MaxRequestsPerSecond)
 	return i, err
 }
 
 const sandboxInsert = `-- name: SandboxInsert :one
 WITH remembered AS (
     INSERT INTO idempotency_keys (tenant_id, key, fingerprint, sandbox_id)
-    SELECT $2, $27::text, $28::bytea, $1
-    WHERE $27::text <> ''
+    SELECT $2, $28::text, $29::bytea, $1
+    WHERE $28::text <> ''
 )
 INSERT INTO sandboxes (id, tenant_id, template, cpus, memory_mib, disk_mib, env, labels, worker, vmm, emulated, wake_on_use, expire_time,
     allow_rules, deny_rules, secrets, load_id, from_disk, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
-    expire_suspends, from_snapshot, parent_id, template_digest)
+    expire_suspends, from_snapshot, parent_id, template_digest, public_ports)
 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13,
     $14, $15, $16, $17, $18, $19, $20, $21, $22,
-    $23, $24, $25, $26)
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap
+    $23, $24, $25, $26, coalesce($27::text[], '{}'))
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports
 `
 
 type SandboxInsertParams struct {
@@ -452,6 +473,7 @@ type SandboxInsertParams struct {
 	FromSnapshot      string
 	ParentID          string
 	TemplateDigest    string
+	PublicPorts       []string
 	IdempotencyKey    string
 	Fingerprint       []byte
 }
@@ -484,6 +506,7 @@ func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (S
 		arg.FromSnapshot,
 		arg.ParentID,
 		arg.TemplateDigest,
+		arg.PublicPorts,
 		arg.IdempotencyKey,
 		arg.Fingerprint,
 	)
@@ -542,6 +565,7 @@ func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (S
 		&i.PastGenerations,
 		&i.Events,
 		&i.EgressCap,
+		&i.PublicPorts,
 	)
 	return i, err
 }
@@ -583,26 +607,32 @@ func (q *Queries) SandboxInsertAdopted(ctx context.Context, arg SandboxInsertAdo
 }
 
 const sandboxList = `-- name: SandboxList :many
+WITH matching AS NOT MATERIALIZED (
+    SELECT m.id, m.seq FROM sandboxes m
+    WHERE m.tenant_id = $4 AND m.state <> 'deleted' AND starts_with(m.id, $5::text)
+        AND m.labels @> ALL ($6::text[]::jsonb[])
+        AND (cardinality($7::text[]) = 0 OR m.state::text = ANY ($7::text[]))
+)
 SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, ''::bytea AS env, labels,
     worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time,
     failure_reason, ''::text AS failure_console, allow_rules, deny_rules, secrets, policy_version,
     step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk,
     recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
-    expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap
+    expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports
 FROM sandboxes
-WHERE tenant_id = $1 AND state <> 'deleted' AND seq > $2
-    AND labels @> ALL ($3::text[]::jsonb[])
-    AND (cardinality($4::text[]) = 0 OR state::text = ANY ($4::text[]))
-ORDER BY seq
-LIMIT $5
+WHERE id = ANY (ARRAY(SELECT a.id FROM matching a WHERE NOT $1::boolean AND a.seq > $2::bigint ORDER BY a.seq LIMIT $3::integer)
+    || ARRAY(SELECT d.id FROM matching d WHERE $1::boolean AND d.seq < $2::bigint ORDER BY d.seq DESC LIMIT $3::integer))
+ORDER BY CASE WHEN $1::boolean THEN -seq ELSE seq END
 `
 
 type SandboxListParams struct {
-	TenantID string
-	After    int64
-	Labels   []string
-	States   []string
-	PageSize int32
+	NewestFirst bool
+	After       int64
+	PageSize    int32
+	TenantID    string
+	IDPrefix    string
+	Labels      []string
+	States      []string
 }
 
 type SandboxListRow struct {
@@ -659,16 +689,19 @@ type SandboxListRow struct {
 	PastGenerations   []int64
 	Events            int64
 	EgressCap         []byte
+	PublicPorts       []string
 }
 
 // It has the table's columns, with the two large ones left empty.
 func (q *Queries) SandboxList(ctx context.Context, arg SandboxListParams) ([]SandboxListRow, error) {
 	rows, err := q.db.Query(ctx, sandboxList,
-		arg.TenantID,
+		arg.NewestFirst,
 		arg.After,
+		arg.PageSize,
+		arg.TenantID,
+		arg.IDPrefix,
 		arg.Labels,
 		arg.States,
-		arg.PageSize,
 	)
 	if err != nil {
 		return nil, err
@@ -731,6 +764,7 @@ func (q *Queries) SandboxList(ctx context.Context, arg SandboxListParams) ([]San
 			&i.PastGenerations,
 			&i.Events,
 			&i.EgressCap,
+			&i.PublicPorts,
 		); err != nil {
 			return nil, err
 		}
@@ -846,7 +880,7 @@ func (q *Queries) SandboxListForWorker(ctx context.Context, worker string) ([]Sa
 }
 
 const sandboxListLongCaptures = `-- name: SandboxListLongCaptures :many
-SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap FROM sandboxes s JOIN images i ON i.id = s.capture_id WHERE i.create_time < now() - interval '5 minutes'
+SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports FROM sandboxes s JOIN images i ON i.id = s.capture_id WHERE i.create_time < now() - interval '5 minutes'
 `
 
 func (q *Queries) SandboxListLongCaptures(ctx context.Context) ([]Sandbox, error) {
@@ -912,6 +946,7 @@ func (q *Queries) SandboxListLongCaptures(ctx context.Context) ([]Sandbox, error
 			&i.PastGenerations,
 			&i.Events,
 			&i.EgressCap,
+			&i.PublicPorts,
 		); err != nil {
 			return nil, err
 		}
@@ -962,7 +997,7 @@ func (q *Queries) SandboxListNamed(ctx context.Context, ids []string) ([]Sandbox
 }
 
 const sandboxListStranded = `-- name: SandboxListStranded :many
-SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap FROM workers w JOIN sandboxes s ON s.worker = w.name AND placed(s.state)
+SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports FROM workers w JOIN sandboxes s ON s.worker = w.name AND placed(s.state)
 WHERE w.lost AND w.name = $1 AND (s.state <> 'lost' OR w.removed OR s.checkpoint_millis > 0 AND s.image_id IS NOT NULL)
 `
 
@@ -1030,6 +1065,7 @@ func (q *Queries) SandboxListStranded(ctx context.Context, worker string) ([]San
 			&i.PastGenerations,
 			&i.Events,
 			&i.EgressCap,
+			&i.PublicPorts,
 		); err != nil {
 			return nil, err
 		}
@@ -1042,7 +1078,7 @@ func (q *Queries) SandboxListStranded(ctx context.Context, worker string) ([]San
 }
 
 const sandboxListToResume = `-- name: SandboxListToResume :many
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap FROM sandboxes
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports FROM sandboxes
 WHERE wants_resume AND state = 'suspended' AND (problem_time IS NULL OR problem_time < $1::timestamptz)
 ORDER BY seq LIMIT 64
 `
@@ -1110,6 +1146,7 @@ func (q *Queries) SandboxListToResume(ctx context.Context, failedBefore time.Tim
 			&i.PastGenerations,
 			&i.Events,
 			&i.EgressCap,
+			&i.PublicPorts,
 		); err != nil {
 			return nil, err
 		}
@@ -1154,7 +1191,7 @@ func (q *Queries) SandboxLocate(ctx context.Context, arg SandboxLocateParams) (S
 }
 
 const sandboxLock = `-- name: SandboxLock :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap FROM sandboxes WHERE id = $1 AND tenant_id = $2 FOR NO KEY UPDATE
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports FROM sandboxes WHERE id = $1 AND tenant_id = $2 FOR NO KEY UPDATE
 `
 
 type SandboxLockParams struct {
@@ -1219,6 +1256,7 @@ func (q *Queries) SandboxLock(ctx context.Context, arg SandboxLockParams) (Sandb
 		&i.PastGenerations,
 		&i.Events,
 		&i.EgressCap,
+		&i.PublicPorts,
 	)
 	return i, err
 }
@@ -1323,11 +1361,11 @@ const sandboxUpdate = `-- name: SandboxUpdate :one
 UPDATE sandboxes SET labels = $1, expire_time = $2, expire_suspends = $3, wake_on_use = $4,
     allow_rules = $5, deny_rules = $6, secrets = $7, policy_version = $8,
     idle_pause_millis = $9, idle_suspend_millis = $10,
-    checkpoint_millis = $11, checkpoints_kept = $12,
+    checkpoint_millis = $11, checkpoints_kept = $12, public_ports = $13,
     -- Only a checkpoint that was taken under a lease can be recovered from unasked.
     image_id = CASE WHEN placed(state) AND load_id IS NULL AND (checkpoint_millis > 0) <> ($11::bigint > 0) THEN NULL ELSE image_id END
-WHERE id = $13
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap
+WHERE id = $14
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports
 `
 
 type SandboxUpdateParams struct {
@@ -1343,6 +1381,7 @@ type SandboxUpdateParams struct {
 	IdleSuspendMillis int64
 	CheckpointMillis  int64
 	CheckpointsKept   int32
+	PublicPorts       []string
 	ID                string
 }
 
@@ -1360,6 +1399,7 @@ func (q *Queries) SandboxUpdate(ctx context.Context, arg SandboxUpdateParams) (S
 		arg.IdleSuspendMillis,
 		arg.CheckpointMillis,
 		arg.CheckpointsKept,
+		arg.PublicPorts,
 		arg.ID,
 	)
 	var i Sandbox
@@ -1417,6 +1457,7 @@ func (q *Queries) SandboxUpdate(ctx context.Context, arg SandboxUpdateParams) (S
 		&i.PastGenerations,
 		&i.Events,
 		&i.EgressCap,
+		&i.PublicPorts,
 	)
 	return i, err
 }

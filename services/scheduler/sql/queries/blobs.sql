@@ -40,3 +40,12 @@ SELECT sha256 FROM build_cache WHERE tenant_id = @tenant_id AND key = @key;
 INSERT INTO build_cache (tenant_id, key, sha256)
 SELECT b.tenant_id, @key, b.sha256 FROM blobs b WHERE b.tenant_id = @tenant_id AND b.sha256 = @sha256 AND b.stored
 ON CONFLICT (tenant_id, key) DO UPDATE SET sha256 = excluded.sha256;
+
+-- name: CacheSetAlias :exec
+-- A blob keeps up to 16, which bounds their number.
+WITH dropped AS (
+    DELETE FROM build_cache c WHERE c.tenant_id = @tenant_id AND c.key IN (
+        SELECT o.key FROM build_cache o WHERE o.tenant_id = @tenant_id AND o.sha256 = @sha256 AND o.key <> @key AND starts_with(o.key, 'alias ') OFFSET 15)
+)
+INSERT INTO build_cache (tenant_id, key, sha256) VALUES (@tenant_id, @key, @sha256)
+ON CONFLICT (tenant_id, key) DO UPDATE SET sha256 = excluded.sha256;

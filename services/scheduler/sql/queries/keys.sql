@@ -1,14 +1,17 @@
 -- name: APIKeyGet :one
 -- A token lasts no longer than the key that made it.
-SELECT k.id, k.tenant_id, k.operator, k.sandbox_id, k.expire_time, t.max_requests_per_second
+SELECT k.id, k.tenant_id, k.operator, k.sandbox_id, k.port, k.expire_time, t.max_requests_per_second
 FROM api_keys k JOIN tenants t ON t.id = k.tenant_id LEFT JOIN api_keys maker ON maker.id = k.maker_id
 WHERE k.sha256 = @sha256 AND k.revoke_time IS NULL AND maker.revoke_time IS NULL;
 
 -- name: APIKeyInsert :one
-INSERT INTO api_keys (id, sha256, tenant_id, operator, name, sandbox_id, maker_id, expire_time)
-VALUES (@id, @sha256, @tenant_id, @operator, @name, @sandbox_id, @maker_id,
+INSERT INTO api_keys (id, sha256, tenant_id, operator, name, sandbox_id, maker_id, port, expire_time)
+VALUES (@id, @sha256, @tenant_id, @operator, @name, @sandbox_id, @maker_id, @port,
     least(sqlc.narg(expire_time)::timestamptz, (SELECT maker.expire_time FROM api_keys maker WHERE maker.id = @maker_id)))
 RETURNING *;
+
+-- name: APIKeyFind :one
+SELECT * FROM api_keys WHERE sha256 = @sha256;
 
 -- name: APIKeyList :many
 SELECT * FROM api_keys WHERE sandbox_id = '' AND seq > @after AND (sqlc.arg(tenant_id)::text = '' OR tenant_id = sqlc.arg(tenant_id)::text)
@@ -26,6 +29,15 @@ SELECT EXISTS (SELECT FROM api_keys WHERE sandbox_id = '' AND operator AND revok
 
 -- name: TokenPrune :execrows
 DELETE FROM api_keys WHERE id IN (SELECT k.id FROM api_keys k WHERE k.sandbox_id <> '' AND k.expire_time < sqlc.arg(before)::timestamptz LIMIT 10000);
+
+-- name: TokenPruneLasting :execrows
+DELETE FROM api_keys WHERE id IN (
+    SELECT k.id FROM api_keys k LEFT JOIN sandboxes s ON s.id = k.sandbox_id
+    WHERE k.sandbox_id <> '' AND k.expire_time IS NULL AND (s.id IS NULL OR s.state = 'deleted' AND s.delete_time < sqlc.arg(before)::timestamptz) LIMIT 10000);
+
+-- name: SecretPruneTransient :execrows
+DELETE FROM secrets x WHERE x.transient AND x.update_time < sqlc.arg(before)::timestamptz AND (x.tenant_id, x.name) NOT IN (
+    SELECT s.tenant_id, v.value FROM sandboxes s, jsonb_each_text(s.secrets) v WHERE s.state <> 'deleted' AND s.secrets <> '{}');
 
 -- name: KeyEpochGet :one
 SELECT epoch FROM key_epoch;

@@ -6,10 +6,10 @@ WITH remembered AS (
 )
 INSERT INTO sandboxes (id, tenant_id, template, cpus, memory_mib, disk_mib, env, labels, worker, vmm, emulated, wake_on_use, expire_time,
     allow_rules, deny_rules, secrets, load_id, from_disk, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
-    expire_suspends, from_snapshot, parent_id, template_digest)
+    expire_suspends, from_snapshot, parent_id, template_digest, public_ports)
 VALUES (@id, @tenant_id, @template, @cpus, @memory_mib, @disk_mib, @env, @labels, @worker, @vmm, @emulated, @wake_on_use, @expire_time,
     @allow_rules, @deny_rules, @secrets, @load_id, @from_disk, @checkpoint_millis, @checkpoints_kept, @idle_pause_millis, @idle_suspend_millis,
-    @expire_suspends, @from_snapshot, @parent_id, @template_digest)
+    @expire_suspends, @from_snapshot, @parent_id, @template_digest, coalesce(sqlc.arg(public_ports)::text[], '{}'))
 RETURNING *;
 
 -- name: SandboxInsertAdopted :exec
@@ -31,18 +31,25 @@ WHERE s.id = @id AND s.tenant_id = @tenant_id;
 
 -- name: SandboxList :many
 -- It has the table's columns, with the two large ones left empty.
+WITH matching AS NOT MATERIALIZED (
+    SELECT m.id, m.seq FROM sandboxes m
+    WHERE m.tenant_id = @tenant_id AND m.state <> 'deleted' AND starts_with(m.id, sqlc.arg(id_prefix)::text)
+        AND m.labels @> ALL (sqlc.arg(labels)::text[]::jsonb[])
+        AND (cardinality(sqlc.arg(states)::text[]) = 0 OR m.state::text = ANY (sqlc.arg(states)::text[]))
+)
 SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, ''::bytea AS env, labels,
     worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time,
     failure_reason, ''::text AS failure_console, allow_rules, deny_rules, secrets, policy_version,
     step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk,
     recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
-    expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap
+    expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports
 FROM sandboxes
-WHERE tenant_id = @tenant_id AND state <> 'deleted' AND seq > @after
-    AND labels @> ALL (sqlc.arg(labels)::text[]::jsonb[])
-    AND (cardinality(sqlc.arg(states)::text[]) = 0 OR state::text = ANY (sqlc.arg(states)::text[]))
-ORDER BY seq
-LIMIT @page_size;
+WHERE id = ANY (ARRAY(SELECT a.id FROM matching a WHERE NOT sqlc.arg(newest_first)::boolean AND a.seq > sqlc.arg(after)::bigint ORDER BY a.seq LIMIT sqlc.arg(page_size)::integer)
+    || ARRAY(SELECT d.id FROM matching d WHERE sqlc.arg(newest_first)::boolean AND d.seq < sqlc.arg(after)::bigint ORDER BY d.seq DESC LIMIT sqlc.arg(page_size)::integer))
+ORDER BY CASE WHEN sqlc.arg(newest_first)::boolean THEN -seq ELSE seq END;
+
+-- name: SandboxGetPublic :one
+SELECT s.tenant_id, s.public_ports, t.max_requests_per_second FROM sandboxes s JOIN tenants t ON t.id = s.tenant_id WHERE s.id = @id;
 
 -- name: SandboxListForWorker :many
 SELECT id, tenant_id, state, worker, generation, step, policy_version, capture_id, problem_time,
@@ -94,7 +101,7 @@ SELECT * FROM events WHERE sandbox_id = @sandbox_id ORDER BY number;
 UPDATE sandboxes SET labels = @labels, expire_time = @expire_time, expire_suspends = @expire_suspends, wake_on_use = @wake_on_use,
     allow_rules = @allow_rules, deny_rules = @deny_rules, secrets = @secrets, policy_version = @policy_version,
     idle_pause_millis = @idle_pause_millis, idle_suspend_millis = @idle_suspend_millis,
-    checkpoint_millis = @checkpoint_millis, checkpoints_kept = @checkpoints_kept,
+    checkpoint_millis = @checkpoint_millis, checkpoints_kept = @checkpoints_kept, public_ports = @public_ports,
     -- Only a checkpoint that was taken under a lease can be recovered from unasked.
     image_id = CASE WHEN placed(state) AND load_id IS NULL AND (checkpoint_millis > 0) <> (@checkpoint_millis::bigint > 0) THEN NULL ELSE image_id END
 WHERE id = @id
