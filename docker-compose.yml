@@ -204,6 +204,8 @@ services:
       <<: *member
       AIRLOCK_LISTEN: :7700
       AIRLOCK_TLS_CERT_FILE: /own/gateway.pem
+      AIRLOCK_PREVIEW_DOMAIN:
+      TMPDIR: /own
 
   builder:
     <<: *service

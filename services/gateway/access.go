@@ -2,7 +2,9 @@ package gateway
 
 import (
 	"context"
+	"fmt"
 	"slices"
+	"strings"
 
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
@@ -37,14 +39,26 @@ const (
 func permitted(to audience, next handler) handler {
 	return func(ctx context.Context, call *relay.Call) error {
 		c := callerOf(ctx)
-		if c.SandboxId != "" && openToTokenOf(call) != c.SandboxId {
-			return apierr.Forbidden.New("this token can only run commands in sandbox %s, use its files, and read its state", c.SandboxId)
+		if err := c.checkToken(call); err != nil {
+			return err
 		}
 		if to == operators && !c.Operator && !mayConcernOwnTenant(call.First) {
 			return apierr.Forbidden.New("%s needs an operator's key", call.Method.Name())
 		}
 		return next(ctx, call)
 	}
+}
+
+func (c *caller) checkToken(call *relay.Call) error {
+	sandbox, port, forPorts := strings.Cut(c.SandboxId, ":")
+	connect, _ := call.First.(*airlockv1.ConnectPortRequest)
+	switch {
+	case forPorts && (connect.GetSandboxId() != sandbox || port != "0" && port != fmt.Sprint(connect.GetPort())):
+		return apierr.Forbidden.New("this token can only connect to %s of sandbox %s", strings.Replace("port "+port, "port 0", "the ports", 1), sandbox)
+	case sandbox != "" && openToTokenOf(call) != sandbox:
+		return apierr.Forbidden.New("this token can only run commands in sandbox %s, use its files and ports, and read its state", sandbox)
+	}
+	return nil
 }
 
 // mayConcernOwnTenant holds for the operators' methods that the scheduler lets others

@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 	"time"
 
@@ -23,7 +24,11 @@ func (g *gateway) toScheduler(ctx context.Context, call *relay.Call) error {
 	if c.Operator {
 		who = append(who, rpcmeta.Operator, "yes")
 	}
-	switch call.First.(type) {
+	switch req := call.First.(type) {
+	case *airlockv1.UpdateSandboxRequest:
+		if slices.Contains(req.UpdateMask.GetPaths(), "public_ports") {
+			hop.CheckReply = func([]byte) error { return g.keys.catchUp(ctx) }
+		}
 	case *airlockv1.CreateKeyRequest, *airlockv1.CreateTokenRequest:
 		who = append(who, rpcmeta.Seed, fmt.Sprintf("%x", sha256.Sum256([]byte("seed "+c.secret))))
 	case *airlockv1.RevokeKeyRequest, *airlockv1.UpdateTenantRequest:

@@ -41,6 +41,7 @@ type gateway struct {
 	auditor           *auditor
 	shares            shares
 	tls               *tls.Config
+	previewDomain     string
 	healthCalls       atomic.Int32
 }
 
@@ -51,7 +52,8 @@ func Run(ctx context.Context) error {
 	validator, err3 := newValidator()
 	brokerAddress, err4 := settings.Required("AIRLOCK_BROKER_ADDRESS")
 	secure, err5 := tlsFromEnv()
-	if err := errors.Join(err1, err2, err3, err4, err5); err != nil {
+	previewDomain, err6 := previewDomainFromEnv()
+	if err := errors.Join(err1, err2, err3, err4, err5, err6); err != nil {
 		return err
 	}
 	scheduler, err := identity.Dial(schedulerAddress, mtls.Scheduler)
@@ -67,7 +69,7 @@ func Run(ctx context.Context) error {
 	directory := fleetv1.NewDirectoryServiceClient(scheduler)
 	g := &gateway{
 		scheduler: scheduler, broker: broker, keys: newKeys(directory), routes: newRoutes(directory, identity),
-		validator: validator, auditor: newAuditor(directory), tls: secure, shares: shares{tenants: map[string]*share{}},
+		validator: validator, auditor: newAuditor(directory), tls: secure, previewDomain: previewDomain, shares: shares{tenants: map[string]*share{}},
 	}
 	defer g.routes.close()
 
@@ -102,7 +104,7 @@ func (g *gateway) serve(ctx context.Context, listener net.Listener) error {
 		return err
 	}
 	defer self.Close()
-	handler, err := httpapi.New(ctx, self, g.admitHTTP)
+	handler, err := g.front(ctx, self)
 	if err != nil {
 		return err
 	}
@@ -137,6 +139,7 @@ func (g *gateway) newGRPCServer() *grpc.Server {
 	offer(tenants, g.toWorker, relay.InSandbox...)
 	offer(tenants, g.toScheduler, named("Sandbox", "Snapshot", "Egress", "Usage", "Token", "Audit", "Template", "Build")...)
 	offer(operators, g.toScheduler, named("Pool", "Worker", "Tenant", "Key")...)
+	offer(tenants, g.describe, named("Server")...)
 	offer(tenants, g.toBroker, named("Secret")...)
 	offer(operators, g.toBroker, named("Rotation")...)
 	return server

@@ -2,8 +2,12 @@ package gateway
 
 import (
 	"context"
+	"crypto/rand"
 	"crypto/sha256"
+	"crypto/subtle"
+	"fmt"
 	"log/slog"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -11,6 +15,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/daemon"
+	"github.com/airlock/airlock/pkg/ports"
 )
 
 const (
@@ -27,7 +32,27 @@ const (
 	maxAsking     = 16
 )
 
-type keySum = [sha256.Size]byte
+// question is a key's hash, or else a port that may be public.
+type question struct {
+	sum     [sha256.Size]byte
+	sandbox string
+	port    int32
+}
+
+// publicMark starts what stands for a key in a visit to a public port. No one outside can
+// send it, so such a port is open to HTTP alone.
+var publicMark = rand.Text()
+
+func publicKey(sandbox string, port int32) string { return fmt.Sprint(publicMark, port, "-", sandbox) }
+
+func questionOf(secret string) question {
+	if len(secret) > len(publicMark) && subtle.ConstantTimeCompare([]byte(secret[:len(publicMark)]), []byte(publicMark)) == 1 {
+		number, sandbox, _ := strings.Cut(secret[len(publicMark):], "-")
+		port, _ := ports.Parse(number) // We wrote it.
+		return question{sandbox: sandbox, port: port}
+	}
+	return question{sum: sha256.Sum256([]byte(secret))}
+}
 
 // keys remembers the keys that were valid, so that no command waits for the database.
 // While the scheduler cannot say that any has changed they stay so, and commands go on.
@@ -37,8 +62,8 @@ type keys struct {
 	askingNew, askingAgain chan struct{}
 
 	mu      sync.Mutex
-	valid   map[keySum]*validKey
-	lookups map[keySum]*lookup
+	valid   map[question]*validKey
+	lookups map[question]*lookup
 	// round grows whenever the scheduler's epoch is seen to change.
 	epoch, round int64
 }
@@ -63,24 +88,24 @@ type lookup struct {
 
 func newKeys(directory fleetv1.DirectoryServiceClient) *keys {
 	return &keys{
-		directory: directory, valid: map[keySum]*validKey{}, lookups: map[keySum]*lookup{},
+		directory: directory, valid: map[question]*validKey{}, lookups: map[question]*lookup{},
 		askingNew: make(chan struct{}, maxAsking), askingAgain: make(chan struct{}, maxAsking),
 	}
 }
 
 func (k *keys) check(ctx context.Context, secret string) (*caller, error) {
-	sum := sha256.Sum256([]byte(secret))
+	q := questionOf(secret)
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	for round := k.round; ; {
-		known := k.valid[sum]
+		known := k.valid[q]
 		if known != nil && known.round >= round {
-			return k.use(ctx, sum, known, secret)
+			return k.use(ctx, q, known, secret)
 		}
-		if known == nil && k.lookups[sum] == nil && len(k.lookups) >= maxKeyLookups {
+		if known == nil && k.lookups[q] == nil && len(k.lookups) >= maxKeyLookups {
 			return nil, apierr.LimitReached.New("too many unknown keys are being tried; try again shortly")
 		}
-		l := k.lookUp(ctx, sum)
+		l := k.lookUp(ctx, q)
 		k.mu.Unlock()
 		err := l.await(ctx)
 		if k.mu.Lock(); err != nil {
@@ -90,12 +115,12 @@ func (k *keys) check(ctx context.Context, secret string) (*caller, error) {
 }
 
 // use needs k.mu.
-func (k *keys) use(ctx context.Context, sum keySum, known *validKey, secret string) (*caller, error) {
+func (k *keys) use(ctx context.Context, q question, known *validKey, secret string) (*caller, error) {
 	if end := known.answer.ExpireTime; end != nil && !time.Now().Before(end.AsTime()) {
 		return nil, apierr.Unauthenticated.New("the key or token expired at %s", end.AsTime().Format(time.RFC3339))
 	}
 	if known.used = time.Now(); time.Since(known.asked) > keyRefresh {
-		k.lookUp(ctx, sum)
+		k.lookUp(ctx, q)
 	}
 	return &caller{known.answer, known, secret}, nil
 }
@@ -110,40 +135,40 @@ func (l *lookup) await(ctx context.Context) error {
 }
 
 // lookUp begins a question, or joins one. It needs k.mu.
-func (k *keys) lookUp(ctx context.Context, sum keySum) *lookup {
-	if k.lookups[sum] == nil {
-		k.lookups[sum] = &lookup{done: make(chan struct{})}
+func (k *keys) lookUp(ctx context.Context, q question) *lookup {
+	if k.lookups[q] == nil {
+		k.lookups[q] = &lookup{done: make(chan struct{})}
 		line := k.askingNew
-		if k.valid[sum] != nil {
+		if k.valid[q] != nil {
 			line = k.askingAgain
 		}
-		go k.ask(context.WithoutCancel(ctx), sum, k.lookups[sum], k.round, line)
+		go k.ask(context.WithoutCancel(ctx), q, k.lookups[q], k.round, line)
 	}
-	return k.lookups[sum]
+	return k.lookups[q]
 }
 
-func (k *keys) ask(ctx context.Context, sum keySum, l *lookup, round int64, line chan struct{}) {
+func (k *keys) ask(ctx context.Context, q question, l *lookup, round int64, line chan struct{}) {
 	ctx, cancel := context.WithTimeout(ctx, lookupDeadline)
 	defer cancel()
 	line <- struct{}{}
-	answer, err := k.directory.Authenticate(ctx, &fleetv1.AuthenticateRequest{KeySha256: sum[:]})
+	answer, err := k.directory.Authenticate(ctx, &fleetv1.AuthenticateRequest{KeySha256: q.sum[:], PublicSandboxId: q.sandbox, PublicPort: q.port})
 	<-line
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	defer close(l.done)
-	delete(k.lookups, sum)
-	known := k.valid[sum]
+	delete(k.lookups, q)
+	known := k.valid[q]
 	switch {
 	case err == nil:
 		if known == nil {
 			known = newValidKey(answer)
-			k.valid[sum] = known
+			k.valid[q] = known
 		}
 		known.answer, known.round = answer, round
 	case apierr.Unauthenticated.Has(err):
 		if l.err = err; known != nil {
 			known.end()
-			delete(k.valid, sum)
+			delete(k.valid, q)
 		}
 	default:
 		slog.Warn("a key was not checked", "error", err)
@@ -177,14 +202,14 @@ func (k *keys) catchUp(ctx context.Context) error {
 	if resp.Epoch != k.epoch {
 		k.epoch, k.round = resp.Epoch, k.round+1
 	}
-	for sum, key := range k.valid {
+	for q, key := range k.valid {
 		switch idle := key.calls.Load() == 0; {
 		case idle && time.Since(key.used) > keyUnused, key.life.Err() != nil && time.Since(key.used) > keyRefresh:
 			key.end()
-			delete(k.valid, sum)
+			delete(k.valid, q)
 		// Idle ones too, as there is room, so that they still serve in an outage.
 		case key.round < k.round && (!idle || len(k.lookups) < maxKeyLookups/2):
-			k.lookUp(ctx, sum)
+			k.lookUp(ctx, q)
 		}
 	}
 	return nil

@@ -117,6 +117,14 @@ func (c *sniffedConn) Read(p []byte) (int, error) {
 	return n, nil
 }
 
+// TLS is nil on a plain connection.
+func (c *sniffedConn) TLS() *tls.ConnectionState {
+	if secure, ok := c.Conn.(*tls.Conn); ok {
+		return new(secure.ConnectionState())
+	}
+	return nil
+}
+
 // CloseWrite lets net/http deliver its refusal of a body that is still arriving.
 func (c *sniffedConn) CloseWrite() error {
 	if half, ok := c.Conn.(interface{ CloseWrite() error }); ok {

@@ -14,6 +14,7 @@ import (
 
 	"github.com/airlock/airlock/pkg/mtls"
 	"github.com/airlock/airlock/pkg/telemetry/export"
+	"github.com/airlock/airlock/pkg/version"
 	"github.com/airlock/airlock/services/broker"
 	"github.com/airlock/airlock/services/builder"
 	"github.com/airlock/airlock/services/egress"
@@ -28,7 +29,7 @@ const exitFailure = 125
 func main() {
 	root := &cobra.Command{
 		Use: "airlockd", Short: "Airlock's services. They take their settings from the environment.",
-		SilenceUsage: true, SilenceErrors: true, CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
+		SilenceUsage: true, SilenceErrors: true, Version: version.String(), CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
 	}
 	add := func(name, short string, run func(context.Context) error) *cobra.Command {
 		cmd := &cobra.Command{

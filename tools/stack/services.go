@@ -58,11 +58,11 @@ func workerNames() []string {
 
 // services lists them in the order of starting. They stop in reverse.
 func (p *plan) services(ctx context.Context, w wiring) ([]service, error) {
-	keys, scratch := filepath.Join(p.dir, "broker"), filepath.Join(p.runDir(), "builds")
+	keys, scratch, spool := filepath.Join(p.dir, "broker"), filepath.Join(p.runDir(), "builds"), filepath.Join(p.runDir(), "uploads")
 	workerEnv, err1 := workerSettings()
 	outboundEnv, outboundBinds, err2 := p.outboundSettings()
 	tlsEnv, tlsBinds, err3 := p.tlsSettings()
-	if err := errors.Join(err1, err2, err3, privateDir(keys, p.user(userBroker)), privateDir(scratch, p.user(userBuilder))); err != nil {
+	if err := errors.Join(err1, err2, err3, privateDir(keys, p.user(userBroker)), privateDir(scratch, p.user(userBuilder)), privateDir(spool, p.user(userGateway))); err != nil {
 		return nil, err
 	}
 	database, nats := "AIRLOCK_DATABASE_URL="+w.databaseURL, "AIRLOCK_NATS_URL="+w.natsURL
@@ -103,7 +103,8 @@ func (p *plan) services(ctx context.Context, w wiring) ([]service, error) {
 			})})
 	}
 	return append(all,
-		service{mtls.Gateway, "", p.user(userGateway), []socket{w.api}, tlsBinds, append(tlsEnv, "AIRLOCK_LISTEN=fd:3", scheduler, broker)},
+		service{mtls.Gateway, "", p.user(userGateway), []socket{w.api}, append(tlsBinds, confine.Bind{Source: spool, Target: "uploads", Writable: true}),
+			slices.Concat(tlsEnv, passOn("AIRLOCK_PREVIEW_DOMAIN"), []string{"AIRLOCK_LISTEN=fd:3", "TMPDIR=" + sandboxedTmp + "/uploads", scheduler, broker})},
 		service{mtls.Builder, "", p.user(userBuilder), nil, append(slices.Clip(outboundBinds), confine.Bind{Source: scratch, Target: "builds", Writable: true}),
 			slices.Concat(outboundEnv, passOn("AIRLOCK_BUILDER_JOBS", "AIRLOCK_TEMPLATE_MAX_SIZE"), []string{"AIRLOCK_BUILDER_DIR=" + sandboxedTmp + "/builds", scheduler})},
 	), nil

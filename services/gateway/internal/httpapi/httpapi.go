@@ -4,6 +4,7 @@ package httpapi
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"io"
 	"net"
@@ -70,6 +71,7 @@ func New(ctx context.Context, conn *grpc.ClientConn, admit func(*http.Request) e
 		rest.RegisterTemplateServiceHandler(ctx, generated, conn),
 		rest.RegisterBuildServiceHandler(ctx, generated, conn),
 		rest.RegisterKeyServiceHandler(ctx, generated, conn),
+		rest.RegisterServerServiceHandler(ctx, generated, conn),
 	); err != nil {
 		return nil, err
 	}
@@ -135,9 +137,21 @@ func outgoing(r *http.Request) context.Context {
 	return metadata.NewOutgoingContext(r.Context(), md)
 }
 
+type connKey struct{}
+
 // Serve runs handler until ctx ends.
 func Serve(ctx context.Context, handler http.Handler, listener net.Listener) error {
-	server := &http.Server{Handler: handler, ReadHeaderTimeout: 30 * time.Second, IdleTimeout: 5 * time.Minute, MaxHeaderBytes: limits.HeaderBytes}
+	server := &http.Server{ReadHeaderTimeout: 30 * time.Second, IdleTimeout: 5 * time.Minute, MaxHeaderBytes: limits.HeaderBytes}
+	// net/http cannot see the TLS that the gateway has opened.
+	server.ConnContext = func(ctx context.Context, conn net.Conn) context.Context {
+		return context.WithValue(ctx, connKey{}, conn)
+	}
+	server.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if conn, ok := r.Context().Value(connKey{}).(interface{ TLS() *tls.ConnectionState }); ok {
+			r.TLS = conn.TLS()
+		}
+		handler.ServeHTTP(w, r)
+	})
 	served := make(chan error, 1)
 	go func() { served <- server.Serve(listener) }()
 	select {

@@ -1,0 +1,190 @@
+// Package e2b lets E2B's SDKs use Airlock. It turns their requests into calls of the
+// gRPC API, with the caller's own key, and keeps E2B's meanings and defaults.
+package e2b
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"net/http"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+	"google.golang.org/grpc/metadata"
+
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/client"
+	"github.com/airlock/airlock/pkg/limits"
+	"github.com/airlock/airlock/pkg/ports"
+	"github.com/airlock/airlock/services/gateway/internal/preview"
+)
+
+const (
+	sandboxHeader = "E2b-Sandbox-Id"
+	portHeader    = "E2b-Sandbox-Port"
+	keyHeader     = "X-Api-Key"
+	// envdPort is where the SDKs expect commands and files to be served.
+	envdPort     = 49983
+	bodyDeadline = time.Minute
+)
+
+// Admit checks a key, and says which sandbox it is for, if it is a token.
+type Admit func(ctx context.Context, key string) (sandbox string, err error)
+
+// Edge serves the SDKs.
+type Edge struct {
+	life       context.Context
+	api        *client.Client
+	previews   *preview.Proxy
+	domain     string
+	admit      Admit
+	rest, envd *http.ServeMux
+	signers    signers
+	watchers   watchers
+	spoolRoom  *semaphore.Weighted
+}
+
+// New makes an edge that lasts as long as life.
+func New(life context.Context, previews *preview.Proxy, domain string, admit Admit) *Edge {
+	e := &Edge{life: life, api: previews.API, previews: previews, domain: domain, admit: admit, rest: http.NewServeMux(), spoolRoom: semaphore.NewWeighted(spoolBytes)}
+	e.envd = e.envdRoutes()
+	for pattern, handle := range map[string]route{
+		"POST /sandboxes": e.create, "POST /v2/sandboxes": e.create, "GET /v2/sandboxes": e.list,
+		"GET /sandboxes/{id}": e.get, "DELETE /sandboxes/{id}": e.kill, "GET /sandboxes/{id}/metrics": e.metrics,
+		"POST /sandboxes/{id}/timeout": e.setTimeout, "POST /sandboxes/{id}/pause": e.pause, "POST /sandboxes/{id}/fork": e.fork,
+		"POST /sandboxes/{id}/connect": e.connect, "POST /v2/sandboxes/{id}/connect": e.connect, "PUT /sandboxes/{id}/network": e.setNetwork,
+		"POST /sandboxes/{id}/snapshots": e.snapshot, "GET /snapshots": e.listSnapshots, "DELETE /templates/{id}": e.deleteTemplate,
+		"POST /v3/templates": e.planBuild, "POST /v2/templates/{id}/builds/{build}": e.startBuild, "GET /templates/{id}/builds/{build}/status": e.buildStatus,
+		"GET /templates/{id}/files/{hash}": e.findUpload, "PUT /templates/{id}/files/{hash}": e.upload,
+		"POST /templates/tags": e.addTags, "DELETE /templates/tags": e.removeTags, "GET /templates/{id}/{part}": e.templatePart,
+		"/": unknownRoute,
+	} {
+		e.rest.Handle(pattern, handle)
+	}
+	return e
+}
+
+var roots = []string{"sandboxes", "snapshots", "templates", "default-templates", "v2", "v3", "volumes", "volumecontent", "secrets", "unstable", "files"}
+
+// Claims reports whether a request is an SDK's.
+func Claims(r *http.Request) bool {
+	root, _, _ := strings.Cut(strings.TrimPrefix(r.URL.Path, "/"), "/")
+	return r.Header.Get(sandboxHeader) != "" || slices.Contains(roots, root)
+}
+
+func (e *Edge) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	// A guest's bytes pass here, on the origin of the console.
+	w.Header().Set("Content-Security-Policy", "sandbox")
+	w.Header().Set("X-Content-Type-Options", "nosniff")
+	w.Header().Set("Cache-Control", "no-store")
+	if sandbox := r.Header.Get(sandboxHeader); sandbox != "" || r.URL.Path == "/files" {
+		if port, err := ports.Parse(cmp.Or(r.Header.Get(portHeader), "49983")); err != nil || sandbox == "" && port != envdPort {
+			writeError(w, apierr.Invalid.New("%s: want a sandbox's port", portHeader))
+		} else {
+			e.ServePort(w, r, sandbox, port)
+		}
+		return
+	}
+	key := keyOf(r)
+	if key == "" {
+		writeError(w, apierr.Unauthenticated.New(`send an API key as X-API-KEY; on the stack's machine, eval "$(airlock env)" sets E2B_API_KEY`))
+	} else if _, err := e.admit(r.Context(), key); err != nil {
+		writeError(w, err)
+	} else {
+		e.rest.ServeHTTP(w, r.WithContext(withKey(r.Context(), key)))
+	}
+}
+
+// ServePort serves a request for one of a sandbox's ports.
+func (e *Edge) ServePort(w http.ResponseWriter, r *http.Request, sandbox string, port int32) {
+	if port == envdPort {
+		e.serveEnvd(w, r, sandbox)
+	} else {
+		e.previews.Serve(w, r, sandbox, port)
+	}
+}
+
+// keyOf also takes a key with E2B's prefix in place of ours, which some SDKs insist on.
+func keyOf(r *http.Request) string {
+	key := strings.TrimSpace(r.Header.Get(keyHeader))
+	if rest, ok := strings.CutPrefix(key, "e2b_"); ok {
+		return "airlock_" + rest
+	}
+	return key
+}
+
+func withKey(ctx context.Context, key string) context.Context {
+	return metadata.AppendToOutgoingContext(ctx, "authorization", "Bearer "+key)
+}
+
+// object is JSON on its way out.
+type object = map[string]any
+
+// route gives a status and a body, which may be nil.
+type route func(http.ResponseWriter, *http.Request) (int, any, error)
+
+func (f route) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if status, body, err := f(w, r); err != nil {
+		writeError(w, err)
+	} else if status != 0 {
+		writeJSON(w, status, body)
+	}
+}
+
+func writeJSON(w http.ResponseWriter, status int, body any) {
+	if body == nil {
+		w.WriteHeader(status)
+		return
+	}
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(status)
+	_ = json.NewEncoder(w).Encode(body)
+}
+
+func statusOf(err error) int {
+	kind, known := apierr.KindOf(err)
+	if !known {
+		return http.StatusInternalServerError
+	}
+	return kind.HTTP
+}
+
+func writeError(w http.ResponseWriter, err error) {
+	if !apierr.Refused(err) {
+		w.Header().Set("Should-Retry", "false")
+	}
+	writeJSON(w, statusOf(err), object{"code": statusOf(err), "message": apierr.Message(err)})
+}
+
+func unsupported(what string) error {
+	return apierr.Invalid.New("Airlock does not support %s; docs/e2b.md lists the differences", what)
+}
+
+func unknownRoute(_ http.ResponseWriter, r *http.Request) (int, any, error) {
+	// Not 404, which the SDKs would take for a missing sandbox.
+	return 0, nil, unsupported(r.Method + " " + r.URL.Path)
+}
+
+// readBody refuses the fields that into lacks, since each asks for something that would not happen.
+func readBody(w http.ResponseWriter, r *http.Request, into any) error {
+	control := http.NewResponseController(w)
+	_ = control.SetReadDeadline(time.Now().Add(bodyDeadline))
+	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, limits.RequestBytes))
+	if _ = control.SetReadDeadline(time.Time{}); err == nil {
+		in := json.NewDecoder(bytes.NewReader(body))
+		in.DisallowUnknownFields()
+		err = in.Decode(into)
+	}
+	if err == nil || errors.Is(err, io.EOF) {
+		return nil
+	}
+	if field, ok := strings.CutPrefix(err.Error(), "json: unknown field "); ok {
+		return unsupported("the option " + field)
+	}
+	return apierr.Invalid.New("the body cannot be read: %v", err)
+}

@@ -1,0 +1,101 @@
+// Package preview serves a sandbox's ports over HTTP. What it passes on either way is hostile.
+package preview
+
+import (
+	"context"
+	"encoding/json"
+	"net"
+	"net/http"
+	"net/http/httputil"
+	"time"
+
+	"google.golang.org/grpc/metadata"
+
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/client"
+	"github.com/airlock/airlock/pkg/outbound"
+)
+
+const maxHeaderBytes = 256 << 10
+
+// Proxy opens a connection for each request, so that each is checked, and wakes its sandbox.
+type Proxy struct {
+	API *client.Client
+	// PublicKey gives what stands for a key where the port is public.
+	PublicKey func(sandbox string, port int32) string
+}
+
+// Serve passes one request on.
+func (p *Proxy) Serve(w http.ResponseWriter, r *http.Request, sandbox string, port int32) {
+	if keepToken(w, r) {
+		return
+	}
+	var conn *client.PortConn
+	var err error
+	for _, key := range append(keysOf(r), p.PublicKey(sandbox, port)) {
+		conn, err = p.API.DialPort(metadata.AppendToOutgoingContext(r.Context(), "authorization", "Bearer "+key), sandbox, port)
+		if !denied(err) {
+			break
+		}
+	}
+	if err != nil {
+		refuse(w, sandbox, err)
+		return
+	}
+	defer conn.Close()
+	(&httputil.ReverseProxy{
+		Transport: &http.Transport{
+			DialContext:       func(context.Context, string, string) (net.Conn, error) { return netConn{conn}, nil },
+			DisableKeepAlives: true, DisableCompression: true, MaxResponseHeaderBytes: maxHeaderBytes,
+		},
+		Rewrite: func(p *httputil.ProxyRequest) {
+			p.Out.URL.Scheme, p.Out.URL.Host, p.Out.URL.RawQuery = "http", "sandbox", queryWithoutToken(r)
+			p.SetXForwarded()
+			dropCredentials(p.Out.Header)
+		},
+		ModifyResponse: func(resp *http.Response) error {
+			confineCookies(resp.Header)
+			return nil
+		},
+		ErrorHandler:  func(w http.ResponseWriter, _ *http.Request, err error) { refuse(w, sandbox, err) },
+		FlushInterval: -1, ErrorLog: outbound.Quiet,
+	}).ServeHTTP(w, r)
+}
+
+func denied(err error) bool { return apierr.Unauthenticated.Has(err) || apierr.Forbidden.Has(err) }
+
+// Gone is what E2B's SDKs look for in the answer from a sandbox that does not run.
+const Gone = "The sandbox was not found"
+
+// IsGone reports whether an error means that.
+func IsGone(err error) bool {
+	return apierr.NoSandbox.Has(err) || apierr.NotRunning.Has(err) || apierr.SandboxEnded.Has(err) || apierr.SandboxSuspended.Has(err)
+}
+
+// refuse answers in the form that those SDKs read.
+func refuse(w http.ResponseWriter, sandbox string, err error) {
+	status, message, detail := http.StatusBadGateway, "The sandbox's server did not answer", apierr.Message(err)
+	switch kind, _ := apierr.KindOf(err); {
+	case denied(err):
+		status, message, detail = http.StatusForbidden, "This preview is private, or does not exist", "`airlock preview ID PORT` prints a link that opens it"
+	case IsGone(err):
+		message = Gone
+	case kind == apierr.PortClosed:
+		message = "The sandbox is running, but the port is not open"
+	case kind.HTTP == http.StatusTooManyRequests:
+		status, message = kind.HTTP, "The sandbox is busy"
+	}
+	w.Header().Set("Content-Type", "application/json")
+	w.Header().Set("X-Content-Type-Options", "nosniff")
+	w.WriteHeader(status)
+	_ = json.NewEncoder(w).Encode(map[string]any{"code": status, "message": message, "detail": detail, "sandboxId": sandbox})
+}
+
+// netConn has no deadlines, which a Transport never sets. It ends with its request.
+type netConn struct{ *client.PortConn }
+
+func (netConn) LocalAddr() net.Addr              { return new(net.TCPAddr) }
+func (netConn) RemoteAddr() net.Addr             { return new(net.TCPAddr) }
+func (netConn) SetDeadline(time.Time) error      { return http.ErrNotSupported }
+func (netConn) SetReadDeadline(time.Time) error  { return http.ErrNotSupported }
+func (netConn) SetWriteDeadline(time.Time) error { return http.ErrNotSupported }
