@@ -40,7 +40,11 @@ A SRC that ends in "/." stands for its contents. Write ./a:b for a name with a c
 			if (from == "") == (to == "") || job.From == "" || job.To == "" {
 				return errors.New("one of SRC and DST must be ID:PATH, and the other a path here")
 			}
-			job.Sandbox, job.User = from+to, rawtext.Encode(job.User)
+			id, err := fullID(ctx, c, from+to)
+			if err != nil {
+				return err
+			}
+			job.Sandbox, job.User = id, rawtext.Encode(job.User)
 			run := c.CopyOut
 			if to != "" {
 				run = c.CopyIn

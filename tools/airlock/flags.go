@@ -75,6 +75,7 @@ func createFlags(flags *pflag.FlagSet, req *airlockv1.CreateSandboxRequest) {
 	req.Egress = new(airlockv1.EgressPolicy)
 	ruleFlags(flags, req.Egress)
 	secretFlag(flags, "secret", &req.Secrets, "a secret to use, through a placeholder in the variable VAR (default NAME); may be repeated")
+	flags.Var(listFlag("PORT[-PORT]", &req.PublicPorts), "public-port", "a port whose preview needs no token; may be repeated")
 	flags.Var(durationFlag(&req.Ttl), "ttl", "delete it after this long, such as 90s, 30m or 2d (default never)")
 	flags.Var(durationOrNever(&req.IdlePause), "idle-pause", "pause it when idle for this long, or never (default 5m)")
 	flags.Var(durationOrNever(&req.IdleSuspend), "idle-suspend", "suspend it when idle for this long, or never (default 30m)")

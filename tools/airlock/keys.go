@@ -47,7 +47,7 @@ func keyCommand() *cobra.Command {
 		})
 	list.Flags().Var(textFlag("TENANT", &tenant), "tenant", "only this tenant's")
 
-	return group("key", "Keep API keys", create, list, action("revoke ID", "Revoke a key or a token, by its id or its secret, and end its calls", 1,
+	return group("key", "Keep API keys", create, list, action("revoke KEY", "Revoke a key or a token, by its id or its secret, and end its calls", 1,
 		func(ctx context.Context, c *client.Client, args []string) (proto.Message, error) {
 			return c.RevokeKey(ctx, &airlockv1.RevokeKeyRequest{Id: args[0]})
 		}))

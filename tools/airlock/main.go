@@ -14,6 +14,7 @@ import (
 
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/client"
+	"github.com/airlock/airlock/pkg/version"
 )
 
 // exitFailure is the status of Airlock's own failures. The others are commands'.
@@ -39,7 +40,7 @@ func newRoot() *cobra.Command {
 	root := &cobra.Command{
 		Use: "airlock", Short: "Sandboxes for AI agents: microVMs with root inside",
 		Example:      "  airlock up --detach\n  airlock run -- python3 -c 'print(6 * 7)'",
-		SilenceUsage: true, SilenceErrors: true,
+		SilenceUsage: true, SilenceErrors: true, Version: version.String(),
 	}
 	root.SetFlagErrorFunc(usageError)
 	root.AddCommand(stackCommands()...)
@@ -48,7 +49,10 @@ func newRoot() *cobra.Command {
 		runCommand(), createCommand(), listCommand(), getCommand(), removeCommand(), poolCommand(), egressCommand(), secretCommand(),
 		execCommand(), shellCommand(), psCommand(), attachCommand(), killCommand(), copyCommand(), snapshotCommand(), templateCommand(),
 		usageCommand(), eventsCommand(), tokenCommand(), keyCommand(), tenantCommand(), auditCommand(), workerCommand(),
+		forwardCommand(), previewCommand(), mcpCommand(),
 	)
+	offerIDs(root)
+	addExamples(root)
 	return root
 }
 
@@ -74,7 +78,9 @@ func withClient(run func(ctx context.Context, c *client.Client, args []string) e
 			return err
 		}
 		defer c.Close()
-		err = run(cmd.Context(), c, args)
+		if err = completeIDs(cmd.Context(), c, cmd, args); err == nil {
+			err = run(cmd.Context(), c, args)
+		}
 		if _, fromServer := apierr.KindOf(err); !fromServer && status.Code(err) == codes.Unavailable {
 			return fmt.Errorf("%s\nIs Airlock running at %s? `airlock up --detach` starts a local stack", explain(err), c.URL())
 		}

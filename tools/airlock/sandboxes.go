@@ -144,6 +144,9 @@ func printSandbox(sb *airlockv1.Sandbox) {
 	for _, rule := range sb.Egress.GetDeny() {
 		line("deny", rule)
 	}
+	if len(sb.PublicPorts) > 0 {
+		line("public", strings.Join(sb.PublicPorts, ","))
+	}
 	if len(sb.Secrets) > 0 {
 		line("secrets", showLabels(sb.Secrets))
 	}

@@ -2,20 +2,14 @@ package main
 
 import (
 	"errors"
-	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
-	"regexp"
 	"runtime"
-	"strings"
 	"syscall"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
-
-	"github.com/airlock/airlock/pkg/home"
-	"github.com/airlock/airlock/pkg/settings"
 )
 
 func stackCommands() []*cobra.Command {
@@ -25,10 +19,7 @@ func stackCommands() []*cobra.Command {
 	doctor.Flags().Bool("json", false, "print JSON")
 	down := &cobra.Command{Use: "down", Short: "Suspend the local stack's sandboxes, and stop it", Args: wantArgs(0), RunE: handToDaemon}
 	down.Flags().Bool("force", false, "end the VMs instead of suspending them")
-	return []*cobra.Command{
-		up, down, doctor,
-		{Use: "env", Short: "Print export lines for calling the local stack", Example: `  eval "$(airlock env)"`, Args: wantArgs(0), RunE: printEnv},
-	}
+	return []*cobra.Command{up, down, doctor, envCommand(), consoleCommand()}
 }
 
 // handToDaemon becomes airlockd, which has all that only builds for Linux.
@@ -49,26 +40,4 @@ func handToDaemon(cmd *cobra.Command, _ []string) error {
 	args := []string{"airlockd", cmd.Name()}
 	cmd.Flags().Visit(func(f *pflag.Flag) { args = append(args, "--"+f.Name+"="+f.Value.String()) })
 	return syscall.Exec(daemon, args, os.Environ())
-}
-
-func printEnv(*cobra.Command, []string) error {
-	dir, err := settings.Home()
-	if err != nil {
-		return err
-	}
-	access, err := home.ReadAccess(dir)
-	if err != nil {
-		return err
-	}
-	fmt.Printf("export AIRLOCK_URL=%s\nexport AIRLOCK_API_KEY=%s\n", shellWord(access.URL), shellWord(access.APIKey))
-	return nil
-}
-
-var plainWord = regexp.MustCompile(`^[\w./:-]+$`)
-
-func shellWord(s string) string {
-	if plainWord.MatchString(s) {
-		return s
-	}
-	return "'" + strings.ReplaceAll(s, "'", `'\''`) + "'"
 }

@@ -59,5 +59,5 @@ func templateCommand() *cobra.Command {
 	cancel := action("cancel BUILD", "End a build", 1, func(ctx context.Context, c *client.Client, args []string) (proto.Message, error) {
 		return c.CancelBuild(ctx, &airlockv1.CancelBuildRequest{Id: args[0]})
 	})
-	return group("template", "Build and name what sandboxes start from", buildCommand(), list, get, tag, remove, builds, log, cancel)
+	return group("template", "Build and name what sandboxes start from", buildCommand(), installCommand(), list, get, tag, remove, builds, log, cancel)
 }
