@@ -1,6 +1,7 @@
 # `make run` starts Airlock, and `make test` tests it. Both install what they need.
 
 BIN ?= bin
+DIST ?= dist
 # Tests use programs of their own, so they replace none that a stack is running.
 TEST_BIN := $(CURDIR)/.build/test-bin
 # Runs a command as root, through sudo if need be.
@@ -15,22 +16,30 @@ GO_BUILD := go build -ldflags='-s -w'
 # their dependencies out of ours.
 tool = go tool -modfile=tools/pins/$(1)/go.mod
 
-.PHONY: build run setup test-setup test test-full fuzz test-compose lab bench simulate generate lint clean
+.PHONY: build dist run setup clients test-setup test test-full fuzz test-compose lab bench simulate generate lint clean
 .NOTPARALLEL:
 
 build:
 	$(GO_BUILD) -o '$(BIN)/' ./tools/airlock ./tools/airlockd
 	$(GO_BUILD) -o '$(BIN)/airlock-agent' ./services/agent
 
+dist: build
+	@tools/dist/package '$(BIN)' '$(DIST)'
+
 setup:
 	@tools/setup/packages
+
+clients:
+	@tools/setup/clients '$(TEST_BIN)'
 
 run: setup build
 	@tools/setup/first-run '$(BIN)/airlock'
 
-test-setup: setup
+test-setup: setup clients
 	@$(MAKE) --no-print-directory build BIN='$(TEST_BIN)'
 	@tools/setup/test-programs '$(TEST_BIN)'
+	$(GO_BUILD) -o '$(TEST_BIN)/example' ./docs/examples/go
+	@command -v chromium >/dev/null || tools/setup/install chromium fonts-dejavu-core
 	@$(AS_ROOT) '$(TEST_BIN)/airlockd' prepare
 
 # Packages run one at a time, since those with VMs want every core.
@@ -76,16 +85,24 @@ simulate: test-setup
 .build/protodeps: go.mod tools/protodeps/main.go
 	rm -rf $@ && go run ./tools/protodeps $@
 
-generate: .build/protodeps
+NPM := $(TEST_BIN)/npm
+CONSOLE := services/gateway/internal/console/static
+
+generate: .build/protodeps clients
+	cd '$(NPM)/node_modules/@xterm' && cp xterm/LICENSE xterm/css/xterm.css xterm/lib/xterm.mjs addon-fit/lib/addon-fit.mjs '$(CURDIR)/$(CONSOLE)/vendor/'
 	$(call tool,buf) buf format -w proto
 	$(call tool,buf) buf generate
 	$(call tool,sqlc) sqlc generate -f services/scheduler/sqlc.yaml
 	$(call tool,sqlc) sqlc generate -f services/broker/sqlc.yaml
 
-lint: .build/protodeps
+lint: .build/protodeps clients
 	$(call tool,buf) buf lint
 	$(call tool,lint) golangci-lint run
+	'$(TEST_BIN)/python/bin/ruff' check --quiet
+	'$(TEST_BIN)/python/bin/mypy' --strict --ignore-missing-imports --cache-dir .build/mypy templates docs/examples
+	'$(NPM)/node_modules/.bin/eslint' --config '$(NPM)/eslint.config.js' $(CONSOLE) e2e/testdata
+	'$(NPM)/node_modules/.bin/tsc' --noEmit --allowJs --checkJs --strict --target esnext --module esnext $(CONSOLE)/*.js
 	GOOS=darwin GOARCH=arm64 go build -o /dev/null ./tools/airlock
 
 clean:
-	rm -rf bin .build
+	rm -rf bin dist .build
