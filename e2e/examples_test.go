@@ -38,3 +38,14 @@ func TestTheAnalysisExample(t *testing.T) {
 	s.ok("cp", files(t, "sales.csv", "city,sum\nOslo,3\nRome,4\n")+"/sales.csv", b.Id+":/work/")
 	equal(t, "the answer", s.ok("exec", b.Id, "--", "curl", "-s", "localhost:8000", "-d", `pd.read_csv("sales.csv")["sum"].sum()`), "7")
 }
+
+func TestTheExamplesInThreeLanguages(t *testing.T) {
+	beside(t)
+	_, s := shared(t).tenant()
+	equal(t, "Go", s.program(inTestBin(t, "example")), "42")
+	equal(t, "Python", s.python("../docs/examples/over_grpc.py"), "42")
+	equal(t, "curl", s.program("../docs/examples/curl.sh"), "42")
+	equal(t, "sandboxes left", s.ok("ls", "--json"), "[]")
+	served := s.http("GET", "/openapi.json", "", "Authorization", "")
+	equal(t, "the OpenAPI file", served.body, string(must(os.ReadFile("../docs/openapi.swagger.json"))(t)))
+}

@@ -79,6 +79,8 @@ var attempts = map[string][]attempt{
 	"WatchFiles": byPath, "ReadArchive": byPath, "WriteArchive": byPath,
 	"MoveFile": inSandbox(`, "path": "/tmp/private", "destination": "/tmp/moved"`),
 
+	"ConnectPort": inSandbox(`, "port": 80`), "GetServer": ownOnly,
+
 	"GetTemplate": byTemplate, "DeleteTemplate": byTemplate, "ListTemplates": ownOnly,
 	"TagTemplate": {{`"name": "$DIGEST", "target": "mine"`, noTemplate}},
 	"GetBuild":    byBuild, "CancelBuild": byBuild, "ListBuildLog": byBuild, "ListBuilds": ownOnly,

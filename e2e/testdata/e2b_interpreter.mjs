@@ -1,0 +1,13 @@
+// Drives E2B's code interpreter for JavaScript.
+import assert from "node:assert/strict";
+import { Sandbox } from "@e2b/code-interpreter";
+
+const sandbox = await Sandbox.create();
+await sandbox.runCode("x = 6");
+const done = await sandbox.runCode("print('out'); x * 7");
+assert.deepEqual([done.text, done.logs.stdout.join("")], ["42", "out\n"]);
+assert.equal((await sandbox.runCode("missing")).error.name, "NameError");
+// With no token, its port runs no one's code.
+const headers = { "E2b-Sandbox-Id": sandbox.sandboxId, "E2b-Sandbox-Port": "49999" };
+assert.equal((await fetch(`${process.env.E2B_SANDBOX_URL}/health`, { headers })).status, 403);
+await sandbox.kill();
