@@ -21,9 +21,8 @@ api = DescriptorPool(ProtoReflectionDescriptorDatabase(channel))
 
 def call(service: str, name: str, **fields: object) -> Any:
     method = api.FindServiceByName(f"airlock.v1.{service}").methods_by_name[name]
-    request = GetMessageClass(method.input_type)(**fields)
-    answer: Any = channel.unary_unary(f"/airlock.v1.{service}/{name}")(request.SerializeToString())
-    return GetMessageClass(method.output_type).FromString(answer)
+    request, response = GetMessageClass(method.input_type), GetMessageClass(method.output_type)
+    return channel.unary_unary(f"/airlock.v1.{service}/{name}", request.SerializeToString, response.FromString)(request(**fields))
 
 
 sandbox = call("SandboxService", "CreateSandbox")

@@ -161,7 +161,8 @@ class Handler(BaseHTTPRequestHandler):
                 context = Context(body.get("cwd") or os.getcwd())
                 return contexts.setdefault(context.id, context).describe()
             case "POST", "contexts", name, "restart":
-                return find(name).stop()  # Its next cell starts it.
+                find(name).stop()  # Its next cell starts it.
+                return find(name).describe()
             case "DELETE", "contexts", name:
                 find(name).stop()
                 return contexts.pop(name).describe()

@@ -42,10 +42,10 @@ func (Service) ConnectPort(stream grpc.BidiStreamingServer[airlockv1.ConnectPort
 	}
 	defer conn.Close()
 	defer context.AfterFunc(stream.Context(), func() { conn.Close() })()
-	sent := make(chan error, 1)
+	sent := make(chan struct{})
 	go func() {
-		_, err := chunks.NewReader(first, stream.Recv).WriteTo(conn)
-		if sent <- err; err == nil {
+		defer close(sent)
+		if _, err := chunks.NewReader(first, stream.Recv).WriteTo(conn); err == nil {
 			_ = conn.CloseWrite() // The server may have left.
 		}
 	}()

@@ -16,6 +16,7 @@ function signIn() {
   const input = /** @type {HTMLInputElement} */ (h("input", { type: "password", required: true, autocomplete: "off" }));
   const onsubmit = (/** @type {Event} */ event) => {
     event.preventDefault();
+    find("#notice").hidden = true;
     key.set(input.value.trim());
     show();
   };

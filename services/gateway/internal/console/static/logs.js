@@ -14,7 +14,7 @@ export async function network(place, signal, id) {
   ];
   place.append(none);
   (async () => {
-    let shown = [], token = "";
+    let shown = /** @type {any[]} */ ([]), token = "";
     do {
       const page = await get(`sandboxes/${id}/egress/log?follow=true&page_token=${encodeURIComponent(token)}`, signal);
       shown = [...page.entries.reverse(), ...shown].slice(0, mostShown);

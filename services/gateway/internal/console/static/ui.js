@@ -7,6 +7,7 @@
  * @param {string} spec A tag, and classes after dots.
  * @param {Record<string, unknown>} [properties]
  * @param {...(Child | Child[])} children
+ * @returns {HTMLElement}
  */
 export function h(spec, properties = {}, ...children) {
   const [tag, ...classes] = spec.split(".");
