@@ -62,6 +62,12 @@ func TestE2BObeysKeysAndQuotas(t *testing.T) {
 	s.ok("key", "revoke", token)
 	equal(t, "once revoked", read(b.Id, made["envdAccessToken"]).status, http.StatusUnauthorized)
 	equal(t, "connected anew", read(b.Id, decode(t, call(s, "POST", "/v2/sandboxes/"+b.Id+"/connect", "").body)["envdAccessToken"]).status, http.StatusOK)
+	b.sh("touch /dev/shm/kept")
+	call(s, "POST", "/sandboxes/"+b.Id+"/pause", `{"memory": false}`)
+	b.resume()
+	b.suspend()
+	call(s, "POST", "/sandboxes/"+b.Id+"/connect", "")
+	b.want("ls /dev/shm", "kept") // Only that earlier pause was to keep no memory.
 	other.suspend()
 	equal(t, "a resume", call(s, "POST", "/v2/sandboxes/"+other.Id+"/connect", "").status, http.StatusCreated)
 	equal(t, "one of our own gets no deadline", must(other.get())(t).ExpireTime == nil, true)

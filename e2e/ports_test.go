@@ -31,7 +31,7 @@ class Web(Echo):
         if b"websocket" in head:
             self.wfile.write(b"HTTP/1.1 101 OK\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n")
             return super().handle()
-        self.wfile.write(b"HTTP/1.1 200 OK\r\nSet-Cookie: a=1; Domain=localhost\r\nSet-Cookie: airlock_preview=x\r\n\r\n" + head)
+        self.wfile.write(b"HTTP/1.1 103 Hints\r\n\r\nHTTP/1.1 200 OK\r\nSet-Cookie: a=1; Domain=localhost\r\nSet-Cookie: airlock_preview=x\r\n\r\n" + head)
 class V6(s.ThreadingTCPServer): address_family = socket.AF_INET6
 threading.Thread(target=V6(("::1", 7000), Echo).serve_forever).start()
 s.ThreadingTCPServer(("127.0.0.1", 8000), Web).serve_forever()
@@ -121,6 +121,9 @@ func TestPreviews(t *testing.T) {
 	equal(t, "its cookies", strings.Join(resp.Header["Set-Cookie"], "|"), "a=1")
 	contains(t, "its own credentials", body(s.visit(link, "Authorization", "Bearer theirs")), "Bearer theirs")
 	status("from another preview's page", http.StatusForbidden, bare, "Cookie", cookie, "Origin", "http://9000-"+b.Id+".localhost")
+
+	routed := s.http("GET", "/page", "", "E2b-Sandbox-Id", b.Id, "E2b-Sandbox-Port", "8000")
+	equal(t, "by E2B's headers, on our origin", jsonOf(t, []any{routed.status, routed.header.Get("Content-Security-Policy"), routed.header["Set-Cookie"]}), `[200,"sandbox",null]`)
 
 	equal(t, "a public link", s.ok("preview", b.Id, "8000", "--public"), bare)
 	b.suspend()

@@ -35,6 +35,8 @@ with Sandbox.create(envs={"A": "1"}) as sandbox:
             pass
     same(asyncio.run(through_async(sandbox.sandbox_id)), "42")
 
+    sandbox.run_code("import subprocess\nchild = subprocess.Popen('sleep 1; seq 100000; touch /tmp/done', shell=True)")
+    sandbox.commands.run("until [ -e /tmp/done ]; do sleep 0.2; done")
     context = sandbox.create_code_context(cwd="/tmp")
     same(sandbox.run_code("import os\n'x' in dir(), os.getcwd()", context=context).text, "(False, '/tmp')")
     same(sandbox.run_code("os._exit(3)", context=context).error.name, "KernelDied")

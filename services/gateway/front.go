@@ -37,12 +37,12 @@ func previewDomainFromEnv() (string, error) {
 func (g *gateway) front(ctx context.Context, self *grpc.ClientConn) (http.Handler, error) {
 	native, err := httpapi.New(ctx, self, g.admitHTTP)
 	previews := &preview.Proxy{API: client.Over(self), PublicKey: publicKey}
-	sdk := e2b.New(ctx, previews, g.previewDomain, func(ctx context.Context, key string) (string, error) {
+	sdk := e2b.New(ctx, previews, g.previewDomain, func(ctx context.Context, key string) (string, string, error) {
 		c, err := g.admit(ctx, "Bearer "+key, "")
 		if err != nil {
-			return "", err
+			return "", "", err
 		}
-		return c.SandboxId, nil
+		return c.Tenant, c.SandboxId, nil
 	})
 	ownDomain, _, _ := strings.Cut(g.previewDomain, ":")
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -52,7 +52,7 @@ func (g *gateway) front(ctx context.Context, self *grpc.ClientConn) (http.Handle
 		case isPreview && domain != ownDomain:
 			http.Error(w, "Previews are under "+ownDomain+"; the operator can change that with AIRLOCK_PREVIEW_DOMAIN.", http.StatusMisdirectedRequest)
 		case isPreview:
-			sdk.ServePort(w, r, sandbox, port)
+			sdk.ServePort(w, r, sandbox, port, true)
 		case e2b.Claims(r):
 			sdk.ServeHTTP(w, r)
 		case reads && r.URL.Path == "/openapi.json":

@@ -7,6 +7,7 @@ import (
 	"crypto/subtle"
 	"fmt"
 	"log/slog"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -32,11 +33,10 @@ const (
 	maxAsking     = 16
 )
 
-// question is a key's hash, or else a port that may be public.
+// question is a key's hash, or else a sandbox that may have public ports.
 type question struct {
 	sum     [sha256.Size]byte
 	sandbox string
-	port    int32
 }
 
 // publicMark starts what stands for a key in a visit to a public port. No one outside can
@@ -45,13 +45,13 @@ var publicMark = rand.Text()
 
 func publicKey(sandbox string, port int32) string { return fmt.Sprint(publicMark, port, "-", sandbox) }
 
-func questionOf(secret string) question {
+func questionOf(secret string) (_ question, port int32) {
 	if len(secret) > len(publicMark) && subtle.ConstantTimeCompare([]byte(secret[:len(publicMark)]), []byte(publicMark)) == 1 {
 		number, sandbox, _ := strings.Cut(secret[len(publicMark):], "-")
-		port, _ := ports.Parse(number) // We wrote it.
-		return question{sandbox: sandbox, port: port}
+		port, _ = ports.Parse(number) // We wrote it.
+		return question{sandbox: sandbox}, port
 	}
-	return question{sum: sha256.Sum256([]byte(secret))}
+	return question{sum: sha256.Sum256([]byte(secret))}, 0
 }
 
 // keys remembers the keys that were valid, so that no command waits for the database.
@@ -94,12 +94,15 @@ func newKeys(directory fleetv1.DirectoryServiceClient) *keys {
 }
 
 func (k *keys) check(ctx context.Context, secret string) (*caller, error) {
-	q := questionOf(secret)
+	q, port := questionOf(secret)
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	for round := k.round; ; {
 		known := k.valid[q]
 		if known != nil && known.round >= round {
+			if q.sandbox != "" && !ports.Among(known.answer.PublicPorts, port) {
+				return nil, apierr.Unauthenticated.New("that port is not public")
+			}
 			return k.use(ctx, q, known, secret)
 		}
 		if known == nil && k.lookups[q] == nil && len(k.lookups) >= maxKeyLookups {
@@ -151,7 +154,7 @@ func (k *keys) ask(ctx context.Context, q question, l *lookup, round int64, line
 	ctx, cancel := context.WithTimeout(ctx, lookupDeadline)
 	defer cancel()
 	line <- struct{}{}
-	answer, err := k.directory.Authenticate(ctx, &fleetv1.AuthenticateRequest{KeySha256: q.sum[:], PublicSandboxId: q.sandbox, PublicPort: q.port})
+	answer, err := k.directory.Authenticate(ctx, &fleetv1.AuthenticateRequest{KeySha256: q.sum[:], PublicSandboxId: q.sandbox})
 	<-line
 	k.mu.Lock()
 	defer k.mu.Unlock()
@@ -160,6 +163,10 @@ func (k *keys) ask(ctx context.Context, q question, l *lookup, round int64, line
 	known := k.valid[q]
 	switch {
 	case err == nil:
+		if known != nil && slices.ContainsFunc(known.answer.PublicPorts, func(old string) bool { return !slices.Contains(answer.PublicPorts, old) }) {
+			known.end()
+			known = nil
+		}
 		if known == nil {
 			known = newValidKey(answer)
 			k.valid[q] = known
@@ -204,7 +211,8 @@ func (k *keys) catchUp(ctx context.Context) error {
 	}
 	for q, key := range k.valid {
 		switch idle := key.calls.Load() == 0; {
-		case idle && time.Since(key.used) > keyUnused, key.life.Err() != nil && time.Since(key.used) > keyRefresh:
+		case idle && time.Since(key.used) > keyUnused, idle && q.sandbox != "" && time.Since(key.used) > keyRefresh,
+			key.life.Err() != nil && time.Since(key.used) > keyRefresh:
 			key.end()
 			delete(k.valid, q)
 		// Idle ones too, as there is room, so that they still serve in an outage.

@@ -2,6 +2,7 @@ package gateway
 
 import (
 	"context"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -17,6 +18,9 @@ const (
 	maxCalls       = 20_000
 	maxTenantCalls = maxCalls / 2
 	maxTokenCalls  = 1024
+	// Visitors must leave a sandbox's owner room for calls, and tokens a tenant's keys.
+	maxVisitorCalls   = 256
+	maxCallsForTokens = maxTenantCalls / 2
 )
 
 // shares keeps each tenant to its part of this gateway.
@@ -72,6 +76,10 @@ func (s *shares) admit(ctx context.Context, c *caller) (end func(), err error) {
 	}
 	all, tenants, keys := s.calls.Add(1), own.calls.Add(1), c.key.calls.Add(1)
 	switch {
+	case strings.Contains(c.SandboxId, ":") && keys > maxVisitorCalls:
+		err = apierr.LimitReached.New("the sandbox's ports have %d connections from this token, or from the public; let some end", maxVisitorCalls)
+	case c.SandboxId != "" && tenants > maxCallsForTokens:
+		err = apierr.LimitReached.New("tenant %s has %d calls in progress at this gateway, which leaves none for tokens", c.Tenant, maxCallsForTokens)
 	case c.SandboxId != "" && keys > maxTokenCalls:
 		err = apierr.LimitReached.New("this token has %d calls in progress; let some finish", maxTokenCalls)
 	case tenants > maxTenantCalls && (!c.Operator || keys > maxTenantCalls):

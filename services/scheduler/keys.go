@@ -30,7 +30,7 @@ const maxKeys = 1000
 
 func (s *scheduler) Authenticate(ctx context.Context, req *fleetv1.AuthenticateRequest) (*fleetv1.AuthenticateResponse, error) {
 	if req.PublicSandboxId != "" {
-		return s.admitPublic(ctx, req.PublicSandboxId, req.PublicPort)
+		return s.admitPublic(ctx, req.PublicSandboxId)
 	}
 	key, err := s.db.APIKeyGet(ctx, req.KeySha256)
 	if errors.Is(err, pgx.ErrNoRows) {

@@ -76,13 +76,13 @@ func scopeOf(sandbox string, port *int32) string {
 	return fmt.Sprint(sandbox, ":", *port)
 }
 
-// admitPublic answers as if everyone had a token for each public port.
-func (s *scheduler) admitPublic(ctx context.Context, id string, port int32) (*fleetv1.AuthenticateResponse, error) {
+// admitPublic answers as if everyone had a token for its public ports.
+func (s *scheduler) admitPublic(ctx context.Context, id string) (*fleetv1.AuthenticateResponse, error) {
 	row, err := s.db.SandboxGetPublic(ctx, storable(id))
-	if errors.Is(err, pgx.ErrNoRows) || err == nil && !ports.Among(row.PublicPorts, port) {
-		err = apierr.Unauthenticated.New("that port is not public")
+	if errors.Is(err, pgx.ErrNoRows) || err == nil && len(row.PublicPorts) == 0 {
+		err = apierr.Unauthenticated.New("it has no public port")
 	}
-	resp := &fleetv1.AuthenticateResponse{Tenant: row.TenantID, KeyId: "public", SandboxId: scopeOf(id, &port)}
+	resp := &fleetv1.AuthenticateResponse{Tenant: row.TenantID, KeyId: "public", SandboxId: scopeOf(id, new(int32)), PublicPorts: row.PublicPorts}
 	if row.MaxRequestsPerSecond != nil {
 		resp.RequestsPerSecond = *row.MaxRequestsPerSecond
 	}

@@ -103,13 +103,19 @@ def interrupt(*_: object) -> None:
         raise KeyboardInterrupt
 
 
-def begin() -> None:
-    """Makes this copy of a warm process its sandbox's own."""
+def reseed() -> None:
+    """Or all copies of the warm process would draw the same numbers."""
     random.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
-    with contextlib.suppress(OSError):
-        os.environ.update(json.loads(ENV_FILE.read_text()))
+
+
+def take_variables(known: str) -> str:
+    with contextlib.suppress(OSError, ValueError):
+        if (text := ENV_FILE.read_text()) != known:
+            os.environ.update(json.loads(text))
+        return text
+    return known
 
 
 def execute(request: dict[str, Any], count: int) -> None:
@@ -122,6 +128,8 @@ def execute(request: dict[str, Any], count: int) -> None:
         running = False
     except BaseException as error:
         running = False
+        with contextlib.suppress(Exception):
+            show_figures()
         report = traceback.TracebackException.from_exception(error)
         report.stack[:] = [frame for frame in report.stack if frame.filename not in (__file__, ast.__file__)]
         emit(type="error", name=type(error).__name__, value=str(error), traceback="".join(report.format()))
@@ -142,9 +150,11 @@ def main() -> None:
     sys.modules["airlock_kernel"], sys.modules["__main__"], sys.path[0] = sys.modules["__main__"], cells, ""
     signal.signal(signal.SIGINT, interrupt)
     channel.sendall(b"\n")
+    variables = ""
     for count, line in enumerate(channel.makefile("rb"), 1):
         if count == 1:
-            begin()
+            reseed()
+        variables = take_variables(variables)
         emit(type="number_of_executions", execution_count=count)
         execute(json.loads(line), count)
         channel.sendall(b"\n")

@@ -52,7 +52,19 @@ class Context:
         assert self.kernel.stdout and self.kernel.stderr
         self.outputs = {self.kernel.stdout.fileno(): "stdout", self.kernel.stderr.fileno(): "stderr"}
         self.decoders = {fd: codecs.getincrementaldecoder("utf-8")("replace") for fd in self.outputs}
+        threading.Thread(target=self.discard_between_cells, args=[self.outputs], daemon=True).start()
         self.channel.recv(1)  # Its imports are done.
+
+    def discard_between_cells(self, outputs: dict[int, str]) -> None:
+        """Or a server that a cell has started would stop once its log had filled a pipe."""
+        kernel = self.kernel  # Which keeps those pipes open.
+        while watched := list(outputs):
+            select.select(watched, [], [])
+            with self.turn:
+                if kernel is not self.kernel:
+                    return
+                for fd in select.select(list(outputs), [], [], 0)[0]:
+                    self.read_output(fd, lambda _: None)
 
     def signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -75,6 +87,8 @@ class Context:
         """Runs one cell, which is interrupted if its caller leaves."""
         if self.kernel.poll() is not None:
             self.start()
+        if select.select([caller], [], [], 0)[0]:
+            return None  # It has left while it waited its turn.
         self.channel.sendall(json.dumps(request).encode() + b"\n")
         pending, deadline = bytearray(), None
         while True:
@@ -82,6 +96,7 @@ class Context:
             ready = select.select(watched, [], [], 1)[0]
             if caller.fileno() in ready:
                 deadline = time.monotonic() + INTERRUPT_SECONDS
+            if deadline and (caller.fileno() in ready or not ready):
                 self.signal(signal.SIGINT)
             if deadline and time.monotonic() > deadline:
                 self.signal(signal.SIGKILL)

@@ -7,13 +7,15 @@
 package fleetv1
 
 import (
-	airlockv1 "github.com/airlock/airlock/pkg/api/airlockv1"
-	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
-	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
-	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
+
+	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
+	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
+
+	airlockv1 "github.com/airlock/airlock/pkg/api/airlockv1"
 )
 
 const (
@@ -26,9 +28,8 @@ const (
 type AuthenticateRequest struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	KeySha256 []byte                 `protobuf:"bytes,1,opt,name=key_sha256,json=keySha256,proto3" json:"key_sha256,omitempty"`
-	// In its place: a port that anyone may be able to reach.
+	// In its place: a sandbox that may have public ports.
 	PublicSandboxId string `protobuf:"bytes,2,opt,name=public_sandbox_id,json=publicSandboxId,proto3" json:"public_sandbox_id,omitempty"`
-	PublicPort      int32  `protobuf:"varint,3,opt,name=public_port,json=publicPort,proto3" json:"public_port,omitempty"`
 	unknownFields   protoimpl.UnknownFields
 	sizeCache       protoimpl.SizeCache
 }
@@ -77,13 +78,6 @@ func (x *AuthenticateRequest) GetPublicSandboxId() string {
 	return ""
 }
 
-func (x *AuthenticateRequest) GetPublicPort() int32 {
-	if x != nil {
-		return x.PublicPort
-	}
-	return 0
-}
-
 type AuthenticateResponse struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Tenant   string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
@@ -95,8 +89,10 @@ type AuthenticateResponse struct {
 	ExpireTime *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=expire_time,json=expireTime,proto3" json:"expire_time,omitempty"`
 	// The tenant's. Zero means no limit.
 	RequestsPerSecond int32 `protobuf:"varint,6,opt,name=requests_per_second,json=requestsPerSecond,proto3" json:"requests_per_second,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// For a public sandbox: the only ports that this answer is good for.
+	PublicPorts   []string `protobuf:"bytes,7,rep,name=public_ports,json=publicPorts,proto3" json:"public_ports,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *AuthenticateResponse) Reset() {
@@ -169,6 +165,13 @@ func (x *AuthenticateResponse) GetRequestsPerSecond() int32 {
 		return x.RequestsPerSecond
 	}
 	return 0
+}
+
+func (x *AuthenticateResponse) GetPublicPorts() []string {
+	if x != nil {
+		return x.PublicPorts
+	}
+	return nil
 }
 
 type GetKeyEpochRequest struct {
@@ -730,13 +733,11 @@ var File_airlock_fleet_v1_directory_proto protoreflect.FileDescriptor
 
 const file_airlock_fleet_v1_directory_proto_rawDesc = "" +
 	"\n" +
-	" airlock/fleet/v1/directory.proto\x12\x10airlock.fleet.v1\x1a\x16airlock/v1/audit.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x81\x01\n" +
+	" airlock/fleet/v1/directory.proto\x12\x10airlock.fleet.v1\x1a\x16airlock/v1/audit.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"`\n" +
 	"\x13AuthenticateRequest\x12\x1d\n" +
 	"\n" +
 	"key_sha256\x18\x01 \x01(\fR\tkeySha256\x12*\n" +
-	"\x11public_sandbox_id\x18\x02 \x01(\tR\x0fpublicSandboxId\x12\x1f\n" +
-	"\vpublic_port\x18\x03 \x01(\x05R\n" +
-	"publicPort\"\xed\x01\n" +
+	"\x11public_sandbox_id\x18\x02 \x01(\tR\x0fpublicSandboxId\"\x90\x02\n" +
 	"\x14AuthenticateResponse\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x1a\n" +
 	"\boperator\x18\x02 \x01(\bR\boperator\x12\x15\n" +
@@ -745,7 +746,8 @@ const file_airlock_fleet_v1_directory_proto_rawDesc = "" +
 	"sandbox_id\x18\x04 \x01(\tR\tsandboxId\x12;\n" +
 	"\vexpire_time\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"expireTime\x12.\n" +
-	"\x13requests_per_second\x18\x06 \x01(\x05R\x11requestsPerSecond\"\x14\n" +
+	"\x13requests_per_second\x18\x06 \x01(\x05R\x11requestsPerSecond\x12!\n" +
+	"\fpublic_ports\x18\a \x03(\tR\vpublicPorts\"\x14\n" +
 	"\x12GetKeyEpochRequest\"+\n" +
 	"\x13GetKeyEpochResponse\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x03R\x05epoch\"\xc7\x01\n" +

@@ -77,7 +77,15 @@ func (e *Edge) startBuild(w http.ResponseWriter, r *http.Request) (int, any, err
 	if err := json.Unmarshal([]byte(cmp.Or(string(in.Steps), "[]")), &steps); err != nil {
 		return 0, nil, apierr.Invalid.New("steps: %v", err)
 	}
-	content, err := writeDockerfile(in.FromImage, templateRef(in.FromTemplate), steps)
+	parent, user := templateRef(in.FromTemplate), ""
+	if parent != "" && parent != template.Base {
+		t, err := e.api.GetTemplate(r.Context(), &airlockv1.GetTemplateRequest{Name: parent})
+		if err != nil {
+			return 0, nil, err
+		}
+		parent, user = t.Name+"@"+t.Digest, cmp.Or(t.Config.GetUser(), "root")
+	}
+	content, err := writeDockerfile(in.FromImage, parent, user, steps)
 	if err != nil {
 		return 0, nil, err
 	}

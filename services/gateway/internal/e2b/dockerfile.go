@@ -60,8 +60,12 @@ func array(words ...string) string {
 	return strings.TrimSpace(text.String())
 }
 
-func writeDockerfile(image, parent string, steps []step) (string, error) {
-	lines, user := make([]string, headLines), defaultUser
+// writeDockerfile starts from an image, or from a parent and as its user.
+func writeDockerfile(image, parent, user string, steps []step) (string, error) {
+	lines := make([]string, headLines)
+	if user = cmp.Or(user, defaultUser); !wordForm.MatchString(user) {
+		return "", apierr.Invalid.New("%q is not a user", user)
+	}
 	switch image = strings.TrimSuffix(image, ":latest"); {
 	case parent == template.Base, parent == "" && cmp.Or(image, "e2bdev/base") == "e2bdev/base":
 		copy(lines, []string{"FROM " + template.Base, "USER user", "WORKDIR /home/user"})

@@ -33,8 +33,8 @@ const (
 	bodyDeadline = time.Minute
 )
 
-// Admit checks a key, and says which sandbox it is for, if it is a token.
-type Admit func(ctx context.Context, key string) (sandbox string, err error)
+// Admit checks a key, and says whose it is and, if it is a token, for which sandbox.
+type Admit func(ctx context.Context, key string) (tenant, sandbox string, err error)
 
 // Edge serves the SDKs.
 type Edge struct {
@@ -74,38 +74,35 @@ var roots = []string{"sandboxes", "snapshots", "templates", "default-templates",
 // Claims reports whether a request is an SDK's.
 func Claims(r *http.Request) bool {
 	root, _, _ := strings.Cut(strings.TrimPrefix(r.URL.Path, "/"), "/")
-	return r.Header.Get(sandboxHeader) != "" || slices.Contains(roots, root)
+	return r.Header.Get(sandboxHeader) != "" && root != "console" && root != "" || slices.Contains(roots, root)
 }
 
 func (e *Edge) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	// A guest's bytes pass here, on the origin of the console.
-	w.Header().Set("Content-Security-Policy", "sandbox")
-	w.Header().Set("X-Content-Type-Options", "nosniff")
-	w.Header().Set("Cache-Control", "no-store")
+	preview.MakeInert(w.Header())
 	if sandbox := r.Header.Get(sandboxHeader); sandbox != "" || r.URL.Path == "/files" {
 		if port, err := ports.Parse(cmp.Or(r.Header.Get(portHeader), "49983")); err != nil || sandbox == "" && port != envdPort {
 			writeError(w, apierr.Invalid.New("%s: want a sandbox's port", portHeader))
 		} else {
-			e.ServePort(w, r, sandbox, port)
+			e.ServePort(w, r, sandbox, port, false)
 		}
 		return
 	}
 	key := keyOf(r)
 	if key == "" {
 		writeError(w, apierr.Unauthenticated.New(`send an API key as X-API-KEY; on the stack's machine, eval "$(airlock env)" sets E2B_API_KEY`))
-	} else if _, err := e.admit(r.Context(), key); err != nil {
+	} else if _, _, err := e.admit(r.Context(), key); err != nil {
 		writeError(w, err)
 	} else {
 		e.rest.ServeHTTP(w, r.WithContext(withKey(r.Context(), key)))
 	}
 }
 
-// ServePort serves a request for one of a sandbox's ports.
-func (e *Edge) ServePort(w http.ResponseWriter, r *http.Request, sandbox string, port int32) {
+// ServePort serves a request for one of a sandbox's ports, as in preview.Proxy.
+func (e *Edge) ServePort(w http.ResponseWriter, r *http.Request, sandbox string, port int32, ownHost bool) {
 	if port == envdPort {
 		e.serveEnvd(w, r, sandbox)
 	} else {
-		e.previews.Serve(w, r, sandbox, port)
+		e.previews.Serve(w, r, sandbox, port, ownHost)
 	}
 }
 

@@ -62,7 +62,7 @@ func FuzzStepsStayText(f *testing.F) {
 	f.Fuzz(func(t *testing.T, text string) {
 		text = strings.ToValidUTF8(text, "")
 		for _, s := range []step{{Type: "RUN", Args: []string{text}}, {Type: "ENV", Args: []string{"A", text}}, {Type: "WORKDIR", Args: []string{text}}, {Type: "COPY", Args: []string{"a", text}}} {
-			content, err := writeDockerfile("", "parent", []step{s, {Type: "USER", Args: []string{"last"}}})
+			content, err := writeDockerfile("", "parent", "", []step{s, {Type: "USER", Args: []string{"last"}}})
 			if err != nil {
 				continue
 			}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"math"
 	"net/http"
+	"regexp"
 	"strconv"
 	"strings"
 	"time"
@@ -27,9 +28,11 @@ const (
 
 // visit is whom and what a request to a sandbox is for.
 type visit struct {
-	sandbox, user, token string
-	keepalive            time.Duration
+	tenant, sandbox, user, token string
+	keepalive                    time.Duration
 }
+
+var accessForm = regexp.MustCompile(`^airlock_(port_)?[0-9a-f]{48}(\.user)?$`)
 
 type visitKey struct{}
 
@@ -68,12 +71,13 @@ func (e *Edge) serveEnvd(w http.ResponseWriter, r *http.Request, sandbox string)
 		sandbox, access, err = e.signers.find(r, sandbox)
 	}
 	token, defaultUser, _ := strings.Cut(access, ".")
+	if err == nil && !accessForm.MatchString(access) {
+		err = apierr.Unauthenticated.New("send the sandbox's token as X-Access-Token, or sign the URL")
+	}
+	var tenant, own string
 	if err == nil {
-		var own string
-		if own, err = e.admit(r.Context(), token); token == "" {
-			err = apierr.Unauthenticated.New("send the sandbox's token as X-Access-Token, or sign the URL")
-		} else if err == nil && own == sandbox && len(defaultUser) <= len("user") {
-			e.signers.add(sandbox, access)
+		if tenant, own, err = e.admit(r.Context(), token); err == nil && own == sandbox {
+			e.signers.add(own, access)
 		}
 	}
 	if err != nil {
@@ -83,7 +87,7 @@ func (e *Edge) serveEnvd(w http.ResponseWriter, r *http.Request, sandbox string)
 	user, _, _ := r.BasicAuth()
 	interval, _ := strconv.Atoi(r.Header.Get("Keepalive-Ping-Interval"))
 	v := visit{
-		sandbox: rawtext.Encode(sandbox), user: rawtext.Encode(cmp.Or(r.URL.Query().Get("username"), user, defaultUser)), token: token,
+		sandbox: rawtext.Encode(sandbox), user: rawtext.Encode(cmp.Or(r.URL.Query().Get("username"), user, defaultUser)), token: token, tenant: tenant,
 		keepalive: time.Duration(min(cmp.Or(max(0, interval), defaultKeepalive), defaultKeepalive)) * time.Second,
 	}
 	e.envd.ServeHTTP(w, r.WithContext(context.WithValue(withKey(r.Context(), token), visitKey{}, v)))
@@ -119,7 +123,7 @@ func connectError(ctx context.Context, err error) error {
 	case ctx.Err() != nil:
 		return ctx.Err()
 	case preview.IsGone(err):
-		code, message = connect.CodeUnavailable, preview.Gone+", or was killed or reached its end of life: "+message
+		code, message = connect.CodeUnavailable, preview.Gone+". The sandbox was killed or reached its end of life: "+message
 	case unknownUser(err):
 		code = connect.CodeUnauthenticated
 	case kind == apierr.DeadlineExceeded:

@@ -19,8 +19,11 @@ import (
 const (
 	// metadataAttribute starts the extended attributes that hold a file's metadata.
 	metadataAttribute = "e2b."
-	maxListingBytes   = 16 << 20
-	maxAttributeBytes = 16 << 10
+	maxListingBytes   = 32 << 20
+	// itemBytes is about what an entry or an event takes in memory, beside its text.
+	itemBytes = 256
+	// maxInfoBytes is above all that an honest guest says of a file.
+	maxInfoBytes = 64 << 10
 )
 
 func (e *Edge) entryAt(ctx context.Context, v visit, name string) (*e2bv1.Entry, error) {
@@ -33,14 +36,18 @@ func (e *Edge) entryAt(ctx context.Context, v visit, name string) (*e2bv1.Entry,
 
 // entryOf gives a link the type and mode of what it leads to.
 func (e *Edge) entryOf(ctx context.Context, v visit, info *airlockv1.FileInfo) *e2bv1.Entry {
+	if proto.Size(info) > maxInfoBytes {
+		info = &airlockv1.FileInfo{Path: "?"}
+	}
+	clean := strings.Clone(path.Clean(info.Path))
 	entry := &e2bv1.Entry{
-		Name: path.Base(path.Clean(info.Path)), Path: path.Clean(info.Path), Size: info.SizeBytes, Owner: info.Owner, Group: info.Group, ModifiedTime: info.ModifyTime,
+		Name: path.Base(clean), Path: clean, Size: info.SizeBytes, Owner: info.Owner, Group: info.Group, ModifiedTime: info.ModifyTime,
 		Type: e2bv1.FileType_FILE_TYPE_FILE, IsSymlink: info.Type == airlockv1.FileInfo_LINK, Metadata: map[string]string{},
 	}
-	attributes, _ := url.ParseQuery(info.Attributes[:min(len(info.Attributes), maxAttributeBytes)]) // A guest wrote them.
+	attributes, _ := url.ParseQuery(info.Attributes) // A guest wrote them.
 	for name := range attributes {
 		if key, ok := strings.CutPrefix(name, metadataAttribute); ok {
-			entry.Metadata[strings.ToValidUTF8(key, "?")] = strings.ToValidUTF8(attributes.Get(name), "?")
+			entry.Metadata[strings.Clone(strings.ToValidUTF8(key, "?"))] = strings.Clone(strings.ToValidUTF8(attributes.Get(name), "?"))
 		}
 	}
 	if entry.IsSymlink {
@@ -101,7 +108,7 @@ func (e *Edge) listFolder(ctx context.Context, v visit, in *e2bv1.PathRequest) (
 				return err
 			}
 			entry := e.entryOf(ctx, v, info)
-			if list.Entries, size = append(list.Entries, entry), size+proto.Size(entry)+64; size > maxListingBytes {
+			if list.Entries, size = append(list.Entries, entry), size+proto.Size(info)+itemBytes*(1+len(entry.Metadata)); size > maxListingBytes {
 				return apierr.TooLarge.New("the listing takes over %d MiB; ask for less depth, or use a command", maxListingBytes>>20)
 			}
 			if info.Type == airlockv1.FileInfo_FOLDER && depth > 1 {

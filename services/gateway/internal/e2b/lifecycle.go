@@ -5,6 +5,7 @@ import (
 	"context"
 	"maps"
 	"net/http"
+	"strings"
 	"time"
 
 	"google.golang.org/protobuf/types/known/fieldmaskpb"
@@ -58,7 +59,10 @@ func (e *Edge) pause(w http.ResponseWriter, r *http.Request) (int, any, error) {
 	}
 	ctx, labels := context.WithoutCancel(r.Context()), map[string]string{}
 	maps.Copy(labels, sb.Labels)
-	labels[pausedLabel] = keptBy(in.Memory)
+	run, err := e.presentRun(ctx, sb.Id)
+	if labels[pausedLabel] = keptBy(in.Memory) + " " + run; err != nil {
+		return 0, nil, err
+	}
 	// The deadline goes first, or it could delete what was just saved.
 	if err := e.update(ctx, sb.Id, &airlockv1.Sandbox{Labels: labels}, "labels", "expire_time"); err != nil {
 		return 0, nil, err
@@ -76,6 +80,31 @@ func (e *Edge) pause(w http.ResponseWriter, r *http.Request) (int, any, error) {
 	return 0, nil, err
 }
 
+// presentRun changes whenever a sandbox wakes, by whatever means, and differs in its forks.
+func (e *Edge) presentRun(ctx context.Context, id string) (run string, err error) {
+	resp, err := e.api.ListEvents(ctx, &airlockv1.ListEventsRequest{SandboxId: id})
+	for _, event := range resp.GetEvents() {
+		if event.Kind != airlockv1.Event_PAUSED && event.Kind != airlockv1.Event_SUSPENDED {
+			run = event.Time.AsTime().Format(time.RFC3339Nano)
+		}
+	}
+	return run, err
+}
+
+// keptOnlyDisk holds only where that was asked of this very pause, since it costs the memory.
+func (e *Edge) keptOnlyDisk(ctx context.Context, sb *airlockv1.Sandbox) bool {
+	kept, paused, _ := strings.Cut(sb.Labels[pausedLabel], " ")
+	if kept != "disk" && sb.Labels[onTimeoutLabel] != "disk" {
+		return false
+	}
+	run, err := e.presentRun(ctx, sb.Id)
+	if run != paused {
+		// Of all suspends, only a timeout's takes the deadline away.
+		return err == nil && sb.Labels[onTimeoutLabel] == "disk" && sb.ExpireTime == nil
+	}
+	return err == nil && kept == "disk"
+}
+
 func (e *Edge) connect(w http.ResponseWriter, r *http.Request) (int, any, error) {
 	var in struct {
 		Timeout *int32
@@ -87,7 +116,7 @@ func (e *Edge) connect(w http.ResponseWriter, r *http.Request) (int, any, error)
 	}
 	ctx, status, ttl := context.WithoutCancel(r.Context()), http.StatusOK, seconds(in.Timeout, defaultTimeout)
 	if isPaused(sb) {
-		fromDisk := isFalse(in.Memory) || cmp.Or(sb.Labels[pausedLabel], sb.Labels[onTimeoutLabel]) == "disk"
+		fromDisk := (isFalse(in.Memory) || e.keptOnlyDisk(ctx, sb)) && sb.State == airlockv1.Sandbox_SUSPENDED
 		if _, err := e.api.ResumeSandbox(ctx, &airlockv1.ResumeSandboxRequest{Id: sb.Id, BootFromDisk: fromDisk}); err != nil {
 			return 0, nil, err
 		}

@@ -34,7 +34,7 @@ const (
 	ownLabels = "e2b/"
 	// onTimeoutLabel marks those made here. It is "disk" if a timeout's pause is to keep no memory.
 	onTimeoutLabel = ownLabels + "on-timeout"
-	// pausedLabel is "memory" or "disk" while a pause that was asked for lasts.
+	// pausedLabel is "memory" or "disk", and the run that a pause was asked to end.
 	pausedLabel = ownLabels + "paused"
 	// hexLabel starts a key of metadata that is no label's name.
 	hexLabel = ownLabels + "hex/"
@@ -122,13 +122,13 @@ func (e *Edge) create(w http.ResponseWriter, r *http.Request) (int, any, error) 
 	if err != nil {
 		return 0, nil, err
 	}
-	if len(in.EnvVars) > 0 && sb.Template != template.Base {
+	if len(in.EnvVars) > 0 && sb.Template != template.Base && !isPaused(sb) {
 		env, _ := json.Marshal(in.EnvVars) // Strings always marshal.
 		_, err = e.api.Upload(r.Context(), &airlockv1.WriteFileRequest{SandboxId: sb.Id, Path: envFile, Mode: "600"}, strings.NewReader(string(env)))
 	}
 	answer, failed := e.open(r, sb)
-	if err = cmp.Or(err, failed); err != nil {
-		// The caller will never learn of it.
+	if err = cmp.Or(err, failed); err != nil && r.Header.Get(rpcmeta.IdempotencyKey) == "" {
+		// The caller will never learn of it. With a key it can, or may have already.
 		_, _ = e.api.DeleteSandbox(context.WithoutCancel(r.Context()), &airlockv1.DeleteSandboxRequest{Id: sb.Id})
 	}
 	return http.StatusCreated, answer, err

@@ -6,6 +6,7 @@ import (
 	"crypto/subtle"
 	"encoding/base64"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -15,8 +16,12 @@ import (
 	"github.com/airlock/airlock/pkg/limits"
 )
 
-// maxSigners is how many are in each of the two generations.
-const maxSigners = 5000
+const (
+	// maxSigners is how many sandboxes are in each of the two generations.
+	maxSigners = 5000
+	// Each API key that connects to a sandbox has a token of its own.
+	tokensEach = 4
+)
 
 // signers are the tokens that this gateway has seen lately. A signed URL names no
 // sandbox and the record has only hashes, so each of these is tried.
@@ -25,24 +30,28 @@ type signers struct {
 	searching sync.Mutex
 
 	mu           sync.Mutex
-	newer, older map[string]string
+	newer, older map[string][]string
 }
 
 func (s *signers) add(sandbox, token string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.newer == nil || len(s.newer) == maxSigners && s.newer[token] == "" {
-		s.newer, s.older = map[string]string{}, s.newer
+	if s.newer == nil || len(s.newer) == maxSigners && s.newer[sandbox] == nil {
+		s.newer, s.older = map[string][]string{}, s.newer
 	}
-	s.newer[token] = sandbox
+	if tokens := s.newer[sandbox]; !slices.Contains(tokens, token) {
+		s.newer[sandbox] = append([]string{strings.Clone(token)}, tokens[:min(len(tokens), tokensEach-1)]...)
+	}
 }
 
 func (s *signers) all() (pairs [][2]string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, generation := range []map[string]string{s.newer, s.older} {
-		for token, sandbox := range generation {
-			pairs = append(pairs, [2]string{sandbox, token})
+	for _, generation := range []map[string][]string{s.newer, s.older} {
+		for sandbox, tokens := range generation {
+			for _, token := range tokens {
+				pairs = append(pairs, [2]string{sandbox, token})
+			}
 		}
 	}
 	return pairs

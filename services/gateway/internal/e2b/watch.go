@@ -44,7 +44,7 @@ func (e *Edge) watch(ctx context.Context, v visit, in *e2bv1.WatchRequest, send 
 			top = path.Clean(event.Path)
 			return send(&e2bv1.WatchResponse{Start: &e2bv1.Empty{}})
 		}
-		out := &e2bv1.FileEvent{Name: cmp.Or(strings.TrimPrefix(strings.TrimPrefix(path.Clean(event.Path), top), "/"), "."), Type: eventTypes[event.Type]}
+		out := &e2bv1.FileEvent{Name: strings.Clone(cmp.Or(strings.TrimPrefix(strings.TrimPrefix(path.Clean(event.Path), top), "/"), ".")), Type: eventTypes[event.Type]}
 		if in.IncludeEntry {
 			out.Entry, _ = e.entryAt(ctx, v, event.Path) // It may be gone.
 		}
@@ -61,9 +61,10 @@ func (e *Edge) watch(ctx context.Context, v visit, in *e2bv1.WatchRequest, send 
 }
 
 const (
-	maxWatchers = 2048
+	maxWatchers       = 4096
+	maxTenantWatchers = 512
 	// maxWatcherBytes of events wait for the next poll, for up to watcherLife.
-	maxWatcherBytes = 512 << 10
+	maxWatcherBytes = 1 << 20
 	watcherLife     = time.Hour
 	// settleTime lets the events of a change that has just been answered arrive.
 	settleTime = 100 * time.Millisecond
@@ -77,15 +78,15 @@ type watchers struct {
 
 // watcher is guarded by watchers.mu.
 type watcher struct {
-	token  string
-	expiry *time.Timer
-	events []*e2bv1.FileEvent
-	bytes  int
-	err    error
+	tenant, token string
+	expiry        *time.Timer
+	events        []*e2bv1.FileEvent
+	bytes         int
+	err           error
 }
 
 func (e *Edge) createWatcher(ctx context.Context, v visit, in *e2bv1.WatchRequest) (*e2bv1.Watcher, error) {
-	all, id, w := &e.watchers, rand.Text(), &watcher{token: v.token}
+	all, id, w := &e.watchers, rand.Text(), &watcher{tenant: v.tenant, token: v.token}
 	life, end := context.WithCancel(withKey(e.life, v.token))
 	all.mu.Lock()
 	if all.byID == nil {
@@ -98,11 +99,17 @@ func (e *Edge) createWatcher(ctx context.Context, v visit, in *e2bv1.WatchReques
 		delete(all.byID, id)
 	})
 	all.byID[id] = w
-	full := len(all.byID) > maxWatchers
+	own := 0
+	for _, other := range all.byID {
+		if other.tenant == v.tenant {
+			own++
+		}
+	}
+	full := len(all.byID) > maxWatchers || own > maxTenantWatchers
 	all.mu.Unlock()
 	started := make(chan error, 1)
 	if full {
-		started <- apierr.LimitReached.New("the gateway has %d watchers; stop some", maxWatchers)
+		started <- apierr.LimitReached.New("a gateway keeps %d watchers, and %d of one tenant's; stop some", maxWatchers, maxTenantWatchers)
 	} else {
 		go e.gather(life, v, in, w, started)
 	}
@@ -127,7 +134,7 @@ func (e *Edge) gather(ctx context.Context, v visit, in *e2bv1.WatchRequest, w *w
 		e.watchers.mu.Lock()
 		defer e.watchers.mu.Unlock()
 		if resp.Filesystem != nil {
-			if w.bytes += proto.Size(resp); w.bytes > maxWatcherBytes {
+			if w.bytes += proto.Size(resp) + itemBytes; w.bytes > maxWatcherBytes {
 				return errOverflow
 			}
 			w.events = append(w.events, resp.Filesystem)

@@ -1,6 +1,7 @@
 package preview
 
 import (
+	"errors"
 	"net/http"
 	"regexp"
 	"slices"
@@ -85,6 +86,18 @@ func dropCredentials(h http.Header) {
 			delete(h, name)
 		}
 	}
+}
+
+// checkRedirect keeps a guest from sending a client elsewhere with our key, since clients
+// repeat all headers but Authorization.
+func checkRedirect(r *http.Request, resp *http.Response) error {
+	to := resp.Header.Get("Location")
+	local := !strings.ContainsAny(to, "\\\t") && (strings.HasPrefix(to, "/") && !strings.HasPrefix(to, "//") ||
+		strings.HasPrefix(to, "http://"+r.Host+"/") || strings.HasPrefix(to, "https://"+r.Host+"/") || !strings.Contains(to, ":") && !strings.Contains(to, "//"))
+	if !local && slices.ContainsFunc(keyHeaders, func(name string) bool { return name != "Authorization" && ours.MatchString(r.Header.Get(name)) }) {
+		return errors.New("it redirected to another host, which would have been sent your token")
+	}
+	return nil
 }
 
 // confineCookies keeps a guest's cookies to its own host, and away from ours.

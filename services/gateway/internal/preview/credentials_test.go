@@ -25,6 +25,18 @@ func TestACookieCountsOnlyFromItsOwnPages(t *testing.T) {
 	}
 }
 
+func TestARedirectTakesNoTokenElsewhere(t *testing.T) {
+	r := &http.Request{Host: "a.test", Header: http.Header{"X-Access-Token": {token}}}
+	for to, passes := range map[string]bool{
+		"": true, "/x?u=https://b.test": true, "x/": true, "http://a.test/x": true,
+		"https://b.test/": false, "//b.test": false, `/\b.test`: false, "/\t/b.test": false, "http://a.test.b.test/": false, "http:b.test": false,
+	} {
+		if err := checkRedirect(r, &http.Response{Header: http.Header{"Location": {to}}}); (err == nil) != passes {
+			t.Errorf("%q: %v", to, err)
+		}
+	}
+}
+
 func FuzzNoCredentialReachesTheGuest(f *testing.F) {
 	f.Add("a=1; ", "; b=2")
 	f.Add("x=1&airlock_token=", "&y")

@@ -4,9 +4,11 @@ package preview
 import (
 	"context"
 	"encoding/json"
+	"maps"
 	"net"
 	"net/http"
 	"net/http/httputil"
+	"slices"
 	"time"
 
 	"google.golang.org/grpc/metadata"
@@ -18,6 +20,15 @@ import (
 
 const maxHeaderBytes = 256 << 10
 
+var inertHeaders = []string{"Content-Type", "Content-Length", "Content-Encoding", "Connection", "Upgrade", "Sec-Websocket-Accept", "Sec-Websocket-Protocol", "Sec-Websocket-Extensions"}
+
+// MakeInert is for a guest's bytes on the origin of the console: no browser runs them, and no cache keeps them.
+func MakeInert(h http.Header) {
+	h.Set("Content-Security-Policy", "sandbox")
+	h.Set("X-Content-Type-Options", "nosniff")
+	h.Set("Cache-Control", "no-store")
+}
+
 // Proxy opens a connection for each request, so that each is checked, and wakes its sandbox.
 type Proxy struct {
 	API *client.Client
@@ -25,9 +36,9 @@ type Proxy struct {
 	PublicKey func(sandbox string, port int32) string
 }
 
-// Serve passes one request on.
-func (p *Proxy) Serve(w http.ResponseWriter, r *http.Request, sandbox string, port int32) {
-	if keepToken(w, r) {
+// Serve passes one request on. Unless it came to the preview's own host, the answer is made inert.
+func (p *Proxy) Serve(w http.ResponseWriter, r *http.Request, sandbox string, port int32, ownHost bool) {
+	if ownHost && keepToken(w, r) {
 		return
 	}
 	var conn *client.PortConn
@@ -54,8 +65,11 @@ func (p *Proxy) Serve(w http.ResponseWriter, r *http.Request, sandbox string, po
 			dropCredentials(p.Out.Header)
 		},
 		ModifyResponse: func(resp *http.Response) error {
-			confineCookies(resp.Header)
-			return nil
+			if confineCookies(resp.Header); !ownHost {
+				maps.DeleteFunc(resp.Header, func(name string, _ []string) bool { return !slices.Contains(inertHeaders, name) })
+				MakeInert(resp.Header)
+			}
+			return checkRedirect(r, resp)
 		},
 		ErrorHandler:  func(w http.ResponseWriter, _ *http.Request, err error) { refuse(w, sandbox, err) },
 		FlushInterval: -1, ErrorLog: outbound.Quiet,

@@ -37,7 +37,9 @@ type server struct {
 
 // New serves up to most sandboxes like offer.
 func New(api *client.Client, offer *airlockv1.CreateSandboxRequest, most int) *mcp.Server {
-	fixed, _ := proto.MarshalOptions{Deterministic: true}.Marshal(&airlockv1.CreateSandboxRequest{Egress: offer.Egress, Secrets: offer.Secrets, Labels: offer.Labels, PublicPorts: offer.PublicPorts})
+	fixed, _ := proto.MarshalOptions{Deterministic: true}.Marshal(&airlockv1.CreateSandboxRequest{
+		Egress: offer.Egress, Secrets: offer.Secrets, Labels: offer.Labels, PublicPorts: offer.PublicPorts, Env: offer.Env, Template: offer.Template, FromSnapshot: offer.FromSnapshot,
+	})
 	s := &server{api: api, offer: offer, most: most, mark: fmt.Sprintf("%.6x", sha256.Sum256(fixed))}
 	m := mcp.NewServer(&mcp.Implementation{Name: "airlock", Version: version.String()}, &mcp.ServerOptions{
 		Instructions: "Sandboxes are Linux virtual machines in which untrusted code can run safely. Create one and reuse it. " +
