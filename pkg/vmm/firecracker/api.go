@@ -108,26 +108,33 @@ func (a *api) boot(ctx context.Context, spec vmm.Spec, args string) error {
 			return explain(err)
 		}
 	}
+	// It never inflates. The guest reports what it has freed, and the host takes that back.
+	if err := a.put(ctx, "/balloon", map[string]any{"amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true}, &ops.PutBalloonReader{}); err != nil {
+		return err
+	}
 	_, err := a.ops.CreateSyncAction(ops.NewCreateSyncActionParamsWithContext(ctx).WithInfo(&models.InstanceActionInfo{
 		ActionType: new(models.InstanceActionInfoActionTypeInstanceStart),
 	}))
 	return explain(err)
 }
 
-// load sends a body of its own, since the SDK's has only deprecated fields.
 func (a *api) load(ctx context.Context) error {
-	body := map[string]any{
+	return a.put(ctx, "/snapshot/load", map[string]any{
 		"snapshot_path":     vmm.JailState,
 		"mem_backend":       map[string]string{"backend_type": "File", "backend_path": vmm.JailMemory},
 		"track_dirty_pages": true,
-	}
+	}, &ops.LoadSnapshotReader{})
+}
+
+// put is for bodies whose fields are newer than the SDK.
+func (a *api) put(ctx context.Context, path string, body map[string]any, reader runtime.ClientResponseReader) error {
 	_, err := a.transport.SubmitContext(ctx, &runtime.ClientOperation{
-		ID: "loadSnapshot", Method: http.MethodPut, PathPattern: "/snapshot/load",
+		ID: path, Method: http.MethodPut, PathPattern: path,
 		ProducesMediaTypes: []string{runtime.JSONMime}, ConsumesMediaTypes: []string{runtime.JSONMime},
 		Params: runtime.ClientRequestWriterFunc(func(r runtime.ClientRequest, _ strfmt.Registry) error {
 			return errors.Join(r.SetTimeout(0), r.SetBodyParam(body))
 		}),
-		Reader: &ops.LoadSnapshotReader{},
+		Reader: reader,
 	})
 	return explain(err)
 }

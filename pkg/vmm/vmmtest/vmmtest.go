@@ -36,6 +36,7 @@ func Run(t *testing.T, kit *guestkit.Kit) {
 	t.Run("ClonesAreApart", s.clonesAreApart)
 	t.Run("SnapshotsHoldEveryChangeSinceTheLoad", s.snapshotsAccumulate)
 	t.Run("InterruptedSnapshotSpoilsNothing", s.interruptedSnapshot)
+	t.Run("FreedMemoryGoesBack", s.freedMemory)
 	t.Run("Confinement", s.confinement)
 	t.Run("ControlLinkIsOneWay", s.controlLink)
 	t.Run("Adoption", s.adoption)

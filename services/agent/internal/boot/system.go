@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -39,6 +40,7 @@ func furnish(modulesDisk string) error {
 		}
 	}
 	makeModuleDevices()
+	loadBalloon()
 	for _, device := range []string{"/dev/fuse", "/dev/net/tun"} {
 		_ = os.Chmod(device, 0o666) // Another kernel may lack them.
 	}
@@ -49,6 +51,26 @@ func furnish(modulesDisk string) error {
 		os.WriteFile("/proc/sys/fs/inotify/max_user_watches", []byte("65536"), 0),
 		os.WriteFile("/proc/sys/fs/inotify/max_user_instances", []byte("512"), 0),
 	)
+}
+
+// loadBalloon lets the host take back freed memory, where the VMM offers that. A guest works without.
+func loadBalloon() {
+	const balloon = "0x0005\n"
+	devices, _ := filepath.Glob("/sys/bus/virtio/devices/*/device")
+	if !slices.ContainsFunc(devices, func(path string) bool { kind, _ := os.ReadFile(path); return string(kind) == balloon }) {
+		return
+	}
+	modules, _ := filepath.Glob("/lib/modules/*/kernel/drivers/virtio/virtio_balloon.ko*")
+	for _, path := range modules {
+		flags := unix.MODULE_INIT_COMPRESSED_FILE
+		if strings.HasSuffix(path, ".ko") {
+			flags = 0
+		}
+		if f, err := os.Open(path); err == nil {
+			_ = unix.FinitModule(int(f.Fd()), "", flags)
+			f.Close()
+		}
+	}
 }
 
 // makeModuleDevices makes the nodes whose opening loads a module, such as
