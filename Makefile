@@ -76,7 +76,7 @@ lab: setup
 
 bench: test-setup
 	go build -o '$(TEST_BIN)/bench' ./tools/bench
-	AIRLOCK_TEST_BIN='$(TEST_BIN)' $(AS_ROOT) '$(TEST_BIN)/bench' $(BENCH_FLAGS)
+	AIRLOCK_TEST_BIN='$(TEST_BIN)' $(AS_ROOT) '$(TEST_BIN)/bench' -save .build/bench.json $(BENCH_FLAGS)
 
 simulate: test-setup
 	go build -o '$(TEST_BIN)/simulate' ./tools/simulate

@@ -93,14 +93,21 @@ func (s *Store) boot(ctx context.Context, hw machine.Hardware, manifest *snapsho
 	identity := placeholder
 	identity.Env, identity.User, identity.Workdir = manifest.TemplateEnv, manifest.TemplateUser, manifest.TemplateWorkdir
 	if err = cmp.Or(m.Configure(ctx, identity), m.Trust(ctx, s.Roots())); err == nil {
-		// An image need have neither program, but it must have its user.
-		_, err = m.Try(ctx, &airlockv1.ExecRequest{Command: "/bin/true; python3 -c pass", Timeout: durationpb.New(answerPatience), MaxOutputBytes: new(int32)})
+		err = Preload(ctx, m)
 	}
 	if err != nil {
 		// In words of our own, since the guest chose the error's kind.
 		return nil, errors.Join(fmt.Errorf("its first command failed: %s", apierr.Message(err)), m.Destroy())
 	}
 	return m, nil
+}
+
+// Preload has a guest read what most sandboxes start with, so that its clones share that
+// memory and wait for no disk. An image need have none of these, but it must have its user.
+func Preload(ctx context.Context, m *machine.Machine) error {
+	const programs = "/bin/true; ls /; cat /etc/passwd; bash -lc :; python3 -c pass"
+	_, err := m.Try(ctx, &airlockv1.ExecRequest{Command: programs, Timeout: durationpb.New(answerPatience), MaxOutputBytes: new(int32)})
+	return err
 }
 
 // BootSaved boots this host's kernel and agent on the disks of a saved machine.

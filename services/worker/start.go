@@ -71,7 +71,7 @@ func (w *worker) fromTemplate(ctx context.Context, l *papers, start *fleetv1.Ord
 	}
 	configure := func(ctx context.Context, m *machine.Machine) (err error) {
 		if l.PoolHit {
-			err = telemetry.Timed(ctx, "vmm.resume", m.VM().Resume)
+			err = telemetry.Timed(ctx, "vmm.claim", func(ctx context.Context) error { return telemetry.Timed(ctx, "vmm.resume", m.VM().Resume) })
 		}
 		if err == nil {
 			err = m.Trust(ctx, w.origins.Roots())
@@ -133,7 +133,9 @@ func (w *worker) handOver(ctx context.Context, m *machine.Machine, l *papers, co
 	defer cancel()
 	// While the guest is being set up.
 	served := make(chan error, 1)
-	go func() { served <- w.egress.serve(l.placement, m, l.Policy.load(), l.Held) }()
+	go func() {
+		served <- telemetry.Timed(ctx, "egress.attach", func(context.Context) error { return w.egress.serve(l.placement, m, l.Policy.load(), l.Held) })
+	}()
 	err := errors.Join(configure(ctx, m), <-served)
 	if err == nil {
 		err = m.Keep(l)

@@ -9,6 +9,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/guestkit"
 	"github.com/airlock/airlock/pkg/machine"
+	"github.com/airlock/airlock/pkg/origin"
 	"github.com/airlock/airlock/pkg/testenv"
 )
 
@@ -18,6 +19,8 @@ type bare struct {
 	host *machine.Host
 	hw   machine.Hardware
 	dir  string
+	// origin is a guest that was saved as a template's is.
+	origin string
 }
 
 // withBare also gives a guest that has been restored, as a sandbox's has.
@@ -43,14 +46,14 @@ func (b *bench) withBare(ctx context.Context, measure func(*bare, *machine.Machi
 	if err != nil {
 		return err
 	}
-	if _, err := m.Exec(ctx, &airlockv1.ExecRequest{Command: "/bin/true; python3 -c pass; sync"}); err != nil {
+	if err := errors.Join(origin.Preload(ctx, m), m.Sync(ctx)); err != nil {
 		return err
 	}
-	saved, err := v.save(ctx, m)
+	v.origin, err = v.save(ctx, m)
 	if err = errors.Join(err, m.Destroy()); err != nil {
 		return err
 	}
-	if m, err = v.restoreAndRun(ctx, saved); err != nil {
+	if m, err = v.restoreAndRun(ctx, v.origin); err != nil {
 		return err
 	}
 	return measure(v, m)

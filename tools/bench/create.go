@@ -1,19 +1,30 @@
 package main
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/machine"
+)
+
+const (
+	poolSize = 4
+	// blockSize arrivals go to one contender, and then to the next, so that drift hits all alike.
+	blockSize = 10
+
+	pooled, pooledAndTrue = "create, pool hit", "create and first true, pool hit"
+	missed, missedAndTrue = "create, pool miss", "create and first true, pool miss"
+	bareResume            = "resume and first true, bare"
+	bareRestore           = "restore of an origin and first true, bare"
+	dockerRun, runscDo    = "docker run --rm IMAGE true", "runsc do true"
 )
 
 func (b *bench) create(ctx context.Context) (*airlockv1.Sandbox, error) {
-	sb, err := b.stack.Client.CreateSandbox(ctx, &airlockv1.CreateSandboxRequest{})
-	if b.report.VMM = sb.GetVmm(); sb.GetEmulated() {
-		b.report.VMM += ", emulated"
-	}
-	return sb, err
+	return b.stack.Client.CreateSandbox(ctx, &airlockv1.CreateSandboxRequest{})
 }
 
 func (b *bench) remove(ctx context.Context, sb *airlockv1.Sandbox) error {
@@ -29,43 +40,73 @@ func runTrue(ctx context.Context, c airlockv1.ProcessServiceClient, sandbox stri
 	return err
 }
 
-// creates arrive at one a second, while the pool refills. Each counts as the hit
-// or miss that its answer says it was.
+// cycle creates, runs true and deletes. It counts as the hit or miss that its answer says it was.
+func (b *bench) cycle(ctx context.Context, into *samples) {
+	start := time.Now()
+	sb, err := b.create(ctx)
+	if err != nil {
+		into.note(pooled, start, err)
+		return
+	}
+	names := map[bool][2]string{true: {pooled, pooledAndTrue}, false: {missed, missedAndTrue}}[sb.PoolHit]
+	into.note(names[0], start, nil)
+	into.note(names[1], start, runTrue(ctx, b.stack.Client, sb.Id))
+	start = time.Now()
+	into.note("delete", start, b.remove(ctx, sb))
+}
+
+// block has one arrival a second.
+func block(ctx context.Context, arrive func()) {
+	arrivals := time.Tick(time.Second)
+	for i := 0; i < blockSize && ctx.Err() == nil; i++ {
+		<-arrivals
+		arrive()
+	}
+}
+
 func (b *bench) creates(ctx context.Context) error {
-	created, commanded := map[bool][]float64{}, map[bool][]float64{}
-	for _, phase := range []struct{ pool, n int }{{4, b.samples}, {0, max(1, b.samples/3)}} {
-		if err := b.stack.FillPool(ctx, int32(phase.pool)); err != nil {
+	got := new(samples)
+	peers := map[string]func() error{dockerRun: b.dockerRun(ctx), runscDo: b.runscDo(ctx)}
+	err := b.withBare(ctx, func(v *bare, m *machine.Machine) error {
+		if err := m.VM().Pause(ctx); err != nil {
 			return err
 		}
-		arrivals := time.Tick(time.Second)
-		for range phase.n {
-			<-arrivals
-			start := time.Now()
-			sb, err := b.create(ctx)
+		for round := range max(1, b.samples/3) {
+			err := b.ourBlock(ctx, poolSize, "pool hit", got)
+			if err = cmp.Or(err, v.poolBlock(ctx, got)); err == nil && round%3 == 0 {
+				err = b.ourBlock(ctx, 0, "pool miss", got)
+				block(ctx, func() { v.missOnce(ctx, got) })
+			}
 			if err != nil {
 				return err
 			}
-			created[sb.PoolHit] = append(created[sb.PoolHit], millisSince(start))
-			if err := runTrue(ctx, b.stack.Client, sb.Id); err != nil {
-				return err
-			}
-			commanded[sb.PoolHit] = append(commanded[sb.PoolHit], millisSince(start))
-			if err := b.remove(ctx, sb); err != nil {
-				return err
+			for _, name := range []string{dockerRun, runscDo} {
+				for i := 0; i < blockSize && peers[name] != nil; i++ {
+					start := time.Now()
+					got.note(name, start, peers[name]())
+				}
 			}
 		}
-	}
-	create := b.report.add("create, pool hit", "ms", created[true])
-	first := b.report.add("create and first true, pool hit", "ms", commanded[true])
-	b.report.add("create, pool miss", "ms", created[false])
-	b.report.add("create and first true, pool miss", "ms", commanded[false])
+		return ctx.Err()
+	})
+	of := b.report.addAll(got, pooled, pooledAndTrue, bareResume, missed, missedAndTrue, bareRestore, "delete", dockerRun, runscDo)
+	b.report.atMost("pooled create / docker run", of[pooled].P50/of[dockerRun].P50, 0.025)
+	b.report.atMost("pooled create, p99 / p50", of[pooled].P99/of[pooled].P50, 3)
+	b.report.atMost("pooled create and first true / bare", of[pooledAndTrue].P50/of[bareResume].P50, 1.25)
+	b.report.atMost("pooled create and first true / docker run", of[pooledAndTrue].P50/of[dockerRun].P50, 0.25)
+	b.report.atMost("pooled create and first true / runsc do", of[pooledAndTrue].P50/of[runscDo].P50, 1)
+	b.report.atMost("pool miss and first true / bare", of[missedAndTrue].P50/of[bareRestore].P50, 1.2)
+	return err
+}
 
-	runs, err := timeDocker(ctx, b.dir+"/docker", b.samples)
-	if err != nil {
-		b.report.Missing = append(b.report.Missing, "Docker: "+err.Error())
+func (b *bench) ourBlock(ctx context.Context, pool int32, kind string, into *samples) error {
+	if err := b.stack.FillPool(ctx, pool); err != nil {
+		return err
 	}
-	docker := b.report.add("docker run --rm IMAGE true", "ms", runs)
-	b.report.atMost("pooled create / docker run", create/docker, 0.05)
-	b.report.atMost("pooled create and first true / docker run", first/docker, 0.25)
-	return ctx.Err()
+	before, err1 := b.readPhases(ctx)
+	block(ctx, func() { b.cycle(ctx, into) })
+	after, err2 := b.readPhases(ctx)
+	b.report.addPhases(kind, before, after)
+	// The next contender has the machine to itself.
+	return errors.Join(err1, err2, b.stack.FillPool(ctx, pool))
 }

@@ -110,8 +110,9 @@ func (b *bench) forks(ctx context.Context, id string, v *bare, m *machine.Machin
 		return len(found)
 	}
 	rounds, before := max(1, b.samples/6), manifests()
-	_, err := b.inTurn(rounds,
-		step{"fork of 10, each answering", func() error {
+	const ours, theirs = "fork of 10, each answering", "a snapshot and 10 restores, bare"
+	got, err := b.inTurn(rounds,
+		step{ours, func() error {
 			resp, err := b.stack.Client.ForkSandbox(ctx, &airlockv1.ForkSandboxRequest{Id: id, Count: new(int32(n))})
 			if err != nil {
 				return err
@@ -124,7 +125,7 @@ func (b *bench) forks(ctx context.Context, id string, v *bare, m *machine.Machin
 			})
 		}},
 		step{"", func() error { return each(func(i int) error { return b.remove(ctx, children[i]) }) }},
-		step{"a snapshot and 10 restores, bare", func() error {
+		step{theirs, func() error {
 			saved, err := v.save(ctx, m)
 			if err != nil {
 				return err
@@ -132,6 +133,7 @@ func (b *bench) forks(ctx context.Context, id string, v *bare, m *machine.Machin
 			return each(func(i int) (err error) { clones[i], err = v.restoreAndRun(ctx, saved); return err })
 		}},
 		step{"", func() error { return each(func(i int) error { return clones[i].Destroy() }) }})
+	b.report.atMost("fork of 10 / bare", got[ours]/got[theirs], 1.3)
 	b.report.atMost("snapshots stored per fork of 10", float64(manifests()-before)/float64(rounds+1), 1)
 	return err
 }

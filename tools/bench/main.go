@@ -1,6 +1,6 @@
 // Command bench measures a stack of its own through the public API. Machines
 // differ, so each target is a ratio or difference to a peer in the same run:
-// Docker, the bare VMM, or the same call made straight to the guest's agent.
+// Docker, gVisor, the bare VMM, or the same call made straight to the guest's agent.
 package main
 
 import (
@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/signal"
 	"regexp"
+	"sync"
 	"syscall"
 
 	"github.com/airlock/airlock/pkg/mocknet"
@@ -23,15 +24,20 @@ type bench struct {
 	dir     string
 	samples int
 	report  report
+	// daemons are the peers', which end with the part that started them.
+	daemons sync.WaitGroup
 }
+
+const defaultSamples = 30
 
 func main() {
 	asJSON := flag.Bool("json", false, "print JSON")
-	samples := flag.Int("n", 30, "creates to time, at one a second")
-	only := flag.String("only", "", "run only the parts that match: create, commands, transfers, egress, lifecycle, snapshots, templates")
+	jsonFile := flag.String("save", "", "also write the JSON to this `file`")
+	samples := flag.Int("n", defaultSamples, "scales every count; less is quicker, and rougher")
+	only := flag.String("only", "", "run only the parts that match: create, burst, soak, idle, commands, transfers, egress, lifecycle, snapshots, templates")
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	err := run(ctx, *samples, *only, *asJSON)
+	err := run(ctx, *samples, *only, *asJSON, *jsonFile)
 	stop()
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "bench:", err)
@@ -39,7 +45,7 @@ func main() {
 	}
 }
 
-func run(ctx context.Context, samples int, only string, asJSON bool) (err error) {
+func run(ctx context.Context, samples int, only string, asJSON bool, jsonFile string) (err error) {
 	wanted, err := regexp.Compile(only)
 	if err != nil || samples < 1 {
 		return errors.Join(errors.New("want -n above zero, and a regular expression for -only"), err)
@@ -57,24 +63,41 @@ func run(ctx context.Context, samples int, only string, asJSON bool) (err error)
 	if b.mocks, err = mocknet.Start(b.dir); err != nil {
 		return err
 	}
-	if b.stack, err = testenv.NewStack(b.dir+"/home", b.mocks.Settings...); err != nil {
+	if b.stack, err = testenv.NewStack(b.dir+"/home", append(b.mocks.Settings, fmt.Sprint("AIRLOCK_METRICS_LISTEN=127.0.0.1:", firstMetricsPort),
+		// Idle guests touch little of what they are promised.
+		"AIRLOCK_WORKER_MEMORY=128G", "AIRLOCK_WORKER_CPUS=256")...); err != nil {
 		return err
 	}
 	if err := b.stack.Up(); err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, b.stack.Down()) }()
+	if err := b.stack.FillPool(ctx, poolSize); err != nil {
+		return err
+	}
+	for w, err := range b.stack.Client.Workers(ctx) {
+		if err != nil {
+			return err
+		}
+		b.report.VMM = w.Vmm + " " + w.VmmVersion + map[bool]string{true: ", emulated"}[w.Emulated]
+	}
 
 	for _, part := range []struct {
 		name string
 		run  func(context.Context) error
-	}{{"create", b.creates}, {"commands", b.commands}, {"transfers", b.transfers}, {"egress", b.egress}, {"lifecycle", b.lifecycle}, {"snapshots", b.snapshots}, {"templates", b.templates}} {
+	}{
+		{"create", b.creates}, {"burst", b.burst}, {"soak", b.soak}, {"idle", b.idle}, {"commands", b.commands}, {"transfers", b.transfers},
+		{"egress", b.egress}, {"lifecycle", b.lifecycle}, {"snapshots", b.snapshots}, {"templates", b.templates},
+	} {
 		if wanted.MatchString(part.name) {
 			fmt.Fprintln(os.Stderr, "measuring", part.name)
-			if err := part.run(ctx); err != nil {
-				return fmt.Errorf("%s: %w", part.name, err)
+			ctx, end := context.WithCancel(ctx)
+			if failed := part.run(ctx); failed != nil {
+				err = errors.Join(err, fmt.Errorf("%s: %w", part.name, failed))
 			}
+			end()
+			b.daemons.Wait()
 		}
 	}
-	return b.report.print(os.Stdout, asJSON)
+	return errors.Join(err, b.report.print(os.Stdout, asJSON), b.report.save(jsonFile))
 }

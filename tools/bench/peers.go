@@ -16,9 +16,43 @@ import (
 	"github.com/airlock/airlock/pkg/image"
 )
 
-// timeDocker runs a Docker daemon of its own, in namespaces of its own, so that
+// peer gives run once it has worked, which also warms it. Otherwise it names the peer as missing.
+func (b *bench) peer(name string, run func() error, err error) func() error {
+	if err == nil {
+		err = run()
+	}
+	if err != nil {
+		b.report.Missing = append(b.report.Missing, name+": "+err.Error())
+		return nil
+	}
+	return run
+}
+
+// dockerRun's daemon lasts as long as ctx.
+func (b *bench) dockerRun(ctx context.Context) func() error {
+	run, err := b.startDocker(ctx, b.dir+"/docker")
+	return b.peer("Docker", run, err)
+}
+
+// runscDo has no network, which is gVisor at its quickest.
+func (b *bench) runscDo(ctx context.Context) func() error {
+	runsc, err := image.FindProgram("runsc")
+	if err != nil {
+		err = errors.New("it is not installed; it is in the package runsc")
+	}
+	return b.peer("gVisor", func() error {
+		cmd := exec.CommandContext(ctx, runsc, "--root", b.dir+"/runsc", "--network=none", "do", "true")
+		cmd.SysProcAttr = &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNS}
+		if out, err := cmd.CombinedOutput(); err != nil {
+			return fmt.Errorf("%w: %s", err, bytes.TrimSpace(out))
+		}
+		return nil
+	}, err)
+}
+
+// startDocker runs a Docker daemon of its own, in namespaces of its own, so that
 // the host's daemon, mounts and firewall are left alone.
-func timeDocker(ctx context.Context, dir string, n int) (runs []float64, err error) {
+func (b *bench) startDocker(ctx context.Context, dir string) (run func() error, err error) {
 	dockerd, err := image.FindProgram("dockerd")
 	if err != nil {
 		return nil, errors.New("dockerd is not installed; it is in the package docker.io")
@@ -27,8 +61,6 @@ func timeDocker(ctx context.Context, dir string, n int) (runs []float64, err err
 		return nil, err
 	}
 	host := "--host=unix://" + dir + "/sock"
-	ctx, stop := context.WithCancel(ctx)
-	defer stop()
 	server := exec.CommandContext(ctx, dockerd, host, "--config-file", dir+"/daemon.json",
 		"--data-root", dir+"/data", "--exec-root", dir+"/run", "--pidfile", dir+"/pid")
 	server.SysProcAttr = &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNET | syscall.CLONE_NEWNS}
@@ -36,10 +68,7 @@ func timeDocker(ctx context.Context, dir string, n int) (runs []float64, err err
 	if err := server.Start(); err != nil {
 		return nil, err
 	}
-	defer func() {
-		stop()
-		_ = server.Wait()
-	}()
+	b.daemons.Go(func() { _ = server.Wait() })
 	docker := func(stdin []byte, args ...string) error {
 		cmd := exec.CommandContext(ctx, "docker", append([]string{host}, args...)...)
 		cmd.Stdin = bytes.NewReader(stdin)
@@ -56,17 +85,7 @@ func timeDocker(ctx context.Context, dir string, n int) (runs []float64, err err
 	for deadline := time.Now().Add(30 * time.Second); docker(nil, "info") != nil && time.Now().Before(deadline); {
 		daemon.Sleep(ctx, 100*time.Millisecond)
 	}
-	if err := docker(root, "import", "-", "bench"); err != nil {
-		return nil, err
-	}
-	for range n + 1 {
-		start := time.Now()
-		if err := docker(nil, "run", "--rm", "bench", "true"); err != nil {
-			return nil, err
-		}
-		runs = append(runs, millisSince(start))
-	}
-	return runs[1:], nil // The first only warms Docker.
+	return func() error { return docker(nil, "run", "--rm", "bench", "true") }, docker(root, "import", "-", "bench")
 }
 
 // rootWithTrue is the smallest image that can run true: the host's, with its libraries.
