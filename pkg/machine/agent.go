@@ -102,21 +102,33 @@ func (id Identity) defaults() *agentv1.Defaults {
 	return &agentv1.Defaults{User: id.User, Workdir: id.Workdir}
 }
 
-// Configure gives the guest an identity, the host's time, fresh entropy and a
-// new machine id, and has it forget the commands that warmed it.
+// Configure gives the guest an identity and the host's time, and has it forget the
+// commands that warmed it. A machine's first also gives it entropy and a machine id
+// that no other clone has, so a pooled one gets those before anyone waits.
 func (m *Machine) Configure(ctx context.Context, id Identity) error {
 	ctx, cancel := m.untilDone(ctx)
 	defer cancel()
-	random := make([]byte, 16+32)
-	rand.Read(random)
-	_, err := agentv1.NewAgentServiceClient(m.Agent()).Configure(ctx, &agentv1.ConfigureRequest{
-		UnixNanos: time.Now().UnixNano(), MachineId: hex.EncodeToString(random[:16]), Entropy: random[16:],
-		Hostname: id.Hostname, Env: id.Env, Epoch: id.Epoch, ForgetProcesses: true, Defaults: id.defaults(),
-	}, grpc.WaitForReady(true))
-	if err != nil {
+	req := &agentv1.ConfigureRequest{
+		UnixNanos: time.Now().UnixNano(), Hostname: id.Hostname, Env: id.Env, Epoch: id.Epoch, ForgetProcesses: true, Defaults: id.defaults(),
+	}
+	if !m.seeded.Load() {
+		req.Entropy, req.MachineId = randomBytes(entropyBytes), newMachineID()
+	}
+	if _, err := agentv1.NewAgentServiceClient(m.Agent()).Configure(ctx, req, grpc.WaitForReady(true)); err != nil {
 		return fmt.Errorf("configure the guest: %w", cmp.Or(context.Cause(ctx), err))
 	}
+	m.seeded.Store(true)
 	return nil
+}
+
+const entropyBytes = 32
+
+func newMachineID() string { return hex.EncodeToString(randomBytes(16)) }
+
+func randomBytes(n int) []byte {
+	random := make([]byte, n)
+	rand.Read(random)
+	return random
 }
 
 // Trust has the guest trust the interception CA's roots, unless it does already.
@@ -163,11 +175,9 @@ func (m *Machine) SetClock(ctx context.Context) error { return m.resume(ctx, nil
 // Moved tells a guest from a snapshot that it is in a new VM. It gets the time
 // and fresh entropy, and if it is another sandbox now, a new machine id.
 func (m *Machine) Moved(ctx context.Context, id Identity, another bool) error {
-	random := make([]byte, 16+32)
-	rand.Read(random)
-	moved := &agentv1.ResumeRequest_Moved{Entropy: random[16:], Env: id.Env, Epoch: id.Epoch, Hostname: id.Hostname, Defaults: id.defaults()}
+	moved := &agentv1.ResumeRequest_Moved{Entropy: randomBytes(entropyBytes), Env: id.Env, Epoch: id.Epoch, Hostname: id.Hostname, Defaults: id.defaults()}
 	if another {
-		moved.MachineId = hex.EncodeToString(random[:16])
+		moved.MachineId = newMachineID()
 	}
 	return m.resume(ctx, moved)
 }

@@ -24,6 +24,8 @@ type Machine struct {
 
 	// trusted is the digest of the roots that the guest was last given.
 	trusted atomic.Pointer[string]
+	// seeded is set once Configure has given it entropy.
+	seeded atomic.Bool
 
 	done   chan struct{}
 	reason string

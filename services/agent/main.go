@@ -53,6 +53,8 @@ func run() error {
 	var replays replay.Memory
 	server := grpc.NewServer(append(limits.ServerOptions(),
 		grpc.StaticStreamWindowSize(limits.GuestWindowBytes),
+		// A new goroutine would grow its stack anew in every call. Further calls still get one.
+		grpc.NumStreamWorkers(1),
 		grpc.UnaryInterceptor(replays.Unary),
 		grpc.StreamInterceptor(replays.Stream),
 	)...)

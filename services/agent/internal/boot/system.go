@@ -41,6 +41,7 @@ func furnish(modulesDisk string) error {
 	}
 	makeModuleDevices()
 	loadBalloon()
+	calmMonitor()
 	for _, device := range []string{"/dev/fuse", "/dev/net/tun"} {
 		_ = os.Chmod(device, 0o666) // Another kernel may lack them.
 	}

@@ -45,11 +45,12 @@ func (s *Service) Configure(_ context.Context, req *agentv1.ConfigureRequest) (*
 		return nil, apierr.Invalid.New("env: %v", err)
 	}
 	now := unix.NsecToTimespec(req.UnixNanos)
+	if err = unix.ClockSettime(unix.CLOCK_REALTIME, &now); len(req.Entropy) > 0 {
+		err = errors.Join(err, reseed(req.Entropy), overwrite("/etc/machine-id", req.MachineId+"\n"))
+	}
 	if err := errors.Join(
-		unix.ClockSettime(unix.CLOCK_REALTIME, &now),
-		reseed(req.Entropy),
+		err,
 		unix.Sethostname([]byte(req.Hostname)),
-		overwrite("/etc/machine-id", req.MachineId+"\n"),
 		overwrite("/etc/hostname", req.Hostname+"\n"),
 		overwrite("/etc/hosts", "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n127.0.1.1\t"+req.Hostname+"\n"),
 	); err != nil {
