@@ -9,6 +9,8 @@ import (
 	"strconv"
 	"time"
 
+	"google.golang.org/protobuf/proto"
+
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
@@ -25,6 +27,14 @@ func (g *gateway) toScheduler(ctx context.Context, call *relay.Call) error {
 		who = append(who, rpcmeta.Operator, "yes")
 	}
 	switch req := call.First.(type) {
+	case *airlockv1.CreateSandboxRequest:
+		hop.CheckReply = func(wire []byte) error {
+			var made airlockv1.Sandbox
+			if proto.Unmarshal(wire, &made) == nil {
+				g.routes.expect(sandboxKey{tenant, made.Id}, made.Worker)
+			}
+			return nil
+		}
 	case *airlockv1.UpdateSandboxRequest:
 		if slices.Contains(req.UpdateMask.GetPaths(), "public_ports") {
 			hop.CheckReply = func([]byte) error { return g.keys.catchUp(ctx) }

@@ -94,14 +94,29 @@ func (r *routes) learn(key sandboxKey, at *fleetv1.LocateResponse, err error) (r
 		line = workerLine{at.Address, conn}
 		r.workers[at.Worker] = line
 	}
+	r.keep(key, route{line.conn, at.Generation})
+	return r.known[key], nil
+}
+
+// expect spares a new sandbox's first call the lookup. If the guess is wrong, the worker refuses it.
+func (r *routes) expect(key sandboxKey, worker string) {
+	const firstGeneration = 1
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if _, known := r.known[key]; !known && r.workers[worker].conn != nil {
+		r.keep(key, route{r.workers[worker].conn, firstGeneration})
+	}
+}
+
+// keep needs r.mu.
+func (r *routes) keep(key sandboxKey, to route) {
 	for other := range r.known {
 		if len(r.known) < maxRoutes {
 			break
 		}
 		delete(r.known, other)
 	}
-	r.known[key] = route{line.conn, at.Generation}
-	return r.known[key], nil
+	r.known[key] = to
 }
 
 func (r *routes) forget(key sandboxKey) {
