@@ -12,7 +12,6 @@ import (
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/credential"
 	"github.com/airlock/airlock/pkg/shape"
-	"github.com/airlock/airlock/pkg/snapshot"
 )
 
 const (
@@ -52,7 +51,7 @@ func Decode(data []byte) (*Version, error) {
 	v := &Version{Template: new(snapshotv1.Template), Digest: fmt.Sprintf("%s%x", digestPrefix, sha256.Sum256(data)), Bytes: data}
 	valid := proto.Unmarshal(data[1:], v.Template) == nil && (v.Root == "") != (v.Snapshot == "")
 	for _, sum := range []string{v.Root, v.Layer, v.Snapshot} {
-		valid = valid && (sum == "" || snapshot.IsDigest(sum))
+		valid = valid && (sum == "" || IsDigest(digestPrefix+sum))
 	}
 	if !valid {
 		return nil, apierr.Damaged.New("the template %s is malformed", v.Digest)
