@@ -74,7 +74,12 @@ var roots = []string{"sandboxes", "snapshots", "templates", "default-templates",
 // Claims reports whether a request is an SDK's.
 func Claims(r *http.Request) bool {
 	root, _, _ := strings.Cut(strings.TrimPrefix(r.URL.Path, "/"), "/")
-	return r.Header.Get(sandboxHeader) != "" && root != "console" && root != "" || slices.Contains(roots, root)
+	if r.Header.Get(sandboxHeader) != "" {
+		return root != "console" && root != ""
+	}
+	// A caller of the native API who mistypes a path gets that API's error.
+	native := r.Header.Get(keyHeader) == "" && strings.HasPrefix(r.Header.Get("Authorization"), "Bearer ")
+	return !native && slices.Contains(roots, root)
 }
 
 func (e *Edge) ServeHTTP(w http.ResponseWriter, r *http.Request) {
