@@ -3,21 +3,15 @@ package origin
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"os"
 	"strings"
 
-	"google.golang.org/grpc/metadata"
-	"google.golang.org/protobuf/types/known/durationpb"
-
-	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/snapshotv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/atomicfile"
 	"github.com/airlock/airlock/pkg/machine"
-	"github.com/airlock/airlock/pkg/rpcmeta"
 	"github.com/airlock/airlock/pkg/shape"
 	"github.com/airlock/airlock/pkg/snapshot"
 	"github.com/airlock/airlock/pkg/telemetry"
@@ -102,14 +96,6 @@ func (s *Store) boot(ctx context.Context, hw machine.Hardware, manifest *snapsho
 	return m, nil
 }
 
-// Preload has a guest read what most sandboxes start with, so that its clones share that
-// memory and wait for no disk. An image need have none of these, but it must have its user.
-func Preload(ctx context.Context, m *machine.Machine) error {
-	const programs = "/bin/true; ls /; cat /etc/passwd; bash -lc :; python3 -c pass"
-	_, err := m.Try(ctx, &airlockv1.ExecRequest{Command: programs, Timeout: durationpb.New(answerPatience), MaxOutputBytes: new(int32)})
-	return err
-}
-
 // BootSaved boots this host's kernel and agent on the disks of a saved machine.
 // It gets an origin of its own, in which memory is all zeros.
 func (s *Store) BootSaved(ctx context.Context, sh shape.Shape, saved string) (*machine.Machine, error) {
@@ -142,22 +128,4 @@ func (s *Store) BootSaved(ctx context.Context, sh shape.Shape, saved string) (*m
 		return nil, errors.Join(err, m.Destroy())
 	}
 	return m, nil
-}
-
-// Warm takes a fresh clone through a claim and a first command, then pauses it.
-// The real ones then fault in no pages, and under emulation translate no code.
-func Warm(ctx context.Context, m *machine.Machine) error {
-	if err := m.Configure(ctx, placeholder); err != nil {
-		return err
-	}
-	for _, req := range []*airlockv1.ExecRequest{{Command: "echo"}, {Argv: []string{"true"}}} {
-		req.SandboxId, req.MaxOutputBytes = placeholder.Hostname, new(int32(1))
-		if _, err := m.Try(metadata.AppendToOutgoingContext(ctx, rpcmeta.IdempotencyKey, rand.Text()), req); err != nil {
-			return fmt.Errorf("warm the guest: %w", err)
-		}
-	}
-	if err := m.Configure(ctx, placeholder); err != nil {
-		return err
-	}
-	return m.VM().Pause(ctx)
 }

@@ -30,7 +30,7 @@ func (g *gateway) toScheduler(ctx context.Context, call *relay.Call) error {
 	case *airlockv1.CreateSandboxRequest:
 		hop.CheckReply = func(wire []byte) error {
 			var made airlockv1.Sandbox
-			if proto.Unmarshal(wire, &made) == nil {
+			if proto.Unmarshal(wire, &made) == nil && made.State == airlockv1.Sandbox_RUNNING {
 				g.routes.expect(sandboxKey{tenant, made.Id}, made.Worker)
 			}
 			return nil

@@ -82,7 +82,7 @@ func (a *api) await(ctx context.Context) error {
 	}
 }
 
-func (a *api) boot(ctx context.Context, spec vmm.Spec, args string) error {
+func (a *api) boot(ctx context.Context, spec vmm.Spec, args string, balloon bool) error {
 	if _, err := a.ops.PutMachineConfiguration(ops.NewPutMachineConfigurationParamsWithContext(ctx).WithBody(&models.MachineConfiguration{
 		VcpuCount: new(int64(spec.CPUs)), MemSizeMib: new(int64(spec.MemoryMiB)), Smt: new(false), TrackDirtyPages: true,
 	})); err != nil {
@@ -109,8 +109,10 @@ func (a *api) boot(ctx context.Context, spec vmm.Spec, args string) error {
 		}
 	}
 	// It never inflates. The guest reports what it has freed, and the host takes that back.
-	if err := a.put(ctx, "/balloon", map[string]any{"amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true}, &ops.PutBalloonReader{}); err != nil {
-		return err
+	if balloon {
+		if err := a.put(ctx, "/balloon", map[string]any{"amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true}, &ops.PutBalloonReader{}); err != nil {
+			return err
+		}
 	}
 	_, err := a.ops.CreateSyncAction(ops.NewCreateSyncActionParamsWithContext(ctx).WithInfo(&models.InstanceActionInfo{
 		ActionType: new(models.InstanceActionInfoActionTypeInstanceStart),

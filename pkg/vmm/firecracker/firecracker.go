@@ -50,13 +50,19 @@ func versionOf(ctx context.Context, program string) (string, error) {
 	return strings.TrimPrefix(fields[1], "v"), nil
 }
 
+func reportsFreePages(version string) bool {
+	var major, minor int
+	_, err := fmt.Sscanf(version, "%d.%d", &major, &minor)
+	return err == nil && (major > 1 || major == 1 && minor >= 14)
+}
+
 // Info implements vmm.Driver.
 func (d *Driver) Info() vmm.Info { return d.info }
 
 // Boot implements vmm.Driver.
 func (d *Driver) Boot(ctx context.Context, spec vmm.Spec, kernel vmm.Kernel) (vmm.VM, error) {
 	return d.start(ctx, spec, kernel.Binds(), func(a *api) error {
-		return a.boot(ctx, spec, vmm.CommonKernelArgs+" reboot=k "+kernel.Args)
+		return a.boot(ctx, spec, vmm.CommonKernelArgs+" reboot=k "+kernel.Args, reportsFreePages(d.info.Version))
 	})
 }
 

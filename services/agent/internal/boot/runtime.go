@@ -13,8 +13,8 @@ const monitorSlack = 4 * time.Millisecond
 
 // calmMonitor lets the timers of Go's monitor thread wait for the kernel's tick. It would
 // otherwise wake every 20 µs at the start of each call, and a guest pays dearly for
-// timers and switches. The runtime starts that thread first, and it starts no command,
-// so nothing inherits the slack. It only saves time, so failing is no error.
+// timers and switches. The runtime starts that thread first. It only saves time, so
+// failing is no error.
 func calmMonitor() {
 	threads, _ := os.ReadDir("/proc/self/task")
 	first := math.MaxInt

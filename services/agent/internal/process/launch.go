@@ -3,6 +3,7 @@ package process
 import (
 	"errors"
 	"fmt"
+	"runtime"
 	"syscall"
 	"time"
 
@@ -62,6 +63,13 @@ func fork(c command, stdio *stdio, g *group) (int, error) {
 	attr := &syscall.SysProcAttr{Setsid: true, Setctty: stdio.terminal != nil, UseCgroupFD: true, CgroupFD: g.fd}
 	if a := c.account; a.UID != 0 || a.GID != 0 {
 		attr.Credential = &syscall.Credential{Uid: a.UID, Gid: a.GID, Groups: a.Groups}
+	}
+	// This thread may have inherited the long slack of Go's monitor, which a command must not.
+	const kernelsSlack = 50 * time.Microsecond
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	if err := unix.Prctl(unix.PR_SET_TIMERSLACK, uintptr(kernelsSlack), 0, 0, 0); err != nil {
+		return 0, err
 	}
 	return syscall.ForkExec(program, c.argv, &syscall.ProcAttr{Dir: c.dir, Env: c.environ(), Files: stdio.childFDs(), Sys: attr})
 }
