@@ -10,6 +10,7 @@ import (
 	"github.com/airlock/airlock/pkg/guestkit"
 	"github.com/airlock/airlock/pkg/machine"
 	"github.com/airlock/airlock/pkg/origin"
+	"github.com/airlock/airlock/pkg/shape"
 	"github.com/airlock/airlock/pkg/testenv"
 )
 
@@ -33,7 +34,7 @@ func (b *bench) withBare(ctx context.Context, measure func(*bare, *machine.Machi
 	if err != nil {
 		return err
 	}
-	v := &bare{hw: kit.Hardware(1, 512, 8192), dir: filepath.Join(b.dir, "bare")}
+	v := &bare{hw: kit.Hardware(int(shape.Default.CPUs), int(shape.Default.MemoryMiB), int(shape.Default.DiskMiB)), dir: filepath.Join(b.dir, "bare")}
 	if v.host, err = machine.OpenHost(ctx, filepath.Join(v.dir, "machines"), kit.Driver); err != nil {
 		return err
 	}

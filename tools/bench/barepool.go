@@ -26,27 +26,39 @@ func (v *bare) warm(ctx context.Context) (*machine.Machine, error) {
 
 // poolBlock resumes VMs from a pool that refills meanwhile, and gives them no identity, network or record.
 func (v *bare) poolBlock(ctx context.Context, into *samples) error {
-	ready := make(chan *machine.Machine, poolSize+blockSize)
-	var refills errgroup.Group
-	refill := func() error {
-		m, err := v.warm(ctx)
-		ready <- m
-		return err
-	}
+	ready, taken := make(chan *machine.Machine, poolSize), make(chan time.Time, poolSize+blockSize)
 	for range poolSize {
-		if err := refill(); err != nil {
-			return err
-		}
+		taken <- time.Time{}
 	}
-	block(ctx, func() {
-		m := <-ready
-		start := time.Now()
-		refills.Go(func() error { time.Sleep(refillDelay); return refill() })
-		if m != nil {
-			into.note(bareResume, start, errors.Join(m.VM().Resume(ctx), runTrue(ctx, airlockv1.NewProcessServiceClient(m.Agent()), "bare")))
-			refills.Go(m.Destroy)
+	// As in a worker, one VM is made at a time.
+	var refills errgroup.Group
+	filled := make(chan struct{}, poolSize+blockSize)
+	refills.Go(func() (err error) {
+		for at := range taken {
+			time.Sleep(time.Until(at.Add(refillDelay)))
+			m, failed := v.warm(ctx)
+			ready <- m
+			filled <- struct{}{}
+			err = errors.Join(err, failed)
 		}
+		return err
 	})
+	for range poolSize {
+		<-filled
+	}
+	block(ctx, func(start time.Time) {
+		m := <-ready
+		if taken <- time.Now(); m == nil {
+			return
+		}
+		err := m.VM().Resume(ctx)
+		if err == nil {
+			err = runTrue(ctx, airlockv1.NewProcessServiceClient(m.Agent()), "bare")
+		}
+		into.note(bareResume, start, err)
+		_ = m.Destroy() // Clearing the host tries again.
+	})
+	close(taken)
 	err := refills.Wait()
 	for len(ready) > 0 {
 		if m := <-ready; m != nil {
@@ -56,8 +68,7 @@ func (v *bare) poolBlock(ctx context.Context, into *samples) error {
 	return err
 }
 
-func (v *bare) missOnce(ctx context.Context, into *samples) {
-	start := time.Now()
+func (v *bare) missOnce(ctx context.Context, start time.Time, into *samples) {
 	m, err := v.restoreAndRun(ctx, v.origin)
 	if into.note(bareRestore, start, err); m != nil {
 		_ = m.Destroy() // Clearing the host tries again.

@@ -4,10 +4,9 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"time"
 
-	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/machine"
 )
 
@@ -18,49 +17,39 @@ const (
 
 	pooled, pooledAndTrue = "create, pool hit", "create and first true, pool hit"
 	missed, missedAndTrue = "create, pool miss", "create and first true, pool miss"
+	outran, outranAndTrue = "create, pool not yet refilled", "create and first true, pool not yet refilled"
 	bareResume            = "resume and first true, bare"
 	bareRestore           = "restore of an origin and first true, bare"
 	dockerRun, runscDo    = "docker run --rm IMAGE true", "runsc do true"
 )
 
-func (b *bench) create(ctx context.Context) (*airlockv1.Sandbox, error) {
-	return b.stack.Client.CreateSandbox(ctx, &airlockv1.CreateSandboxRequest{})
-}
-
-func (b *bench) remove(ctx context.Context, sb *airlockv1.Sandbox) error {
-	_, err := b.stack.Client.DeleteSandbox(ctx, &airlockv1.DeleteSandboxRequest{Id: sb.Id})
-	return err
-}
-
-func runTrue(ctx context.Context, c airlockv1.ProcessServiceClient, sandbox string) error {
-	resp, err := c.Exec(ctx, &airlockv1.ExecRequest{SandboxId: sandbox, Argv: []string{"true"}})
-	if err == nil && resp.ExitCode != 0 {
-		err = fmt.Errorf("true exited with %d", resp.ExitCode)
-	}
-	return err
-}
-
-// cycle creates, runs true and deletes. It counts as the hit or miss that its answer says it was.
-func (b *bench) cycle(ctx context.Context, into *samples) {
-	start := time.Now()
+// cycle creates, runs true and deletes. A create that should hit the pool and does not is counted apart.
+func (b *bench) cycle(ctx context.Context, start time.Time, wantHit bool, into *samples) {
 	sb, err := b.create(ctx)
-	if err != nil {
-		into.note(pooled, start, err)
+	created, answered := missed, missedAndTrue
+	switch {
+	case sb.GetPoolHit(), wantHit && err != nil:
+		created, answered = pooled, pooledAndTrue
+	case wantHit:
+		created, answered = outran, outranAndTrue
+	}
+	if into.note(created, start, err); err != nil {
 		return
 	}
-	names := map[bool][2]string{true: {pooled, pooledAndTrue}, false: {missed, missedAndTrue}}[sb.PoolHit]
-	into.note(names[0], start, nil)
-	into.note(names[1], start, runTrue(ctx, b.stack.Client, sb.Id))
+	into.note(answered, start, runTrue(ctx, b.stack.Client, sb.Id))
 	start = time.Now()
 	into.note("delete", start, b.remove(ctx, sb))
 }
 
-// block has one arrival a second.
-func block(ctx context.Context, arrive func()) {
-	arrivals := time.Tick(time.Second)
+// block has one arrival a second. One that the last held up is timed from when it was due.
+func block(ctx context.Context, arrive func(start time.Time)) {
+	due := time.Now()
 	for i := 0; i < blockSize && ctx.Err() == nil; i++ {
-		<-arrivals
-		arrive()
+		if due = due.Add(time.Second); time.Now().After(due) {
+			arrive(due)
+		} else if daemon.Sleep(ctx, time.Until(due)) {
+			arrive(time.Now())
+		}
 	}
 }
 
@@ -75,21 +64,21 @@ func (b *bench) creates(ctx context.Context) error {
 			err := b.ourBlock(ctx, poolSize, "pool hit", got)
 			if err = cmp.Or(err, v.poolBlock(ctx, got)); err == nil && round%3 == 0 {
 				err = b.ourBlock(ctx, 0, "pool miss", got)
-				block(ctx, func() { v.missOnce(ctx, got) })
+				block(ctx, func(start time.Time) { v.missOnce(ctx, start, got) })
 			}
 			if err != nil {
 				return err
 			}
 			for _, name := range []string{dockerRun, runscDo} {
-				for i := 0; i < blockSize && peers[name] != nil; i++ {
-					start := time.Now()
-					got.note(name, start, peers[name]())
+				if peers[name] != nil && round%3 == 0 {
+					block(ctx, func(start time.Time) { got.note(name, start, peers[name]()) })
 				}
 			}
 		}
 		return ctx.Err()
 	})
-	of := b.report.addAll(got, pooled, pooledAndTrue, bareResume, missed, missedAndTrue, bareRestore, "delete", dockerRun, runscDo)
+	of := b.report.addAll(got, pooled, pooledAndTrue, outran, outranAndTrue, bareResume, missed, missedAndTrue, bareRestore, "delete", dockerRun, runscDo)
+	b.report.atMost("create: failures", got.failures(), 0)
 	b.report.atMost("pooled create / docker run", of[pooled].P50/of[dockerRun].P50, 0.025)
 	b.report.atMost("pooled create, p99 / p50", of[pooled].P99/of[pooled].P50, 3)
 	b.report.atMost("pooled create and first true / bare", of[pooledAndTrue].P50/of[bareResume].P50, 1.25)
@@ -104,7 +93,7 @@ func (b *bench) ourBlock(ctx context.Context, pool int32, kind string, into *sam
 		return err
 	}
 	before, err1 := b.readPhases(ctx)
-	block(ctx, func() { b.cycle(ctx, into) })
+	block(ctx, func(start time.Time) { b.cycle(ctx, start, pool > 0, into) })
 	after, err2 := b.readPhases(ctx)
 	b.report.addPhases(kind, before, after)
 	// The next contender has the machine to itself.

@@ -67,7 +67,9 @@ func (b *bench) pauses(ctx context.Context, id string, m *machine.Machine) error
 			return errors.Join(failure(c.PauseSandbox(ctx, &airlockv1.PauseSandboxRequest{Id: id})), failure(c.ResumeSandbox(ctx, &airlockv1.ResumeSandboxRequest{Id: id})))
 		}},
 		step{theirs, func() error { return errors.Join(m.VM().Pause(ctx), m.VM().Resume(ctx), m.SetClock(ctx)) }})
-	b.report.atMost("pause and resume - bare, ms", got[ours]-got[theirs], 10)
+	if err == nil {
+		b.report.atMost("pause and resume - bare, ms", got[ours]-got[theirs], 10)
+	}
 	return err
 }
 
@@ -98,7 +100,7 @@ func (b *bench) forks(ctx context.Context, id string, v *bare, m *machine.Machin
 	const n = 10
 	var children [n]*airlockv1.Sandbox
 	var clones [n]*machine.Machine
-	each := func(do func(i int) error) error {
+	atOnce := func(do func(i int) error) error {
 		var group errgroup.Group
 		for i := range n {
 			group.Go(func() error { return do(i) })
@@ -117,23 +119,27 @@ func (b *bench) forks(ctx context.Context, id string, v *bare, m *machine.Machin
 			if err != nil {
 				return err
 			}
-			return each(func(i int) error {
+			return atOnce(func(i int) error {
 				if children[i] = resp.Children[i].GetSandbox(); children[i] == nil {
 					return apierr.FromProblem(resp.Children[i].GetProblem())
 				}
 				return runTrue(ctx, b.stack.Client, children[i].Id)
 			})
 		}},
-		step{"", func() error { return each(func(i int) error { return b.remove(ctx, children[i]) }) }},
+		step{"", func() error { return atOnce(func(i int) error { return b.remove(ctx, children[i]) }) }},
 		step{theirs, func() error {
 			saved, err := v.save(ctx, m)
 			if err != nil {
 				return err
 			}
-			return each(func(i int) (err error) { clones[i], err = v.restoreAndRun(ctx, saved); return err })
+			return atOnce(func(i int) (err error) { clones[i], err = v.restoreAndRun(ctx, saved); return err })
 		}},
-		step{"", func() error { return each(func(i int) error { return clones[i].Destroy() }) }})
+		step{"", func() error { return atOnce(func(i int) error { return clones[i].Destroy() }) }})
+	if err != nil {
+		return err
+	}
 	b.report.atMost("fork of 10 / bare", got[ours]/got[theirs], 1.3)
-	b.report.atMost("snapshots stored per fork of 10", float64(manifests()-before)/float64(rounds+1), 1)
-	return err
+	stored := float64(manifests()-before) / float64(rounds+1)
+	b.report.aim("snapshots stored per fork of 10", stored, "exactly 1", stored == 1)
+	return nil
 }

@@ -33,8 +33,8 @@ const defaultSamples = 30
 func main() {
 	asJSON := flag.Bool("json", false, "print JSON")
 	jsonFile := flag.String("save", "", "also write the JSON to this `file`")
-	samples := flag.Int("n", defaultSamples, "scales every count; less is quicker, and rougher")
-	only := flag.String("only", "", "run only the parts that match: create, burst, soak, idle, commands, transfers, egress, lifecycle, snapshots, templates")
+	samples := flag.Int("n", defaultSamples, "scales the counts of sandboxes and rounds; less is quicker, and rougher")
+	only := flag.String("only", "", "run only the parts that match: idle, create, burst, soak, commands, transfers, egress, lifecycle, snapshots, templates")
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	err := run(ctx, *samples, *only, *asJSON, *jsonFile)
@@ -63,9 +63,10 @@ func run(ctx context.Context, samples int, only string, asJSON bool, jsonFile st
 	if b.mocks, err = mocknet.Start(b.dir); err != nil {
 		return err
 	}
+	room := b.scaled(256) + 16
 	if b.stack, err = testenv.NewStack(b.dir+"/home", append(b.mocks.Settings, fmt.Sprint("AIRLOCK_METRICS_LISTEN=127.0.0.1:", firstMetricsPort),
 		// Idle guests touch little of what they are promised.
-		"AIRLOCK_WORKER_MEMORY=128G", "AIRLOCK_WORKER_CPUS=256")...); err != nil {
+		fmt.Sprint("AIRLOCK_WORKER_MEMORY=", room, "G"), fmt.Sprint("AIRLOCK_WORKER_CPUS=", room), fmt.Sprint("AIRLOCK_WORKER_SANDBOXES=", room))...); err != nil {
 		return err
 	}
 	if err := b.stack.Up(); err != nil {
@@ -86,14 +87,16 @@ func run(ctx context.Context, samples int, only string, asJSON bool, jsonFile st
 		name string
 		run  func(context.Context) error
 	}{
-		{"create", b.creates}, {"burst", b.burst}, {"soak", b.soak}, {"idle", b.idle}, {"commands", b.commands}, {"transfers", b.transfers},
+		// Idle comes first, or its sandboxes would fit into heaps that other parts have grown.
+		{"idle", b.idle}, {"create", b.creates}, {"burst", b.burst}, {"soak", b.soak}, {"commands", b.commands}, {"transfers", b.transfers},
 		{"egress", b.egress}, {"lifecycle", b.lifecycle}, {"snapshots", b.snapshots}, {"templates", b.templates},
 	} {
 		if wanted.MatchString(part.name) {
 			fmt.Fprintln(os.Stderr, "measuring", part.name)
 			ctx, end := context.WithCancel(ctx)
 			if failed := part.run(ctx); failed != nil {
-				err = errors.Join(err, fmt.Errorf("%s: %w", part.name, failed))
+				failed = fmt.Errorf("%s: %w", part.name, failed)
+				err, b.report.Missing = errors.Join(err, failed), append(b.report.Missing, failed.Error())
 			}
 			end()
 			b.daemons.Wait()

@@ -19,7 +19,7 @@ type report struct {
 	Series   []series `json:"series"`
 	Phases   []phase  `json:"phases"`
 	Targets  []target `json:"targets"`
-	// Missing names the peers that could not be measured, and why.
+	// Missing names the peers, parts and targets that could not be measured.
 	Missing []string `json:"missing"`
 }
 
@@ -107,14 +107,20 @@ func (r *report) save(path string) error {
 	return os.WriteFile(path, data, 0o644)
 }
 
-func (r *report) atMost(name string, value, bound float64) {
-	if !math.IsNaN(value) {
-		r.Targets = append(r.Targets, target{name, value, fmt.Sprint("at most ", bound), value <= bound})
+func (r *report) aim(name string, value float64, bound string, met bool) {
+	if math.IsNaN(value) || math.IsInf(value, 0) {
+		r.Missing = append(r.Missing, name)
+	} else {
+		r.Targets = append(r.Targets, target{name, value, bound, met})
 	}
 }
 
+func (r *report) atMost(name string, value, bound float64) {
+	r.aim(name, value, fmt.Sprint("at most ", bound), value <= bound)
+}
+
 func (r *report) atLeast(name string, value, bound float64) {
-	r.Targets = append(r.Targets, target{name, value, fmt.Sprint("at least ", bound), value >= bound})
+	r.aim(name, value, fmt.Sprint("at least ", bound), value >= bound)
 }
 
 func (r *report) print(w io.Writer, asJSON bool) error {
@@ -136,8 +142,8 @@ func (r *report) print(w io.Writer, asJSON bool) error {
 	for _, t := range r.Targets {
 		fmt.Fprintf(table, "%s\t%.3f\t%s\t%s\n", t.Name, t.Value, t.Bound, map[bool]string{true: "met", false: "MISSED"}[t.Met])
 	}
-	for _, peer := range r.Missing {
-		fmt.Fprintf(table, "\nnot measured: %s\n", peer)
+	for _, what := range r.Missing {
+		fmt.Fprintf(table, "\nnot measured: %s\n", what)
 	}
 	return table.Flush()
 }

@@ -36,3 +36,6 @@ func (s *samples) failures() (n float64) {
 }
 
 func millisSince(start time.Time) float64 { return time.Since(start).Seconds() * 1000 }
+
+// scaled is a count that follows -n, and is the full one by default.
+func (b *bench) scaled(full int) int { return max(10, full*b.samples/defaultSamples) }
