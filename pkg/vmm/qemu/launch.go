@@ -22,8 +22,9 @@ const (
 )
 
 // emulatedCPU is x86-64-v2 with AES, which today's binaries assume. Wider
-// vector units are slower to emulate than the code that does without them.
-const emulatedCPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+cx16,+aes,+pclmulqdq,-svm"
+// vector units are slower to emulate than the code that does without them. Without
+// arat the guest's kernel would not trust its timer to sleep, and tick 250 times a second.
+const emulatedCPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+cx16,+aes,+pclmulqdq,+arat,-svm"
 
 // AvoidCX16 is a kernel argument for emulated CPUs. QEMU 7.2's cmpxchg16b can leak
 // a register into the flags, and an interrupt just then panics the kernel's
