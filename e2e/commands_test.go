@@ -200,6 +200,7 @@ func TestGuestIsAnOrdinaryMachine(t *testing.T) {
 		"cgroups":  {"cd /sys/fs/cgroup; mkdir own; (echo $BASHPID >own/cgroup.procs; cat /proc/self/cgroup); rmdir own", "0::/own"},
 		"hostname": {"getent hosts $HOSTNAME | cut -c1-4; getent ahostsv4 localhost | head -c 9", "127.\n127.0.0.1"},
 		"timers":   {"cat /proc/self/timerslack_ns; for t in /proc/1/task/*; do cat /proc/${t##*/}/timerslack_ns; done | sort -n | tail -1", "50000\n4000000"},
+		"no tick":  {"grep -m1 '[.]nohz' /proc/timer_list | tr -d ' '", ".nohz:1"},
 		"locale":   {"locale charmap; s=é€; echo ${#s}", "UTF-8\n2"},
 		"rename":   {"python3 -Sc 'import os; os.rename(\"/usr/share/git-core\", \"/usr/share/moved\")'; ls -d /usr/share/moved/templates", "/usr/share/moved/templates"},
 		"nftables": {"nft add table inet t; nft list tables; grep -c ^nf_tables /proc/modules", "table inet t\n1"},
