@@ -42,7 +42,8 @@ func (s *stack) python(args ...string) string {
 // node runs a copy of a script from testdata, in a folder that has the pinned packages.
 func (s *stack) node(script string, args ...string) string {
 	s.t.Helper()
+	packages := inTestBin(s.t, "npm/node_modules")
 	dir := files(s.t, script, string(must(os.ReadFile("testdata/"+script))(s.t)))
-	check(s.t, os.Symlink(inTestBin(s.t, "npm/node_modules"), dir+"/node_modules"))
+	check(s.t, os.Symlink(packages, dir+"/node_modules"))
 	return s.program(append([]string{"node", filepath.Join(dir, script)}, args...)...)
 }
