@@ -7,8 +7,6 @@ import (
 	"path/filepath"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/machine"
@@ -100,13 +98,6 @@ func (b *bench) forks(ctx context.Context, id string, v *bare, m *machine.Machin
 	const n = 10
 	var children [n]*airlockv1.Sandbox
 	var clones [n]*machine.Machine
-	atOnce := func(do func(i int) error) error {
-		var group errgroup.Group
-		for i := range n {
-			group.Go(func() error { return do(i) })
-		}
-		return group.Wait()
-	}
 	manifests := func() int {
 		found, _ := filepath.Glob(b.stack.Home + "/objects/*/key-*/manifests/*")
 		return len(found)
@@ -119,22 +110,22 @@ func (b *bench) forks(ctx context.Context, id string, v *bare, m *machine.Machin
 			if err != nil {
 				return err
 			}
-			return atOnce(func(i int) error {
+			return atOnce(n, func(i int) error {
 				if children[i] = resp.Children[i].GetSandbox(); children[i] == nil {
 					return apierr.FromProblem(resp.Children[i].GetProblem())
 				}
 				return runTrue(ctx, b.stack.Client, children[i].Id)
 			})
 		}},
-		step{"", func() error { return atOnce(func(i int) error { return b.remove(ctx, children[i]) }) }},
+		step{"", func() error { return atOnce(n, func(i int) error { return b.remove(ctx, children[i]) }) }},
 		step{theirs, func() error {
 			saved, err := v.save(ctx, m)
 			if err != nil {
 				return err
 			}
-			return atOnce(func(i int) (err error) { clones[i], err = v.restoreAndRun(ctx, saved); return err })
+			return atOnce(n, func(i int) (err error) { clones[i], err = v.restoreAndRun(ctx, saved); return err })
 		}},
-		step{"", func() error { return atOnce(func(i int) error { return clones[i].Destroy() }) }})
+		step{"", func() error { return atOnce(n, func(i int) error { return clones[i].Destroy() }) }})
 	if err != nil {
 		return err
 	}

@@ -40,3 +40,11 @@ func each(all []*airlockv1.Sandbox, do func(*airlockv1.Sandbox) error) error {
 	}
 	return group.Wait()
 }
+
+func atOnce(n int, do func(i int) error) error {
+	var group errgroup.Group
+	for i := range n {
+		group.Go(func() error { return do(i) })
+	}
+	return group.Wait()
+}
