@@ -15,11 +15,12 @@ const (
 // liveness releases the calls that wait on a guest whose kernel has hung.
 // Timeouts cannot, since it is the guest that keeps them.
 type liveness struct {
-	mu      sync.Mutex
-	ctx     context.Context
-	cancel  context.CancelFunc
-	still   bool
-	changed time.Time
+	mu     sync.Mutex
+	ctx    context.Context
+	cancel context.CancelFunc
+	// standstill is nil while the guest's CPUs run, and is closed when they start again.
+	standstill chan struct{}
+	changed    time.Time
 }
 
 // current ends when the guest is next found silent.
@@ -36,19 +37,27 @@ func (l *liveness) current() context.Context {
 func (l *liveness) standStill(still bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.still, l.changed = still, time.Now()
+	l.changed = time.Now()
+	switch {
+	case still && l.standstill == nil:
+		l.standstill = make(chan struct{})
+	case !still && l.standstill != nil:
+		close(l.standstill)
+		l.standstill = nil
+	}
 }
 
-func (l *liveness) standsStill() bool {
+// endOfStandstill is nil if the guest runs.
+func (l *liveness) endOfStandstill() <-chan struct{} {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.still
+	return l.standstill
 }
 
 func (l *liveness) giveUp(silentSince time.Time) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.cancel != nil && !l.still && l.changed.Before(silentSince) {
+	if l.cancel != nil && l.standstill == nil && l.changed.Before(silentSince) {
 		l.cancel()
 	}
 }
@@ -62,8 +71,12 @@ func (s *sandbox) tendUntilEnd() {
 			return
 		case <-time.After(minSampleGap):
 		}
-		switch inCall := s.activity.inCall(); {
-		case s.liveness.standsStill():
+		switch inCall, moved := s.activity.inCall(), s.liveness.endOfStandstill(); {
+		case moved != nil: // A paused sandbox keeps no timer.
+			select {
+			case <-s.machine.Done():
+			case <-moved:
+			}
 		case inCall && time.Since(pinged) >= pingInterval:
 			pinged = time.Now()
 			ctx, cancel := context.WithTimeout(context.Background(), silencePatience)
@@ -72,7 +85,7 @@ func (s *sandbox) tendUntilEnd() {
 			}
 			cancel()
 		case !inCall && s.activity.sampleDue() && s.control.TryLock():
-			if !s.liveness.standsStill() {
+			if s.liveness.endOfStandstill() == nil {
 				s.sampleActivity()
 			}
 			s.control.Unlock()
