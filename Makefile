@@ -99,7 +99,7 @@ lint: .build/protodeps clients
 	$(call tool,buf) buf lint
 	$(call tool,lint) golangci-lint run
 	'$(TEST_BIN)/python/bin/ruff' check --quiet
-	'$(TEST_BIN)/python/bin/mypy' --strict --ignore-missing-imports --cache-dir .build/mypy templates docs/examples
+	'$(TEST_BIN)/python/bin/mypy' --strict --ignore-missing-imports --cache-dir .build/mypy deployments/templates docs/examples
 	'$(NPM)/node_modules/.bin/eslint' --config '$(NPM)/eslint.config.js' $(CONSOLE) e2e/testdata
 	'$(NPM)/node_modules/.bin/tsc' --noEmit --allowJs --checkJs --strict --target esnext --module esnext $(CONSOLE)/*.js
 	GOOS=darwin GOARCH=arm64 go build -o /dev/null ./tools/airlock

@@ -10,7 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/airlock/airlock/templates"
+	"github.com/airlock/airlock/deployments/templates"
 )
 
 // installCommand is `template build` with a context and flags of ours.
