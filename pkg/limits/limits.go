@@ -28,4 +28,10 @@ const (
 	GuestWindowBytes = 256 << 10
 	// ConnWindowBytes is the same for all of a connection's streams in flight.
 	ConnWindowBytes = 8 << 20
+
+	// RelayBytes bounds what a gateway or a worker holds of the calls that it passes on.
+	RelayBytes = 2 << 30
+	// SandboxRelayBytes is the part of that for one sandbox. It has room for a stalled
+	// download on each of the 256 connections that its public ports may have.
+	SandboxRelayBytes = 512 << 20
 )

@@ -16,6 +16,7 @@ import (
 
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/limits"
+	"github.com/airlock/airlock/pkg/recovery"
 	"github.com/airlock/airlock/pkg/telemetry"
 )
 
@@ -79,7 +80,8 @@ func (id *Identity) ServerTLS(callers ...Role) *tls.Config {
 // NewServer makes a gRPC server for gateways and the given callers.
 func (id *Identity) NewServer(callers Callers, options ...grpc.ServerOption) *grpc.Server {
 	roles := append(slices.Concat(slices.Collect(maps.Values(callers))...), Gateway)
-	return grpc.NewServer(slices.Concat(limits.ServerOptions(), telemetry.ServerOptions(), []grpc.ServerOption{
+	common := slices.Concat(recovery.ServerOptions(), limits.ServerOptions(), telemetry.ServerOptions())
+	return grpc.NewServer(slices.Concat(common, []grpc.ServerOption{
 		grpc.Creds(credentials.NewTLS(id.ServerTLS(roles...))),
 		grpc.ChainUnaryInterceptor(callers.checkUnary),
 		grpc.ChainStreamInterceptor(callers.checkStream),

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/encoding"
 	"google.golang.org/grpc/mem"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
@@ -18,6 +19,8 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/budget"
+	"github.com/airlock/airlock/pkg/daemon"
 )
 
 // InSandbox lists the services that a guest's agent answers. The first message
@@ -35,8 +38,9 @@ type Call struct {
 	// Overhear, if set, gets each reply that is forwarded, in wire format.
 	Overhear func([]byte)
 
-	stream grpc.ServerStream
-	in     protoreflect.MessageType
+	stream  grpc.ServerStream
+	in      protoreflect.MessageType
+	account budget.Account
 }
 
 // Register has server hand every call of the services to handle.
@@ -51,6 +55,10 @@ func Register(server *grpc.Server, handle func(context.Context, *Call) error, se
 			desc.Streams = append(desc.Streams, grpc.StreamDesc{
 				StreamName: string(method.Name()), ClientStreams: method.IsStreamingClient(), ServerStreams: true,
 				Handler: func(_ any, stream grpc.ServerStream) error {
+					// A compressed copy of a reply would escape the budget.
+					if err := grpc.SetSendCompressor(stream.Context(), encoding.Identity); err != nil {
+						return err
+					}
 					call := &Call{Method: method, First: in.New().Interface(), stream: stream, in: in}
 					if err := call.awaitFirst(); errors.Is(err, io.EOF) {
 						return apierr.Invalid.New("the call ended before its first message")
@@ -71,7 +79,7 @@ const firstDeadline = time.Minute
 // awaitFirst heeds the call's context, which an interceptor may end and RecvMsg would ignore.
 func (c *Call) awaitFirst() error {
 	arrived := make(chan error, 1)
-	go func() { arrived <- c.stream.RecvMsg(c.First) }() // It ends with the call.
+	go func() { arrived <- c.receiveFirst() }() // It ends with the call.
 	select {
 	case err := <-arrived:
 		return err
@@ -80,6 +88,11 @@ func (c *Call) awaitFirst() error {
 	case <-time.After(firstDeadline):
 		return apierr.Invalid.New("the call's first message did not arrive within %s", firstDeadline)
 	}
+}
+
+func (c *Call) receiveFirst() (err error) {
+	defer daemon.Recover(c.stream.Context(), "read a call's first message", &err)
+	return c.stream.RecvMsg(c.First)
 }
 
 func messageType(d protoreflect.MessageDescriptor) protoreflect.MessageType {
@@ -133,28 +146,30 @@ func (c *Call) Forward(ctx context.Context, hop Hop) error {
 	if next.SendMsg(c.First) == nil && desc.ClientStreams && (!hop.AwaitAccept || accepted(next)) {
 		go func() {
 			// A broken upload must reach the server as broken, not as complete.
-			if err := c.forwardRequests(next, hop.Check); err != nil {
+			if err := c.forwardRequests(ctx, next, hop.Check); err != nil {
 				cancel(err)
 			}
 		}()
 	}
+	replies := c.senderTo(c.stream)
 	for {
 		reply := new(frame)
 		if err := next.RecvMsg(reply); errors.Is(err, io.EOF) {
 			return nil
 		} else if err != nil {
-			if cause := context.Cause(ctx); apierr.Invalid.Has(cause) {
+			cause := context.Cause(ctx)
+			if apierr.Invalid.Has(cause) || apierr.LimitReached.Has(cause) || apierr.Internal.Has(cause) {
 				return apierr.Partly(cause)
 			}
 			return err
 		}
-		if err := c.passOn(reply, hop); err != nil || !desc.ServerStreams {
+		if err := c.passOn(reply, hop, replies); err != nil || !desc.ServerStreams {
 			return err
 		}
 	}
 }
 
-func (c *Call) passOn(reply *frame, hop Hop) error {
+func (c *Call) passOn(reply *frame, hop Hop, replies sender) error {
 	defer reply.wire.Free()
 	if c.Overhear != nil {
 		c.Overhear(reply.wire.Materialize())
@@ -173,7 +188,7 @@ func (c *Call) passOn(reply *frame, hop Hop) error {
 			reply = &frame{append(slices.Clip(reply.wire), mem.SliceBuffer(more))}
 		}
 	}
-	return c.stream.SendMsg(reply)
+	return replies.send(reply.wire)
 }
 
 func accepted(next grpc.ClientStream) bool {
@@ -181,7 +196,9 @@ func accepted(next grpc.ClientStream) bool {
 	return err == nil && header != nil
 }
 
-func (c *Call) forwardRequests(next grpc.ClientStream, check func(proto.Message) error) error {
+func (c *Call) forwardRequests(ctx context.Context, next grpc.ClientStream, check func(proto.Message) error) (err error) {
+	defer daemon.Recover(ctx, "forward a call's requests", &err)
+	requests := c.senderTo(next)
 	for {
 		req := new(frame)
 		err := c.stream.RecvMsg(req)
@@ -194,10 +211,17 @@ func (c *Call) forwardRequests(next grpc.ClientStream, check func(proto.Message)
 				err = check(decoded)
 			}
 		}
-		// When sending fails the server has answered, and receiving says how.
-		sent := err == nil && next.SendMsg(req) == nil
-		if req.wire.Free(); !sent {
+		if err != nil {
+			req.wire.Free()
 			return err
+		}
+		err = requests.send(req.wire)
+		req.wire.Free()
+		if apierr.LimitReached.Has(err) {
+			return err
+		}
+		if err != nil {
+			return nil //nolint:nilerr // The server has answered, and receiving says how.
 		}
 	}
 }

@@ -22,6 +22,9 @@ type caller struct {
 	secret string
 }
 
+// isVisitor holds for one who came to a public port with no key.
+func (c *caller) isVisitor() bool { return c.KeyId == "public" }
+
 type callerKey struct{}
 
 func callerOf(ctx context.Context) *caller { return ctx.Value(callerKey{}).(*caller) }

@@ -25,9 +25,11 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/budget"
 	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/limits"
 	"github.com/airlock/airlock/pkg/mtls"
+	"github.com/airlock/airlock/pkg/recovery"
 	"github.com/airlock/airlock/pkg/relay"
 	"github.com/airlock/airlock/pkg/settings"
 	"github.com/airlock/airlock/services/gateway/internal/httpapi"
@@ -40,6 +42,7 @@ type gateway struct {
 	validator         protovalidate.Validator
 	auditor           *auditor
 	shares            shares
+	buffers           *budget.Budget
 	tls               *tls.Config
 	previewDomain     string
 	healthCalls       atomic.Int32
@@ -70,6 +73,7 @@ func Run(ctx context.Context) error {
 	g := &gateway{
 		scheduler: scheduler, broker: broker, keys: newKeys(directory), routes: newRoutes(directory, identity),
 		validator: validator, auditor: newAuditor(directory), tls: secure, previewDomain: previewDomain, shares: shares{tenants: map[string]*share{}},
+		buffers: relay.NewBudget(),
 	}
 	defer g.routes.close()
 
@@ -98,6 +102,8 @@ func (g *gateway) serve(ctx context.Context, listener net.Listener) error {
 	inMemory := bufconn.Listen(limits.StreamWindowBytes)
 	self, err := grpc.NewClient("passthrough:///gateway", append(limits.DialOptions(),
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithUnaryInterceptor(noteUnaryCaller),
+		grpc.WithStreamInterceptor(noteStreamCaller),
 		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return inMemory.DialContext(ctx) }),
 	)...)
 	if err != nil {
@@ -113,14 +119,14 @@ func (g *gateway) serve(ctx context.Context, listener net.Listener) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return daemon.Serve(ctx, server, grpcListener) })
 	group.Go(func() error { return daemon.Serve(ctx, server, inMemory) })
-	group.Go(func() error { return httpapi.Serve(ctx, handler, httpListener) })
+	group.Go(func() error { return httpapi.Serve(ctx, handler, budgetedListener{httpListener, g.accountOfEdge}) })
 	return group.Wait()
 }
 
 func (g *gateway) newGRPCServer() *grpc.Server {
 	server := grpc.NewServer(append(limits.ServerOptions(),
 		relay.ServerOption,
-		grpc.StreamInterceptor(g.guard),
+		grpc.ChainStreamInterceptor(recovery.Stream, g.guard),
 		grpc.ConnectionTimeout(greetingDeadline),
 		// A reader that has vanished must not hold its process back for ever.
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: time.Minute, Timeout: 10 * time.Minute}),
@@ -134,7 +140,7 @@ func (g *gateway) newGRPCServer() *grpc.Server {
 	relay.Register(server, answerHealth, healthService)
 	reflection.Register(server)
 	offer := func(to audience, forward handler, services ...protoreflect.ServiceDescriptor) {
-		relay.Register(server, g.auditor.watch(permitted(to, g.checked(forward))), services...)
+		relay.Register(server, g.auditor.watch(permitted(to, g.budgeted(g.checked(forward)))), services...)
 	}
 	offer(tenants, g.toWorker, relay.InSandbox...)
 	offer(tenants, g.toScheduler, named("Sandbox", "Snapshot", "Egress", "Usage", "Token", "Audit", "Template", "Build")...)

@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/relay"
 )
 
@@ -27,7 +28,12 @@ func (g *gateway) guardHealth(handle func() error) error {
 		return apierr.LimitReached.New("%d health checks are in progress; try again shortly", maxHealthCalls)
 	}
 	done := make(chan error, 1)
-	go func() { done <- handle() }()
+	go func() {
+		var err error
+		defer func() { done <- err }()
+		defer daemon.Recover(context.Background(), "answer a health check", &err)
+		err = handle()
+	}()
 	select {
 	case err := <-done:
 		return err

@@ -21,6 +21,9 @@ import (
 // it can tie up in us and in its agent.
 const maxCalls = 1024
 
+// relayBudget bounds the bytes that this process holds of the calls into its sandboxes.
+var relayBudget = relay.NewBudget()
+
 // guestErrors are those that an agent may give. With others, a hostile guest
 // could pose as the platform.
 var guestErrors = []apierr.Kind{
@@ -57,6 +60,11 @@ func (w *worker) relay(ctx context.Context, call *relay.Call) error {
 	if term.Err() != nil {
 		return apierr.Unconfirmed.New("worker %s has lost contact with the scheduler", w.config.name)
 	}
+	release, err := call.Charge(relayBudget.Account(s.Tenant, s.ID))
+	if err != nil {
+		return err
+	}
+	defer release()
 	if err := call.Accept(); err != nil {
 		return err
 	}

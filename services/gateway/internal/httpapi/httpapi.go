@@ -139,6 +139,12 @@ func outgoing(r *http.Request) context.Context {
 
 type connKey struct{}
 
+// ConnOf is the connection of the request that ctx belongs to, or nil.
+func ConnOf(ctx context.Context) net.Conn {
+	conn, _ := ctx.Value(connKey{}).(net.Conn)
+	return conn
+}
+
 // Serve runs handler until ctx ends.
 func Serve(ctx context.Context, handler http.Handler, listener net.Listener) error {
 	server := &http.Server{ReadHeaderTimeout: 30 * time.Second, IdleTimeout: 5 * time.Minute, MaxHeaderBytes: limits.HeaderBytes}
