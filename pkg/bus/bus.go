@@ -17,6 +17,7 @@ import (
 	"golang.org/x/time/rate"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/mtls"
 )
 
@@ -25,6 +26,9 @@ const AnswerLife = 30 * time.Second
 
 // ErrNobody means that the message reached no one, and so had no effect.
 var ErrNobody = nats.ErrNoResponders
+
+// ErrUnsendable means that NATS can never carry the message, so there is no use in sending it again.
+var ErrUnsendable = errors.New("the message cannot be sent")
 
 // Bus is a connection that heals itself.
 type Bus struct{ conn *nats.Conn }
@@ -89,9 +93,12 @@ func (b *Bus) Ping(timeout time.Duration) error {
 func (b *Bus) request(ctx context.Context, subject string, req, reply proto.Message) error {
 	data, err := proto.Marshal(req)
 	if err != nil {
-		return err
+		return fmt.Errorf("%w: %w", ErrUnsendable, err)
 	}
 	msg, err := b.conn.RequestWithContext(ctx, subject, data)
+	if errors.Is(err, nats.ErrMaxPayload) {
+		return fmt.Errorf("%w: it has %d bytes, and the max_payload of NATS is %d", ErrUnsendable, len(data), b.conn.MaxPayload())
+	}
 	if errors.Is(err, nats.ErrReconnectBufExceeded) {
 		err = fmt.Errorf("NATS is unreachable: %w", ErrNobody)
 	}
@@ -104,6 +111,7 @@ func (b *Bus) request(ctx context.Context, subject string, req, reply proto.Mess
 // respond sees the message through handle, in the background. A nil reply is not sent.
 func respond[M proto.Message](msg *nats.Msg, handle func() M) {
 	go func() {
+		defer daemon.Recover(context.Background(), msg.Subject, nil)
 		arrived, reply := time.Now(), handle()
 		if !reply.ProtoReflect().IsValid() || time.Since(arrived) > AnswerLife/2 {
 			return

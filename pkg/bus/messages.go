@@ -10,6 +10,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/mtls"
 )
 
@@ -83,6 +84,7 @@ func (b *Bus) Beat(beat *fleetv1.Report) {
 // OnBeat calls handle for each heartbeat, in order.
 func (b *Bus) OnBeat(handle func(*fleetv1.Report)) error {
 	_, err := b.conn.Subscribe(beatPrefix+"*", func(msg *nats.Msg) {
+		defer daemon.Recover(context.Background(), msg.Subject, nil)
 		if beat, ok := ownReport(msg, beatPrefix); ok {
 			handle(beat)
 		}

@@ -27,7 +27,7 @@ type Reporter struct {
 }
 
 // Run reports until ctx ends. A slow answer to a report holds up no heartbeat.
-func (r Reporter) Run(ctx context.Context, b *Bus) {
+func (r Reporter) Run(ctx context.Context, b WorkerSide) {
 	var loops sync.WaitGroup
 	defer loops.Wait()
 	loops.Go(func() {
@@ -50,7 +50,7 @@ func (r Reporter) Run(ctx context.Context, b *Bus) {
 	})
 }
 
-func (r Reporter) report(ctx context.Context, b *Bus) (*fleetv1.ReportReply, error) {
+func (r Reporter) report(ctx context.Context, b WorkerSide) (*fleetv1.ReportReply, error) {
 	ctx, cancel := context.WithTimeout(ctx, reportDeadline)
 	defer cancel()
 	made, report := time.Now(), r.Describe(true)

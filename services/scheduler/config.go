@@ -6,38 +6,84 @@ import (
 	"time"
 
 	"github.com/airlock/airlock/pkg/authority"
+	"github.com/airlock/airlock/pkg/bus"
 	"github.com/airlock/airlock/pkg/settings"
 )
 
-type config struct {
-	listen, databaseURL, natsURL, blobURL, firstKey string
-	authority                                       *authority.Authority
-	grace, lostAfter, identityLife, auditLife       time.Duration
-	buildCacheMiB, buildsPerTenant                  int32
-	buildCacheLife                                  time.Duration
+const (
+	// minLostAfter leaves room for a few reports within each lease.
+	minLostAfter    = 4 * bus.BeatInterval
+	minIdentityLife = 10 * time.Second
+)
+
+// Config is a scheduler's settings. docs/settings.md describes each.
+type Config struct {
+	Authority       *authority.Authority
+	IdentityLife    time.Duration
+	FirstKeySHA256  string
+	LostAfter       time.Duration
+	Grace           time.Duration
+	AuditLife       time.Duration
+	BuildCacheMiB   int32
+	BuildCacheLife  time.Duration
+	BuildsPerTenant int32
 }
 
-func configFromEnv() (c config, err error) {
-	var authorityFile string
+// DefaultConfig has all but the authority.
+func DefaultConfig() Config {
+	const day = 24 * time.Hour
+	return Config{
+		IdentityLife:    30 * day,
+		LostAfter:       2 * time.Minute,
+		Grace:           time.Hour,
+		AuditLife:       90 * day,
+		BuildCacheMiB:   64 << 10,
+		BuildCacheLife:  7 * day,
+		BuildsPerTenant: 2,
+	}
+}
+
+// environment is a Config, and the addresses to connect to and listen on.
+type environment struct {
+	Config
+	listen, databaseURL, natsURL, blobURL string
+}
+
+// readEnvironment reports all that is wrong with the settings at once.
+func readEnvironment() (environment, error) {
+	e := environment{Config: DefaultConfig()}
 	var errs [13]error
-	c.listen, errs[0] = settings.Required("AIRLOCK_SCHEDULER_LISTEN")
-	c.databaseURL, errs[1] = settings.Required("AIRLOCK_DATABASE_URL")
-	c.natsURL, errs[2] = settings.Required("AIRLOCK_NATS_URL")
-	c.blobURL, errs[3] = settings.Required("AIRLOCK_BLOB_URL")
-	c.firstKey, errs[4] = settings.Secret("AIRLOCK_FIRST_KEY_SHA256")
-	c.grace, errs[5] = settings.Duration("AIRLOCK_BLOB_GRACE", defaultGrace)
-	c.auditLife, errs[6] = settings.Duration("AIRLOCK_AUDIT_RETENTION", defaultAuditLife)
-	if c.lostAfter, errs[7] = settings.Duration("AIRLOCK_WORKER_LOST_AFTER", defaultLostAfter); errs[7] == nil && c.lostAfter < minLostAfter {
-		errs[7] = fmt.Errorf("AIRLOCK_WORKER_LOST_AFTER: want at least %s", minLostAfter)
+	e.listen, errs[0] = settings.Required("AIRLOCK_SCHEDULER_LISTEN")
+	e.databaseURL, errs[1] = settings.Required("AIRLOCK_DATABASE_URL")
+	e.natsURL, errs[2] = settings.Required("AIRLOCK_NATS_URL")
+	e.blobURL, errs[3] = settings.Required("AIRLOCK_BLOB_URL")
+	e.FirstKeySHA256, errs[4] = settings.Secret("AIRLOCK_FIRST_KEY_SHA256")
+	e.Grace, errs[5] = settings.Duration("AIRLOCK_BLOB_GRACE", e.Grace)
+	e.AuditLife, errs[6] = settings.Duration("AIRLOCK_AUDIT_RETENTION", e.AuditLife)
+	e.LostAfter, errs[7] = durationAtLeast("AIRLOCK_WORKER_LOST_AFTER", e.LostAfter, minLostAfter)
+	e.IdentityLife, errs[8] = durationAtLeast("AIRLOCK_IDENTITY_LIFETIME", e.IdentityLife, minIdentityLife)
+	e.Authority, errs[9] = readAuthority()
+	e.BuildCacheMiB, errs[10] = settings.MiB("AIRLOCK_BUILD_CACHE", e.BuildCacheMiB)
+	e.BuildCacheLife, errs[11] = settings.Duration("AIRLOCK_BUILD_CACHE_RETENTION", e.BuildCacheLife)
+	e.BuildsPerTenant, errs[12] = settings.Count("AIRLOCK_BUILDS_PER_TENANT", e.BuildsPerTenant)
+	return e, errors.Join(errs[:]...)
+}
+
+func durationAtLeast(name string, unset, least time.Duration) (time.Duration, error) {
+	d, err := settings.Duration(name, unset)
+	if err != nil {
+		return 0, err
 	}
-	if c.identityLife, errs[8] = settings.Duration("AIRLOCK_IDENTITY_LIFETIME", defaultIdentityLife); errs[8] == nil && c.identityLife < minIdentityLife {
-		errs[8] = fmt.Errorf("AIRLOCK_IDENTITY_LIFETIME: want at least %s", minIdentityLife)
+	if d < least {
+		return 0, fmt.Errorf("%s: want at least %s", name, least)
 	}
-	if authorityFile, errs[9] = settings.Required("AIRLOCK_AUTHORITY_FILE"); errs[9] == nil {
-		c.authority, errs[9] = authority.Read(authorityFile)
+	return d, nil
+}
+
+func readAuthority() (*authority.Authority, error) {
+	path, err := settings.Required("AIRLOCK_AUTHORITY_FILE")
+	if err != nil {
+		return nil, err
 	}
-	c.buildCacheMiB, errs[10] = settings.MiB("AIRLOCK_BUILD_CACHE", 64<<10)
-	c.buildCacheLife, errs[11] = settings.Duration("AIRLOCK_BUILD_CACHE_RETENTION", 7*24*time.Hour)
-	c.buildsPerTenant, errs[12] = settings.Count("AIRLOCK_BUILDS_PER_TENANT", 2)
-	return c, errors.Join(errs[:]...)
+	return authority.Read(path)
 }

@@ -1,146 +1,191 @@
 // Package scheduler owns the record of every sandbox, places each on a worker,
-// and reconciles the fleet with the record. Postgres is the truth: every step
-// is written there first, and whatever is cut short is finished by the next
-// report of the worker concerned.
+// and reconciles the fleet with the record. This package only connects the parts
+// under internal/, each of which has one job:
+//
+//	sandboxes  their lives: creating, changing state, snapshots and repairs
+//	fleet      what is heard of the workers, choosing one, and sending it orders
+//	workers    their reports, losses, drains and identities
+//	pools      the warm VMs that they should keep
+//	tenants    quotas, keys and tokens
+//	templates  names, tags and versions
+//	builds     the queue, and all that builders call
+//	logs       the audit log and the egress logs
+//	collector  removing what nothing needs
+//
+// Callers are gateways, which have authenticated the user and checked each request's
+// fields against the rules in its .proto file.
 package scheduler
 
 import (
 	"context"
-	"crypto/rand"
-	"errors"
 	"fmt"
-	"strings"
-	"sync"
-	"sync/atomic"
+	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
-	"golang.org/x/sync/singleflight"
 	"google.golang.org/grpc"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/bus"
-	"github.com/airlock/airlock/pkg/daemon"
-	"github.com/airlock/airlock/pkg/mtls"
 	"github.com/airlock/airlock/pkg/objects"
-	"github.com/airlock/airlock/pkg/record"
-	"github.com/airlock/airlock/services/scheduler/internal/db"
+	"github.com/airlock/airlock/services/scheduler/internal/builds"
+	"github.com/airlock/airlock/services/scheduler/internal/collector"
+	"github.com/airlock/airlock/services/scheduler/internal/database"
+	"github.com/airlock/airlock/services/scheduler/internal/fleet"
+	"github.com/airlock/airlock/services/scheduler/internal/jobs"
+	"github.com/airlock/airlock/services/scheduler/internal/logs"
+	"github.com/airlock/airlock/services/scheduler/internal/pools"
+	"github.com/airlock/airlock/services/scheduler/internal/sandboxes"
+	"github.com/airlock/airlock/services/scheduler/internal/templates"
+	"github.com/airlock/airlock/services/scheduler/internal/tenants"
+	"github.com/airlock/airlock/services/scheduler/internal/workers"
 )
 
-// scheduler serves gateways, which have authenticated the caller and checked
-// each request's fields against the rules in its .proto file.
-type scheduler struct {
-	airlockv1.UnimplementedSandboxServiceServer
-	airlockv1.UnimplementedSnapshotServiceServer
-	airlockv1.UnimplementedPoolServiceServer
-	airlockv1.UnimplementedEgressServiceServer
-	airlockv1.UnimplementedUsageServiceServer
-	airlockv1.UnimplementedTokenServiceServer
-	airlockv1.UnimplementedAuditServiceServer
-	airlockv1.UnimplementedTenantServiceServer
-	airlockv1.UnimplementedKeyServiceServer
-	airlockv1.UnimplementedWorkerServiceServer
-	airlockv1.UnimplementedTemplateServiceServer
-	airlockv1.UnimplementedBuildServiceServer
-	fleetv1.UnimplementedBuilderServiceServer
-	fleetv1.UnimplementedIdentityServiceServer
-	fleetv1.UnimplementedEgressLogServiceServer
-	fleetv1.UnimplementedDirectoryServiceServer
-
-	config
-	postgres *pgxpool.Pool
-	db       *db.Queries
-	bus      *bus.Bus
-	fleet    *fleet
-	store    objects.Store
-	// life ends with the scheduler. Lifecycle work does not end with its caller.
-	life context.Context
-	work singleflight.Group
-	// logged holds the sandboxes whose egress logs have grown since they were last trimmed.
-	logged sync.Map
-	// hearing holds a token for each report in hand.
-	hearing     chan struct{}
-	lastRoots   atomic.Pointer[[][]byte]
-	buildQueued daemon.Nudge
-	// taking keeps two builders from both seeing room for one more of a tenant's builds.
-	taking  sync.Mutex
-	uploads uploads
+// Connections lead to all that is outside a scheduler. They stay the caller's to close.
+type Connections struct {
+	// Postgres serves sandboxes and the fleet. The other jobs open smaller pools like it.
+	Postgres *pgxpool.Pool
+	Bus      bus.SchedulerSide
+	Store    objects.Store
 }
 
-// Run serves until ctx ends.
-func Run(ctx context.Context) error {
-	config, err := configFromEnv()
-	if err != nil {
-		return err
-	}
-	store, err := objects.Open(ctx, config.blobURL)
-	if err != nil {
-		return err
-	}
-	name := strings.ToLower(rand.Text())
-	identity, err := config.authority.Identity(mtls.Scheduler, name, config.identityLife)
-	if err != nil {
-		return err
-	}
-	go identity.KeepFresh(ctx, func(context.Context) ([]byte, error) {
-		return config.authority.Issue(mtls.Scheduler, name, config.identityLife)
-	})
-	s := &scheduler{
-		config: config, life: ctx, fleet: newFleet(), store: store, hearing: make(chan struct{}, maxHearing),
-		buildQueued: daemon.NewNudge(), uploads: uploads{totals: map[string]uploadTotal{}},
-	}
-	if s.postgres, err = record.Open(ctx, config.databaseURL); err != nil {
-		return err
-	}
-	defer s.postgres.Close()
-	if err := migrate(ctx, s.postgres); err != nil {
+// Scheduler is a running scheduler.
+type Scheduler struct {
+	db         *database.Pools
+	view       *fleet.View
+	core       *sandboxes.Core
+	builds     *builds.Builds
+	pools      *pools.Service
+	workers    *workers.Service
+	egressLogs *logs.Egress
+}
+
+// Migrate brings the database's schema up to date.
+func Migrate(ctx context.Context, postgres *pgxpool.Pool) error {
+	if err := database.Migrate(ctx, postgres); err != nil {
 		return fmt.Errorf("migrate the database: %w", err)
 	}
-	s.db = db.New(s.postgres)
-	if err := s.addFirstKey(ctx, config.firstKey); err != nil {
-		return err
-	}
-	if s.bus, err = bus.Connect(config.natsURL, identity); err != nil {
-		return err
-	}
-	defer s.bus.Close()
-	if err := errors.Join(s.bus.OnBeat(s.fleet.hearBeat), s.bus.OnReport(s.hear)); err != nil {
-		return err
-	}
-	s.bus.RollCall()
-	s.offerMetrics()
-	s.keepHouse(ctx)
-	go s.keepCollecting(ctx)
-	// Last, so that gateways turn to other schedulers until now.
-	listener, err := daemon.Listen(ctx, config.listen)
-	if err != nil {
-		return err
-	}
-	daemon.Ready("address", listener.Addr())
-	return daemon.Serve(ctx, s.newServer(identity), listener)
+	return nil
 }
 
-func (s *scheduler) newServer(identity *mtls.Identity) *grpc.Server {
-	server := identity.NewServer(mtls.Callers{
-		fleetv1.EgressLogService_ServiceDesc.ServiceName: {mtls.Egress},
-		fleetv1.IdentityService_ServiceDesc.ServiceName:  {mtls.Gateway, mtls.Broker, mtls.Worker, mtls.Egress, mtls.Builder},
-		fleetv1.BuilderService_ServiceDesc.ServiceName:   {mtls.Builder},
-	}, grpc.ChainUnaryInterceptor(record.HideCauses), grpc.ChainStreamInterceptor(record.HideStreamCauses))
-	airlockv1.RegisterSandboxServiceServer(server, s)
-	airlockv1.RegisterSnapshotServiceServer(server, s)
-	airlockv1.RegisterEgressServiceServer(server, s)
-	airlockv1.RegisterUsageServiceServer(server, s)
-	airlockv1.RegisterTokenServiceServer(server, s)
-	airlockv1.RegisterAuditServiceServer(server, s)
-	airlockv1.RegisterTenantServiceServer(server, s)
-	airlockv1.RegisterKeyServiceServer(server, s)
-	airlockv1.RegisterPoolServiceServer(server, s)
-	airlockv1.RegisterWorkerServiceServer(server, s)
-	airlockv1.RegisterTemplateServiceServer(server, s)
-	airlockv1.RegisterBuildServiceServer(server, s)
-	fleetv1.RegisterBuilderServiceServer(server, s)
-	fleetv1.RegisterDirectoryServiceServer(server, s)
-	fleetv1.RegisterEgressLogServiceServer(server, s)
-	fleetv1.RegisterIdentityServiceServer(server, s)
-	return server
+// Start runs a scheduler on a migrated database, until ctx ends. Close must follow that.
+func Start(ctx context.Context, config Config, to Connections) (_ *Scheduler, err error) {
+	s := &Scheduler{view: fleet.NewView()}
+	if s.db, err = database.Split(ctx, to.Postgres); err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			s.Close()
+		}
+	}()
+	if err := (&tenants.Keys{DB: s.db.Tenants}).AddFirst(ctx, config.FirstKeySHA256); err != nil {
+		return nil, err
+	}
+	runner := jobs.NewRunner(ctx)
+	s.assemble(config, to, runner)
+
+	reports := workers.NewReports(s.db.Core, s.view, to.Bus, s.core.Reconciler, config.LostAfter)
+	if err := to.Bus.OnBeat(s.view.NoteBeat); err != nil {
+		return nil, err
+	}
+	if err := to.Bus.OnReport(func(r *fleetv1.Report) *fleetv1.ReportReply { return reports.Answer(ctx, r) }); err != nil {
+		return nil, err
+	}
+	to.Bus.RollCall()
+	s.startChores(config, to, runner)
+	return s, nil
+}
+
+// Close ends the connections that the scheduler has opened itself.
+func (s *Scheduler) Close() { s.db.Close() }
+
+func (s *Scheduler) assemble(config Config, to Connections, runner *jobs.Runner) {
+	orders := fleet.NewOrders(to.Bus, s.view)
+	s.core = sandboxes.New(s.db.Core, s.view, orders, runner, config.LostAfter)
+	s.pools = &pools.Service{DB: s.db.Builds, View: s.view, Bus: to.Bus}
+	s.egressLogs = &logs.Egress{DB: s.db.Logs}
+	s.workers = &workers.Service{
+		Adopter:    s.core.Adopter,
+		Identities: &workers.Identities{DB: s.db.Core, Authority: config.Authority, Life: config.IdentityLife},
+		DB:         s.db.Core,
+		View:       s.view,
+		Bus:        to.Bus,
+		Jobs:       runner,
+		Mover:      s.core.Mover,
+		Losses: &workers.Losses{
+			DB:        s.db.Core,
+			View:      s.view,
+			Bus:       to.Bus,
+			Jobs:      runner,
+			Recovery:  s.core.Recovery,
+			LostAfter: config.LostAfter,
+		},
+	}
+	s.builds = builds.New(builds.Config{
+		DB:         s.db.Builds,
+		Store:      to.Store,
+		Authority:  config.Authority,
+		View:       s.view,
+		Orders:     orders,
+		Sandboxes:  s.core,
+		Life:       runner.Life(),
+		TagsMoved:  s.pools.FollowTags,
+		CacheBytes: int64(config.BuildCacheMiB) << 20,
+		PerTenant:  config.BuildsPerTenant,
+	})
+}
+
+// startChores starts the work that no call and no report leads to.
+func (s *Scheduler) startChores(config Config, to Connections, runner *jobs.Runner) {
+	rows := &collector.Rows{DB: s.db.Storage, AuditLife: config.AuditLife}
+	store := &collector.Objects{DB: s.db.Storage, Store: to.Store, Grace: config.Grace, BuildCacheLife: config.BuildCacheLife}
+	runner.Every(time.Second, "lost workers", s.workers.Losses.Check)
+	runner.Every(time.Second, "deadlines", s.core.Deadlines.Expire)
+	runner.Every(time.Second, "resumes", s.core.Mover.ResumeWaiting)
+	runner.Every(10*time.Second, "long captures", s.core.Driver.ContinueLongCaptures)
+	runner.Every(time.Second, "egress logs", s.egressLogs.Trim)
+	runner.Every(time.Second, "stuck builds", s.builds.Watch.Check)
+	runner.Every(time.Second, "builds' sandboxes", s.builds.Sandboxes.DeleteAbandoned)
+	runner.Every(time.Minute, "pruning", rows.Prune)
+	// Collecting reads the whole store, which a scheduler that keeps restarting should not do each time.
+	time.AfterFunc(store.Interval(), func() { runner.Every(store.Interval(), "collection", store.Collect) })
+}
+
+// directory puts the gateways' calls to several parts under one name.
+type directory struct {
+	fleetv1.UnsafeDirectoryServiceServer
+	*tenants.Authenticator
+	*logs.Audit
+	*sandboxes.Directory
+	*sandboxes.Enforcer
+	*sandboxes.Mover
+}
+
+// Register adds all of the scheduler's services to a server.
+func (s *Scheduler) Register(server grpc.ServiceRegistrar) {
+	audit := &logs.Audit{DB: s.db.Logs}
+	airlockv1.RegisterSandboxServiceServer(server, s.core.Service)
+	airlockv1.RegisterSnapshotServiceServer(server, s.core.Snapshots)
+	airlockv1.RegisterUsageServiceServer(server, s.core.Usage)
+	airlockv1.RegisterWorkerServiceServer(server, s.workers)
+	airlockv1.RegisterPoolServiceServer(server, s.pools)
+	airlockv1.RegisterTenantServiceServer(server, &tenants.Service{DB: s.db.Tenants, Enforcer: s.core.Enforcer})
+	airlockv1.RegisterKeyServiceServer(server, &tenants.Keys{DB: s.db.Tenants})
+	airlockv1.RegisterTokenServiceServer(server, &tenants.Tokens{DB: s.db.Tenants})
+	airlockv1.RegisterTemplateServiceServer(server, &templates.Service{DB: s.db.Builds, TagsMoved: s.pools.FollowTags})
+	airlockv1.RegisterBuildServiceServer(server, s.builds.Service)
+	airlockv1.RegisterAuditServiceServer(server, audit)
+	airlockv1.RegisterEgressServiceServer(server, s.egressLogs)
+
+	fleetv1.RegisterBuilderServiceServer(server, s.builds.Builders)
+	fleetv1.RegisterEgressLogServiceServer(server, s.egressLogs)
+	fleetv1.RegisterIdentityServiceServer(server, s.workers.Identities)
+	fleetv1.RegisterDirectoryServiceServer(server, directory{
+		Authenticator: &tenants.Authenticator{DB: s.db.Tenants},
+		Audit:         audit,
+		Directory:     s.core.Directory,
+		Enforcer:      s.core.Enforcer,
+		Mover:         s.core.Mover,
+	})
 }

@@ -16,3 +16,9 @@ sql:
           - db_type: timestamptz
             nullable: true
             go_type: {import: time, type: Time, pointer: true}
+        # The table "images" holds captures. Its name stays, since two releases share the schema in an upgrade.
+        rename:
+          image: Capture
+          image_id: StoredCaptureID
+          load_id: LoadingCaptureID
+          capture_id: PendingCaptureID

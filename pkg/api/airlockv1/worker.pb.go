@@ -35,6 +35,8 @@ const (
 	Worker_SILENT Worker_State = 2
 	// Not heard for so long that its sandboxes were recovered, or show as lost.
 	Worker_LOST Worker_State = 3
+	// It is heard, but cannot start sandboxes, and gets none. `problem` says why.
+	Worker_UNFIT Worker_State = 4
 )
 
 // Enum value maps for Worker_State.
@@ -44,12 +46,14 @@ var (
 		1: "READY",
 		2: "SILENT",
 		3: "LOST",
+		4: "UNFIT",
 	}
 	Worker_State_value = map[string]int32{
 		"STATE_UNSPECIFIED": 0,
 		"READY":             1,
 		"SILENT":            2,
 		"LOST":              3,
+		"UNFIT":             4,
 	}
 )
 
@@ -91,7 +95,7 @@ type Worker struct {
 	Capacity   *Worker_Resources      `protobuf:"bytes,5,opt,name=capacity,proto3" json:"capacity,omitempty"`
 	Used       *Worker_Resources      `protobuf:"bytes,6,opt,name=used,proto3" json:"used,omitempty"`
 	ReportTime *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=report_time,json=reportTime,proto3" json:"report_time,omitempty"`
-	// These are empty unless it is READY.
+	// These are empty unless it is READY or UNFIT.
 	Vmm             string   `protobuf:"bytes,8,opt,name=vmm,proto3" json:"vmm,omitempty"`
 	VmmVersion      string   `protobuf:"bytes,9,opt,name=vmm_version,json=vmmVersion,proto3" json:"vmm_version,omitempty"`
 	Emulated        bool     `protobuf:"varint,10,opt,name=emulated,proto3" json:"emulated,omitempty"`
@@ -101,8 +105,10 @@ type Worker struct {
 	// The ids of VMs that are newer than the record, as after a restore of the
 	// database. They are kept, paused, until they are adopted or discarded.
 	UnknownSandboxes []string `protobuf:"bytes,14,rep,name=unknown_sandboxes,json=unknownSandboxes,proto3" json:"unknown_sandboxes,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// Why it is UNFIT.
+	Problem       string `protobuf:"bytes,15,opt,name=problem,proto3" json:"problem,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Worker) Reset() {
@@ -231,6 +237,13 @@ func (x *Worker) GetUnknownSandboxes() []string {
 		return x.UnknownSandboxes
 	}
 	return nil
+}
+
+func (x *Worker) GetProblem() string {
+	if x != nil {
+		return x.Problem
+	}
+	return ""
 }
 
 type ListWorkersRequest struct {
@@ -853,7 +866,7 @@ var File_airlock_v1_worker_proto protoreflect.FileDescriptor
 const file_airlock_v1_worker_proto_rawDesc = "" +
 	"\n" +
 	"\x17airlock/v1/worker.proto\x12\n" +
-	"airlock.v1\x1a\x18airlock/v1/sandbox.proto\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xaa\x05\n" +
+	"airlock.v1\x1a\x18airlock/v1/sandbox.proto\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xcf\x05\n" +
 	"\x06Worker\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12.\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x18.airlock.v1.Worker.StateR\x05state\x12\x1a\n" +
@@ -871,18 +884,20 @@ const file_airlock_v1_worker_proto_rawDesc = "" +
 	"\ttemplates\x18\v \x03(\tR\ttemplates\x12\x19\n" +
 	"\bwarm_vms\x18\f \x01(\x05R\awarmVms\x12)\n" +
 	"\x10cached_snapshots\x18\r \x01(\x05R\x0fcachedSnapshots\x12+\n" +
-	"\x11unknown_sandboxes\x18\x0e \x03(\tR\x10unknownSandboxes\x1a\\\n" +
+	"\x11unknown_sandboxes\x18\x0e \x03(\tR\x10unknownSandboxes\x12\x18\n" +
+	"\aproblem\x18\x0f \x01(\tR\aproblem\x1a\\\n" +
 	"\tResources\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\x05R\x04cpus\x12\x1d\n" +
 	"\n" +
 	"memory_mib\x18\x02 \x01(\x05R\tmemoryMib\x12\x1c\n" +
-	"\tsandboxes\x18\x03 \x01(\x05R\tsandboxes\"?\n" +
+	"\tsandboxes\x18\x03 \x01(\x05R\tsandboxes\"J\n" +
 	"\x05State\x12\x15\n" +
 	"\x11STATE_UNSPECIFIED\x10\x00\x12\t\n" +
 	"\x05READY\x10\x01\x12\n" +
 	"\n" +
 	"\x06SILENT\x10\x02\x12\b\n" +
-	"\x04LOST\x10\x03\"w\n" +
+	"\x04LOST\x10\x03\x12\t\n" +
+	"\x05UNFIT\x10\x04\"w\n" +
 	"\x12ListWorkersRequest\x12$\n" +
 	"\tpage_size\x18\x01 \x01(\x05B\a\xbaH\x04\x1a\x02(\x00R\bpageSize\x12;\n" +
 	"\n" +

@@ -663,7 +663,9 @@ type Report struct {
 	// Tells two machines under one name apart.
 	Machine string `protobuf:"bytes,14,opt,name=machine,proto3" json:"machine,omitempty"`
 	// The SHA-256 of its "base". Workers that can start no other template leave it out.
-	BaseSum       string `protobuf:"bytes,15,opt,name=base_sum,json=baseSum,proto3" json:"base_sum,omitempty"`
+	BaseSum string `protobuf:"bytes,15,opt,name=base_sum,json=baseSum,proto3" json:"base_sum,omitempty"`
+	// Why it cannot start sandboxes now. Empty if it can.
+	Unfit         string `protobuf:"bytes,16,opt,name=unfit,proto3" json:"unfit,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -799,6 +801,13 @@ func (x *Report) GetMachine() string {
 func (x *Report) GetBaseSum() string {
 	if x != nil {
 		return x.BaseSum
+	}
+	return ""
+}
+
+func (x *Report) GetUnfit() string {
+	if x != nil {
+		return x.Unfit
 	}
 	return ""
 }
@@ -1729,7 +1738,7 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\vQUARANTINED\x10\x06\x12\f\n" +
 	"\bSTOPPING\x10\a\x12\n" +
 	"\n" +
-	"\x06PAUSED\x10\b\"\xae\x06\n" +
+	"\x06PAUSED\x10\b\"\xc4\x06\n" +
 	"\x06Report\x12\x16\n" +
 	"\x06worker\x18\x01 \x01(\tR\x06worker\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x10\n" +
@@ -1746,7 +1755,8 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\tsnapshots\x18\f \x03(\tR\tsnapshots\x12#\n" +
 	"\rhas_snapshots\x18\r \x01(\bR\fhasSnapshots\x12\x18\n" +
 	"\amachine\x18\x0e \x01(\tR\amachine\x12\x19\n" +
-	"\bbase_sum\x18\x0f \x01(\tR\abaseSum\x1av\n" +
+	"\bbase_sum\x18\x0f \x01(\tR\abaseSum\x12\x14\n" +
+	"\x05unfit\x18\x10 \x01(\tR\x05unfit\x1av\n" +
 	"\bCapacity\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\x05R\x04cpus\x12\x1d\n" +
 	"\n" +

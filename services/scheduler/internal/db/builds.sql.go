@@ -31,7 +31,7 @@ func (q *Queries) BuildClaimed(ctx context.Context, arg BuildClaimedParams) (Bui
 		&i.Tags,
 		&i.Request,
 		&i.Credentials,
-		&i.ImageID,
+		&i.StoredCaptureID,
 		&i.Env,
 		&i.Token,
 		&i.DueTime,
@@ -159,14 +159,14 @@ VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
 `
 
 type BuildInsertParams struct {
-	ID          string
-	TenantID    string
-	Name        string
-	Tags        []string
-	Request     []byte
-	Credentials []byte
-	ImageID     *int64
-	Env         []byte
+	ID              string
+	TenantID        string
+	Name            string
+	Tags            []string
+	Request         []byte
+	Credentials     []byte
+	StoredCaptureID *int64
+	Env             []byte
 }
 
 func (q *Queries) BuildInsert(ctx context.Context, arg BuildInsertParams) error {
@@ -177,7 +177,7 @@ func (q *Queries) BuildInsert(ctx context.Context, arg BuildInsertParams) error 
 		arg.Tags,
 		arg.Request,
 		arg.Credentials,
-		arg.ImageID,
+		arg.StoredCaptureID,
 		arg.Env,
 	)
 	return err
@@ -368,6 +368,16 @@ func (q *Queries) BuildPrune(ctx context.Context, before time.Time) (int64, erro
 	return result.RowsAffected(), nil
 }
 
+const buildQueueLock = `-- name: BuildQueueLock :exec
+SELECT pg_advisory_xact_lock(7700007)
+`
+
+// Keeps two builders, at any schedulers, from both seeing room for one more of a tenant's builds.
+func (q *Queries) BuildQueueLock(ctx context.Context) error {
+	_, err := q.db.Exec(ctx, buildQueueLock)
+	return err
+}
+
 const buildRequeue = `-- name: BuildRequeue :exec
 UPDATE builds SET state = 'queued', token = '', attempts = attempts - $1::integer WHERE id = $2 AND token = $3 AND state = 'running'
 `
@@ -512,7 +522,7 @@ func (q *Queries) BuildTake(ctx context.Context, arg BuildTakeParams) (Build, er
 		&i.Tags,
 		&i.Request,
 		&i.Credentials,
-		&i.ImageID,
+		&i.StoredCaptureID,
 		&i.Env,
 		&i.Token,
 		&i.DueTime,

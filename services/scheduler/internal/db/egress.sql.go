@@ -37,7 +37,10 @@ const egressLogAppend = `-- name: EgressLogAppend :exec
 INSERT INTO egress_log (sandbox_id, sequence, entry)
 SELECT e.sandbox_id, e.sequence, e.entry
 FROM (SELECT unnest($1::text[]) AS sandbox_id, unnest($2::bigint[]) AS sequence, unnest($3::bytea[]) AS entry) e
-JOIN sandboxes s ON s.id = e.sandbox_id AND s.worker = $4
+JOIN sandboxes s ON s.id = e.sandbox_id
+WHERE s.worker = $4 OR EXISTS (
+    SELECT FROM events v
+    WHERE v.sandbox_id = s.id AND v.worker = $4 AND e.sequence < (extract(epoch FROM v.time) + 60) * 1000000000)
 ON CONFLICT DO NOTHING
 `
 
@@ -48,7 +51,8 @@ type EgressLogAppendParams struct {
 	Worker     string
 }
 
-// A gateway can write only of its own worker's sandboxes.
+// A gateway can write only of its own worker's sandboxes, and of the time that they spent
+// there. Entries may still be in flight when a sandbox moves; the minute allows for clocks.
 func (q *Queries) EgressLogAppend(ctx context.Context, arg EgressLogAppendParams) error {
 	_, err := q.db.Exec(ctx, egressLogAppend,
 		arg.SandboxIds,

@@ -178,24 +178,41 @@ type AuditLog struct {
 }
 
 type Build struct {
-	ID          string
-	Seq         int64
-	TenantID    string
-	State       BuildState
-	Name        string
-	Tags        []string
-	Request     []byte
-	Credentials []byte
-	ImageID     *int64
-	Env         []byte
-	Token       string
-	DueTime     time.Time
-	Attempts    int32
-	LogBytes    int64
-	Digest      string
-	Failure     []byte
-	CreateTime  time.Time
-	EndTime     *time.Time
+	ID              string
+	Seq             int64
+	TenantID        string
+	State           BuildState
+	Name            string
+	Tags            []string
+	Request         []byte
+	Credentials     []byte
+	StoredCaptureID *int64
+	Env             []byte
+	Token           string
+	DueTime         time.Time
+	Attempts        int32
+	LogBytes        int64
+	Digest          string
+	Failure         []byte
+	CreateTime      time.Time
+	EndTime         *time.Time
+}
+
+type Capture struct {
+	ID             int64
+	TenantID       string
+	Template       string
+	Cpus           int32
+	MemoryMib      int32
+	DiskMib        int32
+	CreateTime     time.Time
+	KeyID          string
+	Digest         string
+	Platform       []byte
+	SizeBytes      int64
+	AddedBytes     int64
+	Problem        []byte
+	TemplateDigest string
 }
 
 type Event struct {
@@ -221,23 +238,6 @@ type IdempotencyKey struct {
 	SandboxID   *string
 	Response    []byte
 	CreateTime  time.Time
-}
-
-type Image struct {
-	ID             int64
-	TenantID       string
-	Template       string
-	Cpus           int32
-	MemoryMib      int32
-	DiskMib        int32
-	CreateTime     time.Time
-	KeyID          string
-	Digest         string
-	Platform       []byte
-	SizeBytes      int64
-	AddedBytes     int64
-	Problem        []byte
-	TemplateDigest string
 }
 
 type Pool struct {
@@ -285,9 +285,9 @@ type Sandbox struct {
 	ProblemTime       *time.Time
 	IfIdleMillis      int64
 	Epoch             int32
-	ImageID           *int64
-	LoadID            *int64
-	CaptureID         *int64
+	StoredCaptureID   *int64
+	LoadingCaptureID  *int64
+	PendingCaptureID  *int64
 	FromDisk          bool
 	RecoveredFrom     *time.Time
 	CheckpointTime    time.Time
@@ -308,15 +308,15 @@ type Sandbox struct {
 }
 
 type Snapshot struct {
-	ID         string
-	Seq        int64
-	TenantID   string
-	Name       *string
-	Kind       SnapshotKind
-	SandboxID  string
-	ImageID    int64
-	Env        []byte
-	CreateTime time.Time
+	ID              string
+	Seq             int64
+	TenantID        string
+	Name            *string
+	Kind            SnapshotKind
+	SandboxID       string
+	StoredCaptureID int64
+	Env             []byte
+	CreateTime      time.Time
 }
 
 type TemplatePool struct {

@@ -135,9 +135,9 @@ type SandboxBeginRow struct {
 	ProblemTime       *time.Time
 	IfIdleMillis      int64
 	Epoch             int32
-	ImageID           *int64
-	LoadID            *int64
-	CaptureID         *int64
+	StoredCaptureID   *int64
+	LoadingCaptureID  *int64
+	PendingCaptureID  *int64
 	FromDisk          bool
 	RecoveredFrom     *time.Time
 	CheckpointTime    time.Time
@@ -204,9 +204,9 @@ func (q *Queries) SandboxBegin(ctx context.Context, arg SandboxBeginParams) (San
 		&i.ProblemTime,
 		&i.IfIdleMillis,
 		&i.Epoch,
-		&i.ImageID,
-		&i.LoadID,
-		&i.CaptureID,
+		&i.StoredCaptureID,
+		&i.LoadingCaptureID,
+		&i.PendingCaptureID,
 		&i.FromDisk,
 		&i.RecoveredFrom,
 		&i.CheckpointTime,
@@ -259,7 +259,7 @@ func (q *Queries) SandboxCountByState(ctx context.Context) ([]SandboxCountByStat
 
 const sandboxFinish = `-- name: SandboxFinish :one
 UPDATE sandboxes SET state = $1, if_idle_millis = 0, pool_hit = $2, template_digest = $3
-WHERE id = $4 AND state = $5 AND step = $6 AND set_config('synchronous_commit', 'off', true) = 'off'
+WHERE id = $4 AND state = $5 AND step = $6 AND generation = $7 AND set_config('synchronous_commit', 'off', true) = 'off'
 RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports
 `
 
@@ -270,6 +270,7 @@ type SandboxFinishParams struct {
 	ID             string
 	Was            SandboxState
 	Step           int64
+	Generation     int64
 }
 
 // The commit is not waited for. If a crash loses it, the row is still there as
@@ -282,6 +283,7 @@ func (q *Queries) SandboxFinish(ctx context.Context, arg SandboxFinishParams) (S
 		arg.ID,
 		arg.Was,
 		arg.Step,
+		arg.Generation,
 	)
 	var i Sandbox
 	err := row.Scan(
@@ -319,9 +321,9 @@ func (q *Queries) SandboxFinish(ctx context.Context, arg SandboxFinishParams) (S
 		&i.ProblemTime,
 		&i.IfIdleMillis,
 		&i.Epoch,
-		&i.ImageID,
-		&i.LoadID,
-		&i.CaptureID,
+		&i.StoredCaptureID,
+		&i.LoadingCaptureID,
+		&i.PendingCaptureID,
 		&i.FromDisk,
 		&i.RecoveredFrom,
 		&i.CheckpointTime,
@@ -390,9 +392,9 @@ func (q *Queries) SandboxGet(ctx context.Context, arg SandboxGetParams) (Sandbox
 		&i.ProblemTime,
 		&i.IfIdleMillis,
 		&i.Epoch,
-		&i.ImageID,
-		&i.LoadID,
-		&i.CaptureID,
+		&i.StoredCaptureID,
+		&i.LoadingCaptureID,
+		&i.PendingCaptureID,
 		&i.FromDisk,
 		&i.RecoveredFrom,
 		&i.CheckpointTime,
@@ -463,7 +465,7 @@ type SandboxInsertParams struct {
 	AllowRules        []string
 	DenyRules         []string
 	Secrets           []byte
-	LoadID            *int64
+	LoadingCaptureID  *int64
 	FromDisk          bool
 	CheckpointMillis  int64
 	CheckpointsKept   int32
@@ -496,7 +498,7 @@ func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (S
 		arg.AllowRules,
 		arg.DenyRules,
 		arg.Secrets,
-		arg.LoadID,
+		arg.LoadingCaptureID,
 		arg.FromDisk,
 		arg.CheckpointMillis,
 		arg.CheckpointsKept,
@@ -546,9 +548,9 @@ func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (S
 		&i.ProblemTime,
 		&i.IfIdleMillis,
 		&i.Epoch,
-		&i.ImageID,
-		&i.LoadID,
-		&i.CaptureID,
+		&i.StoredCaptureID,
+		&i.LoadingCaptureID,
+		&i.PendingCaptureID,
 		&i.FromDisk,
 		&i.RecoveredFrom,
 		&i.CheckpointTime,
@@ -670,9 +672,9 @@ type SandboxListRow struct {
 	ProblemTime       *time.Time
 	IfIdleMillis      int64
 	Epoch             int32
-	ImageID           *int64
-	LoadID            *int64
-	CaptureID         *int64
+	StoredCaptureID   *int64
+	LoadingCaptureID  *int64
+	PendingCaptureID  *int64
 	FromDisk          bool
 	RecoveredFrom     *time.Time
 	CheckpointTime    time.Time
@@ -745,9 +747,9 @@ func (q *Queries) SandboxList(ctx context.Context, arg SandboxListParams) ([]San
 			&i.ProblemTime,
 			&i.IfIdleMillis,
 			&i.Epoch,
-			&i.ImageID,
-			&i.LoadID,
-			&i.CaptureID,
+			&i.StoredCaptureID,
+			&i.LoadingCaptureID,
+			&i.PendingCaptureID,
 			&i.FromDisk,
 			&i.RecoveredFrom,
 			&i.CheckpointTime,
@@ -833,7 +835,7 @@ type SandboxListForWorkerRow struct {
 	Generation        int64
 	Step              int64
 	PolicyVersion     int64
-	CaptureID         *int64
+	PendingCaptureID  *int64
 	ProblemTime       *time.Time
 	IdlePauseMillis   int64
 	IdleSuspendMillis int64
@@ -860,7 +862,7 @@ func (q *Queries) SandboxListForWorker(ctx context.Context, worker string) ([]Sa
 			&i.Generation,
 			&i.Step,
 			&i.PolicyVersion,
-			&i.CaptureID,
+			&i.PendingCaptureID,
 			&i.ProblemTime,
 			&i.IdlePauseMillis,
 			&i.IdleSuspendMillis,
@@ -927,9 +929,9 @@ func (q *Queries) SandboxListLongCaptures(ctx context.Context) ([]Sandbox, error
 			&i.ProblemTime,
 			&i.IfIdleMillis,
 			&i.Epoch,
-			&i.ImageID,
-			&i.LoadID,
-			&i.CaptureID,
+			&i.StoredCaptureID,
+			&i.LoadingCaptureID,
+			&i.PendingCaptureID,
 			&i.FromDisk,
 			&i.RecoveredFrom,
 			&i.CheckpointTime,
@@ -1046,9 +1048,9 @@ func (q *Queries) SandboxListStranded(ctx context.Context, worker string) ([]San
 			&i.ProblemTime,
 			&i.IfIdleMillis,
 			&i.Epoch,
-			&i.ImageID,
-			&i.LoadID,
-			&i.CaptureID,
+			&i.StoredCaptureID,
+			&i.LoadingCaptureID,
+			&i.PendingCaptureID,
 			&i.FromDisk,
 			&i.RecoveredFrom,
 			&i.CheckpointTime,
@@ -1127,9 +1129,9 @@ func (q *Queries) SandboxListToResume(ctx context.Context, failedBefore time.Tim
 			&i.ProblemTime,
 			&i.IfIdleMillis,
 			&i.Epoch,
-			&i.ImageID,
-			&i.LoadID,
-			&i.CaptureID,
+			&i.StoredCaptureID,
+			&i.LoadingCaptureID,
+			&i.PendingCaptureID,
 			&i.FromDisk,
 			&i.RecoveredFrom,
 			&i.CheckpointTime,
@@ -1237,9 +1239,9 @@ func (q *Queries) SandboxLock(ctx context.Context, arg SandboxLockParams) (Sandb
 		&i.ProblemTime,
 		&i.IfIdleMillis,
 		&i.Epoch,
-		&i.ImageID,
-		&i.LoadID,
-		&i.CaptureID,
+		&i.StoredCaptureID,
+		&i.LoadingCaptureID,
+		&i.PendingCaptureID,
 		&i.FromDisk,
 		&i.RecoveredFrom,
 		&i.CheckpointTime,
@@ -1290,35 +1292,35 @@ WHERE id = $29
 `
 
 type SandboxSaveParams struct {
-	State           SandboxState
-	PriorState      SandboxState
-	Step            int64
-	FailedSteps     []int64
-	Problem         []byte
-	ProblemStep     int64
-	ProblemTime     *time.Time
-	IfIdleMillis    int64
-	Epoch           int32
-	Worker          string
-	Generation      int64
-	Vmm             string
-	Emulated        bool
-	PoolHit         bool
-	TemplateDigest  string
-	ImageID         *int64
-	LoadID          *int64
-	CaptureID       *int64
-	FromDisk        bool
-	RecoveredFrom   *time.Time
-	CheckpointTime  time.Time
-	CheckpointStep  int64
-	ExpireTime      *time.Time
-	DeleteTime      *time.Time
-	FailureReason   string
-	FailureConsole  string
-	WantsResume     bool
-	PastGenerations []int64
-	ID              string
+	State            SandboxState
+	PriorState       SandboxState
+	Step             int64
+	FailedSteps      []int64
+	Problem          []byte
+	ProblemStep      int64
+	ProblemTime      *time.Time
+	IfIdleMillis     int64
+	Epoch            int32
+	Worker           string
+	Generation       int64
+	Vmm              string
+	Emulated         bool
+	PoolHit          bool
+	TemplateDigest   string
+	StoredCaptureID  *int64
+	LoadingCaptureID *int64
+	PendingCaptureID *int64
+	FromDisk         bool
+	RecoveredFrom    *time.Time
+	CheckpointTime   time.Time
+	CheckpointStep   int64
+	ExpireTime       *time.Time
+	DeleteTime       *time.Time
+	FailureReason    string
+	FailureConsole   string
+	WantsResume      bool
+	PastGenerations  []int64
+	ID               string
 }
 
 // Writes all that the state machine changes.
@@ -1339,9 +1341,9 @@ func (q *Queries) SandboxSave(ctx context.Context, arg SandboxSaveParams) error 
 		arg.Emulated,
 		arg.PoolHit,
 		arg.TemplateDigest,
-		arg.ImageID,
-		arg.LoadID,
-		arg.CaptureID,
+		arg.StoredCaptureID,
+		arg.LoadingCaptureID,
+		arg.PendingCaptureID,
 		arg.FromDisk,
 		arg.RecoveredFrom,
 		arg.CheckpointTime,
@@ -1438,9 +1440,9 @@ func (q *Queries) SandboxUpdate(ctx context.Context, arg SandboxUpdateParams) (S
 		&i.ProblemTime,
 		&i.IfIdleMillis,
 		&i.Epoch,
-		&i.ImageID,
-		&i.LoadID,
-		&i.CaptureID,
+		&i.StoredCaptureID,
+		&i.LoadingCaptureID,
+		&i.PendingCaptureID,
 		&i.FromDisk,
 		&i.RecoveredFrom,
 		&i.CheckpointTime,

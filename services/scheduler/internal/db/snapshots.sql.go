@@ -10,28 +10,28 @@ import (
 	"time"
 )
 
-const imageFail = `-- name: ImageFail :exec
+const captureFail = `-- name: CaptureFail :exec
 WITH dropped AS (DELETE FROM snapshots n WHERE n.image_id = $2)
 UPDATE images i SET problem = $1 WHERE i.id = $2
 `
 
-type ImageFailParams struct {
+type CaptureFailParams struct {
 	Problem []byte
 	ID      int64
 }
 
-func (q *Queries) ImageFail(ctx context.Context, arg ImageFailParams) error {
-	_, err := q.db.Exec(ctx, imageFail, arg.Problem, arg.ID)
+func (q *Queries) CaptureFail(ctx context.Context, arg CaptureFailParams) error {
+	_, err := q.db.Exec(ctx, captureFail, arg.Problem, arg.ID)
 	return err
 }
 
-const imageGet = `-- name: ImageGet :one
+const captureGet = `-- name: CaptureGet :one
 SELECT id, tenant_id, template, cpus, memory_mib, disk_mib, create_time, key_id, digest, platform, size_bytes, added_bytes, problem, template_digest FROM images WHERE id = $1
 `
 
-func (q *Queries) ImageGet(ctx context.Context, id int64) (Image, error) {
-	row := q.db.QueryRow(ctx, imageGet, id)
-	var i Image
+func (q *Queries) CaptureGet(ctx context.Context, id int64) (Capture, error) {
+	row := q.db.QueryRow(ctx, captureGet, id)
+	var i Capture
 	err := row.Scan(
 		&i.ID,
 		&i.TenantID,
@@ -51,13 +51,13 @@ func (q *Queries) ImageGet(ctx context.Context, id int64) (Image, error) {
 	return i, err
 }
 
-const imageInsert = `-- name: ImageInsert :one
+const captureInsert = `-- name: CaptureInsert :one
 INSERT INTO images (tenant_id, template, cpus, memory_mib, disk_mib, template_digest)
 VALUES ($1, $2, $3, $4, $5, $6)
 RETURNING id
 `
 
-type ImageInsertParams struct {
+type CaptureInsertParams struct {
 	TenantID       string
 	Template       string
 	Cpus           int32
@@ -66,8 +66,8 @@ type ImageInsertParams struct {
 	TemplateDigest string
 }
 
-func (q *Queries) ImageInsert(ctx context.Context, arg ImageInsertParams) (int64, error) {
-	row := q.db.QueryRow(ctx, imageInsert,
+func (q *Queries) CaptureInsert(ctx context.Context, arg CaptureInsertParams) (int64, error) {
+	row := q.db.QueryRow(ctx, captureInsert,
 		arg.TenantID,
 		arg.Template,
 		arg.Cpus,
@@ -80,24 +80,24 @@ func (q *Queries) ImageInsert(ctx context.Context, arg ImageInsertParams) (int64
 	return id, err
 }
 
-const imageListLive = `-- name: ImageListLive :many
+const captureListLive = `-- name: CaptureListLive :many
 SELECT DISTINCT key_id, digest FROM live_images WHERE digest <> ''
 `
 
-type ImageListLiveRow struct {
+type CaptureListLiveRow struct {
 	KeyID  string
 	Digest string
 }
 
-func (q *Queries) ImageListLive(ctx context.Context) ([]ImageListLiveRow, error) {
-	rows, err := q.db.Query(ctx, imageListLive)
+func (q *Queries) CaptureListLive(ctx context.Context) ([]CaptureListLiveRow, error) {
+	rows, err := q.db.Query(ctx, captureListLive)
 	if err != nil {
 		return nil, err
 	}
 	defer rows.Close()
-	var items []ImageListLiveRow
+	var items []CaptureListLiveRow
 	for rows.Next() {
-		var i ImageListLiveRow
+		var i CaptureListLiveRow
 		if err := rows.Scan(&i.KeyID, &i.Digest); err != nil {
 			return nil, err
 		}
@@ -109,13 +109,13 @@ func (q *Queries) ImageListLive(ctx context.Context) ([]ImageListLiveRow, error)
 	return items, nil
 }
 
-const imageListUnwanted = `-- name: ImageListUnwanted :many
+const captureListUnwanted = `-- name: CaptureListUnwanted :many
 SELECT d.digest::text FROM unnest($1::text[]) AS d (digest)
 WHERE NOT EXISTS (SELECT FROM live_images l WHERE l.digest = d.digest)
 `
 
-func (q *Queries) ImageListUnwanted(ctx context.Context, digests []string) ([]string, error) {
-	rows, err := q.db.Query(ctx, imageListUnwanted, digests)
+func (q *Queries) CaptureListUnwanted(ctx context.Context, digests []string) ([]string, error) {
+	rows, err := q.db.Query(ctx, captureListUnwanted, digests)
 	if err != nil {
 		return nil, err
 	}
@@ -134,23 +134,23 @@ func (q *Queries) ImageListUnwanted(ctx context.Context, digests []string) ([]st
 	return items, nil
 }
 
-const imagePrune = `-- name: ImagePrune :exec
+const capturePrune = `-- name: CapturePrune :exec
 DELETE FROM images i
 WHERE NOT EXISTS (SELECT FROM live_images l WHERE l.id = i.id) AND (i.digest <> '' OR i.create_time < now() - interval '1 day')
 `
 
 // One that failed is kept for those who will ask why.
-func (q *Queries) ImagePrune(ctx context.Context) error {
-	_, err := q.db.Exec(ctx, imagePrune)
+func (q *Queries) CapturePrune(ctx context.Context) error {
+	_, err := q.db.Exec(ctx, capturePrune)
 	return err
 }
 
-const imageStore = `-- name: ImageStore :exec
+const captureStore = `-- name: CaptureStore :exec
 UPDATE images SET key_id = $1, digest = $2, platform = $3, size_bytes = $4, added_bytes = $5
 WHERE id = $6
 `
 
-type ImageStoreParams struct {
+type CaptureStoreParams struct {
 	KeyID      string
 	Digest     string
 	Platform   []byte
@@ -159,8 +159,8 @@ type ImageStoreParams struct {
 	ID         int64
 }
 
-func (q *Queries) ImageStore(ctx context.Context, arg ImageStoreParams) error {
-	_, err := q.db.Exec(ctx, imageStore,
+func (q *Queries) CaptureStore(ctx context.Context, arg CaptureStoreParams) error {
+	_, err := q.db.Exec(ctx, captureStore,
 		arg.KeyID,
 		arg.Digest,
 		arg.Platform,
@@ -203,7 +203,7 @@ type SnapshotGetParams struct {
 
 type SnapshotGetRow struct {
 	Snapshot Snapshot
-	Image    Image
+	Capture  Capture
 }
 
 func (q *Queries) SnapshotGet(ctx context.Context, arg SnapshotGetParams) (SnapshotGetRow, error) {
@@ -216,23 +216,23 @@ func (q *Queries) SnapshotGet(ctx context.Context, arg SnapshotGetParams) (Snaps
 		&i.Snapshot.Name,
 		&i.Snapshot.Kind,
 		&i.Snapshot.SandboxID,
-		&i.Snapshot.ImageID,
+		&i.Snapshot.StoredCaptureID,
 		&i.Snapshot.Env,
 		&i.Snapshot.CreateTime,
-		&i.Image.ID,
-		&i.Image.TenantID,
-		&i.Image.Template,
-		&i.Image.Cpus,
-		&i.Image.MemoryMib,
-		&i.Image.DiskMib,
-		&i.Image.CreateTime,
-		&i.Image.KeyID,
-		&i.Image.Digest,
-		&i.Image.Platform,
-		&i.Image.SizeBytes,
-		&i.Image.AddedBytes,
-		&i.Image.Problem,
-		&i.Image.TemplateDigest,
+		&i.Capture.ID,
+		&i.Capture.TenantID,
+		&i.Capture.Template,
+		&i.Capture.Cpus,
+		&i.Capture.MemoryMib,
+		&i.Capture.DiskMib,
+		&i.Capture.CreateTime,
+		&i.Capture.KeyID,
+		&i.Capture.Digest,
+		&i.Capture.Platform,
+		&i.Capture.SizeBytes,
+		&i.Capture.AddedBytes,
+		&i.Capture.Problem,
+		&i.Capture.TemplateDigest,
 	)
 	return i, err
 }
@@ -243,13 +243,13 @@ VALUES ($1, $2, $3, $4, $5, $6, $7)
 `
 
 type SnapshotInsertParams struct {
-	ID        string
-	TenantID  string
-	Name      *string
-	Kind      SnapshotKind
-	SandboxID string
-	ImageID   int64
-	Env       []byte
+	ID              string
+	TenantID        string
+	Name            *string
+	Kind            SnapshotKind
+	SandboxID       string
+	StoredCaptureID int64
+	Env             []byte
 }
 
 func (q *Queries) SnapshotInsert(ctx context.Context, arg SnapshotInsertParams) error {
@@ -259,7 +259,7 @@ func (q *Queries) SnapshotInsert(ctx context.Context, arg SnapshotInsertParams) 
 		arg.Name,
 		arg.Kind,
 		arg.SandboxID,
-		arg.ImageID,
+		arg.StoredCaptureID,
 		arg.Env,
 	)
 	return err
@@ -286,7 +286,7 @@ type SnapshotListRow struct {
 	Kind       SnapshotKind
 	SandboxID  string
 	CreateTime time.Time
-	Image      Image
+	Capture    Capture
 }
 
 func (q *Queries) SnapshotList(ctx context.Context, arg SnapshotListParams) ([]SnapshotListRow, error) {
@@ -310,20 +310,20 @@ func (q *Queries) SnapshotList(ctx context.Context, arg SnapshotListParams) ([]S
 			&i.Kind,
 			&i.SandboxID,
 			&i.CreateTime,
-			&i.Image.ID,
-			&i.Image.TenantID,
-			&i.Image.Template,
-			&i.Image.Cpus,
-			&i.Image.MemoryMib,
-			&i.Image.DiskMib,
-			&i.Image.CreateTime,
-			&i.Image.KeyID,
-			&i.Image.Digest,
-			&i.Image.Platform,
-			&i.Image.SizeBytes,
-			&i.Image.AddedBytes,
-			&i.Image.Problem,
-			&i.Image.TemplateDigest,
+			&i.Capture.ID,
+			&i.Capture.TenantID,
+			&i.Capture.Template,
+			&i.Capture.Cpus,
+			&i.Capture.MemoryMib,
+			&i.Capture.DiskMib,
+			&i.Capture.CreateTime,
+			&i.Capture.KeyID,
+			&i.Capture.Digest,
+			&i.Capture.Platform,
+			&i.Capture.SizeBytes,
+			&i.Capture.AddedBytes,
+			&i.Capture.Problem,
+			&i.Capture.TemplateDigest,
 		); err != nil {
 			return nil, err
 		}

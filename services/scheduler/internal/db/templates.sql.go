@@ -131,11 +131,11 @@ ORDER BY p.tenant_id, p.name, p.tag, p.digest, p.cpus, p.memory_mib, p.disk_mib
 `
 
 type TemplatePoolListRow struct {
-	TemplatePool TemplatePool
-	Version      string
-	ImageID      *int64
-	Encoded      []byte
-	StoreID      string
+	TemplatePool    TemplatePool
+	Version         string
+	StoredCaptureID *int64
+	Encoded         []byte
+	StoreID         string
 }
 
 func (q *Queries) TemplatePoolList(ctx context.Context) ([]TemplatePoolListRow, error) {
@@ -158,7 +158,7 @@ func (q *Queries) TemplatePoolList(ctx context.Context) ([]TemplatePoolListRow, 
 			&i.TemplatePool.Size,
 			&i.TemplatePool.MaxSize,
 			&i.Version,
-			&i.ImageID,
+			&i.StoredCaptureID,
 			&i.Encoded,
 			&i.StoreID,
 		); err != nil {
@@ -239,6 +239,40 @@ func (q *Queries) TemplatesLock(ctx context.Context, tenantID string) error {
 	return err
 }
 
+const versionCapture = `-- name: VersionCapture :one
+SELECT i.id, i.tenant_id, i.template, i.cpus, i.memory_mib, i.disk_mib, i.create_time, i.key_id, i.digest, i.platform, i.size_bytes, i.added_bytes, i.problem, i.template_digest FROM images i
+WHERE i.tenant_id = $1 AND i.digest = $2
+    AND (EXISTS (SELECT FROM template_versions v WHERE v.image_id = i.id) OR EXISTS (SELECT FROM builds b WHERE b.image_id = i.id))
+LIMIT 1
+`
+
+type VersionCaptureParams struct {
+	TenantID string
+	Digest   string
+}
+
+func (q *Queries) VersionCapture(ctx context.Context, arg VersionCaptureParams) (Capture, error) {
+	row := q.db.QueryRow(ctx, versionCapture, arg.TenantID, arg.Digest)
+	var i Capture
+	err := row.Scan(
+		&i.ID,
+		&i.TenantID,
+		&i.Template,
+		&i.Cpus,
+		&i.MemoryMib,
+		&i.DiskMib,
+		&i.CreateTime,
+		&i.KeyID,
+		&i.Digest,
+		&i.Platform,
+		&i.SizeBytes,
+		&i.AddedBytes,
+		&i.Problem,
+		&i.TemplateDigest,
+	)
+	return i, err
+}
+
 const versionCheckQuota = `-- name: VersionCheckQuota :exec
 SELECT check_quota('stored bytes', stored_bytes(id), max_stored_bytes) FROM tenants WHERE id = $1 AND max_stored_bytes IS NOT NULL
 `
@@ -300,12 +334,12 @@ type VersionFindParams struct {
 }
 
 type VersionFindRow struct {
-	Name      string
-	Digest    string
-	ImageID   *int64
-	Cpus      int32
-	MemoryMib int32
-	DiskMib   int32
+	Name            string
+	Digest          string
+	StoredCaptureID *int64
+	Cpus            int32
+	MemoryMib       int32
+	DiskMib         int32
 }
 
 // By a tag or a digest, and by a name unless that is empty.
@@ -320,44 +354,10 @@ func (q *Queries) VersionFind(ctx context.Context, arg VersionFindParams) (Versi
 	err := row.Scan(
 		&i.Name,
 		&i.Digest,
-		&i.ImageID,
+		&i.StoredCaptureID,
 		&i.Cpus,
 		&i.MemoryMib,
 		&i.DiskMib,
-	)
-	return i, err
-}
-
-const versionImage = `-- name: VersionImage :one
-SELECT i.id, i.tenant_id, i.template, i.cpus, i.memory_mib, i.disk_mib, i.create_time, i.key_id, i.digest, i.platform, i.size_bytes, i.added_bytes, i.problem, i.template_digest FROM images i
-WHERE i.tenant_id = $1 AND i.digest = $2
-    AND (EXISTS (SELECT FROM template_versions v WHERE v.image_id = i.id) OR EXISTS (SELECT FROM builds b WHERE b.image_id = i.id))
-LIMIT 1
-`
-
-type VersionImageParams struct {
-	TenantID string
-	Digest   string
-}
-
-func (q *Queries) VersionImage(ctx context.Context, arg VersionImageParams) (Image, error) {
-	row := q.db.QueryRow(ctx, versionImage, arg.TenantID, arg.Digest)
-	var i Image
-	err := row.Scan(
-		&i.ID,
-		&i.TenantID,
-		&i.Template,
-		&i.Cpus,
-		&i.MemoryMib,
-		&i.DiskMib,
-		&i.CreateTime,
-		&i.KeyID,
-		&i.Digest,
-		&i.Platform,
-		&i.SizeBytes,
-		&i.AddedBytes,
-		&i.Problem,
-		&i.TemplateDigest,
 	)
 	return i, err
 }
@@ -367,10 +367,10 @@ INSERT INTO template_versions (tenant_id, name, digest, image_id) VALUES ($1, $2
 `
 
 type VersionInsertParams struct {
-	TenantID string
-	Name     string
-	Digest   string
-	ImageID  *int64
+	TenantID        string
+	Name            string
+	Digest          string
+	StoredCaptureID *int64
 }
 
 func (q *Queries) VersionInsert(ctx context.Context, arg VersionInsertParams) (int64, error) {
@@ -378,7 +378,7 @@ func (q *Queries) VersionInsert(ctx context.Context, arg VersionInsertParams) (i
 		arg.TenantID,
 		arg.Name,
 		arg.Digest,
-		arg.ImageID,
+		arg.StoredCaptureID,
 	)
 	if err != nil {
 		return 0, err
@@ -406,16 +406,16 @@ type VersionListParams struct {
 }
 
 type VersionListRow struct {
-	Name       string
-	Digest     string
-	Seq        int64
-	ImageID    *int64
-	CreateTime time.Time
-	Cpus       int32
-	MemoryMib  int32
-	DiskMib    int32
-	Tags       []string
-	SizeBytes  int64
+	Name            string
+	Digest          string
+	Seq             int64
+	StoredCaptureID *int64
+	CreateTime      time.Time
+	Cpus            int32
+	MemoryMib       int32
+	DiskMib         int32
+	Tags            []string
+	SizeBytes       int64
 }
 
 func (q *Queries) VersionList(ctx context.Context, arg VersionListParams) ([]VersionListRow, error) {
@@ -437,7 +437,7 @@ func (q *Queries) VersionList(ctx context.Context, arg VersionListParams) ([]Ver
 			&i.Name,
 			&i.Digest,
 			&i.Seq,
-			&i.ImageID,
+			&i.StoredCaptureID,
 			&i.CreateTime,
 			&i.Cpus,
 			&i.MemoryMib,

@@ -13,6 +13,10 @@ SELECT id, seq, state, name, tags, digest, failure, create_time, end_time FROM b
 SELECT id, seq, state, name, tags, digest, failure, create_time, end_time FROM builds
 WHERE tenant_id = @tenant_id AND seq > @after ORDER BY seq LIMIT @page_size;
 
+-- name: BuildQueueLock :exec
+-- Keeps two builders, at any schedulers, from both seeing room for one more of a tenant's builds.
+SELECT pg_advisory_xact_lock(7700007);
+
 -- name: BuildTake :one
 -- The tenant with the fewest running goes first, so that no one's burst holds up the others.
 UPDATE builds SET state = 'running', token = @token, attempts = attempts + 1, due_time = now() + make_interval(secs => sqlc.arg(lease_seconds)::float8)

@@ -18,11 +18,15 @@ UPDATE sandboxes SET policy_version = next_version(@seen::bigint), expire_time =
 SELECT certificate FROM authorities WHERE retire_time IS NULL OR retire_time > now() ORDER BY id;
 
 -- name: EgressLogAppend :exec
--- A gateway can write only of its own worker's sandboxes.
+-- A gateway can write only of its own worker's sandboxes, and of the time that they spent
+-- there. Entries may still be in flight when a sandbox moves; the minute allows for clocks.
 INSERT INTO egress_log (sandbox_id, sequence, entry)
 SELECT e.sandbox_id, e.sequence, e.entry
 FROM (SELECT unnest(sqlc.arg(sandbox_ids)::text[]) AS sandbox_id, unnest(sqlc.arg(sequences)::bigint[]) AS sequence, unnest(sqlc.arg(entries)::bytea[]) AS entry) e
-JOIN sandboxes s ON s.id = e.sandbox_id AND s.worker = @worker
+JOIN sandboxes s ON s.id = e.sandbox_id
+WHERE s.worker = @worker OR EXISTS (
+    SELECT FROM events v
+    WHERE v.sandbox_id = s.id AND v.worker = @worker AND e.sequence < (extract(epoch FROM v.time) + 60) * 1000000000)
 ON CONFLICT DO NOTHING;
 
 -- name: EgressLogList :many

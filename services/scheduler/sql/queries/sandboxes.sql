@@ -134,7 +134,7 @@ SELECT * FROM begun;
 -- The commit is not waited for. If a crash loses it, the row is still there as
 -- busy, and the next report brings it here again.
 UPDATE sandboxes SET state = @state, if_idle_millis = 0, pool_hit = @pool_hit, template_digest = @template_digest
-WHERE id = @id AND state = @was AND step = @step AND set_config('synchronous_commit', 'off', true) = 'off'
+WHERE id = @id AND state = @was AND step = @step AND generation = @generation AND set_config('synchronous_commit', 'off', true) = 'off'
 RETURNING *;
 
 -- name: SandboxPrune :execrows

@@ -1,27 +1,27 @@
--- name: ImageInsert :one
+-- name: CaptureInsert :one
 INSERT INTO images (tenant_id, template, cpus, memory_mib, disk_mib, template_digest)
 VALUES (@tenant_id, @template, @cpus, @memory_mib, @disk_mib, @template_digest)
 RETURNING id;
 
--- name: ImageGet :one
+-- name: CaptureGet :one
 SELECT * FROM images WHERE id = @id;
 
--- name: ImageStore :exec
+-- name: CaptureStore :exec
 UPDATE images SET key_id = @key_id, digest = @digest, platform = @platform, size_bytes = @size_bytes, added_bytes = @added_bytes
 WHERE id = @id;
 
--- name: ImageFail :exec
+-- name: CaptureFail :exec
 WITH dropped AS (DELETE FROM snapshots n WHERE n.image_id = @id)
 UPDATE images i SET problem = @problem WHERE i.id = @id;
 
--- name: ImageListLive :many
+-- name: CaptureListLive :many
 SELECT DISTINCT key_id, digest FROM live_images WHERE digest <> '';
 
--- name: ImageListUnwanted :many
+-- name: CaptureListUnwanted :many
 SELECT d.digest::text FROM unnest(sqlc.arg(digests)::text[]) AS d (digest)
 WHERE NOT EXISTS (SELECT FROM live_images l WHERE l.digest = d.digest);
 
--- name: ImagePrune :exec
+-- name: CapturePrune :exec
 -- One that failed is kept for those who will ask why.
 DELETE FROM images i
 WHERE NOT EXISTS (SELECT FROM live_images l WHERE l.id = i.id) AND (i.digest <> '' OR i.create_time < now() - interval '1 day');

@@ -57,7 +57,7 @@ WITH gone AS (
 )
 UPDATE templates t SET use_time = now() WHERE t.digest IN (SELECT digest FROM gone);
 
--- name: VersionImage :one
+-- name: VersionCapture :one
 SELECT i.* FROM images i
 WHERE i.tenant_id = @tenant_id AND i.digest = @digest
     AND (EXISTS (SELECT FROM template_versions v WHERE v.image_id = i.id) OR EXISTS (SELECT FROM builds b WHERE b.image_id = i.id))

@@ -1,0 +1,193 @@
+package sandboxes
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/base32"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"strings"
+	"sync"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/daemon"
+	"github.com/airlock/airlock/services/scheduler/internal/database"
+	"github.com/airlock/airlock/services/scheduler/internal/db"
+	"github.com/airlock/airlock/services/scheduler/internal/fleet"
+	"github.com/airlock/airlock/services/scheduler/internal/jobs"
+)
+
+const maxLabels = 64
+
+// forker makes copies of sandboxes.
+type forker struct {
+	db          *database.DB
+	jobs        *jobs.Runner
+	driver      *Driver
+	transitions *Transitions
+	creator     *Creator
+}
+
+// ForkSandbox is one snapshot and a create for each child. The children's ids
+// follow from the snapshot's, so a retry finds those that were made.
+func (f *forker) ForkSandbox(ctx context.Context, req *airlockv1.ForkSandboxRequest) (*airlockv1.ForkSandboxResponse, error) {
+	ticket, parent, err := f.transitions.begin(ctx, req, req.Id, func(c *change, _ []string) (*fleetv1.Ticket, error) {
+		if c.PendingCaptureID != nil {
+			return nil, errBusy
+		}
+		if _, err := inherit(ctx, c.Sandbox, c.Env, req); err != nil {
+			return nil, err
+		}
+		return c.beginSnapshot(ctx, db.SnapshotKindFork, nil)
+	})
+	if err != nil {
+		return nil, err
+	}
+	resp, err := jobs.Start(ctx, f.jobs, ticket.SnapshotId, func(ctx context.Context) (*airlockv1.ForkSandboxResponse, error) {
+		return f.fork(AsTenant(ctx, parent.TenantID), req, ticket)
+	}).Wait(ctx)
+	if apierr.Refused(err) || apierr.Internal.Has(err) {
+		f.transitions.freeKey(ctx)
+	}
+	return resp, err
+}
+
+// forkSource is what all of a fork's children start from.
+type forkSource struct {
+	row  db.SandboxInsertParams
+	need fleet.Need
+}
+
+func (f *forker) fork(
+	ctx context.Context, req *airlockv1.ForkSandboxRequest, ticket *fleetv1.Ticket,
+) (*airlockv1.ForkSandboxResponse, error) {
+	// The capture is pruned once an earlier call with this key is through with it.
+	if _, err := f.driver.awaitCapture(ctx, req.Id, ticket.ImageId); err != nil && !errors.Is(err, pgx.ErrNoRows) {
+		return nil, err
+	}
+	from, err := f.sourceOf(ctx, req, ticket.SnapshotId)
+	if err != nil {
+		return nil, apierr.Partly(err)
+	}
+	children := make([]*airlockv1.ForkSandboxResponse_Child, max(1, req.GetCount()))
+	var all sync.WaitGroup
+	for i := range children {
+		all.Go(func() { children[i] = describeChild(f.createChild(ctx, childID(ticket.SnapshotId, i), from)) })
+	}
+	all.Wait()
+	_ = f.db.SnapshotDelete(ctx, ticket.SnapshotId) // If this fails, the collector prunes it.
+	return &airlockv1.ForkSandboxResponse{Children: children}, ctx.Err()
+}
+
+// sourceOf gives nil if an earlier call with this key has finished the fork.
+func (f *forker) sourceOf(ctx context.Context, req *airlockv1.ForkSandboxRequest, snapshotID string) (*forkSource, error) {
+	found, err := FindSnapshot(ctx, f.db.Queries, snapshotID)
+	if apierr.NoSnapshot.Has(err) {
+		return nil, nil
+	}
+	if err != nil {
+		return nil, err
+	}
+	// The parent is read again, for its rules as they are now.
+	parent, err := f.db.SandboxGet(ctx, db.SandboxGetParams{ID: req.Id, TenantID: tenantOf(ctx)})
+	if err != nil {
+		return nil, err
+	}
+	row, err := inherit(ctx, parent, found.Snapshot.Env, req)
+	if err != nil {
+		return nil, err
+	}
+	return &forkSource{row: row, need: fleet.Need{Shape: shapeOfRow(parent), Capture: &found.Capture}}, nil
+}
+
+func childID(snapshotID string, n int) string {
+	sum := sha256.Sum256(fmt.Append(nil, snapshotID, " ", n))
+	return strings.ToLower(base32.StdEncoding.EncodeToString(sum[:])[:database.IDLength])
+}
+
+func (f *forker) createChild(ctx context.Context, id string, from *forkSource) (_ *airlockv1.Sandbox, err error) {
+	defer daemon.Recover(ctx, "fork", &err)
+	row, err := f.recordChild(ctx, id, from)
+	if err != nil {
+		return nil, err
+	}
+	return answer(f.driver.awaitCreated(ctx, row))
+}
+
+// recordChild inserts a child's row, unless another call with this key has.
+func (f *forker) recordChild(ctx context.Context, id string, from *forkSource) (db.Sandbox, error) {
+	key := db.SandboxGetParams{ID: id, TenantID: tenantOf(ctx)}
+	row, err := f.db.SandboxGet(ctx, key)
+	if !errors.Is(err, pgx.ErrNoRows) {
+		return row, err
+	}
+	if from == nil {
+		return row, apierr.StartFailed.New("the first call with this idempotency key did not make this child")
+	}
+	p := from.row
+	p.ID = id
+	row, err = f.creator.place(ctx, p, from.need)
+	if database.Violates(err, "sandboxes_pkey") {
+		return f.db.SandboxGet(ctx, key)
+	}
+	return row, err
+}
+
+func describeChild(sb *airlockv1.Sandbox, err error) *airlockv1.ForkSandboxResponse_Child {
+	if err == nil {
+		return &airlockv1.ForkSandboxResponse_Child{Result: &airlockv1.ForkSandboxResponse_Child_Sandbox{Sandbox: sb}}
+	}
+	if _, public := apierr.KindOf(err); !public {
+		slog.Error("a fork's child failed", "error", err)
+		err = apierr.Interrupted.New(
+			"the child may or may not have been made (the scheduler's log says why); `airlock ls` shows it if it was")
+	}
+	problem := &airlockv1.ForkSandboxResponse_Child_Problem{Problem: apierr.ToProblem(err)}
+	return &airlockv1.ForkSandboxResponse_Child{Result: problem}
+}
+
+// inherit describes a child: its parent, with what the call overrides.
+func inherit(
+	ctx context.Context, parent db.Sandbox, env []byte, req *airlockv1.ForkSandboxRequest,
+) (p db.SandboxInsertParams, err error) {
+	like, err := describe(parent)
+	if err != nil {
+		return p, err
+	}
+	create := withShape(&airlockv1.CreateSandboxRequest{
+		Ttl:                req.Ttl,
+		ExpireAction:       like.ExpireAction,
+		WakeOnUse:          like.WakeOnUse,
+		Egress:             like.Egress,
+		Secrets:            like.Secrets,
+		IdlePause:          like.IdlePause,
+		IdleSuspend:        like.IdleSuspend,
+		CheckpointInterval: like.CheckpointInterval,
+		CheckpointsKept:    like.CheckpointsKept,
+		PublicPorts:        like.PublicPorts,
+	}, parent.Template, shapeOfRow(parent))
+	create.Labels = like.Labels
+	maps.Copy(create.Labels, req.Labels)
+	if len(create.Labels) > maxLabels {
+		return p, apierr.Invalid.New("labels: with the parent's there would be over %d", maxLabels)
+	}
+	if create.Env, err = mergeEnv(env, req.Env, like.Secrets); err != nil {
+		return p, err
+	}
+	if p, err = newRow(ctx, create); err != nil {
+		return p, err
+	}
+	p.ParentID = parent.ID
+	if req.Ttl == nil {
+		p.ExpireTime = parent.ExpireTime
+	} else if req.Ttl.AsDuration() == 0 {
+		p.ExpireTime = nil
+	}
+	return p, nil
+}

@@ -1,0 +1,149 @@
+package sandboxes
+
+import (
+	"context"
+	"encoding/json"
+	"maps"
+	"slices"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/policy"
+	"github.com/airlock/airlock/services/scheduler/internal/database"
+	"github.com/airlock/airlock/services/scheduler/internal/db"
+	"github.com/airlock/airlock/services/scheduler/internal/jobs"
+	"github.com/airlock/airlock/services/scheduler/internal/lifecycle"
+)
+
+// maxEnforcing bounds the sandboxes that one change of a secret or a cap updates at a time.
+const maxEnforcing = 16
+
+func secretsNamed(
+	ctx context.Context, q *db.Queries, tenant string, variables map[string]string,
+) ([]db.SecretListNamedRow, error) {
+	if len(variables) == 0 {
+		return nil, nil
+	}
+	return q.SecretListNamed(ctx, db.SecretListNamedParams{TenantID: tenant, Names: slices.Collect(maps.Values(variables))})
+}
+
+// CheckSecrets fails unless the tenant has the secret of each variable.
+func CheckSecrets(ctx context.Context, q *db.Queries, tenant string, variables map[string]string) error {
+	found, err := secretsNamed(ctx, q, tenant, variables)
+	if err != nil {
+		return err
+	}
+	for _, name := range variables {
+		if !slices.ContainsFunc(found, func(s db.SecretListNamedRow) bool { return s.Name == name }) {
+			return apierr.NoSecret.New("there is no secret %q; make it with `airlock secret set`", name)
+		}
+	}
+	return nil
+}
+
+// policyOf reads the secrets after the row, so they are never older than its version.
+func policyOf(ctx context.Context, q *db.Queries, row db.Sandbox) (*fleetv1.Policy, error) {
+	ctx, cancel := context.WithTimeout(ctx, database.QueryDeadline)
+	defer cancel()
+	egressCap, err := policy.ReadCap(row.EgressCap)
+	if err != nil {
+		return nil, err
+	}
+	p := &fleetv1.Policy{
+		Version: row.PolicyVersion,
+		Rules:   &airlockv1.EgressPolicy{Allow: row.AllowRules, Deny: row.DenyRules},
+		Cap:     egressCap,
+		Leased:  row.CheckpointMillis > 0,
+	}
+	if err := json.Unmarshal(row.Secrets, &p.Variables); err != nil {
+		return nil, err
+	}
+	secrets, err := secretsNamed(ctx, q, row.TenantID, p.Variables)
+	if err != nil {
+		return nil, err
+	}
+	for _, s := range secrets {
+		p.Secrets = append(p.Secrets, &fleetv1.Policy_Secret{
+			Name:       s.Name,
+			Hosts:      s.Hosts,
+			SetsHeader: s.SetsHeader,
+			ReplaceIn:  s.ReplaceIn,
+		})
+	}
+	return p, nil
+}
+
+// sendPolicy succeeds once a row's policy is in force, or its VM is gone.
+func (d *Driver) sendPolicy(ctx context.Context, row db.Sandbox) (*fleetv1.SandboxStatus, error) {
+	p, err := policyOf(ctx, d.db.Queries, row)
+	if err != nil {
+		return nil, err
+	}
+	status, err := d.send(ctx, row, &fleetv1.Order{Action: &fleetv1.Order_SetPolicy{SetPolicy: p}})
+	if err != nil || ended(status) {
+		return status, err
+	}
+	if status.PolicyVersion < p.Version {
+		return status, apierr.Unavailable.New(
+			"worker %s could not put the new rules of sandbox %s in force; try again", row.Worker, row.ID)
+	}
+	return status, d.db.SandboxNoteEnforced(ctx, db.SandboxNoteEnforcedParams{ID: row.ID, Version: p.Version})
+}
+
+// Enforcer puts the rules and secrets that the record has in force.
+type Enforcer struct {
+	db     *database.DB
+	driver *Driver
+}
+
+// enforce returns once a sandbox's recorded policy is in force.
+func (e *Enforcer) enforce(ctx context.Context, tenant, id string) error {
+	row, err := e.db.SandboxGet(ctx, db.SandboxGetParams{ID: id, TenantID: tenant})
+	if err != nil {
+		return err
+	}
+	// A VM that is being started may have been given the policy before this one.
+	if row.State == lifecycle.Creating || row.LoadingCaptureID != nil {
+		if row, err = e.driver.drive(ctx, row).Wait(ctx); err != nil {
+			return err
+		}
+	}
+	if !lifecycle.Placed(row.State) || lifecycle.Gone(row.State) {
+		return nil
+	}
+	notYet := apierr.Interrupted.New(
+		"the change is recorded, but is not yet in force for sandbox %s; it will be once worker %s answers", id, row.Worker)
+	if row.State == lifecycle.Lost {
+		return notYet
+	}
+	_, err = e.driver.sendPolicy(ctx, row)
+	if apierr.Unavailable.Has(err) {
+		return notYet
+	}
+	return apierr.Partly(err)
+}
+
+// SyncPolicies is for changes of secrets. A lost sandbox does not hold those up,
+// since the broker checks each use against the record.
+func (e *Enforcer) SyncPolicies(ctx context.Context, req *fleetv1.SyncPoliciesRequest) (*fleetv1.SyncPoliciesResponse, error) {
+	return &fleetv1.SyncPoliciesResponse{}, e.EnforceAll(ctx, req.Tenant, false)
+}
+
+// EnforceAll returns once all of a tenant's sandboxes have the policies that the record says.
+func (e *Enforcer) EnforceAll(ctx context.Context, tenant string, evenLost bool) error {
+	rows, err := e.db.SandboxListChangedPolicies(ctx, tenant)
+	if err != nil {
+		return err
+	}
+	var group errgroup.Group
+	group.SetLimit(maxEnforcing)
+	for _, row := range rows {
+		if evenLost || row.State != lifecycle.Lost {
+			group.Go(jobs.Recovering(ctx, func() error { return e.enforce(ctx, tenant, row.ID) }))
+		}
+	}
+	return group.Wait()
+}

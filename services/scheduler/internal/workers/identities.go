@@ -1,0 +1,71 @@
+package workers
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/authority"
+	"github.com/airlock/airlock/pkg/mtls"
+	"github.com/airlock/airlock/services/scheduler/internal/database"
+)
+
+const defaultJoinLife = time.Hour
+
+// Identities issues the certificates by which workers and the other services are known.
+type Identities struct {
+	fleetv1.UnsafeIdentityServiceServer
+	DB        *database.DB
+	Authority *authority.Authority
+	// Life is that of each certificate.
+	Life time.Duration
+}
+
+// Renew believes the caller in nothing but its certificate.
+func (i *Identities) Renew(ctx context.Context, req *fleetv1.RenewRequest) (*fleetv1.RenewResponse, error) {
+	peer := mtls.Peer(ctx)
+	own := mtls.RoleOf(peer)
+	name := mtls.NameOf(peer)
+	wanted := mtls.Role(req.Role)
+	// A connection outlasts the certificate that it was made with.
+	expired := time.Now().After(peer.PeerCertificates[0].NotAfter)
+	entitled := wanted == own || own == mtls.Worker && wanted == mtls.Egress
+	if expired || !entitled {
+		return nil, apierr.Forbidden.New("that identity is not the caller's to renew")
+	}
+	if own == mtls.Worker || own == mtls.Egress {
+		if err := i.checkNotRemoved(ctx, name); err != nil {
+			return nil, err
+		}
+	}
+	file, err := i.Authority.Certify(wanted, name, req.PublicKey, i.Life)
+	return &fleetv1.RenewResponse{Pem: file}, err
+}
+
+// CreateJoinToken implements the API's call.
+func (i *Identities) CreateJoinToken(ctx context.Context, req *airlockv1.CreateJoinTokenRequest) (*airlockv1.JoinToken, error) {
+	if err := i.checkNotRemoved(ctx, req.Name); err != nil {
+		return nil, err
+	}
+	life := cmp.Or(req.Ttl.AsDuration(), defaultJoinLife)
+	token, err := i.Authority.Token(mtls.Worker, req.Name, life)
+	return &airlockv1.JoinToken{Token: token, ExpireTime: timestamppb.New(time.Now().Add(life))}, err
+}
+
+func (i *Identities) checkNotRemoved(ctx context.Context, worker string) error {
+	w, err := i.DB.WorkerGet(ctx, worker)
+	if errors.Is(err, pgx.ErrNoRows) {
+		return nil
+	}
+	if w.Removed {
+		return apierr.Forbidden.New("worker %s has been removed, and its name is not used again; choose another", worker)
+	}
+	return err
+}
