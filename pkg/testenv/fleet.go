@@ -113,7 +113,7 @@ func NewFleet(ctx context.Context, copies int, settings ...string) (_ *Fleet, er
 	if err := errors.Join(os.Mkdir(f.path("logs"), 0o700), objects.InitFolder(f.path("objects")), f.StartNATS()); err != nil {
 		return nil, err
 	}
-	if f.Postgres, err = startPostgres(ctx, f.path("logs/postgres.log")); err != nil {
+	if f.Postgres, err = StartPostgres(ctx, f.path("logs/postgres.log")); err != nil {
 		return nil, err
 	}
 	return f, f.startServices(copies)
@@ -215,7 +215,7 @@ func (f *Fleet) Close() (err error) {
 		}
 	}
 	if f.StopNATS(); f.Postgres != nil {
-		err = errors.Join(err, f.Postgres.close())
+		err = errors.Join(err, f.Postgres.Close())
 	}
 	return errors.Join(err, os.RemoveAll(f.Dir))
 }

@@ -24,7 +24,8 @@ type Postgres struct {
 	dir, bin string
 }
 
-func startPostgres(ctx context.Context, log string) (p *Postgres, err error) {
+// StartPostgres makes a new cluster, and starts its server with the log in a file.
+func StartPostgres(ctx context.Context, log string) (p *Postgres, err error) {
 	p = new(Postgres)
 	if p.bin, err = pgserver.Find(ctx, ""); err != nil {
 		return nil, err
@@ -74,7 +75,8 @@ func (p *Postgres) Restore(ctx context.Context) error {
 	return err
 }
 
-func (p *Postgres) close() error {
+// Close stops the server, and removes its data.
+func (p *Postgres) Close() error {
 	p.Stop(syscall.SIGQUIT)
 	return os.RemoveAll(p.dir)
 }
