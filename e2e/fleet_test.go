@@ -15,7 +15,6 @@ import (
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/client"
-	"github.com/airlock/airlock/pkg/testenv"
 )
 
 // The steps share one fleet, and the last of them takes a worker away.
@@ -27,7 +26,7 @@ func TestFleet(t *testing.T) {
 		run  func(*testing.T, *fleet)
 	}{
 		{"services are killed", servicesAreKilled},
-		{"a worker is killed and replaced", workerIsRestarted},
+		{"a worker restarts and adopts its VMs", workerIsRestarted},
 		{"a second machine takes a worker's name", nameIsTakenTwice},
 		{"a worker is drained", workerIsDrained},
 		{"Postgres and NATS restart", storesRestart},
@@ -141,7 +140,6 @@ func workerIsDrained(t *testing.T, f *fleet) {
 }
 
 func storesRestart(t *testing.T, f *fleet) {
-	testenv.NeedFull(t)
 	plain, checkpointed := f.on("a").withMind(), f.on("b", "--checkpoint-every", "5s").withMind()
 	checkpointed.awaitCheckpoint()
 	words := ""
@@ -166,7 +164,6 @@ func storesRestart(t *testing.T, f *fleet) {
 
 // The gateways can still reach the worker, which is the harder case.
 func workerIsCutOff(t *testing.T, f *fleet) {
-	testenv.NeedFull(t)
 	h := startHosts(t)
 	b, plain := f.on("a", "--checkpoint-every", "5s", "--allow", "api.test"), f.on("a").withMind()
 	b.sh(`echo checkpoint >/tmp/copy; (while :; do curl -s -m 2 http://api.test/$(cat /tmp/copy); sleep 0.3; done) >/dev/null 2>&1 &`)
@@ -205,7 +202,6 @@ func workerIsCutOff(t *testing.T, f *fleet) {
 }
 
 func backupIsRestored(t *testing.T, f *fleet) {
-	testenv.NeedFull(t)
 	steady, moved := f.on("a").withMind(), f.on("b").withMind()
 	woken := f.on("b").withMind()
 	woken.suspend()
