@@ -16,7 +16,8 @@ GO_BUILD := go build -ldflags='-s -w'
 # their dependencies out of ours.
 tool = go tool -modfile=tools/pins/$(1)/go.mod
 
-.PHONY: build dist run setup clients test-setup test test-full fuzz test-compose lab bench simulate generate lint clean
+.PHONY: build dist run setup clients test-setup releases test test-full fuzz test-compose lab bench simulate
+.PHONY: pinned-tools generate lint compat clean
 .NOTPARALLEL:
 
 build:
@@ -42,16 +43,18 @@ test-setup: setup clients
 	@command -v chromium >/dev/null || tools/setup/install chromium fonts-dejavu-core
 	@$(AS_ROOT) '$(TEST_BIN)/airlockd' prepare
 
-# Packages run one at a time, since those with VMs want every core.
-GO_TEST = AIRLOCK_TEST_BIN='$(TEST_BIN)' go test -exec "$(AS_ROOT)" -count=1 -p 1
+releases: setup
+	@tools/compat/build
+
 PACKAGES ?= ./...
+GO_TEST = AIRLOCK_TEST_BIN='$(TEST_BIN)' tools/test/run '$(PACKAGES)'
 
-test: test-setup
-	$(GO_TEST) -timeout 40m $(TEST_FLAGS) $(PACKAGES)
+test: test-setup releases
+	$(GO_TEST) -timeout 40m $(TEST_FLAGS)
 
-test-full: test-setup
+test-full: test-setup releases
 	@tools/setup/test-wheels '$(TEST_BIN)'
-	AIRLOCK_TEST_FULL=1 $(GO_TEST) -timeout 90m $(TEST_FLAGS) $(PACKAGES)
+	AIRLOCK_TEST_FULL=1 $(GO_TEST) -timeout 90m $(TEST_FLAGS)
 	@$(MAKE) --no-print-directory fuzz
 
 test-compose: test-setup
@@ -85,6 +88,13 @@ simulate: test-setup
 .build/protodeps: go.mod tools/protodeps/main.go
 	rm -rf $@ && go run ./tools/protodeps $@
 
+# Compiles them ahead of their first use, into Go's cache.
+pinned-tools:
+	$(call tool,buf) -n buf >/dev/null
+	$(call tool,sqlc) -n sqlc >/dev/null
+	$(call tool,lint) -n golangci-lint >/dev/null
+	$(call tool,apidiff) -n apidiff >/dev/null
+
 NPM := $(TEST_BIN)/npm
 CONSOLE := services/gateway/internal/console/static
 
@@ -103,6 +113,9 @@ lint: .build/protodeps clients
 	'$(NPM)/node_modules/.bin/eslint' --config '$(NPM)/eslint.config.js' $(CONSOLE) e2e/testdata
 	'$(NPM)/node_modules/.bin/tsc' --noEmit --allowJs --checkJs --strict --target esnext --module esnext $(CONSOLE)/*.js
 	GOOS=darwin GOARCH=arm64 go build -o /dev/null ./tools/airlock
+
+compat: .build/protodeps
+	@tools/compat/check
 
 clean:
 	rm -rf bin dist .build
