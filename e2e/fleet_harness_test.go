@@ -34,24 +34,29 @@ type fleet struct {
 	lostAfter time.Duration
 }
 
-func newFleet(t *testing.T) *fleet {
+// newFleet has the workers a and b.
+func newFleet(t *testing.T) *fleet { return startFleet(t, []string{"a", "b"}) }
+
+func startFleet(t *testing.T, workers []string, settings ...string) *fleet {
 	onHost(t)
 	f := &fleet{cables: map[string]*cable{}, lostAfter: 12 * time.Second}
 	identityLife := time.Minute
 	if inLab {
 		f.lostAfter, identityLife = time.Minute, 5*time.Minute
 	}
-	f.Fleet = must(testenv.NewFleet(t.Context(), 2, append(slices.Clone(mocks.Settings),
+	f.Fleet = must(testenv.NewFleet(t.Context(), 2, append(slices.Concat(mocks.Settings, settings),
 		fmt.Sprint("AIRLOCK_WORKER_LOST_AFTER=", f.lostAfter), fmt.Sprint("AIRLOCK_IDENTITY_LIFETIME=", identityLife))...))(t)
 	t.Cleanup(func() { check(t, f.Close()) })
 	f.stack, f.second = use(t, must(f.Through("gateway-1"))(t)), use(t, must(f.Through("gateway-2"))(t))
 	f.second.Home = "" // Or the logs would be shown twice.
 	f.awaitControlPlane()
-	for _, name := range []string{"a", "b"} {
+	for _, name := range workers {
 		f.cables[name] = newCable(t, strings.TrimPrefix(f.NATSURL, "nats://"))
 		check(t, f.AddWorker(name, f.ok("worker", "token", name), "nats://"+f.cables[name].Addr().String()))
 	}
-	eventually(t, "both have a warm VM", func() bool { return f.worker("a").GetWarmVms() > 0 && f.worker("b").GetWarmVms() > 0 })
+	for _, name := range workers {
+		eventually(t, name+" has a warm VM", func() bool { return f.worker(name).GetWarmVms() > 0 })
+	}
 	f.ok("pool", "set", "base", "0") // So that load alone decides where a sandbox goes.
 	return f
 }
@@ -67,7 +72,7 @@ func (f *fleet) awaitControlPlane() {
 	f.t.Helper()
 	eventually(f.t, "every gateway, scheduler and broker answers", func() bool {
 		for name, part := range f.Parts {
-			if strings.HasPrefix(name, "worker") || strings.HasPrefix(name, "egress") {
+			if strings.HasPrefix(name, "worker") || strings.HasPrefix(name, "egress") || part.Address == "" {
 				continue
 			}
 			conn, err := net.Dial("tcp", part.Address)

@@ -40,10 +40,16 @@ type Stack struct {
 
 // NewStack describes a stack in dir. Of our own Airlock settings it keeps those
 // that say how to boot guests, and none that could lead to another stack.
+// It runs today's programs, unless the settings include one from Programs.
 func NewStack(dir string, settings ...string) (*Stack, error) {
 	bin, err := Bin()
 	if err != nil {
 		return nil, err
+	}
+	for _, setting := range settings {
+		if other, ok := strings.CutPrefix(setting, programsSetting); ok {
+			bin = other
+		}
 	}
 	settings = append(settings, "AIRLOCK_HOME="+dir)
 	if !slices.ContainsFunc(settings, func(s string) bool { return strings.HasPrefix(s, "AIRLOCK_LISTEN=") }) {
