@@ -4,12 +4,10 @@ package daemon
 import (
 	"context"
 	"fmt"
-	"log/slog"
 	"net"
 	"os"
 	"strconv"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
@@ -45,17 +43,6 @@ func listenUnix(path string) (net.Listener, error) {
 	}
 	return listener, os.Chmod(path, 0o600)
 }
-
-var ready atomic.Bool
-
-// Ready says that this process's service has started.
-func Ready(attributes ...any) {
-	ready.Store(true)
-	slog.Info("serving", attributes...)
-}
-
-// IsReady reports whether Ready has been called.
-func IsReady() bool { return ready.Load() }
 
 // Grace is how long calls may go on once a service has been told to stop.
 const Grace = 2 * time.Second

@@ -19,11 +19,11 @@ func Now() time.Duration {
 	return time.Duration(now.Nano())
 }
 
-// clock is replaced by tests.
-var clock = Now
-
 // Lease has lapsed until it is extended. Its times are those of Now.
 type Lease struct {
+	// Clock, if set before the first use, takes the place of Now.
+	Clock func() time.Duration
+
 	until atomic.Int64
 
 	mu    sync.Mutex
@@ -32,11 +32,18 @@ type Lease struct {
 	timer *time.Timer
 }
 
+func (l *Lease) now() time.Duration {
+	if l.Clock != nil {
+		return l.Clock()
+	}
+	return Now()
+}
+
 // Until is when it lapses.
 func (l *Lease) Until() time.Duration { return time.Duration(l.until.Load()) }
 
 // Valid reports whether it holds now.
-func (l *Lease) Valid() bool { return clock() < l.Until() }
+func (l *Lease) Valid() bool { return l.now() < l.Until() }
 
 // Extend never shortens it.
 func (l *Lease) Extend(until time.Duration) {
@@ -68,7 +75,7 @@ func (l *Lease) settle() {
 		l.timer = time.AfterFunc(time.Hour, func() { l.Term() })
 	}
 	if l.Valid() {
-		l.timer.Reset(min(l.Until()-clock(), time.Second))
+		l.timer.Reset(min(l.Until()-l.now(), time.Second))
 	} else {
 		l.timer.Stop()
 		l.end()

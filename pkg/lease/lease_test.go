@@ -10,8 +10,7 @@ import (
 func TestATermEndsWithItsLease(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		boot := time.Now()
-		clock = func() time.Duration { return time.Since(boot) }
-		var l Lease
+		l := Lease{Clock: func() time.Duration { return time.Since(boot) }}
 		want := func(when string, term context.Context, valid bool) {
 			t.Helper()
 			if synctest.Wait(); (term.Err() == nil) != valid {
@@ -19,16 +18,16 @@ func TestATermEndsWithItsLease(t *testing.T) {
 			}
 		}
 		want("at first", l.Term(), false)
-		l.Extend(clock() + time.Minute)
+		l.Extend(l.now() + time.Minute)
 		first := l.Term()
 		time.Sleep(50 * time.Second)
-		l.Extend(clock() + time.Minute)
-		l.Extend(clock()) // A late message.
+		l.Extend(l.now() + time.Minute)
+		l.Extend(l.now()) // A late message.
 		time.Sleep(59 * time.Second)
 		want("once extended", first, true)
 		time.Sleep(time.Second)
 		want("at its end", first, false)
-		l.Extend(clock() + time.Second)
+		l.Extend(l.now() + time.Second)
 		want("after a gap, the old", first, false)
 		want("after a gap, the new", l.Term(), true)
 		time.Sleep(time.Second)

@@ -110,6 +110,6 @@ func (a *activity) note(counters *agentv1.GetActivityResponse) {
 func (s *sandbox) sampleActivity() {
 	ctx, cancel := context.WithTimeout(s.life, 2*time.Second)
 	defer cancel()
-	counters, _ := agentv1.NewAgentServiceClient(s.machine.Agent()).GetActivity(ctx, &agentv1.GetActivityRequest{})
+	counters, _ := agentv1.NewAgentServiceClient(s.vm.Agent()).GetActivity(ctx, &agentv1.GetActivityRequest{})
 	s.activity.note(counters)
 }

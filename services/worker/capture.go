@@ -6,21 +6,14 @@ import (
 	"log/slog"
 	"time"
 
-	"google.golang.org/grpc"
-
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
-	"github.com/airlock/airlock/pkg/snapshot"
+	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/telemetry"
-	"github.com/airlock/airlock/services/worker/internal/images"
 )
 
-const (
-	// captureDeadline is below the scheduler's own.
-	captureDeadline = 55 * time.Minute
-	// keyDeadline rides out a restart of the broker.
-	keyDeadline = 15 * time.Second
-)
+// captureDeadline is below the scheduler's own.
+const captureDeadline = 55 * time.Minute
 
 // capture is a snapshot being taken. Its results are set once done is closed.
 type capture struct {
@@ -31,21 +24,8 @@ type capture struct {
 	err    error
 }
 
-// keys asks the broker each time, so that no key outlasts a placement here.
-func (w *worker) keys(p placement) images.Keys {
-	return func(ctx context.Context) (*snapshot.Space, error) {
-		ctx, cancel := context.WithTimeout(ctx, keyDeadline)
-		defer cancel()
-		key, err := w.broker.GetSnapshotKey(ctx, &fleetv1.GetSnapshotKeyRequest{SandboxId: p.ID, Generation: p.Generation}, grpc.WaitForReady(true))
-		if err != nil {
-			return nil, apierr.Unavailable.New("the broker gave no key for the snapshot (%s); try again", apierr.Message(err))
-		}
-		return snapshot.Private(w.store, key.StoreId, key.KeyId, key.Key), nil
-	}
-}
-
 // capture begins a snapshot, or joins the one that has the ticket.
-func (w *worker) capture(order context.Context, s *sandbox, ticket int64) (*fleetv1.SandboxStatus_Captured, error) {
+func (w *Worker) capture(order context.Context, s *sandbox, ticket int64) (*fleetv1.SandboxStatus_Captured, error) {
 	w.mu.Lock()
 	c := s.capture
 	if c == nil || c.ticket < ticket {
@@ -72,16 +52,13 @@ func (w *worker) capture(order context.Context, s *sandbox, ticket int64) (*flee
 	return c.result, c.err
 }
 
-func (w *worker) snapshot(ctx context.Context, s *sandbox) (*fleetv1.SandboxStatus_Captured, error) {
+func (w *Worker) snapshot(ctx context.Context, s *sandbox) (_ *fleetv1.SandboxStatus_Captured, err error) {
+	defer daemon.Recover(ctx, "capture", &err)
 	ended := apierr.NotRunning.New("sandbox %s has ended", s.ID)
-	if <-s.started; s.machine == nil {
+	if <-s.started; s.vm == nil {
 		return nil, ended
 	}
-	space, err := w.keys(s.placement)(ctx)
-	if err != nil {
-		return nil, err
-	}
-	return w.shelf.Capture(ctx, s.machine, s.ID, space, func(save func() error) error {
+	return w.snapshots.Capture(ctx, s.Placement, s.vm, func(save func() error) error {
 		phase, alive := w.control(s)
 		defer s.control.Unlock()
 		switch {
@@ -104,17 +81,8 @@ func (w *worker) snapshot(ctx context.Context, s *sandbox) (*fleetv1.SandboxStat
 	})
 }
 
-// fetch checks a snapshot before a rollback gives up the present for it.
-func (w *worker) fetch(s *sandbox, digest string) error {
-	image, err := w.shelf.Fetch(s.life, digest, w.keys(s.placement))
-	if err == nil {
-		image.Release()
-	}
-	return err
-}
-
 // prepareWake readies the snapshot of a sandbox that has just been suspended.
-func (w *worker) prepareWake(s *sandbox) {
+func (w *Worker) prepareWake(s *sandbox) {
 	w.mu.Lock()
 	c := s.capture
 	w.mu.Unlock()
@@ -122,6 +90,6 @@ func (w *worker) prepareWake(s *sandbox) {
 		return
 	}
 	if <-c.done; c.err == nil {
-		w.shelf.Prepare(w.life, c.result.Ref.Digest)
+		w.snapshots.Prepare(w.life, c.result.Ref.Digest)
 	}
 }

@@ -32,15 +32,26 @@ const (
 	defaultDiskOpsPerSecond = 20_000
 )
 
-type config struct {
-	name, machine, dir         string
-	listen, address            string
+// Config says who a worker is, and what it may hand out.
+type Config struct {
+	Name string
+	// Machine tells two machines under one name apart.
+	Machine string
+	// Address is where gateways reach it.
+	Address  string
+	Capacity *fleetv1.Report_Capacity
+	// CacheBytes bounds the snapshots that it keeps, and apart from those its tenants' origins.
+	CacheBytes int64
+}
+
+// environment is a Config, and where all else is that a worker uses.
+type environment struct {
+	Config
+	dir, listen                string
 	natsURL, egressSocket      string
 	broker, blobURL            string
 	schedulers, egressIdentity string
 	diskRate                   vmm.Rate
-	cacheMiB                   int32
-	capacity                   *fleetv1.Report_Capacity
 }
 
 // Capacity reads what the worker may hand out.
@@ -71,41 +82,43 @@ func largestDisk(dir string) int32 {
 // Dir is where the worker of a home keeps its VMs and origins.
 func Dir(home string) string { return filepath.Join(home, "worker") }
 
-func configFromEnv() (config, error) {
-	c := config{address: os.Getenv("AIRLOCK_WORKER_ADDRESS"), egressIdentity: os.Getenv("AIRLOCK_EGRESS_IDENTITY_FILE")}
+func readEnvironment() (environment, error) {
+	c := environment{egressIdentity: os.Getenv("AIRLOCK_EGRESS_IDENTITY_FILE")}
+	c.Address = os.Getenv("AIRLOCK_WORKER_ADDRESS")
 	var home string
-	var diskMiB, diskOps int32
+	var cacheMiB, diskMiB, diskOps int32
 	var errs [11]error
 	home, errs[0] = settings.Home()
 	c.listen, errs[1] = settings.Required("AIRLOCK_WORKER_LISTEN")
 	c.natsURL, errs[2] = settings.Required("AIRLOCK_NATS_URL")
-	c.capacity, errs[3] = Capacity()
+	c.Capacity, errs[3] = Capacity()
 	c.schedulers, errs[4] = settings.Required("AIRLOCK_SCHEDULER_ADDRESS")
 	c.egressSocket, errs[5] = settings.Required("AIRLOCK_EGRESS_SOCKET")
 	c.broker, errs[6] = settings.Required("AIRLOCK_BROKER_ADDRESS")
 	c.blobURL, errs[7] = settings.Required("AIRLOCK_BLOB_URL")
-	c.cacheMiB, errs[8] = settings.MiB("AIRLOCK_WORKER_CACHE", defaultCacheMiB)
+	cacheMiB, errs[8] = settings.MiB("AIRLOCK_WORKER_CACHE", defaultCacheMiB)
 	diskMiB, errs[9] = settings.MiB("AIRLOCK_SANDBOX_DISK_RATE", defaultDiskMiBPerSecond)
 	diskOps, errs[10] = settings.Count("AIRLOCK_SANDBOX_DISK_IOPS", defaultDiskOpsPerSecond)
 	c.dir, c.diskRate = Dir(home), vmm.Rate{Bytes: int64(diskMiB) << 20, Operations: int64(diskOps)}
+	c.CacheBytes = int64(cacheMiB) << 20
 	return c, errors.Join(errs[:]...)
 }
 
 // introduce settles the worker's name, and the address that gateways are to call.
-func (c *config) introduce(identity *mtls.Identity, listening net.Addr) error {
+func (c *environment) introduce(identity *mtls.Identity, listening net.Addr) error {
 	hostname, _ := os.Hostname()
 	machineID, _ := os.ReadFile("/etc/machine-id") // Containers have none.
-	c.name, c.machine = identity.Name(), fmt.Sprintf("%.8x", sha256.Sum256(fmt.Append(machineID, hostname, c.dir)))
-	if wanted := os.Getenv("AIRLOCK_WORKER_NAME"); wanted != "" && wanted != c.name {
-		return fmt.Errorf("AIRLOCK_WORKER_NAME=%s: the identity is that of worker %s; remove AIRLOCK_IDENTITY_FILE's file to join anew", wanted, c.name)
+	c.Name, c.Machine = identity.Name(), fmt.Sprintf("%.8x", sha256.Sum256(fmt.Append(machineID, hostname, c.dir)))
+	if wanted := os.Getenv("AIRLOCK_WORKER_NAME"); wanted != "" && wanted != c.Name {
+		return fmt.Errorf("AIRLOCK_WORKER_NAME=%s: the identity is that of worker %s; remove AIRLOCK_IDENTITY_FILE's file to join anew", wanted, c.Name)
 	}
-	if c.address == "" {
-		c.address = listening.String()
+	if c.Address == "" {
+		c.Address = listening.String()
 		if at, ok := listening.(*net.TCPAddr); ok && at.IP.IsUnspecified() {
-			c.address = net.JoinHostPort(hostname, strconv.Itoa(at.Port))
+			c.Address = net.JoinHostPort(hostname, strconv.Itoa(at.Port))
 		}
 	}
-	if _, err := mtls.Addresses(c.address); err != nil {
+	if _, err := mtls.Addresses(c.Address); err != nil {
 		return fmt.Errorf("AIRLOCK_WORKER_ADDRESS: %w", err)
 	}
 	return nil

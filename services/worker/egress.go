@@ -5,10 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net"
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
@@ -16,42 +16,39 @@ import (
 	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/egressctl"
 	"github.com/airlock/airlock/pkg/lease"
-	"github.com/airlock/airlock/pkg/machine"
-	"github.com/airlock/airlock/pkg/unixsock"
 )
 
-// egressDeadline bounds a call to the egress gateway, which is not trusted to answer.
-const egressDeadline = 5 * time.Second
+var errEgressHung = errors.New("the egress gateway does not answer")
 
 // egressLine keeps the egress gateway told of every sandbox, through restarts of
 // either of us.
 type egressLine struct {
-	path  string
+	dial  func() (EgressConn, error)
 	lease *lease.Lease
+	// onChange is called when contact is lost or regained.
+	onChange func()
+	// lost is set while the gateway cannot be reached, and hung too if it took a call and gave no answer.
+	lost, hung atomic.Bool
 
 	mu   sync.Mutex
-	conn *net.UnixConn
+	conn EgressConn
 	// wanted is what the gateway should be serving.
 	wanted map[string]*served
 }
 
 type served struct {
-	placement
-	machine *machine.Machine
-	policy  *fleetv1.Policy
-	held    bool
+	Placement
+	vm     VM
+	policy *fleetv1.Policy
+	held   bool
 	// attached is whether the gateway has its sockets, as far as we know.
 	attached bool
 }
 
 // call needs e.mu and a connection.
 func (e *egressLine) call(req *fleetv1.ControlRequest, files ...*os.File) (*fleetv1.ControlReply, error) {
-	reply := new(fleetv1.ControlReply)
-	_ = e.conn.SetDeadline(time.Now().Add(egressDeadline))
-	err := egressctl.Send(e.conn, req, files...)
-	if err == nil {
-		_, err = egressctl.Receive(e.conn, reply, 0)
-	}
+	reply, err := e.conn.Call(req, files...)
+	e.hung.Store(errors.Is(err, os.ErrDeadlineExceeded))
 	if err == nil && reply.Error != "" {
 		return nil, fmt.Errorf("the egress gateway refused: %.200q", reply.Error)
 	}
@@ -69,7 +66,7 @@ func (e *egressLine) push(s *served) error {
 	var files []*os.File
 	if !s.attached {
 		var err error
-		if files, err = s.machine.EgressFiles(); err != nil {
+		if files, err = s.vm.EgressFiles(); err != nil {
 			return err
 		}
 		defer egressctl.Close(files)
@@ -82,11 +79,12 @@ func (e *egressLine) push(s *served) error {
 
 // connect brings a gateway that may know anything in line with what is wanted.
 func (e *egressLine) connect() error {
-	conn, err := unixsock.Dial(context.Background(), e.path)
+	conn, err := e.dial()
 	if err != nil {
+		e.hung.Store(false)
 		return err
 	}
-	e.conn = conn.(*net.UnixConn)
+	e.conn = conn
 	listed, err := e.call(&fleetv1.ControlRequest{Action: fleetv1.ControlRequest_LIST})
 	e.sendLease()
 	for _, id := range listed.GetSandboxIds() {
@@ -97,7 +95,7 @@ func (e *egressLine) connect() error {
 	}
 	for id, s := range e.wanted {
 		if s.attached = s.attached && slices.Contains(listed.GetSandboxIds(), id); e.conn != nil {
-			if failed := e.push(s); failed != nil {
+			if failed := e.push(s); failed != nil && !s.vm.Ended() {
 				slog.Error("a sandbox has no network", "sandbox", id, "error", failed)
 			}
 		}
@@ -109,7 +107,7 @@ func (e *egressLine) connect() error {
 }
 
 // serve puts a policy in force for a machine.
-func (e *egressLine) serve(p placement, m *machine.Machine, policy *fleetv1.Policy, held bool) error {
+func (e *egressLine) serve(p Placement, m VM, policy *fleetv1.Policy, held bool) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	s := e.wanted[p.ID]
@@ -121,13 +119,17 @@ func (e *egressLine) serve(p placement, m *machine.Machine, policy *fleetv1.Poli
 		s = nil
 	}
 	if s == nil {
-		s = &served{placement: p, machine: m}
+		s = &served{Placement: p, vm: m}
 		e.wanted[p.ID] = s
 	}
 	if s.policy, s.held = policy, held; e.conn != nil {
 		if err := e.push(s); e.conn != nil {
 			return err
 		}
+	}
+	// Only keepUp tries a gateway that hangs, or every caller would wait out a deadline in turn.
+	if e.hung.Load() {
+		return errEgressHung
 	}
 	if err := e.connect(); err != nil {
 		return err
@@ -136,14 +138,14 @@ func (e *egressLine) serve(p placement, m *machine.Machine, policy *fleetv1.Poli
 }
 
 // want notes an adopted machine for the next connection.
-func (e *egressLine) want(p placement, m *machine.Machine, policy *fleetv1.Policy, held bool) {
+func (e *egressLine) want(p Placement, m VM, policy *fleetv1.Policy, held bool) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.wanted[p.ID] = &served{placement: p, machine: m, policy: policy, held: held, attached: true}
+	e.wanted[p.ID] = &served{Placement: p, vm: m, policy: policy, held: held, attached: true}
 }
 
 // drop ends a sandbox's network. If the gateway is away, the next connection does.
-func (e *egressLine) drop(p placement) {
+func (e *egressLine) drop(p Placement) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if s := e.wanted[p.ID]; s == nil || s.Generation <= p.Generation {
@@ -186,16 +188,21 @@ func (e *egressLine) sendLease() {
 
 // keepUp passes the lease on, and notices a gateway that has restarted.
 func (e *egressLine) keepUp(ctx context.Context) {
-	for heard := true; ctx.Err() == nil; daemon.Sleep(ctx, time.Second) {
+	for ; ctx.Err() == nil; daemon.Sleep(ctx, time.Second) {
 		e.mu.Lock()
 		var err error
-		if e.sendLease(); e.conn == nil {
+		connected := e.conn != nil
+		e.sendLease()
+		switch {
+		case connected && e.hung.Load(): // Saying so comes before waiting for it again.
+			err = errEgressHung
+		case e.conn == nil:
 			err = e.connect()
 		}
 		e.mu.Unlock()
-		if heard != (err == nil) {
-			heard = err == nil
-			slog.Info("contact with the egress gateway changed", "heard", heard, "error", err)
+		if lost := err != nil; e.lost.Swap(lost) != lost {
+			slog.Info("contact with the egress gateway changed", "heard", !lost, "error", err)
+			e.onChange()
 		}
 	}
 }

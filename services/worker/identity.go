@@ -17,7 +17,7 @@ import (
 
 // provideEgressIdentity joins on behalf of the egress gateway, which then renews
 // its identity by itself.
-func provideEgressIdentity(ctx context.Context, own *mtls.Identity, c config) {
+func provideEgressIdentity(ctx context.Context, own *mtls.Identity, c environment) {
 	for ; ctx.Err() == nil; daemon.Sleep(ctx, 5*time.Second) {
 		if stored, err := mtls.Read(c.egressIdentity); err == nil && stored.Matches(own) {
 			continue

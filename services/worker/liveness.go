@@ -67,20 +67,20 @@ func (l *liveness) giveUp(silentSince time.Time) {
 func (s *sandbox) tendUntilEnd() {
 	for pinged := time.Now(); ; {
 		select {
-		case <-s.machine.Done():
+		case <-s.vm.Done():
 			return
 		case <-time.After(minSampleGap):
 		}
 		switch inCall, moved := s.activity.inCall(), s.liveness.endOfStandstill(); {
 		case moved != nil: // A paused sandbox keeps no timer.
 			select {
-			case <-s.machine.Done():
+			case <-s.vm.Done():
 			case <-moved:
 			}
 		case inCall && time.Since(pinged) >= pingInterval:
 			pinged = time.Now()
 			ctx, cancel := context.WithTimeout(context.Background(), silencePatience)
-			if s.machine.AwaitAgent(ctx) != nil && ctx.Err() != nil {
+			if s.vm.AwaitAgent(ctx) != nil && ctx.Err() != nil {
 				s.liveness.giveUp(pinged)
 			}
 			cancel()

@@ -25,7 +25,7 @@ type tombstone struct {
 }
 
 // obey carries out an order, which may be late or a repeat.
-func (w *worker) obey(order *fleetv1.Order) *fleetv1.SandboxStatus {
+func (w *Worker) obey(order *fleetv1.Order) *fleetv1.SandboxStatus {
 	if !w.awaitHeard() || w.displaced.Load() {
 		return nil // It may be meant for another machine.
 	}
@@ -35,10 +35,12 @@ func (w *worker) obey(order *fleetv1.Order) *fleetv1.SandboxStatus {
 	return status
 }
 
-func (w *worker) carryOut(ctx context.Context, order *fleetv1.Order) *fleetv1.SandboxStatus {
-	p := placement{order.SandboxId, order.Generation}
+func (w *Worker) carryOut(ctx context.Context, order *fleetv1.Order) *fleetv1.SandboxStatus {
+	p := Placement{order.SandboxId, order.Generation}
 	if publish := order.GetPublishBase(); publish != nil {
-		return w.publishBase(p, publish.StoreId)
+		status := absent(p)
+		status.Problem = apierr.ToProblem(w.origins.PublishBase(w.life, publish.StoreId))
+		return status
 	}
 	if order.GetStart() != nil || order.GetDestroy() != nil {
 		if hindrance := w.clearEarlier(p, order); hindrance != nil {
@@ -78,7 +80,7 @@ func (w *worker) carryOut(ctx context.Context, order *fleetv1.Order) *fleetv1.Sa
 	case *fleetv1.Order_Capture_:
 		captured, err = w.capture(ctx, s, action.Capture.GetTicket())
 	case *fleetv1.Order_Fetch:
-		err = s.join(order, func() error { return w.fetch(s, action.Fetch.GetDigest()) })
+		err = s.join(order, func() error { return w.snapshots.Fetch(s.life, s.Placement, action.Fetch.GetDigest()) })
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -107,10 +109,10 @@ func (s *sandbox) measure() *airlockv1.Usage {
 	default:
 		return nil
 	}
-	if s.machine == nil {
+	if s.vm == nil {
 		return nil
 	}
-	u, err := s.machine.Usage()
+	u, err := s.vm.Usage()
 	if err != nil {
 		return nil
 	}
@@ -126,7 +128,7 @@ func (s *sandbox) join(order *fleetv1.Order, act func() error) error {
 
 // clearEarlier destroys the generation that a start replaces. While any earlier one
 // is there, it gives the answer to the order.
-func (w *worker) clearEarlier(p placement, order *fleetv1.Order) *fleetv1.SandboxStatus {
+func (w *Worker) clearEarlier(p Placement, order *fleetv1.Order) *fleetv1.SandboxStatus {
 	earlier := func() *sandbox {
 		w.mu.Lock()
 		defer w.mu.Unlock()
@@ -147,21 +149,21 @@ func (w *worker) clearEarlier(p placement, order *fleetv1.Order) *fleetv1.Sandbo
 		w.reportNow.Send() // The scheduler then has it destroyed, or quarantined.
 	case order.GetStart() != nil:
 		status.Phase, status.Problem = fleetv1.SandboxStatus_START_FAILED, apierr.ToProblem(apierr.WrongState.New(
-			"worker %s has a VM of sandbox %s that the record does not know; the operator must adopt or discard it", w.config.name, p.ID))
+			"worker %s has a VM of sandbox %s that the record does not know; the operator must adopt or discard it", w.config.Name, p.ID))
 	}
 	return status
 }
 
-func absent(p placement) *fleetv1.SandboxStatus {
+func absent(p Placement) *fleetv1.SandboxStatus {
 	return &fleetv1.SandboxStatus{SandboxId: p.ID, Generation: p.Generation, Phase: fleetv1.SandboxStatus_ABSENT}
 }
 
 // lookUp finds the placement's sandbox, and begins it if the order says to.
-func (w *worker) lookUp(ctx context.Context, p placement, order *fleetv1.Order) *sandbox {
+func (w *Worker) lookUp(ctx context.Context, p Placement, order *fleetv1.Order) *sandbox {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if s := w.sandboxes[p.ID]; s != nil {
-		if s.placement != p {
+		if s.Placement != p {
 			return nil
 		}
 		return s
@@ -178,36 +180,36 @@ func (w *worker) lookUp(ctx context.Context, p placement, order *fleetv1.Order) 
 		return nil
 	}
 	s := w.newSandbox(fleetv1.SandboxStatus_STARTING)
-	s.papers = papers{
-		placement: p, Tenant: start.Tenant, Shape: shape.FromProto(start.Shape),
+	s.sandboxRecord = sandboxRecord{
+		Placement: p, Tenant: start.Tenant, Shape: shape.FromProto(start.Shape),
 		Policy: storePolicy(start.Policy), Variables: placeholders(start.Policy), Step: order.Step, Held: start.Held, ForBuild: start.ForBuild,
 	}
 	s.inForce.Store(start.Policy)
 	s.held.Store(start.Held)
 	w.sandboxes[p.ID] = s
 	w.pools.reserve(s.Shape.MemoryMiB)
-	go w.launch(telemetry.WithSandbox(telemetry.Carry(s.life, ctx), p.ID), s, s.papers, start)
+	go w.launch(telemetry.WithSandbox(telemetry.Carry(s.life, ctx), p.ID), s, s.sandboxRecord, start)
 	return s
 }
 
 // finish replaces a sandbox by its tombstone. The caller holds w.mu.
-func (w *worker) finish(s *sandbox) {
+func (w *Worker) finish(s *sandbox) {
 	s.cancel()
 	delete(w.sandboxes, s.ID)
-	w.finished[s.placement] = tombstone{s.status(), time.Now()}
+	w.finished[s.Placement] = tombstone{s.status(), time.Now()}
 }
 
-func (w *worker) forgetOldTombstones() {
+func (w *Worker) forgetOldTombstones() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	maps.DeleteFunc(w.finished, func(_ placement, t tombstone) bool { return time.Since(t.at) > tombstoneLife })
+	maps.DeleteFunc(w.finished, func(_ Placement, t tombstone) bool { return time.Since(t.at) > tombstoneLife })
 }
 
-// status needs worker.mu.
+// status needs Worker.mu.
 func (s *sandbox) status() *fleetv1.SandboxStatus {
 	return &fleetv1.SandboxStatus{
 		SandboxId: s.ID, Generation: s.Generation, Phase: s.phase, PolicyVersion: s.inForce.Load().GetVersion(),
 		Held: s.held.Load(), Leased: s.inForce.Load().GetLeased(), PoolHit: s.PoolHit, TemplateDigest: s.TemplateDigest, Failure: s.failure, Problem: s.problem,
-		Lost: s.phase == fleetv1.SandboxStatus_FAILED && s.machine == nil,
+		Lost: s.phase == fleetv1.SandboxStatus_FAILED && s.vm == nil,
 	}
 }

@@ -23,19 +23,19 @@ func (s *sandbox) halt() error {
 	ctx, cancel := context.WithTimeout(context.Background(), controlDeadline)
 	defer cancel()
 	s.liveness.standStill(true)
-	return s.machine.VM().Pause(ctx)
+	return s.vm.Pause(ctx)
 }
 
 func (s *sandbox) proceed() error {
 	ctx, cancel := context.WithTimeout(context.Background(), controlDeadline)
 	defer cancel()
-	if err := s.machine.VM().Resume(ctx); err != nil {
+	if err := s.vm.Resume(ctx); err != nil {
 		return err
 	}
 	s.liveness.standStill(false)
 	ctx, cancel = context.WithTimeout(s.life, controlDeadline)
 	defer cancel()
-	if err := s.machine.SetClock(ctx); err != nil && s.life.Err() == nil {
+	if err := s.vm.SetClock(ctx); err != nil && s.life.Err() == nil {
 		slog.Warn("a guest's clock was not set", "sandbox", s.ID, "error", err)
 	}
 	return nil
@@ -45,22 +45,22 @@ func (s *sandbox) proceed() error {
 func (s *sandbox) syncDisk() {
 	ctx, cancel := context.WithTimeout(s.life, syncDeadline)
 	defer cancel()
-	_ = s.machine.Sync(ctx)
+	_ = s.vm.Sync(ctx)
 }
 
-// alignWithPapers finishes what the worker before us may have left half done.
-func (w *worker) alignWithPapers(s *sandbox) {
+// alignWithRecord finishes what the worker before us may have left half done.
+func (w *Worker) alignWithRecord(s *sandbox) {
 	act := s.proceed
 	if s.Paused || s.Quarantined {
 		act = s.halt
 	}
 	if err := act(); err != nil {
-		slog.Error("an adopted VM did not obey", "sandbox", s.ID, "error", err)
+		s.logFailure(s.life, slog.LevelError, "an adopted VM did not obey", err)
 	}
 }
 
 // control takes s.control, and reports whether there is a VM to act on.
-func (w *worker) control(s *sandbox) (phase fleetv1.SandboxStatus_Phase, alive bool) {
+func (w *Worker) control(s *sandbox) (phase fleetv1.SandboxStatus_Phase, alive bool) {
 	<-s.started
 	s.control.Lock()
 	phase = w.phaseOf(s)
@@ -69,7 +69,7 @@ func (w *worker) control(s *sandbox) (phase fleetv1.SandboxStatus_Phase, alive b
 
 // pause holds a sandbox until a later order, through our own death too. So a
 // suspend can count on its guest doing nothing after the capture.
-func (w *worker) pause(s *sandbox, step int64, order *fleetv1.Order_Pause) error {
+func (w *Worker) pause(s *sandbox, step int64, order *fleetv1.Order_Pause) error {
 	phase, alive := w.control(s)
 	defer s.control.Unlock()
 	if !alive || step < s.Step {
@@ -102,7 +102,7 @@ func (w *worker) pause(s *sandbox, step int64, order *fleetv1.Order_Pause) error
 		s.activity.touch()
 	}
 	s.Step, s.Paused, s.Quarantined = step, true, false
-	err := s.machine.Keep(s.papers)
+	err := s.vm.Keep(s.sandboxRecord)
 	if err == nil {
 		err = s.halt()
 	}
@@ -110,7 +110,7 @@ func (w *worker) pause(s *sandbox, step int64, order *fleetv1.Order_Pause) error
 }
 
 // run lets a sandbox go on, and brings its guest up to date before any call.
-func (w *worker) run(s *sandbox, step int64) error {
+func (w *Worker) run(s *sandbox, step int64) error {
 	phase, alive := w.control(s)
 	defer s.control.Unlock()
 	if !alive || step < s.Step {
@@ -121,8 +121,8 @@ func (w *worker) run(s *sandbox, step int64) error {
 		return err
 	}
 	s.Paused, s.Quarantined = false, false
-	if err := s.machine.Keep(s.papers); err != nil {
-		slog.Warn("a resume was not noted", "sandbox", s.ID, "error", err) // The next worker would be told.
+	if err := s.vm.Keep(s.sandboxRecord); err != nil {
+		s.logFailure(s.life, slog.LevelWarn, "a resume was not noted", err) // The next worker would be told.
 	}
 	if err := s.proceed(); err != nil {
 		return err
@@ -134,7 +134,7 @@ func (w *worker) run(s *sandbox, step int64) error {
 }
 
 // quarantine pauses a VM that the record does not know. It may be someone's work.
-func (w *worker) quarantine(s *sandbox) error {
+func (w *Worker) quarantine(s *sandbox) error {
 	phase, alive := w.control(s)
 	defer s.control.Unlock()
 	if !alive {
@@ -142,5 +142,5 @@ func (w *worker) quarantine(s *sandbox) error {
 	}
 	w.shift(s, phase, fleetv1.SandboxStatus_QUARANTINED)
 	s.Quarantined = true
-	return errors.Join(s.machine.Keep(s.papers), s.halt())
+	return errors.Join(s.vm.Keep(s.sandboxRecord), s.halt())
 }

@@ -12,10 +12,9 @@ import (
 	"github.com/airlock/airlock/pkg/api/agentv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/credential"
-	"github.com/airlock/airlock/pkg/machine"
 )
 
-// storedPolicy is a policy among the papers, in protobuf's wire format.
+// storedPolicy is a policy in a sandbox's record, in protobuf's wire format.
 type storedPolicy []byte
 
 func storePolicy(p *fleetv1.Policy) storedPolicy {
@@ -42,23 +41,24 @@ func placeholders(p *fleetv1.Policy) map[string]string {
 
 // setPolicy counts a policy as in force only once the gateway has it. Until then
 // the scheduler sends it again.
-func (w *worker) setPolicy(s *sandbox, p *fleetv1.Policy) {
+func (w *Worker) setPolicy(s *sandbox, p *fleetv1.Policy) {
 	phase, alive := w.control(s)
 	defer s.control.Unlock()
 	if !alive || p.Version <= s.inForce.Load().GetVersion() {
 		return
 	}
-	l := s.papers
-	l.Policy = storePolicy(p)
-	err := s.machine.Keep(l)
-	if err == nil {
-		err = w.egress.serve(s.placement, s.machine, p, s.Held)
-	}
-	if err != nil {
-		slog.Error("a policy was not put in force", "sandbox", s.ID, "error", err)
+	// The gateway comes first, since the next worker takes a stored policy to be in force.
+	if err := w.egress.serve(s.Placement, s.vm, p, s.Held); err != nil {
+		s.logFailure(s.life, slog.LevelError, "a policy was not put in force", err)
 		return
 	}
-	s.Policy = l.Policy
+	changed := s.sandboxRecord
+	changed.Policy = storePolicy(p)
+	if err := s.vm.Keep(changed); err != nil {
+		s.logFailure(s.life, slog.LevelError, "a policy was not stored", err)
+		return
+	}
+	s.Policy = changed.Policy
 	s.inForce.Store(p)
 	if phase == fleetv1.SandboxStatus_RUNNING {
 		w.updateGuest(s)
@@ -66,52 +66,52 @@ func (w *worker) setPolicy(s *sandbox, p *fleetv1.Policy) {
 }
 
 // release gives a sandbox that was held its network. It needs s.control.
-func (w *worker) release(s *sandbox) error {
+func (w *Worker) release(s *sandbox) error {
 	if !s.Held {
 		return nil
 	}
-	released := s.papers
+	released := s.sandboxRecord
 	released.Held = false
-	if err := s.machine.Keep(released); err != nil {
+	if err := s.vm.Keep(released); err != nil {
 		return err
 	}
 	s.Held = false
 	s.held.Store(false)
-	if err := w.egress.serve(s.placement, s.machine, s.Policy.load(), false); err != nil {
-		slog.Warn("a sandbox has no network until the egress gateway answers", "sandbox", s.ID, "error", err)
+	if err := w.egress.serve(s.Placement, s.vm, s.Policy.load(), false); err != nil {
+		s.logFailure(s.life, slog.LevelWarn, "a sandbox has no network until the egress gateway answers", err)
 	}
 	return nil
 }
 
 // updateGuest gives a running guest the placeholders and roots that it lacks. One
 // that does not listen harms only itself. It needs s.control.
-func (w *worker) updateGuest(s *sandbox) {
+func (w *Worker) updateGuest(s *sandbox) {
 	ctx, cancel := context.WithTimeout(s.life, controlDeadline)
 	defer cancel()
-	w.giveRoots(ctx, s.ID, s.machine)
+	w.giveRoots(ctx, s, s.vm)
 	wanted := placeholders(s.Policy.load())
 	if maps.Equal(s.Variables, wanted) {
 		return
 	}
-	_, err := agentv1.NewAgentServiceClient(s.machine.Agent()).ChangeEnv(ctx, &agentv1.ChangeEnvRequest{Set: wanted, Unset: slices.Collect(maps.Keys(s.Variables))})
+	_, err := agentv1.NewAgentServiceClient(s.vm.Agent()).ChangeEnv(ctx, &agentv1.ChangeEnvRequest{Set: wanted, Unset: slices.Collect(maps.Keys(s.Variables))})
 	if err == nil {
 		s.Variables = wanted
-		err = s.machine.Keep(s.papers)
+		err = s.vm.Keep(s.sandboxRecord)
 	}
 	if err != nil {
-		slog.Warn("a guest's variables were not changed", "sandbox", s.ID, "error", err)
+		s.logFailure(ctx, slog.LevelWarn, "a guest's variables were not changed", err)
 	}
 }
 
-func (w *worker) giveRoots(ctx context.Context, id string, m *machine.Machine) {
-	if err := m.Trust(ctx, w.origins.Roots()); err != nil {
-		slog.Warn("a guest did not take the new roots", "sandbox", id, "error", err)
+func (w *Worker) giveRoots(ctx context.Context, s *sandbox, vm VM) {
+	if err := vm.Trust(ctx, w.origins.Roots()); err != nil {
+		s.logFailure(ctx, slog.LevelWarn, "a guest did not take the new roots", err)
 	}
 }
 
 // setRoots passes a change of the interception CA's roots on to running guests.
 // Others get it when they next run.
-func (w *worker) setRoots(roots [][]byte) {
+func (w *Worker) setRoots(roots [][]byte) {
 	if len(roots) == 0 || slices.EqualFunc(w.origins.Roots(), roots, bytes.Equal) {
 		return
 	}

@@ -2,7 +2,6 @@ package worker
 
 import (
 	"context"
-	"errors"
 	"log/slog"
 	"maps"
 	"slices"
@@ -12,7 +11,6 @@ import (
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/daemon"
-	"github.com/airlock/airlock/pkg/machine"
 	"github.com/airlock/airlock/pkg/origin"
 	"github.com/airlock/airlock/pkg/rawtext"
 	"github.com/airlock/airlock/pkg/shape"
@@ -30,7 +28,8 @@ const (
 // pools keeps warm VMs in the memory that sandboxes leave free. VMs only ever
 // leave a pool, so no tenant gets one that another has touched.
 type pools struct {
-	origins   *origin.Store
+	origins   Origins
+	fitness   *fitness
 	wake      daemon.Nudge
 	beatNow   daemon.Nudge
 	preparing sync.WaitGroup
@@ -52,7 +51,7 @@ type pool struct {
 	bounds
 	// asked has the times of the latest creates, oldest first.
 	asked   []time.Time
-	ready   []*machine.Machine
+	ready   []VM
 	problem string
 	retryAt time.Time
 	// stopPreparing is set while its origin is being made.
@@ -66,8 +65,8 @@ func (p *pool) size() int {
 	return max(p.least, len(p.asked))
 }
 
-func newPools(origins *origin.Store, capacityMiB int32, beatNow daemon.Nudge) *pools {
-	return &pools{origins: origins, wake: daemon.NewNudge(), beatNow: beatNow, freeMiB: capacityMiB, pools: map[shape.Shape]*pool{}}
+func newPools(origins Origins, fitness *fitness, capacityMiB int32, beatNow daemon.Nudge) *pools {
+	return &pools{origins: origins, fitness: fitness, wake: daemon.NewNudge(), beatNow: beatNow, freeMiB: capacityMiB, pools: map[shape.Shape]*pool{}}
 }
 
 // reserve counts a sandbox's memory, and giveBack undoes that.
@@ -97,7 +96,7 @@ func (ps *pools) setSizes(sizes map[shape.Shape]bounds) {
 }
 
 // take returns a paused VM, or nil.
-func (ps *pools) take(sh shape.Shape) *machine.Machine {
+func (ps *pools) take(sh shape.Shape) VM {
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
 	p := ps.pools[sh]
@@ -111,7 +110,7 @@ func (ps *pools) take(sh shape.Shape) *machine.Machine {
 	return ps.remove(sh, 0)
 }
 
-func (ps *pools) remove(sh shape.Shape, i int) *machine.Machine {
+func (ps *pools) remove(sh shape.Shape, i int) VM {
 	p := ps.pools[sh]
 	m := p.ready[i]
 	p.ready = slices.Delete(p.ready, i, i+1)
@@ -148,7 +147,7 @@ func (ps *pools) trim() {
 	}
 }
 
-func (ps *pools) surplus() *machine.Machine {
+func (ps *pools) surplus() VM {
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
 	maps.DeleteFunc(ps.pools, func(_ shape.Shape, p *pool) bool { return p.most == 0 && len(p.ready) == 0 && p.stopPreparing == nil })
@@ -226,17 +225,14 @@ func (ps *pools) prepare(ctx context.Context, sh shape.Shape, p *pool, stored *o
 	})
 }
 
-func (ps *pools) warm(ctx context.Context, sh shape.Shape, stored *origin.Stored) (*machine.Machine, error) {
-	ctx, cancel := context.WithTimeout(ctx, startDeadline)
+func (ps *pools) warm(ctx context.Context, sh shape.Shape, stored *origin.Stored) (VM, error) {
+	bounded, cancel := context.WithTimeout(ctx, startDeadline)
 	defer cancel()
-	m, err := ps.origins.CloneStored(ctx, sh, stored, true)
-	if err != nil {
-		return nil, err
+	vm, err := ps.origins.Warm(bounded, sh, stored)
+	if ctx.Err() == nil {
+		ps.fitness.noteStart(err)
 	}
-	if err := errors.Join(m.Trust(ctx, ps.origins.Roots()), origin.Warm(ctx, m), m.Foreground()); err != nil {
-		return nil, errors.Join(err, m.Destroy())
-	}
-	return m, nil
+	return vm, err
 }
 
 func (ps *pools) report() []*fleetv1.Report_Pool {

@@ -11,7 +11,7 @@ import (
 
 // withRefusals adds to the reply that ends a command what the sandbox was refused
 // meanwhile. It returns a message to append, which protobuf merges into the reply.
-func (w *worker) withRefusals(call *relay.Call, id string) func(wire []byte) proto.Message {
+func (w *Worker) withRefusals(call *relay.Call, id string) func(wire []byte) proto.Message {
 	since := time.Now()
 	switch call.First.(type) {
 	case *airlockv1.ExecRequest:

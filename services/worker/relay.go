@@ -17,10 +17,6 @@ import (
 	"github.com/airlock/airlock/pkg/rpcmeta"
 )
 
-// maxCalls bounds the calls in progress to one sandbox, and so the memory that
-// it can tie up in us and in its agent.
-const maxCalls = 1024
-
 // relayBudget bounds the bytes that this process holds of the calls into its sandboxes.
 var relayBudget = relay.NewBudget()
 
@@ -41,24 +37,17 @@ func relayCallers() mtls.Callers {
 }
 
 // relay passes a gateway's call to the sandbox's agent.
-func (w *worker) relay(ctx context.Context, call *relay.Call) error {
+func (w *Worker) relay(ctx context.Context, call *relay.Call) error {
 	generation, _ := strconv.ParseInt(rpcmeta.Get(ctx, rpcmeta.Generation), 10, 64)
-	s, end, err := w.admit(placement{call.SandboxID(), generation}, rpcmeta.Get(ctx, rpcmeta.Tenant))
+	confirmed := rpcmeta.Get(ctx, rpcmeta.Confirmed) != ""
+	admitted, err := w.Admit(Placement{call.SandboxID(), generation}, rpcmeta.Get(ctx, rpcmeta.Tenant), confirmed)
 	if err != nil {
 		return err
 	}
-	defer end()
+	defer admitted.End()
+	s, term := admitted.sandbox, admitted.term
 	if !s.ForBuild && mtls.RoleOf(mtls.Peer(ctx)) != mtls.Gateway {
 		return apierr.Forbidden.New("sandbox %s is not a build's", s.ID)
-	}
-	// Without a lease, only the record can say that no other copy has taken its place.
-	term := context.Background()
-	if s.inForce.Load().GetLeased() && rpcmeta.Get(ctx, rpcmeta.Confirmed) == "" {
-		w.awaitHeard()
-		term = w.lease.Term()
-	}
-	if term.Err() != nil {
-		return apierr.Unconfirmed.New("worker %s has lost contact with the scheduler", w.config.name)
 	}
 	release, err := call.Charge(relayBudget.Account(s.Tenant, s.ID))
 	if err != nil {
@@ -73,7 +62,7 @@ func (w *worker) relay(ctx context.Context, call *relay.Call) error {
 	silent := s.liveness.current()
 	defer context.AfterFunc(silent, cancel)()
 	defer context.AfterFunc(term, cancel)()
-	err = call.Forward(onward, relay.Hop{Conn: s.machine.Agent(), CheckReply: checkReply, Amend: w.withRefusals(call, s.ID)})
+	err = call.Forward(onward, relay.Hop{Conn: s.vm.Agent(), CheckReply: checkReply, Amend: w.withRefusals(call, s.ID)})
 	if err != nil && silent.Err() != nil {
 		return apierr.SandboxSilent.New("sandbox %s has not answered for %s; its kernel may be hung, so delete it if this lasts", s.ID, silencePatience)
 	}
@@ -81,26 +70,6 @@ func (w *worker) relay(ctx context.Context, call *relay.Call) error {
 		return apierr.Interrupted.New("the worker of sandbox %s has lost contact with the scheduler, so it may be recovered elsewhere; try again", s.ID)
 	}
 	return w.explain(ctx, s, err)
-}
-
-// admit counts a call as in progress, which keeps the idle rules away.
-func (w *worker) admit(p placement, tenant string) (s *sandbox, end func(), err error) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	switch s = w.sandboxes[p.ID]; {
-	case s == nil || s.placement != p || s.Tenant != tenant:
-		return nil, nil, apierr.StaleRoute.New("worker %s does not hold sandbox %s", w.config.name, p.ID)
-	case s.phase == fleetv1.SandboxStatus_PAUSED:
-		return nil, nil, apierr.Asleep.New("sandbox %s is paused", s.ID)
-	case s.phase != fleetv1.SandboxStatus_RUNNING:
-		return nil, nil, apierr.StaleRoute.New("sandbox %s is not running: %s", s.ID, s.whyNotRunning())
-	}
-	calls, end := s.activity.begin()
-	if calls > maxCalls {
-		end()
-		return nil, nil, apierr.LimitReached.New("sandbox %s has %d calls in progress; let some finish", s.ID, maxCalls)
-	}
-	return s, end, nil
 }
 
 // maxReplyFields is above the longest list that an agent sends.
@@ -119,7 +88,7 @@ func checkReply(wire []byte) error {
 	return nil
 }
 
-// whyNotRunning needs worker.mu.
+// whyNotRunning needs Worker.mu.
 func (s *sandbox) whyNotRunning() string {
 	switch s.phase {
 	case fleetv1.SandboxStatus_RUNNING, fleetv1.SandboxStatus_PAUSED:
@@ -135,7 +104,7 @@ func (s *sandbox) whyNotRunning() string {
 	return string(s.ending)
 }
 
-func (w *worker) explain(ctx context.Context, s *sandbox, err error) error {
+func (w *Worker) explain(ctx context.Context, s *sandbox, err error) error {
 	if err == nil {
 		return nil
 	}

@@ -5,36 +5,35 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
+	"math"
 	"slices"
 	"time"
 
-	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/bus"
-	"github.com/airlock/airlock/pkg/lease"
 	"github.com/airlock/airlock/pkg/shape"
 )
 
 // heed acts on the scheduler's answer to a report.
-func (w *worker) heed(reply *fleetv1.ReportReply, made time.Time) {
+func (w *Worker) heed(reply *fleetv1.ReportReply, made time.Time) {
 	defer w.markHeard()
 	if w.displaced.Swap(reply.Displaced) != reply.Displaced && reply.Displaced {
-		slog.Error("another machine has this worker's name, so this one waits until that has long been silent", "worker", w.config.name)
+		slog.Error("another machine has this worker's name, so this one waits until that has long been silent", "worker", w.config.Name)
 	}
 	// The wall clock knows if the host has slept meanwhile.
 	age := max(time.Since(made), time.Since(made.Round(0)))
-	w.lease.Extend(lease.Now() - age + time.Duration(reply.LeaseMillis)*time.Millisecond)
+	w.lease.Extend(w.host.Uptime() - age + time.Duration(reply.LeaseMillis)*time.Millisecond)
 	sizes := map[shape.Shape]bounds{}
 	for _, p := range reply.Pools {
-		stored, _ := w.stored(p.Template) // A create says what is wrong with it.
+		stored, _ := w.origins.Decode(p.Template) // A create says what is wrong with it.
 		if _, own := w.origins.Templates()[p.Shape.GetTemplate()]; own || stored != nil {
 			sizes[shape.FromProto(p.Shape)] = bounds{int(p.Size), int(max(p.Size, p.MaxSize)), stored}
 		}
 	}
 	for _, digest := range reply.Unwanted {
-		w.shelf.Drop(digest)
+		w.snapshots.Drop(digest)
 	}
 	w.setRoots(reply.Roots)
 	w.pools.setSizes(sizes)
@@ -43,12 +42,22 @@ func (w *worker) heed(reply *fleetv1.ReportReply, made time.Time) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if reply.Removed && len(w.sandboxes) == 0 {
-		w.quit(fmt.Errorf("%w; to use this machine again, give it another name than %s", errRemoved, w.config.name))
+		w.quit(fmt.Errorf("%w; to use this machine again, give it another name than %s", errRemoved, w.config.Name))
+	}
+}
+
+// tidyOrigins holds up no report, since removing a large file takes time.
+func (w *Worker) tidyOrigins(gone []string) {
+	if w.tidying.TryLock() {
+		go func() {
+			defer w.tidying.Unlock()
+			w.origins.Tidy(gone, w.config.CacheBytes)
+		}()
 	}
 }
 
 // awaitHeard gives a worker that has just started a moment for its first answer.
-func (w *worker) awaitHeard() bool {
+func (w *Worker) awaitHeard() bool {
 	select {
 	case <-w.heard:
 		return true
@@ -60,22 +69,29 @@ func (w *worker) awaitHeard() bool {
 var errRemoved = errors.New("the operator has removed this worker for good")
 
 // describe gives a report, or unless whole is set a heartbeat.
-func (w *worker) describe(whole bool) *fleetv1.Report {
-	info := w.host.Driver().Info()
-	var host unix.Sysinfo_t
-	_ = unix.Sysinfo(&host) // It worked at our start.
-	capacity := proto.CloneOf(w.config.capacity)
-	capacity.DiskMib = largestDisk(w.config.dir)
+func (w *Worker) describe(whole bool) *fleetv1.Report {
+	info := w.host.VMM()
+	capacity := proto.CloneOf(w.config.Capacity)
+	capacity.DiskMib = w.host.LargestDiskMiB()
 	r := &fleetv1.Report{
-		Worker: w.config.name, Machine: w.config.machine, Address: w.config.address, Vmm: info.Name, Emulated: info.Emulated,
-		Capacity: capacity, HostUptimeSeconds: host.Uptime, Pools: w.pools.report(),
-		Templates: slices.Sorted(maps.Keys(w.origins.Templates())), Platform: w.origins.Platform(), BaseSum: w.origins.Base().Sum,
+		Worker:            w.config.Name,
+		Machine:           w.config.Machine,
+		Address:           w.config.Address,
+		Vmm:               info.Name,
+		Emulated:          info.Emulated,
+		Capacity:          capacity,
+		HostUptimeSeconds: int64(math.Ceil(w.host.Uptime().Seconds())),
+		Pools:             w.pools.report(),
+		Templates:         slices.Sorted(maps.Keys(w.origins.Templates())),
+		Platform:          w.origins.Platform(),
+		BaseSum:           w.origins.BaseSum(),
+		Unfit:             w.Unfit(),
 	}
 	for _, sh := range w.origins.Ready() {
 		r.Origins = append(r.Origins, sh.Proto())
 	}
 	if whole {
-		r.Snapshots = w.shelf.Cached()
+		r.Snapshots = w.snapshots.Cached()
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()

@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"log/slog"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -14,8 +13,8 @@ import (
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/daemon"
-	"github.com/airlock/airlock/pkg/machine"
 	"github.com/airlock/airlock/pkg/shape"
+	"github.com/airlock/airlock/pkg/telemetry"
 )
 
 const (
@@ -27,16 +26,16 @@ const (
 	controlDeadline = 30 * time.Second
 )
 
-// placement is one stay of a sandbox on a worker.
-type placement struct {
+// Placement is one VM of a sandbox. Each later VM has a greater generation.
+type Placement struct {
 	ID         string `json:"id"`
 	Generation int64  `json:"generation"`
 }
 
-// papers are what the next worker process must know of a sandbox. They are stored
-// with the machine, under that record's format number.
-type papers struct {
-	placement
+// sandboxRecord is what the next worker process must know of a sandbox. It is stored
+// with the VM, under the format number of machine.json.
+type sandboxRecord struct {
+	Placement
 	Tenant         string      `json:"tenant"`
 	Shape          shape.Shape `json:"shape"`
 	TemplateDigest string      `json:"template_digest"`
@@ -56,10 +55,10 @@ type papers struct {
 }
 
 type sandbox struct {
-	// papers and machine are set once started is closed. The machine is nil if it
+	// The record and the VM are set once started is closed. The VM is nil if it
 	// never ran, or ended while no worker was there.
-	papers
-	machine *machine.Machine
+	sandboxRecord
+	vm      VM
 	started chan struct{}
 	// life ends when it is destroyed, or the worker stops.
 	life   context.Context
@@ -71,15 +70,39 @@ type sandbox struct {
 	activity activity
 
 	// control orders the steps that change a started VM.
-	control sync.Mutex
+	control stepLock
 	orders  singleflight.Group
 
-	// These are guarded by worker.mu.
+	// These are guarded by Worker.mu.
 	phase   fleetv1.SandboxStatus_Phase
 	failure *airlockv1.Failure
 	problem *airlockv1.Problem
 	ending  ending
 	capture *capture
+}
+
+// stepLock is a mutex for slow steps. It is a channel, because a test's clock can move
+// while goroutines wait on a channel, and not while they wait on a sync.Mutex.
+type stepLock chan struct{}
+
+func (l stepLock) Lock()   { l <- struct{}{} }
+func (l stepLock) Unlock() { <-l }
+
+func (l stepLock) TryLock() bool {
+	select {
+	case l <- struct{}{}:
+		return true
+	default:
+		return false
+	}
+}
+
+// logFailure is silent for a sandbox that has been destroyed meanwhile, or a worker that
+// is stopping: that is what cut the step short, and nothing went wrong.
+func (s *sandbox) logFailure(ctx context.Context, level slog.Level, what string, err error) {
+	if s.life.Err() == nil {
+		slog.Log(telemetry.WithSandbox(ctx, s.ID), level, what, "error", err)
+	}
 }
 
 // ending is why a placement was destroyed.
@@ -92,36 +115,36 @@ const (
 	discarded ending = "the operator discarded it"
 )
 
-func (w *worker) newSandbox(phase fleetv1.SandboxStatus_Phase) *sandbox {
-	s := &sandbox{started: make(chan struct{}), phase: phase}
+func (w *Worker) newSandbox(phase fleetv1.SandboxStatus_Phase) *sandbox {
+	s := &sandbox{started: make(chan struct{}), control: make(stepLock, 1), phase: phase}
 	s.life, s.cancel = context.WithCancel(w.life)
 	s.activity.touch()
 	return s
 }
 
 // watch reports a VM that ends by itself.
-func (w *worker) watch(s *sandbox) {
+func (w *Worker) watch(s *sandbox) {
 	s.tendUntilEnd()
 	w.mu.Lock()
 	if s.ending != "" {
 		w.mu.Unlock()
 		return
 	}
-	s.phase, s.failure = fleetv1.SandboxStatus_FAILED, &airlockv1.Failure{Reason: s.machine.Reason(), Console: s.machine.Console()}
+	s.phase, s.failure = fleetv1.SandboxStatus_FAILED, &airlockv1.Failure{Reason: s.vm.Reason(), Console: s.vm.Console()}
 	w.mu.Unlock()
-	slog.Warn("a sandbox failed", "sandbox", s.ID, "reason", s.machine.Reason())
+	slog.Warn("a sandbox failed", "sandbox", s.ID, "reason", s.vm.Reason())
 	// The scheduler records the failure and orders the remains destroyed. So by
 	// the time that a waiting caller is let go, the record agrees with its error.
 	w.reportNow.Send()
 	daemon.Sleep(s.life, time.Second)
-	w.egress.drop(s.placement)
-	if err := s.machine.Destroy(); err != nil {
+	w.egress.drop(s.Placement)
+	if err := s.vm.Destroy(); err != nil {
 		slog.Error("a failed sandbox was not cleaned up", "sandbox", s.ID, "error", err)
 	}
 }
 
 // destroy removes a sandbox. One in quarantine can only be discarded, and no other can.
-func (w *worker) destroy(s *sandbox, why ending) {
+func (w *Worker) destroy(s *sandbox, why ending) {
 	w.mu.Lock()
 	if s.ending == "" && (s.phase == fleetv1.SandboxStatus_QUARANTINED) != (why == discarded) {
 		w.mu.Unlock()
@@ -133,9 +156,9 @@ func (w *worker) destroy(s *sandbox, why ending) {
 	w.mu.Unlock()
 	s.cancel()
 	<-s.started
-	w.egress.drop(s.placement)
-	if s.machine != nil {
-		if err := s.machine.Destroy(); err != nil {
+	w.egress.drop(s.Placement)
+	if s.vm != nil {
+		if err := s.vm.Destroy(); err != nil {
 			slog.Error("a sandbox was not cleaned up", "sandbox", s.ID, "error", err)
 			return // It stays STOPPING, and the order comes again.
 		}
@@ -143,7 +166,7 @@ func (w *worker) destroy(s *sandbox, why ending) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.sandboxes[s.ID] == s {
-		if s.machine != nil {
+		if s.vm != nil {
 			w.pools.giveBack(s.Shape.MemoryMiB)
 		}
 		s.phase = fleetv1.SandboxStatus_ABSENT // Its failure stays, for the calls that it cut.
@@ -154,14 +177,14 @@ func (w *worker) destroy(s *sandbox, why ending) {
 	}
 }
 
-func (w *worker) phaseOf(s *sandbox) fleetv1.SandboxStatus_Phase {
+func (w *Worker) phaseOf(s *sandbox) fleetv1.SandboxStatus_Phase {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	return s.phase
 }
 
 // shift changes a sandbox's phase, unless it has just ended.
-func (w *worker) shift(s *sandbox, from, to fleetv1.SandboxStatus_Phase) {
+func (w *Worker) shift(s *sandbox, from, to fleetv1.SandboxStatus_Phase) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if s.phase == from {
@@ -173,7 +196,7 @@ func (w *worker) shift(s *sandbox, from, to fleetv1.SandboxStatus_Phase) {
 }
 
 // adopt takes over the sandboxes of the worker process before this one.
-func (w *worker) adopt() error {
+func (w *Worker) adopt() error {
 	recovered, err := w.host.Recover()
 	if err != nil {
 		return err
@@ -182,13 +205,13 @@ func (w *worker) adopt() error {
 	defer w.mu.Unlock()
 	for _, r := range recovered {
 		s := w.newSandbox(fleetv1.SandboxStatus_RUNNING)
-		s.machine = r.Machine
+		s.vm = r.VM
 		close(s.started)
-		if err := json.Unmarshal(r.Owner, &s.papers); err != nil {
+		if err := json.Unmarshal(r.Owner, &s.sandboxRecord); err != nil {
 			return fmt.Errorf("read a sandbox's record: %w", err)
 		}
 		w.sandboxes[s.ID] = s
-		if s.machine == nil {
+		if s.vm == nil {
 			s.phase, s.failure = fleetv1.SandboxStatus_FAILED, &airlockv1.Failure{Reason: "the VM ended while its worker was not running"}
 			continue
 		}
@@ -199,13 +222,13 @@ func (w *worker) adopt() error {
 			s.phase = fleetv1.SandboxStatus_QUARANTINED
 		}
 		w.pools.reserve(s.Shape.MemoryMiB)
-		w.egress.want(s.placement, s.machine, s.Policy.load(), s.Held)
+		w.egress.want(s.Placement, s.vm, s.Policy.load(), s.Held)
 		s.inForce.Store(s.Policy.load())
 		s.held.Store(s.Held)
 		s.control.Lock() // Before any order.
 		go func() {
 			defer s.control.Unlock()
-			w.alignWithPapers(s)
+			w.alignWithRecord(s)
 		}()
 		go w.watch(s)
 	}

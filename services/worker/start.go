@@ -5,47 +5,68 @@ import (
 	"errors"
 	"log/slog"
 	"maps"
+	"time"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/machine"
+	"github.com/airlock/airlock/pkg/origin"
 	"github.com/airlock/airlock/pkg/rawtext"
 	"github.com/airlock/airlock/pkg/telemetry"
 )
 
-// launch brings a sandbox to RUNNING, or leaves nothing of it.
-func (w *worker) launch(ctx context.Context, s *sandbox, l papers, start *fleetv1.Order_Start) {
+// launch brings a sandbox to RUNNING, or leaves nothing of it. record is its own copy to fill in.
+func (w *Worker) launch(ctx context.Context, s *sandbox, record sandboxRecord, start *fleetv1.Order_Start) {
 	defer close(s.started)
-	obtain := w.fromTemplate
-	if start.Snapshot != nil {
-		obtain = w.fromSnapshot
+	vm, err := w.obtainVM(ctx, s, &record, start)
+	if s.life.Err() == nil {
+		w.fitness.noteStart(err)
 	}
-	m, err := obtain(ctx, &l, start)
 
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if err != nil {
-		slog.ErrorContext(ctx, "a sandbox did not start", "error", err)
-		w.pools.giveBack(s.Shape.MemoryMiB)
-		s.phase, s.failure = fleetv1.SandboxStatus_START_FAILED, &airlockv1.Failure{Reason: rawtext.Encode(err.Error())}
-		if _, explained := apierr.KindOf(err); explained {
-			s.problem = apierr.ToProblem(err)
-		}
-		// A start that our own stopping cut short is left for the next worker.
-		if w.life.Err() != nil {
-			s.phase = fleetv1.SandboxStatus_STARTING
-			return
-		}
-		w.finish(s)
+		s.logFailure(ctx, slog.LevelError, "a sandbox did not start", err)
+		w.failStart(s, err)
 		return
 	}
-	s.machine, s.PoolHit, s.TemplateDigest = m, l.PoolHit, l.TemplateDigest
+	s.vm = vm
+	s.PoolHit = record.PoolHit
+	s.TemplateDigest = record.TemplateDigest
 	if s.phase == fleetv1.SandboxStatus_STARTING {
 		s.phase = fleetv1.SandboxStatus_RUNNING
 	}
 	s.activity.touch()
 	go w.watch(s)
+}
+
+// failStart needs w.mu.
+func (w *Worker) failStart(s *sandbox, why error) {
+	w.pools.giveBack(s.Shape.MemoryMiB)
+	// A start that our own stopping cut short is left for the next worker.
+	if w.life.Err() != nil {
+		s.phase = fleetv1.SandboxStatus_STARTING
+		return
+	}
+	s.phase = fleetv1.SandboxStatus_START_FAILED
+	s.failure = &airlockv1.Failure{Reason: rawtext.Encode(why.Error())}
+	if _, explained := apierr.KindOf(why); explained {
+		s.problem = apierr.ToProblem(why)
+	}
+	w.finish(s)
+}
+
+func (w *Worker) obtainVM(ctx context.Context, s *sandbox, record *sandboxRecord, start *fleetv1.Order_Start) (_ VM, err error) {
+	defer daemon.Recover(ctx, "start", &err)
+	switch {
+	case w.egress.hung.Load():
+		return nil, errEgressHung
+	case start.Snapshot != nil:
+		return w.fromSnapshot(ctx, s, record, start)
+	}
+	return w.fromTemplate(ctx, s, record, start)
 }
 
 func identityOf(start *fleetv1.Order_Start, hostname string, templateEnv map[string]string) machine.Identity {
@@ -57,92 +78,93 @@ func identityOf(start *fleetv1.Order_Start, hostname string, templateEnv map[str
 }
 
 // fromTemplate claims a warm VM, or failing that restores one.
-func (w *worker) fromTemplate(ctx context.Context, l *papers, start *fleetv1.Order_Start) (*machine.Machine, error) {
+func (w *Worker) fromTemplate(ctx context.Context, s *sandbox, record *sandboxRecord, start *fleetv1.Order_Start) (VM, error) {
 	ctx, cancel := context.WithTimeout(ctx, originDeadline)
 	defer cancel()
-	sh, own := l.Shape, w.origins.Templates()[l.Shape.Template]
-	stored, err := w.stored(start.Template)
+	stored, err := w.origins.Decode(start.Template)
 	if err != nil {
 		return nil, err
 	}
-	env := own.Env
-	if l.TemplateDigest = own.Digest; stored != nil {
-		sh.Template, l.TemplateDigest, env = stored.Digest, stored.Digest, stored.Env()
+	sh := record.Shape
+	source := w.origins.Templates()[sh.Template]
+	if stored != nil {
+		sh.Template = stored.Digest
+		source = origin.Template{Digest: stored.Digest, Env: stored.Env()}
 	}
-	configure := func(ctx context.Context, m *machine.Machine) (err error) {
-		if l.PoolHit {
-			err = telemetry.Timed(ctx, "vmm.claim", func(ctx context.Context) error { return telemetry.Timed(ctx, "vmm.resume", m.VM().Resume) })
+	record.TemplateDigest = source.Digest
+	identity := identityOf(start, record.ID, source.Env)
+
+	if vm := w.pools.take(sh); vm != nil {
+		record.PoolHit = true
+		// A pooled VM gets a short wait, because a fresh restore can replace it.
+		err := w.handOver(ctx, controlDeadline, vm, record, func(ctx context.Context) error {
+			resume := func(ctx context.Context) error { return telemetry.Timed(ctx, "vmm.resume", vm.Resume) }
+			if err := telemetry.Timed(ctx, "vmm.claim", resume); err != nil {
+				return err
+			}
+			return w.configure(ctx, vm, identity)
+		})
+		if err == nil || ctx.Err() != nil || w.egress.hung.Load() {
+			return vm, err
 		}
-		if err == nil {
-			err = m.Trust(ctx, w.origins.Roots())
-		}
-		if err == nil {
-			err = telemetry.Timed(ctx, "agent.configure", func(ctx context.Context) error { return m.Configure(ctx, identityOf(start, l.ID, env)) })
-		}
-		return err
+		s.logFailure(ctx, slog.LevelWarn, "a pooled VM was unfit", err)
 	}
-	if m := w.pools.take(sh); m != nil {
-		l.PoolHit = true
-		err := w.handOver(ctx, m, l, configure)
-		if err == nil {
-			return m, nil
-		}
-		slog.WarnContext(ctx, "a pooled VM was unfit", "error", err)
-	}
-	l.PoolHit = false
-	m, err := w.origins.CloneStored(ctx, sh, stored, false)
+	record.PoolHit = false
+	vm, err := w.origins.Start(ctx, sh, stored)
 	if err != nil {
 		return nil, err
 	}
-	return m, w.handOver(ctx, m, l, configure)
+	return vm, w.handOver(ctx, startDeadline, vm, record, func(ctx context.Context) error { return w.configure(ctx, vm, identity) })
 }
 
-func (w *worker) fromSnapshot(ctx context.Context, l *papers, start *fleetv1.Order_Start) (*machine.Machine, error) {
-	fetching, end := telemetry.Phase(ctx, "snapshot.fetch")
-	image, err := w.shelf.Fetch(fetching, start.Snapshot.Digest, w.keys(l.placement))
-	if end(err); err != nil {
-		return nil, err
+func (w *Worker) configure(ctx context.Context, vm VM, identity machine.Identity) error {
+	if err := vm.Trust(ctx, w.origins.Roots()); err != nil {
+		return err
 	}
-	l.TemplateDigest = image.Origin.TemplateDigest
-	another := image.Manifest.SandboxId != l.ID
-	identity := identityOf(start, "", image.Origin.TemplateEnv)
-	identity.User, identity.Workdir = image.Origin.TemplateUser, image.Origin.TemplateWorkdir
-	if another || start.FromDisk {
-		identity.Hostname = l.ID
-	}
-	m, err := image.Start(ctx, l.Shape, start.FromDisk)
+	return telemetry.Timed(ctx, "agent.configure", func(ctx context.Context) error { return vm.Configure(ctx, identity) })
+}
+
+func (w *Worker) fromSnapshot(ctx context.Context, s *sandbox, record *sandboxRecord, start *fleetv1.Order_Start) (VM, error) {
+	restored, err := w.snapshots.Restore(ctx, record.Placement, start.Snapshot.Digest, record.Shape, start.FromDisk)
 	if err != nil {
 		return nil, err
 	}
-	return m, w.handOver(ctx, m, l, func(ctx context.Context, m *machine.Machine) error {
-		if err := m.Moved(ctx, identity, another); err != nil {
+	record.TemplateDigest = restored.Origin.TemplateDigest
+	identity := identityOf(start, "", restored.Origin.TemplateEnv)
+	identity.User = restored.Origin.TemplateUser
+	identity.Workdir = restored.Origin.TemplateWorkdir
+	another := restored.SandboxID != record.ID
+	if another || start.FromDisk {
+		identity.Hostname = record.ID
+	}
+	return restored.VM, w.handOver(ctx, startDeadline, restored.VM, record, func(ctx context.Context) error {
+		if err := restored.VM.Moved(ctx, identity, another); err != nil {
 			return err
 		}
-		w.giveRoots(ctx, l.ID, m)
+		w.giveRoots(ctx, s, restored.VM)
 		return nil
 	})
 }
 
-// handOver makes a machine the sandbox's own, or destroys it.
-func (w *worker) handOver(ctx context.Context, m *machine.Machine, l *papers, configure func(context.Context, *machine.Machine) error) error {
-	deadline := startDeadline
-	if l.PoolHit {
-		deadline = controlDeadline // There is another way.
-	}
+// handOver makes a VM the sandbox's own, or destroys it. The VM gets its network while setUp runs.
+func (w *Worker) handOver(
+	ctx context.Context, deadline time.Duration, vm VM, record *sandboxRecord, setUp func(context.Context) error,
+) error {
 	ctx, cancel := context.WithTimeout(ctx, deadline)
 	defer cancel()
-	// While the guest is being set up.
 	served := make(chan error, 1)
 	go func() {
-		served <- telemetry.Timed(ctx, "egress.attach", func(context.Context) error { return w.egress.serve(l.placement, m, l.Policy.load(), l.Held) })
+		served <- telemetry.Timed(ctx, "egress.attach", func(context.Context) error {
+			return w.egress.serve(record.Placement, vm, record.Policy.load(), record.Held)
+		})
 	}()
-	err := errors.Join(configure(ctx, m), <-served)
+	err := errors.Join(setUp(ctx), <-served)
 	if err == nil {
-		err = m.Keep(l)
+		err = vm.Keep(record)
 	}
 	if err != nil {
-		w.egress.drop(l.placement)
-		return errors.Join(err, m.Destroy())
+		w.egress.drop(record.Placement)
+		return errors.Join(err, vm.Destroy())
 	}
 	return nil
 }

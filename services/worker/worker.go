@@ -6,171 +6,96 @@ package worker
 import (
 	"context"
 	"errors"
-	"fmt"
-	"io"
-	"log/slog"
-	"net"
-	"os"
-	"path/filepath"
-	"runtime/debug"
 	"sync"
 	"sync/atomic"
 
-	"golang.org/x/sync/singleflight"
-
-	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/bus"
 	"github.com/airlock/airlock/pkg/daemon"
-	"github.com/airlock/airlock/pkg/guestkit"
 	"github.com/airlock/airlock/pkg/lease"
-	"github.com/airlock/airlock/pkg/machine"
-	"github.com/airlock/airlock/pkg/mtls"
-	"github.com/airlock/airlock/pkg/objects"
-	"github.com/airlock/airlock/pkg/origin"
-	"github.com/airlock/airlock/pkg/relay"
-	"github.com/airlock/airlock/services/worker/internal/images"
 )
 
-type worker struct {
-	config  config
-	host    *machine.Host
-	origins *origin.Store
-	pools   *pools
-	shelf   *images.Shelf
-	store   objects.Store
-	broker  fleetv1.KeyServiceClient
-	bus     *bus.Bus
-	egress  *egressLine
+// Parts are all that a worker acts on.
+type Parts struct {
+	Host      Host
+	Origins   Origins
+	Snapshots Snapshots
+	Bus       bus.WorkerSide
+}
+
+// Worker is a running worker.
+type Worker struct {
+	config    Config
+	host      Host
+	origins   Origins
+	snapshots Snapshots
+	pools     *pools
+	egress    *egressLine
+	fitness   *fitness
 	// life ends when the worker is told to stop. Work does not end with its order.
 	life               context.Context
 	quit               context.CancelCauseFunc
+	loops              sync.WaitGroup
 	lease              lease.Lease
 	beatNow, reportNow daemon.Nudge
 	// heard is closed, by markHeard, once a scheduler has answered.
-	heard      chan struct{}
-	markHeard  func()
-	displaced  atomic.Bool
-	tidying    sync.Mutex
-	publishing singleflight.Group
+	heard     chan struct{}
+	markHeard func()
+	displaced atomic.Bool
+	tidying   sync.Mutex
 
 	mu        sync.Mutex
 	sandboxes map[string]*sandbox
 	// finished answers late and repeated orders for placements that are over.
-	finished map[placement]tombstone
+	finished map[Placement]tombstone
 }
 
-// Run serves until ctx ends. Sandboxes keep running, for the next worker to adopt.
-func Run(ctx context.Context) error {
-	config, err := configFromEnv()
-	if err != nil {
-		return err
+// Start adopts the host's sandboxes, and runs a worker until ctx ends or the operator removes it.
+func Start(ctx context.Context, config Config, parts Parts) (*Worker, error) {
+	w := &Worker{
+		config:    config,
+		host:      parts.Host,
+		origins:   parts.Origins,
+		snapshots: parts.Snapshots,
+		lease:     lease.Lease{Clock: parts.Host.Uptime},
+		beatNow:   daemon.NewNudge(),
+		reportNow: daemon.NewNudge(),
+		heard:     make(chan struct{}),
+		sandboxes: map[string]*sandbox{},
+		finished:  map[Placement]tombstone{},
 	}
-	ctx, quit := context.WithCancelCause(ctx)
-	defer quit(nil)
-	identity, err := mtls.FromEnv(ctx, mtls.Worker)
-	if err != nil {
-		return err
-	}
-	listener, err := daemon.Listen(ctx, config.listen)
-	if err != nil {
-		return err
-	}
-	defer listener.Close()
-	if err := config.introduce(identity, listener.Addr()); err != nil {
-		return err
-	}
-	if config.egressIdentity != "" {
-		go provideEgressIdentity(ctx, identity, config)
-	}
-	w := &worker{
-		config: config, life: ctx, quit: quit, beatNow: daemon.NewNudge(), reportNow: daemon.NewNudge(),
-		sandboxes: map[string]*sandbox{}, finished: map[placement]tombstone{},
-	}
-	w.heard = make(chan struct{})
+	w.life, w.quit = context.WithCancelCause(ctx)
 	w.markHeard = sync.OnceFunc(func() { close(w.heard) })
-	w.egress = &egressLine{path: config.egressSocket, lease: &w.lease, wanted: map[string]*served{}}
-	if w.store, err = objects.Open(ctx, config.blobURL); err != nil {
-		return err
+	w.egress = &egressLine{dial: w.host.DialEgress, lease: &w.lease, onChange: w.beatNow.Send, wanted: map[string]*served{}}
+	w.fitness = &fitness{origins: w.origins, onChange: w.beatNow.Send, testNow: daemon.NewNudge()}
+	w.pools = newPools(w.origins, w.fitness, config.Capacity.MemoryMib, w.beatNow)
+	if err := w.join(parts.Bus); err != nil {
+		w.quit(nil)
+		return nil, err
 	}
-	broker, err := identity.Dial(config.broker, mtls.Broker)
-	if err != nil {
-		return err
-	}
-	defer broker.Close()
-	w.broker = fleetv1.NewKeyServiceClient(broker)
-	if err := w.openHost(ctx, os.Stderr); err != nil {
-		return err
-	}
-	defer w.host.Close()
-	if w.bus, err = bus.Connect(config.natsURL, identity); err != nil {
-		return err
-	}
-	defer w.bus.Close()
-	w.pools = newPools(w.origins, config.capacity.MemoryMib, w.beatNow)
+	reporter := bus.Reporter{BeatNow: w.beatNow, ReportNow: w.reportNow, Describe: w.describe, Obey: w.heed}
+	w.loops.Go(func() { reporter.Run(w.life, parts.Bus) })
+	w.loops.Go(func() { w.pools.run(w.life) })
+	w.loops.Go(func() { w.egress.keepUp(w.life) })
+	w.loops.Go(func() { w.fitness.run(w.life) })
+	return w, nil
+}
+
+// join takes orders only once it knows the sandboxes that they may be for.
+func (w *Worker) join(b bus.WorkerSide) error {
 	if err := w.adopt(); err != nil {
 		return err
 	}
-	if err := errors.Join(w.bus.OnOrder(config.name, w.obey), w.bus.OnRollCall(w.reportNow.Send)); err != nil {
+	if err := b.OnOrder(w.config.Name, w.obey); err != nil {
 		return err
 	}
-
-	return w.serve(ctx, identity, listener)
+	return b.OnRollCall(w.reportNow.Send)
 }
 
-func (w *worker) serve(ctx context.Context, identity *mtls.Identity, listener net.Listener) error {
-	var loops sync.WaitGroup
-	defer loops.Wait()
-	defer w.quit(nil)
-	loops.Go(func() { w.pools.run(ctx) })
-	loops.Go(func() { w.egress.keepUp(ctx) })
-	loops.Go(func() {
-		bus.Reporter{BeatNow: w.beatNow, ReportNow: w.reportNow, Describe: w.describe, Obey: w.heed}.Run(ctx, w.bus)
-	})
-	server := identity.NewServer(relayCallers(), relay.ServerOption)
-	relay.Register(server, w.relay, relay.InSandbox...)
-	debug.FreeOSMemory() // Building the initramfs took more than serving ever will.
-	daemon.Ready("worker", w.config.name, "address", w.config.address)
-	err := daemon.Serve(ctx, server, listener)
-	if errors.Is(context.Cause(ctx), errRemoved) {
-		return context.Cause(ctx)
+// Wait returns once the worker has stopped. That is an error only if the operator removed it.
+func (w *Worker) Wait() error {
+	w.loops.Wait()
+	if cause := context.Cause(w.life); errors.Is(cause, errRemoved) {
+		return cause
 	}
-	return err
-}
-
-func (w *worker) openHost(ctx context.Context, progress io.Writer) error {
-	kitConfig, err := guestkit.FromEnv(progress)
-	if err != nil {
-		return err
-	}
-	kit, err := guestkit.Prepare(ctx, kitConfig)
-	if err != nil {
-		return err
-	}
-	slog.Info("using " + kit.Why)
-	if w.host, err = machine.OpenHost(ctx, machinesDir(w.config.dir), kit.Driver); err != nil {
-		return fmt.Errorf("take the worker's folder: %w", err)
-	}
-	w.host.DiskRate = w.config.diskRate
-	if w.origins, err = origin.Open(filepath.Join(w.config.dir, "origins"), w.host, kit); err != nil {
-		return err
-	}
-	w.shelf, err = images.Open(filepath.Join(w.config.dir, "cache"), int64(w.config.cacheMiB)<<20, w.host, w.origins)
-	return err
-}
-
-func machinesDir(workerDir string) string { return filepath.Join(workerDir, "machines") }
-
-// Clear ends the VMs of the stopped worker whose folder is dir. Unless force is
-// set, it leaves those that are sandboxes, and says how many they are.
-func Clear(ctx context.Context, dir string, force bool) (left int, err error) {
-	host, err := machine.OpenHost(ctx, machinesDir(dir), nil)
-	if err != nil {
-		return 0, err
-	}
-	if !force {
-		if left, err = host.ClearUnkept(); left > 0 || err != nil {
-			return left, errors.Join(err, host.Close())
-		}
-	}
-	return 0, host.Clear()
+	return nil
 }

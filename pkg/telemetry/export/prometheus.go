@@ -25,8 +25,8 @@ func servePrometheus(ctx context.Context, address string) (metric.Reader, error)
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.Handler())
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
-		if !daemon.IsReady() {
-			http.Error(w, "starting", http.StatusServiceUnavailable)
+		if problem := daemon.Problem(); problem != "" {
+			http.Error(w, problem, http.StatusServiceUnavailable)
 		}
 	})
 	server := &http.Server{Handler: mux, ReadTimeout: 30 * time.Second}

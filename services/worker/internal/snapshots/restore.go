@@ -1,4 +1,4 @@
-package images
+package snapshots
 
 import (
 	"cmp"
@@ -26,17 +26,17 @@ const (
 	longestTurn    = 5 * time.Second
 )
 
-// Image is a snapshot that is at hand, until it is released.
-type Image struct {
+// Local is a snapshot that is at hand, until it is released.
+type Local struct {
 	// Manifest is the snapshot's, and Origin its origin's.
 	Manifest, Origin *snapshot.Manifest
 
 	*cache.Entry
-	shelf *Shelf
+	store *Store
 }
 
 // Fetch gets a snapshot from the cache, or else from the store, checking every part.
-func (s *Shelf) Fetch(ctx context.Context, digest string, keys Keys) (*Image, error) {
+func (s *Store) Fetch(ctx context.Context, digest string, keys Keys) (*Local, error) {
 	if !snapshot.IsDigest(digest) {
 		return nil, apierr.Damaged.New("%q is not the name of a snapshot", digest)
 	}
@@ -50,24 +50,24 @@ func (s *Shelf) Fetch(ctx context.Context, digest string, keys Keys) (*Image, er
 	if err != nil {
 		return nil, explain(err)
 	}
-	i := &Image{Entry: entry, shelf: s}
+	l := &Local{Entry: entry, store: s}
 	var errs [2]error
-	i.Manifest, errs[0] = snapshot.ReadManifest(filepath.Join(entry.Dir, manifestFile))
-	i.Origin, errs[1] = origin.In(entry.Dir).Manifest()
+	l.Manifest, errs[0] = snapshot.ReadManifest(filepath.Join(entry.Dir, manifestFile))
+	l.Origin, errs[1] = origin.In(entry.Dir).Manifest()
 	if err := errors.Join(errs[:]...); err != nil {
-		i.discard()
+		l.discard()
 		return nil, err
 	}
-	return i, nil
+	return l, nil
 }
 
 // discard releases a copy that may be damaged, so that the next try reads the store.
-func (i *Image) discard() {
-	i.Release()
-	i.shelf.cache.Drop(filepath.Base(i.Dir), 0)
+func (l *Local) discard() {
+	l.Release()
+	l.store.cache.Drop(filepath.Base(l.Dir), 0)
 }
 
-func (s *Shelf) download(ctx context.Context, space *snapshot.Space, digest, dir string) error {
+func (s *Store) download(ctx context.Context, space *snapshot.Space, digest, dir string) error {
 	m, err := space.GetManifest(ctx, digest)
 	if err != nil {
 		return err
@@ -91,7 +91,7 @@ func (s *Shelf) download(ctx context.Context, space *snapshot.Space, digest, dir
 	return os.WriteFile(filepath.Join(dir, manifestFile), m.Bytes, 0o400)
 }
 
-func (s *Shelf) linkOrigin(ctx context.Context, public *snapshot.Space, digest string, to origin.Folder) error {
+func (s *Store) linkOrigin(ctx context.Context, public *snapshot.Space, digest string, to origin.Folder) error {
 	if own, ok := s.origins.Find(digest); ok && own.LinkTo(to) == nil {
 		return nil
 	}
@@ -104,41 +104,41 @@ func (s *Shelf) linkOrigin(ctx context.Context, public *snapshot.Space, digest s
 }
 
 // fillMemory makes the one file that all machines from the snapshot map and share.
-func (i *Image) fillMemory() error {
-	if _, err := os.Stat(filepath.Join(i.Dir, wholeFile)); err == nil {
+func (l *Local) fillMemory() error {
+	if _, err := os.Stat(filepath.Join(l.Dir, wholeFile)); err == nil {
 		return nil
 	}
-	base, err := os.Open(origin.In(i.Dir).Path(machine.MemoryFile))
+	base, err := os.Open(origin.In(l.Dir).Path(machine.MemoryFile))
 	if err != nil {
 		return err
 	}
 	defer base.Close()
-	unchanged := sparse.Without(snapshot.Extents(i.Origin.Files[machine.MemoryFile]), snapshot.Extents(i.Manifest.Files[machine.MemoryFile]))
-	if err := addMemory(i.Dir, base, unchanged); err != nil {
+	unchanged := sparse.Without(snapshot.Extents(l.Origin.Files[machine.MemoryFile]), snapshot.Extents(l.Manifest.Files[machine.MemoryFile]))
+	if err := addMemory(l.Dir, base, unchanged); err != nil {
 		return err
 	}
-	return os.WriteFile(filepath.Join(i.Dir, wholeFile), nil, 0o400)
+	return os.WriteFile(filepath.Join(l.Dir, wholeFile), nil, 0o400)
 }
 
 // Prepare spares a cached snapshot's first restore the filling of its memory. In a
 // burst it does nothing.
-func (s *Shelf) Prepare(ctx context.Context, digest string) {
+func (s *Store) Prepare(ctx context.Context, digest string) {
 	if !s.preparing.TryLock() {
 		return
 	}
 	defer s.preparing.Unlock()
-	image, err := s.Fetch(ctx, digest, func(context.Context) (*snapshot.Space, error) { return nil, fs.ErrNotExist })
+	local, err := s.Fetch(ctx, digest, func(context.Context) (*snapshot.Space, error) { return nil, fs.ErrNotExist })
 	if err == nil {
-		_ = image.Change(ctx, image.fillMemory) // The restore tries again.
-		image.Release()
+		_ = local.Change(ctx, local.fillMemory) // The restore tries again.
+		local.Release()
 	}
 }
 
-// Start runs a machine from the snapshot, or only from its disk, and releases the image.
-func (i *Image) Start(ctx context.Context, sh shape.Shape, fromDisk bool) (m *machine.Machine, err error) {
-	s := i.shelf
+// Start runs a machine from the snapshot, or only from its disk, and releases this copy.
+func (l *Local) Start(ctx context.Context, sh shape.Shape, fromDisk bool) (m *machine.Machine, err error) {
+	s := l.store
 	if err := s.restores.Acquire(ctx, 1); err != nil {
-		i.Release()
+		l.Release()
 		return nil, err
 	}
 	// Or guests that never answer could hold up everyone else's.
@@ -148,31 +148,31 @@ func (i *Image) Start(ctx context.Context, sh shape.Shape, fromDisk bool) (m *ma
 	bounded, cancel := context.WithTimeout(ctx, answerDeadline)
 	defer cancel()
 	if fromDisk {
-		m, err = s.origins.BootSaved(bounded, sh, i.Dir)
+		m, err = s.origins.BootSaved(bounded, sh, l.Dir)
 	} else {
-		m, err = i.restore(bounded, sh)
+		m, err = l.restore(bounded, sh)
 	}
 	if !errors.Is(err, machine.ErrNotLoaded) || ctx.Err() != nil {
-		i.Release()
+		l.Release()
 		return m, explain(err)
 	}
-	i.discard()
+	l.discard()
 	return nil, snapshot.CannotRestore(fmt.Sprint("the VMM did not take it, which may not happen on a second try: ", err))
 }
 
-func (i *Image) restore(ctx context.Context, sh shape.Shape) (*machine.Machine, error) {
-	if err := snapshot.CheckPlatform(i.Manifest.Platform, i.shelf.origins.Platform()); err != nil {
+func (l *Local) restore(ctx context.Context, sh shape.Shape) (*machine.Machine, error) {
+	if err := snapshot.CheckPlatform(l.Manifest.Platform, l.store.origins.Platform()); err != nil {
 		return nil, err
 	}
-	if err := i.Change(ctx, i.fillMemory); err != nil {
+	if err := l.Change(ctx, l.fillMemory); err != nil {
 		return nil, err
 	}
-	m, err := i.shelf.host.Restore(ctx, origin.In(i.Dir).Hardware(sh), i.Dir, false)
+	m, err := l.store.host.Restore(ctx, origin.In(l.Dir).Hardware(sh), l.Dir, false)
 	if err != nil {
 		return nil, err
 	}
 	dir := m.Spec().Dir
-	if err := errors.Join(origin.In(i.Dir).LinkTo(origin.In(dir)), os.Link(filepath.Join(i.Dir, manifestFile), filepath.Join(dir, manifestFile))); err != nil {
+	if err := errors.Join(origin.In(l.Dir).LinkTo(origin.In(dir)), os.Link(filepath.Join(l.Dir, manifestFile), filepath.Join(dir, manifestFile))); err != nil {
 		return nil, errors.Join(err, m.Destroy())
 	}
 	return m, nil

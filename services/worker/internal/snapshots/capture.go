@@ -1,4 +1,4 @@
-package images
+package snapshots
 
 import (
 	"cmp"
@@ -24,7 +24,7 @@ import (
 type Still func(save func() error) error
 
 // Capture snapshots a machine, and returns once all of that is in the store.
-func (s *Shelf) Capture(ctx context.Context, m *machine.Machine, sandbox string, space *snapshot.Space, still Still) (_ *fleetv1.SandboxStatus_Captured, err error) {
+func (s *Store) Capture(ctx context.Context, m *machine.Machine, sandbox string, space *snapshot.Space, still Still) (_ *fleetv1.SandboxStatus_Captured, err error) {
 	defer func() { err = explain(err) }()
 	if err := s.uploads.Acquire(ctx, 1); err != nil {
 		return nil, err
@@ -81,7 +81,7 @@ func (s *Shelf) Capture(ctx context.Context, m *machine.Machine, sandbox string,
 }
 
 // keep may fail, since the store has the snapshot.
-func (s *Shelf) keep(ctx context.Context, dir string, m *snapshot.Manifest) {
+func (s *Store) keep(ctx context.Context, dir string, m *snapshot.Manifest) {
 	entry, err := s.cache.Get(ctx, m.Digest, func(empty string) error {
 		if err := errors.Join(os.WriteFile(filepath.Join(dir, manifestFile), m.Bytes, 0o400), os.Remove(empty)); err != nil {
 			return err

@@ -1,9 +1,9 @@
-// Package images turns machines into snapshots in the object store, and snapshots
+// Package snapshots turns machines into snapshots in the object store, and snapshots
 // back into machines, through the worker's cache.
 //
 // A cached snapshot is a saved machine with its manifest and its origin. Its memory
 // holds only the manifest's pages until it is prepared or first restored.
-package images
+package snapshots
 
 import (
 	"context"
@@ -32,8 +32,8 @@ const (
 	freshFor = 10 * time.Second
 )
 
-// Shelf is a worker's snapshots.
-type Shelf struct {
+// Store is a worker's snapshots.
+type Store struct {
 	host    *machine.Host
 	origins *origin.Store
 	cache   *cache.Cache
@@ -43,19 +43,19 @@ type Shelf struct {
 }
 
 // Open keeps up to limit bytes in dir.
-func Open(dir string, limit int64, host *machine.Host, origins *origin.Store) (*Shelf, error) {
+func Open(dir string, limit int64, host *machine.Host, origins *origin.Store) (*Store, error) {
 	c, err := cache.Open(dir, origins.Disks(), limit)
 	cores := int64(runtime.NumCPU())
-	return &Shelf{host: host, origins: origins, cache: c, uploads: semaphore.NewWeighted(2 * cores), restores: semaphore.NewWeighted(8 * cores)}, err
+	return &Store{host: host, origins: origins, cache: c, uploads: semaphore.NewWeighted(2 * cores), restores: semaphore.NewWeighted(8 * cores)}, err
 }
 
 // Cached lists the digests of the snapshots at hand.
-func (s *Shelf) Cached() []string {
+func (s *Store) Cached() []string {
 	return slices.DeleteFunc(s.cache.Names(), func(name string) bool { return !snapshot.IsDigest(name) })
 }
 
 // Drop removes the copy of a snapshot that nothing needs.
-func (s *Shelf) Drop(digest string) { s.cache.Drop(digest, freshFor) }
+func (s *Store) Drop(digest string) { s.cache.Drop(digest, freshFor) }
 
 // Keys gets a tenant's space. It is only called if the store is needed.
 type Keys func(context.Context) (*snapshot.Space, error)

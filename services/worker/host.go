@@ -1,0 +1,118 @@
+package worker
+
+import (
+	"context"
+	"encoding/json"
+	"os"
+	"time"
+
+	"google.golang.org/grpc"
+
+	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/api/snapshotv1"
+	"github.com/airlock/airlock/pkg/machine"
+	"github.com/airlock/airlock/pkg/origin"
+	"github.com/airlock/airlock/pkg/shape"
+	"github.com/airlock/airlock/pkg/vmm"
+)
+
+// Host is the machine that a worker runs on. Run gives it the real one, and the
+// fleet's simulation a fake, as with the other interfaces in this file.
+type Host interface {
+	VMM() vmm.Info
+	// Uptime is the time since the host booted. Leases are measured in it.
+	Uptime() time.Duration
+	// LargestDiskMiB is the most that a new sandbox may have. It is zero once the host's disk is nearly full.
+	LargestDiskMiB() int32
+	// Recover adopts the VMs that an earlier process kept, and destroys all others.
+	Recover() ([]Recovered, error)
+	// DialEgress connects to the egress gateway beside the worker.
+	DialEgress() (EgressConn, error)
+}
+
+// Recovered is a VM that an earlier process kept.
+type Recovered struct {
+	// Owner is what was passed to Keep.
+	Owner json.RawMessage
+	// VM is nil if it has ended meanwhile.
+	VM VM
+}
+
+// EgressConn is a connection to an egress gateway.
+type EgressConn interface {
+	// Call fails with os.ErrDeadlineExceeded if the gateway takes the request and gives no answer.
+	Call(req *fleetv1.ControlRequest, files ...*os.File) (*fleetv1.ControlReply, error)
+	Close() error
+}
+
+// VM is a virtual machine with its guest. machine.Machine documents the methods.
+type VM interface {
+	Pause(ctx context.Context) error
+	Resume(ctx context.Context) error
+	Keep(owner any) error
+	Destroy() error
+	Usage() (machine.Usage, error)
+	EgressFiles() ([]*os.File, error)
+
+	Done() <-chan struct{}
+	Ended() bool
+	Reason() string
+	Console() string
+
+	Agent() grpc.ClientConnInterface
+	AwaitAgent(ctx context.Context) error
+	Configure(ctx context.Context, id machine.Identity) error
+	Moved(ctx context.Context, id machine.Identity, another bool) error
+	Trust(ctx context.Context, roots [][]byte) error
+	SetClock(ctx context.Context) error
+	Sync(ctx context.Context) error
+}
+
+// Origins starts VMs from templates. A nil *origin.Stored stands for one of the host's
+// own templates. origin.Store documents the methods that are not described here.
+type Origins interface {
+	// Decode reads a template as the scheduler sends it. It gives nil for nil.
+	Decode(t *fleetv1.StoredTemplate) (*origin.Stored, error)
+	// Start gives a running VM.
+	Start(ctx context.Context, sh shape.Shape, t *origin.Stored) (VM, error)
+	// Warm gives a paused VM for a pool.
+	Warm(ctx context.Context, sh shape.Shape, t *origin.Stored) (VM, error)
+	// BaseSum is the checksum of the disk of "base".
+	BaseSum() string
+	// PublishBase puts that disk into the object store, so that other workers can start what is built on it.
+	PublishBase(ctx context.Context, storeID string) error
+
+	Templates() map[string]origin.Template
+	Platform() *snapshotv1.Platform
+	Ready() []shape.Shape
+	Prepared(sh shape.Shape, t *origin.Stored) bool
+	Prepare(ctx context.Context, sh shape.Shape, t *origin.Stored) error
+	Tidy(gone []string, limit int64)
+	Roots() [][]byte
+	SetRoots(roots [][]byte)
+}
+
+// Snapshots moves VMs to the object store and back, through the worker's cache.
+// Each placement is the one on whose behalf the tenant's key is asked for.
+type Snapshots interface {
+	// Capture returns once the snapshot is in the store. still runs save while the VM is paused.
+	Capture(ctx context.Context, p Placement, vm VM, still func(save func() error) error) (*fleetv1.SandboxStatus_Captured, error)
+	// Fetch makes sure that a snapshot is whole and in the cache.
+	Fetch(ctx context.Context, p Placement, digest string) error
+	// Restore gives a running VM. With fromDisk it boots the snapshot's disk, without its memory.
+	Restore(ctx context.Context, p Placement, digest string, sh shape.Shape, fromDisk bool) (Restored, error)
+	// Prepare readies a cached snapshot for its first restore.
+	Prepare(ctx context.Context, digest string)
+	// Cached lists the digests in the cache, and Drop removes one.
+	Cached() []string
+	Drop(digest string)
+}
+
+// Restored is a VM from a snapshot.
+type Restored struct {
+	VM VM
+	// SandboxID is that of the sandbox that was captured.
+	SandboxID string
+	// Origin describes the template that it ran on.
+	Origin *snapshotv1.Manifest
+}

@@ -1,0 +1,190 @@
+package worker
+
+import (
+	"context"
+	"errors"
+	"net"
+	"os"
+	"time"
+
+	"golang.org/x/sync/singleflight"
+	"google.golang.org/grpc"
+
+	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/egressctl"
+	"github.com/airlock/airlock/pkg/lease"
+	"github.com/airlock/airlock/pkg/machine"
+	"github.com/airlock/airlock/pkg/objects"
+	"github.com/airlock/airlock/pkg/origin"
+	"github.com/airlock/airlock/pkg/shape"
+	"github.com/airlock/airlock/pkg/snapshot"
+	"github.com/airlock/airlock/pkg/telemetry"
+	"github.com/airlock/airlock/pkg/template"
+	"github.com/airlock/airlock/pkg/unixsock"
+	"github.com/airlock/airlock/pkg/vmm"
+	"github.com/airlock/airlock/services/worker/internal/snapshots"
+)
+
+const (
+	// egressDeadline bounds a call to the egress gateway, which is not trusted to answer.
+	egressDeadline = 5 * time.Second
+	// keyDeadline rides out a restart of the broker.
+	keyDeadline = 15 * time.Second
+)
+
+// linuxHost is the real Host.
+type linuxHost struct {
+	machines          *machine.Host
+	dir, egressSocket string
+}
+
+func (h linuxHost) VMM() vmm.Info         { return h.machines.Driver().Info() }
+func (h linuxHost) Uptime() time.Duration { return lease.Now() }
+func (h linuxHost) LargestDiskMiB() int32 { return largestDisk(h.dir) }
+
+func (h linuxHost) Recover() ([]Recovered, error) {
+	found, err := h.machines.Recover()
+	if err != nil {
+		return nil, err
+	}
+	recovered := make([]Recovered, len(found))
+	for i, r := range found {
+		recovered[i].Owner = r.Owner
+		if r.Machine != nil {
+			recovered[i].VM = linuxVM{r.Machine}
+		}
+	}
+	return recovered, nil
+}
+
+func (h linuxHost) DialEgress() (EgressConn, error) {
+	conn, err := unixsock.Dial(context.Background(), h.egressSocket)
+	if err != nil {
+		return nil, err
+	}
+	return egressSocket{conn.(*net.UnixConn)}, nil
+}
+
+// egressSocket is the real EgressConn.
+type egressSocket struct{ *net.UnixConn }
+
+func (s egressSocket) Call(req *fleetv1.ControlRequest, files ...*os.File) (*fleetv1.ControlReply, error) {
+	if err := s.SetDeadline(time.Now().Add(egressDeadline)); err != nil {
+		return nil, err
+	}
+	if err := egressctl.Send(s.UnixConn, req, files...); err != nil {
+		return nil, err
+	}
+	reply := new(fleetv1.ControlReply)
+	_, err := egressctl.Receive(s.UnixConn, reply, 0)
+	return reply, err
+}
+
+// linuxVM is the real VM.
+type linuxVM struct{ *machine.Machine }
+
+func (v linuxVM) Pause(ctx context.Context) error  { return v.VM().Pause(ctx) }
+func (v linuxVM) Resume(ctx context.Context) error { return v.VM().Resume(ctx) }
+func (v linuxVM) Agent() grpc.ClientConnInterface  { return v.Machine.Agent() }
+
+// linuxOrigins is the real Origins.
+type linuxOrigins struct {
+	*origin.Store
+	objects    objects.Store
+	publishing singleflight.Group
+}
+
+func (o *linuxOrigins) Decode(t *fleetv1.StoredTemplate) (*origin.Stored, error) {
+	if t == nil {
+		return nil, nil
+	}
+	version, err := template.Decode(t.Encoded)
+	if err != nil {
+		return nil, err
+	}
+	return &origin.Stored{Version: version, Public: snapshot.Public(o.objects, t.StoreId)}, nil
+}
+
+func (o *linuxOrigins) Start(ctx context.Context, sh shape.Shape, t *origin.Stored) (VM, error) {
+	m, err := o.CloneStored(ctx, sh, t, false)
+	if err != nil {
+		return nil, err
+	}
+	return linuxVM{m}, nil
+}
+
+func (o *linuxOrigins) Warm(ctx context.Context, sh shape.Shape, t *origin.Stored) (VM, error) {
+	m, err := o.CloneStored(ctx, sh, t, true)
+	if err != nil {
+		return nil, err
+	}
+	if err := errors.Join(m.Trust(ctx, o.Roots()), origin.Warm(ctx, m), m.Foreground()); err != nil {
+		return nil, errors.Join(err, m.Destroy())
+	}
+	return linuxVM{m}, nil
+}
+
+func (o *linuxOrigins) BaseSum() string { return o.Base().Sum }
+
+func (o *linuxOrigins) PublishBase(ctx context.Context, storeID string) error {
+	base := o.Base()
+	_, err, _ := o.publishing.Do(storeID, func() (any, error) {
+		return nil, snapshot.Public(o.objects, storeID).PutDisk(ctx, base.Sum, func() (string, error) { return base.Path, nil })
+	})
+	return err
+}
+
+// linuxSnapshots is the real Snapshots.
+type linuxSnapshots struct {
+	*snapshots.Store
+	objects objects.Store
+	broker  fleetv1.KeyServiceClient
+}
+
+// keys asks the broker each time, so that no key outlasts a placement here.
+func (s linuxSnapshots) keys(p Placement) snapshots.Keys {
+	return func(ctx context.Context) (*snapshot.Space, error) {
+		ctx, cancel := context.WithTimeout(ctx, keyDeadline)
+		defer cancel()
+		req := &fleetv1.GetSnapshotKeyRequest{SandboxId: p.ID, Generation: p.Generation}
+		key, err := s.broker.GetSnapshotKey(ctx, req, grpc.WaitForReady(true))
+		if err != nil {
+			return nil, apierr.Unavailable.New("the broker gave no key for the snapshot (%s); try again", apierr.Message(err))
+		}
+		return snapshot.Private(s.objects, key.StoreId, key.KeyId, key.Key), nil
+	}
+}
+
+func (s linuxSnapshots) Capture(
+	ctx context.Context, p Placement, vm VM, still func(save func() error) error,
+) (*fleetv1.SandboxStatus_Captured, error) {
+	space, err := s.keys(p)(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return s.Store.Capture(ctx, vm.(linuxVM).Machine, p.ID, space, still)
+}
+
+func (s linuxSnapshots) Fetch(ctx context.Context, p Placement, digest string) error {
+	local, err := s.Store.Fetch(ctx, digest, s.keys(p))
+	if err != nil {
+		return err
+	}
+	local.Release()
+	return nil
+}
+
+func (s linuxSnapshots) Restore(ctx context.Context, p Placement, digest string, sh shape.Shape, fromDisk bool) (Restored, error) {
+	fetching, end := telemetry.Phase(ctx, "snapshot.fetch")
+	local, err := s.Store.Fetch(fetching, digest, s.keys(p))
+	end(err)
+	if err != nil {
+		return Restored{}, err
+	}
+	m, err := local.Start(ctx, sh, fromDisk)
+	if err != nil {
+		return Restored{}, err
+	}
+	return Restored{VM: linuxVM{m}, SandboxID: local.Manifest.SandboxId, Origin: local.Origin.Manifest}, nil
+}

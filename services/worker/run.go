@@ -1,0 +1,130 @@
+package worker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"runtime/debug"
+
+	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/bus"
+	"github.com/airlock/airlock/pkg/daemon"
+	"github.com/airlock/airlock/pkg/guestkit"
+	"github.com/airlock/airlock/pkg/machine"
+	"github.com/airlock/airlock/pkg/mtls"
+	"github.com/airlock/airlock/pkg/objects"
+	"github.com/airlock/airlock/pkg/origin"
+	"github.com/airlock/airlock/pkg/relay"
+	"github.com/airlock/airlock/services/worker/internal/snapshots"
+)
+
+// Run serves until ctx ends, as the environment says. Sandboxes keep running, for the next worker to adopt.
+func Run(ctx context.Context) error {
+	env, err := readEnvironment()
+	if err != nil {
+		return err
+	}
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	identity, err := mtls.FromEnv(ctx, mtls.Worker)
+	if err != nil {
+		return err
+	}
+	listener, err := daemon.Listen(ctx, env.listen)
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
+	if err := env.introduce(identity, listener.Addr()); err != nil {
+		return err
+	}
+	if env.egressIdentity != "" {
+		go provideEgressIdentity(ctx, identity, env)
+	}
+	store, err := objects.Open(ctx, env.blobURL)
+	if err != nil {
+		return err
+	}
+	broker, err := identity.Dial(env.broker, mtls.Broker)
+	if err != nil {
+		return err
+	}
+	defer broker.Close()
+	parts, host, err := openHost(ctx, env, store, fleetv1.NewKeyServiceClient(broker))
+	if err != nil {
+		return err
+	}
+	defer host.Close()
+	nats, err := bus.Connect(env.natsURL, identity)
+	if err != nil {
+		return err
+	}
+	defer nats.Close()
+	parts.Bus = nats
+
+	w, err := Start(ctx, env.Config, parts)
+	if err != nil {
+		return err
+	}
+	server := identity.NewServer(relayCallers(), relay.ServerOption)
+	relay.Register(server, w.relay, relay.InSandbox...)
+	debug.FreeOSMemory() // Building the initramfs took more than serving ever will.
+	daemon.CheckHealthWith(w.Unfit)
+	daemon.Ready("worker", env.Name, "address", env.Address)
+	err = daemon.Serve(w.life, server, listener)
+	stop()
+	return errors.Join(err, w.Wait())
+}
+
+// openHost gives all parts but the bus, and the host that is to be closed after them.
+func openHost(
+	ctx context.Context, env environment, store objects.Store, broker fleetv1.KeyServiceClient,
+) (Parts, *machine.Host, error) {
+	kitConfig, err := guestkit.FromEnv(os.Stderr)
+	if err != nil {
+		return Parts{}, nil, err
+	}
+	kit, err := guestkit.Prepare(ctx, kitConfig)
+	if err != nil {
+		return Parts{}, nil, err
+	}
+	slog.Info("using " + kit.Why)
+	host, err := machine.OpenHost(ctx, machinesDir(env.dir), kit.Driver)
+	if err != nil {
+		return Parts{}, nil, fmt.Errorf("take the worker's folder: %w", err)
+	}
+	host.DiskRate = env.diskRate
+	origins, err := origin.Open(filepath.Join(env.dir, "origins"), host, kit)
+	if err != nil {
+		return Parts{}, nil, errors.Join(err, host.Close())
+	}
+	cached, err := snapshots.Open(filepath.Join(env.dir, "cache"), env.CacheBytes, host, origins)
+	if err != nil {
+		return Parts{}, nil, errors.Join(err, host.Close())
+	}
+	return Parts{
+		Host:      linuxHost{machines: host, dir: env.dir, egressSocket: env.egressSocket},
+		Origins:   &linuxOrigins{Store: origins, objects: store},
+		Snapshots: linuxSnapshots{Store: cached, objects: store, broker: broker},
+	}, host, nil
+}
+
+func machinesDir(workerDir string) string { return filepath.Join(workerDir, "machines") }
+
+// Clear ends the VMs of the stopped worker whose folder is dir. Unless force is
+// set, it leaves those that are sandboxes, and says how many they are.
+func Clear(ctx context.Context, dir string, force bool) (left int, err error) {
+	host, err := machine.OpenHost(ctx, machinesDir(dir), nil)
+	if err != nil {
+		return 0, err
+	}
+	if !force {
+		if left, err = host.ClearUnkept(); left > 0 || err != nil {
+			return left, errors.Join(err, host.Close())
+		}
+	}
+	return 0, host.Clear()
+}
