@@ -15,10 +15,10 @@ const maxCalls = 1024
 type Admission struct {
 	// End must be called when the call is over. Until then the idle rules keep away.
 	End func()
+	// Term ends if the sandbox may be recovered elsewhere, and the call must stop.
+	Term context.Context
 
 	sandbox *sandbox
-	// term ends if the sandbox may be recovered elsewhere, and the call must stop.
-	term context.Context
 }
 
 // VM is the sandbox's.
@@ -34,9 +34,9 @@ func (w *Worker) Admit(p Placement, tenant string, confirmed bool) (Admission, e
 	// Without a lease, only the record can say that no other copy has taken the sandbox's place.
 	if a.sandbox.inForce.Load().GetLeased() && !confirmed {
 		w.awaitHeard()
-		a.term = w.lease.Term()
+		a.Term = w.lease.Term()
 	}
-	if a.term.Err() != nil {
+	if a.Term.Err() != nil {
 		a.End()
 		return Admission{}, apierr.Unconfirmed.New("worker %s has lost contact with the scheduler", w.config.Name)
 	}
@@ -63,5 +63,5 @@ func (w *Worker) beginCall(p Placement, tenant string) (Admission, error) {
 		end()
 		return Admission{}, apierr.LimitReached.New("sandbox %s has %d calls in progress; let some finish", s.ID, maxCalls)
 	}
-	return Admission{End: end, sandbox: s, term: context.Background()}, nil
+	return Admission{End: end, sandbox: s, Term: context.Background()}, nil
 }

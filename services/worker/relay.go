@@ -45,7 +45,7 @@ func (w *Worker) relay(ctx context.Context, call *relay.Call) error {
 		return err
 	}
 	defer admitted.End()
-	s, term := admitted.sandbox, admitted.term
+	s, term := admitted.sandbox, admitted.Term
 	if !s.ForBuild && mtls.RoleOf(mtls.Peer(ctx)) != mtls.Gateway {
 		return apierr.Forbidden.New("sandbox %s is not a build's", s.ID)
 	}

@@ -31,7 +31,7 @@ func workerCommand() *cobra.Command {
 	}
 	token.Flags().Var(durationOrNever(&join.Ttl), "ttl", "how long it lasts, up to a week (default 1h)")
 	return group("worker", "Manage the machines that run sandboxes", token,
-		listing("ls", "List the workers", 0, "NAME STATE VMM SANDBOXES CPUS MEMORY WARM ADDRESS UNKNOWN",
+		listing("ls", "List the workers", 0, "NAME STATE VMM SANDBOXES CPUS MEMORY WARM ADDRESS UNKNOWN PROBLEM",
 			func(ctx context.Context, c *client.Client, _ []string) ([]*airlockv1.Worker, error) {
 				return collect(c.Workers(ctx))
 			}, workerRow),
@@ -58,6 +58,7 @@ func workerRow(w *airlockv1.Worker) []any {
 	return []any{
 		w.Name, state, cmp.Or(w.Vmm, "-"), fmt.Sprint(used.GetSandboxes(), "/", all.GetSandboxes()), fmt.Sprint(used.GetCpus(), "/", all.GetCpus()),
 		showMiB(used.GetMemoryMib()) + "/" + showMiB(all.GetMemoryMib()), w.WarmVms, w.Address, strings.Join(w.UnknownSandboxes, ","),
+		w.Problem,
 	}
 }
 

@@ -28,11 +28,13 @@ type child struct {
 	cmd     confine.Command
 	log     *os.File
 	pidFile string
+	// hangs, if set, reports whether the process has stopped answering.
+	hangs func(context.Context) bool
 }
 
-// keepRunning starts cmd, and starts it again whenever it ends. It gets
-// stopSignal when the stack stops, and also if the supervisor dies.
-func (p *plan) keepRunning(name string, cmd confine.Command, stopSignal syscall.Signal) error {
+// keepRunning starts cmd, and starts it again whenever it ends or, if that is set, hangs.
+// It gets stopSignal when the stack stops, and also if the supervisor dies.
+func (p *plan) keepRunning(name string, cmd confine.Command, stopSignal syscall.Signal, hangs func(context.Context) bool) error {
 	log, err := openLog(home.LogFile(p.dir, name))
 	if err != nil {
 		return err
@@ -40,7 +42,7 @@ func (p *plan) keepRunning(name string, cmd confine.Command, stopSignal syscall.
 	p.undo = append(p.undo, func() { log.Close() })
 	cmd.ParentDeath = stopSignal
 	cmd.Files = append([]*os.File{nil, log, log}, cmd.Files[min(3, len(cmd.Files)):]...)
-	c := &child{name: name, cmd: cmd, log: log, pidFile: filepath.Join(p.runDir(), name+".pid")}
+	c := &child{name: name, cmd: cmd, log: log, pidFile: filepath.Join(p.runDir(), name+".pid"), hangs: hangs}
 	process, err := c.start()
 	if err != nil {
 		return err
@@ -99,6 +101,10 @@ func (c *child) outlives(ctx context.Context, process *confine.Process) bool {
 			return true
 		case <-time.After(10 * time.Second):
 			rotateLog(c.log)
+			if c.hangs != nil && c.hangs(ctx) {
+				slog.Warn("a service does not answer, and is killed", "service", c.name)
+				process.Kill()
+			}
 		case <-ctx.Done():
 			process.Signal(c.cmd.ParentDeath)
 			defer time.AfterFunc(stopPatience, process.Kill).Stop()

@@ -19,6 +19,10 @@ import (
 // startDeadline covers the first boot of the base template on a slow host.
 const startDeadline = 10 * time.Minute
 
+// unfitPatience is how long an unfit worker is waited for, since its egress gateway may still be
+// starting. After that the stack comes up without it, so that its owner can free the disk, say.
+const unfitPatience = 30 * time.Second
+
 // awaitReady waits until a create would be answered, from a pool if there is one.
 // It does without the first key, which may have been revoked.
 func (p *plan) awaitReady(ctx context.Context) error {
@@ -50,8 +54,8 @@ func (p *plan) awaitReady(ctx context.Context) error {
 		case <-ctx.Done():
 		}
 	}()
-	for ; ctx.Err() == nil; daemon.Sleep(ctx, 50*time.Millisecond) {
-		if !workersReady(ctx, scheduler) {
+	for began := time.Now(); ctx.Err() == nil; daemon.Sleep(ctx, 50*time.Millisecond) {
+		if !workersReady(ctx, scheduler, time.Since(began) > unfitPatience) {
 			continue
 		}
 		_, err1 := airlockv1.NewSecretServiceClient(broker).ListSecrets(ctx, &airlockv1.ListSecretsRequest{PageSize: 1})
@@ -63,7 +67,7 @@ func (p *plan) awaitReady(ctx context.Context) error {
 	return context.Cause(ctx)
 }
 
-func workersReady(ctx context.Context, scheduler *grpc.ClientConn) bool {
+func workersReady(ctx context.Context, scheduler *grpc.ClientConn, evenUnfit bool) bool {
 	workers, err1 := airlockv1.NewWorkerServiceClient(scheduler).ListWorkers(ctx, &airlockv1.ListWorkersRequest{PageSize: 1000})
 	pools, err2 := airlockv1.NewPoolServiceClient(scheduler).ListPools(ctx, &airlockv1.ListPoolsRequest{})
 	if err1 != nil || err2 != nil {
@@ -73,6 +77,10 @@ func workersReady(ctx context.Context, scheduler *grpc.ClientConn) bool {
 	for _, w := range workers.Workers {
 		if w.State == airlockv1.Worker_READY && slices.Contains(workerNames(), w.Name) {
 			ready, open = ready+1, open || !w.Draining
+		}
+		if evenUnfit && w.State == airlockv1.Worker_UNFIT && slices.Contains(workerNames(), w.Name) {
+			slog.Warn("a worker cannot start sandboxes", "worker", w.Name, "problem", w.Problem)
+			ready++
 		}
 	}
 	kept := slices.DeleteFunc(pools.Pools, func(pool *airlockv1.Pool) bool { return pool.Size == 0 })

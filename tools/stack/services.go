@@ -187,5 +187,5 @@ func (p *plan) startService(s service, n int) error {
 			cmd.Env = append(cmd.Env, pair)
 		}
 	}
-	return p.keepRunning(s.name(), cmd, syscall.SIGTERM)
+	return p.keepRunning(s.name(), cmd, syscall.SIGTERM, hangCheck(s))
 }
