@@ -46,7 +46,8 @@ func storeWithRelease(s *stack, bin string) *releaseData {
 	d.tenant.setSecret("API", value, "--host", "api.test")
 	d.templateDigest = d.buildTemplate("app:stable", "released")
 
-	d.running = d.create("--secret", "API", "--env", "KEPT=yes", "--label", "job=7", "--allow", "other.test", "--ttl", "1h")
+	d.running = d.create("--secret", "API", "--env", "KEPT=yes", "--label", "job=7",
+		"--allow", "other.test", "--ttl", "1h")
 	d.running.withMind().tell("a", "a")
 	d.checksum = d.running.sh("head -c 3M /dev/urandom >/root/data; sha256sum /root/data")
 	d.running.wantCurl(callWithSecret, "200")

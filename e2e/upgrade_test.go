@@ -62,7 +62,8 @@ func upgradeAFleet(t *testing.T, release, today string) {
 	pausedVMM := must(f.Host("a").VMM(data.paused.Id))(t).PID()
 
 	for _, name := range []string{
-		"scheduler-1", "scheduler-2", "broker-1", "broker-2", "gateway-1", "gateway-2", "worker-a", "egress-a", "builder-1",
+		"scheduler-1", "scheduler-2", "broker-1", "broker-2", "gateway-1", "gateway-2",
+		"worker-a", "egress-a", "builder-1",
 	} {
 		t.Log("upgrading", name)
 		part := f.Parts[name]
