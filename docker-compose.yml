@@ -205,6 +205,7 @@ services:
       AIRLOCK_LISTEN: :7700
       AIRLOCK_TLS_CERT_FILE: /own/gateway.pem
       AIRLOCK_PREVIEW_DOMAIN:
+      AIRLOCK_AUDIT_DIR: /own/audit
       TMPDIR: /own
 
   builder:

@@ -49,9 +49,13 @@ type refusal struct {
 type logbook = batch.Queue[*fleetv1.AppendLogRequest_Entry]
 
 func newLogbook(store fleetv1.EgressLogServiceClient) *logbook {
-	return batch.New(func(ctx context.Context, entries []*fleetv1.AppendLogRequest_Entry) error {
-		_, err := store.AppendLog(ctx, &fleetv1.AppendLogRequest{Entries: entries})
-		return err
+	return batch.New(batch.Config[*fleetv1.AppendLogRequest_Entry]{
+		Name:  "egress",
+		Owner: func(e *fleetv1.AppendLogRequest_Entry) (string, string) { return "", e.SandboxId },
+		Store: func(ctx context.Context, entries []*fleetv1.AppendLogRequest_Entry) error {
+			_, err := store.AppendLog(ctx, &fleetv1.AppendLogRequest{Entries: entries})
+			return err
+		},
 	})
 }
 
@@ -61,7 +65,10 @@ func newJournal(sandbox string, book *logbook) *journal {
 	return &journal{sandbox: sandbox, book: book, limiter: rate.NewLimiter(entriesPerSecond, entriesBurst)}
 }
 
-func clip(text string) string { return strings.ToValidUTF8(text[:min(len(text), maxTextBytes)], "?") }
+// clip makes a copy, since a slice of a request's head would keep all of that in memory.
+func clip(text string) string {
+	return strings.ToValidUTF8(strings.Clone(text[:min(len(text), maxTextBytes)]), "?")
+}
 
 func (j *journal) refuse(e *airlockv1.EgressLogEntry, v policy.Verdict) {
 	e.Verdict, e.Reason = airlockv1.EgressLogEntry_REFUSED, v.Reason

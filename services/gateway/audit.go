@@ -3,11 +3,11 @@ package gateway
 import (
 	"cmp"
 	"context"
-	"math/rand/v2"
-	"strconv"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
 	"strings"
-	"sync"
-	"time"
 
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -15,67 +15,74 @@ import (
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
-	"github.com/airlock/airlock/pkg/batch"
+	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/relay"
 	"github.com/airlock/airlock/pkg/rpcmeta"
 	"github.com/airlock/airlock/pkg/telemetry"
+	"github.com/airlock/airlock/services/gateway/internal/audit"
 )
 
-const (
-	// A call that lasts is logged at its start too, since we may not live to its end.
-	auditStartAfter = time.Second
-	maxTargetBytes  = 128
-)
+const maxTargetBytes = 128
 
-// auditor keeps the audit log. Calls go on while it cannot be stored.
-type auditor struct {
-	queue   *batch.Queue[*fleetv1.AppendAuditRequest_Entry]
-	gateway int64
-
-	mu       sync.Mutex
-	sequence int64
-	skipped  int
-}
-
-func newAuditor(directory fleetv1.DirectoryServiceClient) *auditor {
-	return &auditor{gateway: rand.Int64(), queue: batch.New(func(ctx context.Context, entries []*fleetv1.AppendAuditRequest_Entry) error {
+// openAuditLog keeps its journal in AIRLOCK_AUDIT_DIR, or else beside the identity file.
+// Only a folder that the operator has named must be usable.
+func openAuditLog(ctx context.Context, directory fleetv1.DirectoryServiceClient) (*audit.Log, error) {
+	log := audit.New(func(ctx context.Context, entries []*fleetv1.AppendAuditRequest_Entry) error {
 		_, err := directory.AppendAudit(ctx, &fleetv1.AppendAuditRequest{Entries: entries})
 		return err
-	})}
+	})
+	if dir := os.Getenv("AIRLOCK_AUDIT_DIR"); dir != "" {
+		if err := log.OpenJournal(ctx, dir); err != nil {
+			return nil, fmt.Errorf("AIRLOCK_AUDIT_DIR: %w", err)
+		}
+		return log, nil
+	}
+	dir := filepath.Join(filepath.Dir(os.Getenv("AIRLOCK_IDENTITY_FILE")), "audit")
+	if err := log.OpenJournal(ctx, dir); err != nil {
+		slog.Warn("there is no audit journal, so answers wait for the database; set AIRLOCK_AUDIT_DIR", "error", err)
+	}
+	return log, nil
 }
 
-// watch traces each call, and logs those that could change or reveal a sandbox's content.
-func (a *auditor) watch(next handler) handler {
+// audited traces each call, and logs those that could change or reveal a sandbox's content.
+// The entry is made before the handler returns, and so before the call's status is sent.
+func (g *gateway) audited(next handler) handler {
 	return func(ctx context.Context, call *relay.Call) (err error) {
-		method, target, c, began := string(call.Method.Name()), targetOf(call.First), callerOf(ctx), timestamppb.Now()
-		ctx, end := telemetry.Phase(telemetry.Continue(ctx, rpcmeta.Get(ctx, telemetry.Header)), "gateway."+method)
+		method, target, c := string(call.Method.Name()), targetOf(call.First), callerOf(ctx)
+		ctx, endPhase := telemetry.Phase(telemetry.Continue(ctx, rpcmeta.Get(ctx, telemetry.Header)), "gateway."+method)
 		if strings.Contains(target, "airlock_") {
 			target = "(a key's secret)"
 		} else if _, named := call.First.(interface{ GetSandboxId() string }); named {
 			ctx = telemetry.WithSandbox(ctx, target)
 		}
-		log := func(target, outcome string) {
-			a.add(&airlockv1.AuditEntry{
-				Time: began, Tenant: c.Tenant, KeyId: c.KeyId, Method: method, Outcome: outcome, TraceId: telemetry.TraceID(ctx),
-				Target: strings.ToValidUTF8(target[:min(len(target), maxTargetBytes)], "?"),
-			})
+		entry := &airlockv1.AuditEntry{
+			Time: timestamppb.Now(), Tenant: c.Tenant, KeyId: c.KeyId, Method: method, TraceId: telemetry.TraceID(ctx),
+			Target: strings.ToValidUTF8(strings.Clone(target[:min(len(target), maxTargetBytes)]), "?"),
 		}
-		// Anyone could fill the log with visits to a public port.
-		reads, made := strings.HasPrefix(method, "Get") || strings.HasPrefix(method, "List") || c.KeyId == "public", ""
-		if !reads {
-			defer time.AfterFunc(auditStartAfter, func() { log(target, "STARTED") }).Stop()
-		}
+		defer func() { endPhase(err) }()
+
+		var made string
 		switch call.First.(type) {
 		case *airlockv1.CreateSandboxRequest:
 			call.Overhear = overhearID(new(airlockv1.Sandbox), &made)
 		case *airlockv1.CreateKeyRequest, *airlockv1.CreateTokenRequest, *airlockv1.RevokeKeyRequest:
 			call.Overhear = overhearID(new(airlockv1.Key), &made)
 		}
-		err = publicError(ctx, method, next(ctx, call))
-		if end(err); !reads || apierr.Forbidden.Has(err) {
-			log(cmp.Or(made, target), telemetry.Outcome(err))
+		// Anyone could fill the log with visits to a public port.
+		if strings.HasPrefix(method, "Get") || strings.HasPrefix(method, "List") || c.isVisitor() {
+			defer func() {
+				if apierr.Forbidden.Has(err) {
+					entry.Outcome = telemetry.Outcome(err)
+					g.auditLog.Add(entry)
+				}
+			}()
+		} else {
+			end := g.auditLog.Begin(entry)
+			defer func() { end(cmp.Or(made, entry.Target), telemetry.Outcome(err)) }()
 		}
-		return err
+		// Here, so that the entry of a call that panics has its outcome.
+		defer daemon.Recover(ctx, method, &err)
+		return publicError(ctx, method, next(ctx, call))
 	}
 }
 
@@ -106,20 +113,4 @@ func targetOf(req proto.Message) string {
 		return req.GetName()
 	}
 	return ""
-}
-
-func (a *auditor) add(e *airlockv1.AuditEntry) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.skipped > 0 && a.put(&airlockv1.AuditEntry{Time: e.Time, Outcome: "SKIPPED", Target: strconv.Itoa(a.skipped)}) {
-		a.skipped = 0
-	}
-	if !a.put(e) {
-		a.skipped++
-	}
-}
-
-func (a *auditor) put(e *airlockv1.AuditEntry) bool {
-	a.sequence = max(a.sequence+1, time.Now().UnixMicro())
-	return a.queue.Add(&fleetv1.AppendAuditRequest_Entry{Sequence: a.sequence, Gateway: a.gateway, Entry: e})
 }

@@ -1,6 +1,9 @@
 // Package gateway is the API's front door, for gRPC and HTTP on one port. It
-// authenticates, checks and routes, and keeps nothing that it cannot ask for
-// again. Calls into a sandbox go straight to its worker.
+// authenticates, checks and routes. Calls into a sandbox go straight to its worker.
+//
+// Keys and routes are caches, which it can ask for again. Three things are its own:
+// audit entries that are not yet stored, which it keeps in a journal on disk; and E2B's
+// polled watches and the tokens behind E2B's signed URLs, which end with the process.
 package gateway
 
 import (
@@ -32,6 +35,7 @@ import (
 	"github.com/airlock/airlock/pkg/recovery"
 	"github.com/airlock/airlock/pkg/relay"
 	"github.com/airlock/airlock/pkg/settings"
+	"github.com/airlock/airlock/services/gateway/internal/audit"
 	"github.com/airlock/airlock/services/gateway/internal/httpapi"
 )
 
@@ -40,7 +44,7 @@ type gateway struct {
 	keys              *keys
 	routes            *routes
 	validator         protovalidate.Validator
-	auditor           *auditor
+	auditLog          *audit.Log
 	shares            shares
 	buffers           *budget.Budget
 	tls               *tls.Config
@@ -70,9 +74,13 @@ func Run(ctx context.Context) error {
 	}
 	defer broker.Close()
 	directory := fleetv1.NewDirectoryServiceClient(scheduler)
+	auditLog, err := openAuditLog(ctx, directory)
+	if err != nil {
+		return err
+	}
 	g := &gateway{
 		scheduler: scheduler, broker: broker, keys: newKeys(directory), routes: newRoutes(directory, identity),
-		validator: validator, auditor: newAuditor(directory), tls: secure, previewDomain: previewDomain, shares: shares{tenants: map[string]*share{}},
+		validator: validator, auditLog: auditLog, tls: secure, previewDomain: previewDomain, shares: shares{tenants: map[string]*share{}},
 		buffers: relay.NewBudget(),
 	}
 	defer g.routes.close()
@@ -89,7 +97,7 @@ func Run(ctx context.Context) error {
 	var loops sync.WaitGroup
 	defer loops.Wait()
 	defer stop()
-	loops.Go(func() { g.auditor.queue.Run(logging) })
+	loops.Go(func() { g.auditLog.Run(logging) })
 	loops.Go(func() { g.keys.keepUp(logging) })
 	daemon.Ready("address", listener.Addr(), "tls", secure != nil)
 	return g.serve(ctx, listener)
@@ -140,7 +148,7 @@ func (g *gateway) newGRPCServer() *grpc.Server {
 	relay.Register(server, answerHealth, healthService)
 	reflection.Register(server)
 	offer := func(to audience, forward handler, services ...protoreflect.ServiceDescriptor) {
-		relay.Register(server, g.auditor.watch(permitted(to, g.budgeted(g.checked(forward)))), services...)
+		relay.Register(server, g.audited(permitted(to, g.budgeted(g.checked(forward)))), services...)
 	}
 	offer(tenants, g.toWorker, relay.InSandbox...)
 	offer(tenants, g.toScheduler, named("Sandbox", "Snapshot", "Egress", "Usage", "Token", "Audit", "Template", "Build")...)

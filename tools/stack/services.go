@@ -65,6 +65,15 @@ func (p *plan) services(ctx context.Context, w wiring) ([]service, error) {
 	if err := errors.Join(err1, err2, err3, privateDir(keys, p.user(userBroker)), privateDir(scratch, p.user(userBuilder)), privateDir(spool, p.user(userGateway))); err != nil {
 		return nil, err
 	}
+	// Not in the run folder, since the audit journal must outlast a crash of the stack.
+	audit := filepath.Join(p.dir, "audit-journal")
+	if err := privateDir(audit, p.user(userGateway)); err != nil {
+		return nil, err
+	}
+	gatewayBinds := slices.Concat(tlsBinds, []confine.Bind{
+		{Source: spool, Target: "uploads", Writable: true},
+		{Source: audit, Target: "audit", Writable: true},
+	})
 	database, nats := "AIRLOCK_DATABASE_URL="+w.databaseURL, "AIRLOCK_NATS_URL="+w.natsURL
 	scheduler, broker := "AIRLOCK_SCHEDULER_ADDRESS="+w.scheduler.address, "AIRLOCK_BROKER_ADDRESS="+w.broker.address
 	all := []service{
@@ -103,8 +112,11 @@ func (p *plan) services(ctx context.Context, w wiring) ([]service, error) {
 			})})
 	}
 	return append(all,
-		service{mtls.Gateway, "", p.user(userGateway), []socket{w.api}, append(tlsBinds, confine.Bind{Source: spool, Target: "uploads", Writable: true}),
-			slices.Concat(tlsEnv, passOn("AIRLOCK_PREVIEW_DOMAIN"), []string{"AIRLOCK_LISTEN=fd:3", "TMPDIR=" + sandboxedTmp + "/uploads", scheduler, broker})},
+		service{mtls.Gateway, "", p.user(userGateway), []socket{w.api}, gatewayBinds,
+			slices.Concat(tlsEnv, passOn("AIRLOCK_PREVIEW_DOMAIN"), []string{
+				"AIRLOCK_LISTEN=fd:3", scheduler, broker,
+				"TMPDIR=" + sandboxedTmp + "/uploads", "AIRLOCK_AUDIT_DIR=" + sandboxedTmp + "/audit",
+			})},
 		service{mtls.Builder, "", p.user(userBuilder), nil, append(slices.Clip(outboundBinds), confine.Bind{Source: scratch, Target: "builds", Writable: true}),
 			slices.Concat(outboundEnv, passOn("AIRLOCK_BUILDER_JOBS", "AIRLOCK_TEMPLATE_MAX_SIZE"), []string{"AIRLOCK_BUILDER_DIR=" + sandboxedTmp + "/builds", scheduler})},
 	), nil
