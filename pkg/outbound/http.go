@@ -19,6 +19,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/airlock/airlock/pkg/budget"
 	"github.com/airlock/airlock/pkg/credential"
 	"github.com/airlock/airlock/pkg/policy"
 )
@@ -70,7 +71,7 @@ func NewTransports(config *tls.Config, dial DialFunc) *Transports {
 			DialContext: dial, TLSClientConfig: config.Clone(), Protocols: new(http.Protocols), DisableCompression: true,
 			MaxIdleConns: 64, MaxIdleConnsPerHost: 32, IdleConnTimeout: 30 * time.Second, TLSHandshakeTimeout: dialDeadline,
 			ExpectContinueTimeout: time.Second, MaxResponseHeaderBytes: MaxHeaderBytes,
-			HTTP2: &http.HTTP2Config{MaxReceiveBufferPerStream: 1 << 20},
+			HTTP2: &http.HTTP2Config{MaxReceiveBufferPerStream: windowBytes, MaxReadFrameSize: maxFrameBytes},
 		}
 		choose(t.Protocols)
 		return t
@@ -105,6 +106,8 @@ func (t *Transports) CloseIdleConnections() {
 type Hop struct {
 	Transport       http.RoundTripper
 	Scheme, Address string
+	// Account is charged for the answer's head, and for bodies that are not being read.
+	Account budget.Account
 	// Rewrite sees the request as it will be sent, and Answer the answer.
 	Rewrite func(*http.Request)
 	Answer  func(*http.Response) error
@@ -115,6 +118,9 @@ type Hop struct {
 // Forward passes a request on and its answer back, unchanged and unbuffered.
 func Forward(w http.ResponseWriter, r *http.Request, hop Hop) {
 	_ = http.NewResponseController(w).EnableFullDuplex() // HTTP/2 always is.
+	if r.ProtoMajor == 2 {
+		r.Body = chargeStalls(r.Context(), hop.Account, r.Body, r.ContentLength)
+	}
 	(&httputil.ReverseProxy{
 		Transport: hop.Transport, FlushInterval: -1, BufferPool: buffers{}, ErrorLog: Quiet,
 		Rewrite: func(pr *httputil.ProxyRequest) {
@@ -129,6 +135,9 @@ func Forward(w http.ResponseWriter, r *http.Request, hop Hop) {
 			hop.Rewrite(pr.Out)
 		},
 		ModifyResponse: func(resp *http.Response) error {
+			if err := chargeAnswer(hop.Account, resp); err != nil {
+				return err
+			}
 			// Or net/http would make them up.
 			for _, name := range []string{"Content-Type", "Date"} {
 				if resp.Header[name] == nil {

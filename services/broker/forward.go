@@ -14,6 +14,7 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/budget"
 	"github.com/airlock/airlock/pkg/credential"
 	"github.com/airlock/airlock/pkg/mtls"
 	"github.com/airlock/airlock/pkg/outbound"
@@ -28,13 +29,13 @@ const (
 )
 
 func (b *broker) serveRequests(ctx context.Context, identity *mtls.Identity, listener net.Listener) error {
-	server := &http.Server{
-		Handler: http.HandlerFunc(b.forward), TLSConfig: identity.ServerTLS(mtls.Egress), ErrorLog: outbound.Quiet,
-		ReadHeaderTimeout: time.Minute, IdleTimeout: 5 * time.Minute, MaxHeaderBytes: 2 * outbound.MaxHeaderBytes,
-		DisableGeneralOptionsHandler: true,
-	}
+	buffers := outbound.NewBudget()
+	serve := func(w http.ResponseWriter, r *http.Request, conn *outbound.HeadConn) { b.forward(w, r, conn, buffers) }
+	server := outbound.NewServer(2*outbound.MaxHeaderBytes, serve)
+	config := identity.ServerTLS(mtls.Egress)
+	config.NextProtos = []string{"h2", "http/1.1"}
 	defer context.AfterFunc(ctx, func() { server.Close() })()
-	if err := server.ServeTLS(listener, "", ""); ctx.Err() == nil {
+	if err := server.Serve(egressListener{listener, config, buffers}); ctx.Err() == nil {
 		return err
 	}
 	return nil
@@ -42,6 +43,7 @@ func (b *broker) serveRequests(ctx context.Context, identity *mtls.Identity, lis
 
 // grant is what the record says that a placement may use, at this moment.
 type grant struct {
+	tenant  string
 	policy  *policy.Policy
 	secrets map[string]db.Secret
 	// pool names the connections that it may share: those that the same tenant
@@ -69,6 +71,7 @@ func (b *broker) grantFor(r *http.Request) (*grant, error) {
 		return nil, refused("the sandbox has no secret, or does not run on this worker")
 	}
 	g := &grant{secrets: map[string]db.Secret{}, pool: rows[0].Secret.TenantID + "\n" + strings.Join(rows[0].DenyRules, "\n") + string(rows[0].EgressCap)}
+	g.tenant = rows[0].Secret.TenantID
 	spec := &fleetv1.Policy{Rules: &airlockv1.EgressPolicy{Allow: rows[0].AllowRules, Deny: rows[0].DenyRules}}
 	if spec.Cap, err = policy.ReadCap(rows[0].EgressCap); err != nil {
 		return nil, err
@@ -100,8 +103,17 @@ func (b *broker) open(g *grant, t policy.Target, r *http.Request) (needed []poli
 	return needed, values, nil
 }
 
-func (b *broker) forward(w http.ResponseWriter, r *http.Request) {
+func (b *broker) forward(w http.ResponseWriter, r *http.Request, conn *outbound.HeadConn, buffers *budget.Budget) {
+	r.TLS = new(conn.Conn.(egressConn).tls.ConnectionState())
 	t, valid := outbound.ParseTarget(r.Header.Get(credential.TargetHeader))
+	// Until the record has been read, the sandbox is only the gateway's claim, and its tenant is unknown.
+	sandbox := r.Header.Get(credential.SandboxHeader)
+	releaseClaimed, err := outbound.ChargeHead(buffers.Account("worker "+mtls.NameOf(*r.TLS), sandbox), r)
+	if err != nil {
+		outbound.RefuseHead(w, r, conn, t.Host(), err)
+		return
+	}
+	defer releaseClaimed()
 	g, err := b.grantFor(r)
 	if outbound.Disarm(r); err == nil && !valid {
 		err = refused("the request names no host")
@@ -116,9 +128,18 @@ func (b *broker) forward(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 
+	releaseClaimed()
+	account := buffers.Account(g.tenant, sandbox)
+	release, err := outbound.ChargeHead(account, r)
+	if err != nil {
+		outbound.RefuseHead(w, r, conn, t.Host(), err)
+		return
+	}
+	defer release()
+
 	var patterns mask.Patterns
 	outbound.Forward(w, r, outbound.Hop{
-		Transport: b.pools.get(g, b.dialer), Scheme: "https", Address: t.String(),
+		Transport: b.pools.get(g, b.dialer), Scheme: "https", Address: t.String(), Account: account,
 		Rewrite: func(out *http.Request) {
 			var forms []string
 			for i, s := range needed {

@@ -1,8 +1,11 @@
 package egress
 
 import (
+	"context"
 	"io"
 	"sync"
+
+	"github.com/airlock/airlock/pkg/daemon"
 )
 
 const (
@@ -51,11 +54,16 @@ func (b *batched) fill() {
 		}
 		room := b.buf[b.end:]
 		b.mu.Unlock()
-		n, err := b.body.Read(room)
+		n, err := b.readBody(room)
 		b.mu.Lock()
 		b.end, b.err = b.end+n, err
 		b.changed.Broadcast()
 	}
+}
+
+func (b *batched) readBody(p []byte) (n int, err error) {
+	defer daemon.Recover(context.Background(), "read a body ahead", &err)
+	return b.body.Read(p)
 }
 
 func (b *batched) Read(p []byte) (int, error) {

@@ -82,6 +82,14 @@ func (s *sandbox) admit(conn net.Conn, t policy.Target) net.Conn {
 }
 
 func (s *sandbox) serve(l *leg) {
+	var panicked error
+	defer func() {
+		if panicked != nil {
+			l.reset()
+			l.Close()
+		}
+	}()
+	defer daemon.Recover(s.life, "serve a guest's connection", &panicked)
 	if l.target.Port == dnsPort {
 		s.serveDNSStream(l)
 		return
@@ -116,7 +124,7 @@ func (s *sandbox) dispatch(l *leg) {
 	case speech == speaksTLS && !l.secure:
 		s.serveTLS(l)
 	case speech == speaksHTTP, onlyWeb && speech != silence:
-		s.web.pass(l)
+		s.passToWeb(l)
 	case onlyWeb:
 		l.Close()
 	case early != nil:

@@ -8,6 +8,7 @@ import (
 	"github.com/miekg/dns"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/policy"
 )
 
@@ -18,6 +19,7 @@ const (
 
 // answer asks no one, so no name that a guest makes up is ever seen outside.
 func (s *sandbox) answer(wire []byte) []byte {
+	defer daemon.Recover(s.life, "answer a lookup", nil)
 	var query dns.Msg
 	if query.Unpack(wire) != nil || query.Response {
 		return nil

@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/budget"
 	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/egressctl"
 	"github.com/airlock/airlock/pkg/lease"
@@ -30,6 +31,7 @@ type gateway struct {
 	dialer         *outbound.Dialer
 	minter         *minter
 	log            *logbook
+	buffers        *budget.Budget
 	brokerForward  []string
 	bytesPerSecond int
 	lease          lease.Lease
@@ -42,7 +44,7 @@ type gateway struct {
 
 // Run serves until ctx ends.
 func Run(ctx context.Context) error {
-	g := &gateway{sandboxes: map[string]*sandbox{}}
+	g := &gateway{sandboxes: map[string]*sandbox{}, buffers: outbound.NewBudget()}
 	var listen, schedulerAddress, brokerAddress, brokerForward string
 	var rateMiB int32
 	var errs [7]error
@@ -133,7 +135,8 @@ func (g *gateway) obey(conn *net.UnixConn) {
 	}
 }
 
-func (g *gateway) act(req *fleetv1.ControlRequest, files []*os.File, reply *fleetv1.ControlReply) error {
+func (g *gateway) act(req *fleetv1.ControlRequest, files []*os.File, reply *fleetv1.ControlReply) (err error) {
+	defer daemon.Recover(context.Background(), "act on a worker's request", &err)
 	p, err := policy.Compile(req.Policy)
 	if err != nil {
 		return err

@@ -16,6 +16,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/budget"
 	"github.com/airlock/airlock/pkg/egressctl"
 	"github.com/airlock/airlock/pkg/mtls"
 	"github.com/airlock/airlock/pkg/outbound"
@@ -40,11 +41,13 @@ type sandbox struct {
 	policy     atomic.Pointer[policy.Policy]
 	fence      fence
 	meters     meters
+	account    budget.Account
 	// life ends when the sandbox is detached.
 	life  context.Context
 	close context.CancelFunc
 
 	connections, requests, outward atomic.Int32
+	refusing                       atomic.Int32
 	connects, lookups              *rate.Limiter
 	web                            *handOff
 	upstream, toBroker             *outbound.Transports
@@ -66,6 +69,7 @@ func (g *gateway) open(req *fleetv1.ControlRequest, p *policy.Policy, files []*o
 		lookups:  rate.NewLimiter(lookupsPerSecond, burstSeconds*lookupsPerSecond),
 	}
 	s.fence.lease, s.meters = &g.lease, newMeters(g.bytesPerSecond)
+	s.account = g.buffers.Account("", req.SandboxId)
 	s.fence.set(req)
 	s.policy.Store(p)
 	var err error

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/outbound"
 	"github.com/airlock/airlock/pkg/policy"
 )
@@ -84,15 +85,19 @@ func (t *tunnel) cut() {
 
 func (t *tunnel) down() {
 	defer close(t.downDone)
-	var err error
-	t.received, err = io.Copy(t.guest, t.host)
-	switch {
+	switch err := t.copyDown(); {
 	case t.abandoned.Load():
 	case err != nil:
 		t.cut()
 	default:
 		_ = t.guest.CloseWrite()
 	}
+}
+
+func (t *tunnel) copyDown() (err error) {
+	defer daemon.Recover(t.s.life, "pass on what a host says", &err)
+	t.received, err = io.Copy(t.guest, t.host)
+	return err
 }
 
 // abandon drops the host's connection, and leaves the guest's.

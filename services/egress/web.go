@@ -8,7 +8,6 @@ import (
 	"net"
 	"net/http"
 	"slices"
-	"time"
 
 	"github.com/airlock/airlock/pkg/credential"
 	"github.com/airlock/airlock/pkg/mtls"
@@ -40,23 +39,33 @@ func (h *handOff) Accept() (net.Conn, error) {
 	}
 }
 
-type legKey struct{}
-
-// serveWeb gets TLS already opened, so to it HTTP/2 is always in the clear.
-func (s *sandbox) serveWeb() {
-	server := &http.Server{
-		Handler: http.HandlerFunc(s.serveRequest), Protocols: new(http.Protocols), ErrorLog: outbound.Quiet,
-		ConnContext:       func(ctx context.Context, c net.Conn) context.Context { return context.WithValue(ctx, legKey{}, c) },
-		ReadHeaderTimeout: greetingDeadline, IdleTimeout: 5 * time.Minute, MaxHeaderBytes: outbound.MaxHeaderBytes,
-		DisableGeneralOptionsHandler: true,
-	}
-	server.Protocols.SetHTTP1(true)
-	server.Protocols.SetUnencryptedHTTP2(true)
-	_ = server.Serve(s.web) // It ends with the sandbox.
+// passToWeb gives a connection to the sandbox's HTTP server.
+func (s *sandbox) passToWeb(l *leg) {
+	s.web.pass(&outbound.HeadConn{Conn: l, Account: s.account, Refused: func(err error) {
+		s.journal.record(l.entry("tcp"), policy.Verdict{}, err)
+	}})
 }
 
-func (s *sandbox) serveRequest(w http.ResponseWriter, r *http.Request) {
-	l, p := r.Context().Value(legKey{}).(*leg), s.policy.Load()
+func (s *sandbox) serveWeb() {
+	_ = outbound.NewServer(outbound.MaxHeaderBytes, s.serveRequest).Serve(s.web) // It ends with the sandbox.
+}
+
+// refuseRequest answers with a refusal. Over HTTP/2 a guest that reads no answers could leave
+// 250 of them waiting on each connection, with their requests, so it loses the connection.
+func (s *sandbox) refuseRequest(w http.ResponseWriter, r *http.Request, l *leg, reason string) {
+	defer s.refusing.Add(-1)
+	if s.refusing.Add(1) > maxRequests {
+		l.reset()
+		return
+	}
+	outbound.Refuse(w, l.target.Host(), &outbound.RefusedError{Reason: reason})
+	if r.ProtoMajor == 2 {
+		_ = http.NewResponseController(w).Flush() // It fails if the guest has left.
+	}
+}
+
+func (s *sandbox) serveRequest(w http.ResponseWriter, r *http.Request, conn *outbound.HeadConn) {
+	l, p := conn.Conn.(*leg), s.policy.Load()
 	t, scheme := l.target, "http"
 	if l.secure {
 		scheme = "https"
@@ -71,10 +80,18 @@ func (s *sandbox) serveRequest(w http.ResponseWriter, r *http.Request) {
 	if s.requests.Add(1) > maxRequests {
 		v = policy.Verdict{Reason: fmt.Sprint("the sandbox has ", maxRequests, " requests in progress")}
 	}
+	release, err := outbound.ChargeHead(s.account, r)
+	if err != nil {
+		entry.Status = http.StatusForbidden
+		s.journal.record(entry, v, err)
+		outbound.RefuseHead(w, r, conn, t.Host(), err)
+		return
+	}
+	defer release()
 	if !v.Allowed {
 		entry.Status = http.StatusForbidden
 		s.journal.refuse(entry, v)
-		outbound.Refuse(w, t.Host(), &outbound.RefusedError{Reason: v.Reason})
+		s.refuseRequest(w, r, l, v.Reason)
 		return
 	}
 
@@ -93,6 +110,7 @@ func (s *sandbox) serveRequest(w http.ResponseWriter, r *http.Request) {
 
 	x := &exchange{w: w, entry: entry, viaBroker: secrets != nil}
 	hop := outbound.Hop{Transport: s.upstream, Scheme: scheme, Address: t.String(), Rewrite: x.sending, Answer: x.answered, Fail: x.failed}
+	hop.Account = s.account
 	if x.viaBroker {
 		hop.Transport, hop.Address = s.toBroker, mtls.Broker.Hostname()
 		hop.Rewrite = func(out *http.Request) {
