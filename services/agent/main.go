@@ -14,6 +14,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/agentv1"
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/limits"
+	"github.com/airlock/airlock/pkg/recovery"
 	"github.com/airlock/airlock/services/agent/internal/boot"
 	"github.com/airlock/airlock/services/agent/internal/files"
 	"github.com/airlock/airlock/services/agent/internal/identity"
@@ -55,8 +56,9 @@ func run() error {
 		grpc.StaticStreamWindowSize(limits.GuestWindowBytes),
 		// A new goroutine would grow its stack anew in every call. Further calls still get one.
 		grpc.NumStreamWorkers(1),
-		grpc.UnaryInterceptor(replays.Unary),
-		grpc.StreamInterceptor(replays.Stream),
+		// A panic would end the guest. The inner recovery lets a retry learn of the failure.
+		grpc.ChainUnaryInterceptor(recovery.Unary, replays.Unary, recovery.Unary),
+		grpc.ChainStreamInterceptor(recovery.Stream, replays.Stream, recovery.Stream),
 	)...)
 	agentv1.RegisterAgentServiceServer(server, &identity.Service{Processes: processes, Callers: callers, Replays: &replays})
 	airlockv1.RegisterProcessServiceServer(server, processes)

@@ -3,7 +3,6 @@ package builder
 import (
 	"bufio"
 	"bytes"
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -139,13 +138,21 @@ func (g *guest) send(ctx context.Context, write func(io.Writer) error) (*agentv1
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
-		out := bufio.NewWriterSize(w, limits.ChunkBytes)
-		w.CloseWithError(cmp.Or(write(out), out.Flush()))
+		w.CloseWithError(writeParcel(ctx, w, write))
 	}()
 	err := g.upload(ctx, parcel.Path, r)
 	r.Close()
 	<-done
 	return parcel, err
+}
+
+func writeParcel(ctx context.Context, w io.Writer, write func(io.Writer) error) (err error) {
+	defer daemon.Recover(ctx, "write a parcel", &err)
+	out := bufio.NewWriterSize(w, limits.ChunkBytes)
+	if err := write(out); err != nil {
+		return err
+	}
+	return out.Flush()
 }
 
 func exporting(what agentv1.Step_Export) *agentv1.Step {

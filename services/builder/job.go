@@ -61,12 +61,20 @@ func (b *builder) newJob(taken *fleetv1.TakeBuildResponse) *job {
 }
 
 func (j *job) run(life context.Context) {
+	defer daemon.Recover(life, "run a build", nil)
 	timeout := cmp.Or(j.req.Timeout.AsDuration(), defaultTimeout)
 	ctx, cancel := context.WithTimeoutCause(life, timeout, fmt.Errorf("the build has taken over %s; give it a longer --timeout", timeout))
 	defer cancel()
 	ctx, unclaimed := context.WithCancel(ctx)
 	defer unclaimed()
 	flush := j.log.keepSending(unclaimed)
+	// After a panic this stops the reports, so that the claim lapses. Otherwise it does nothing.
+	flushed := false
+	defer func() {
+		if !flushed {
+			flush(ctx)
+		}
+	}()
 	ctx, end := telemetry.Phase(ctx, "build")
 
 	result, err := j.tryHard(ctx)
@@ -85,6 +93,7 @@ func (j *job) run(life context.Context) {
 	defer cancel()
 	j.closeAll(last)
 	flush(last)
+	flushed = true
 	for {
 		_, err := j.scheduler.FinishBuild(last, finish)
 		if err == nil || apierr.NoBuild.Has(err) {

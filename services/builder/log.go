@@ -138,6 +138,7 @@ func (l *buildLog) keepSending(unclaimed func()) (flush func(context.Context)) {
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
+		defer daemon.Recover(ctx, "send a build's log", nil)
 		for ctx.Err() == nil {
 			empty, err := l.send(ctx)
 			if apierr.NoBuild.Has(err) {

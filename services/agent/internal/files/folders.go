@@ -17,6 +17,7 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/filetree"
 )
 
@@ -151,11 +152,13 @@ func moveAcross(from, dir string, rename func(from string) error) error {
 	r, w := io.Pipe()
 	defer r.Close()
 	go func() {
+		var err error
+		defer func() { w.CloseWithError(err) }()
+		defer daemon.Recover(context.Background(), "pack files to move", &err)
 		skipped, err := filetree.Pack(w, filetree.Source{Path: from, Name: name})
 		if len(skipped) > 0 {
 			err = apierr.FileRefused.New("%q holds devices, sockets or named pipes, which cannot move to another filesystem", from)
 		}
-		w.CloseWithError(err)
 	}()
 	if _, err := filetree.Unpack(r, filetree.Target{Dir: dir, Trusted: true}); err != nil {
 		return err

@@ -16,6 +16,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/chunks"
+	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/guest"
 )
 
@@ -45,6 +46,7 @@ func (Service) ConnectPort(stream grpc.BidiStreamingServer[airlockv1.ConnectPort
 	sent := make(chan struct{})
 	go func() {
 		defer close(sent)
+		defer daemon.Recover(stream.Context(), "write to a port", nil)
 		if _, err := chunks.NewReader(first, stream.Recv).WriteTo(conn); err == nil {
 			_ = conn.CloseWrite() // The server may have left.
 		}

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/daemon"
 )
 
 // errNotRead means that the process has ended or closed its input.
@@ -93,6 +94,7 @@ func (in *input) put(ctx context.Context, data []byte) (int, error) {
 }
 
 func (in *input) writeAll(data []byte) {
+	defer daemon.Recover(context.Background(), "write a command's input", nil)
 	_, _ = in.write(context.Background(), data, true) // A command need not read its input.
 }
 

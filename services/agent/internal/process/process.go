@@ -1,6 +1,7 @@
 package process
 
 import (
+	"context"
 	"sync"
 	"time"
 
@@ -8,6 +9,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/services/agent/internal/output"
 )
 
@@ -76,6 +78,7 @@ func (p *process) signal(sig unix.Signal, mainOnly bool) {
 
 // supervise collects a process's output and exit.
 func (s *Service) supervise(p *process, exited <-chan unix.WaitStatus, timeout time.Duration) {
+	defer daemon.Recover(context.Background(), "supervise a command", nil)
 	group, pumps := p.group, startPumps(p.stdio.outputs, p.log)
 	var expired <-chan time.Time
 	if timeout > 0 {

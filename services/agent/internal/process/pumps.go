@@ -1,6 +1,7 @@
 package process
 
 import (
+	"context"
 	"errors"
 	"io"
 	"os"
@@ -10,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/services/agent/internal/output"
 )
 
@@ -62,7 +64,8 @@ func (p *pumps) run(f *os.File, stream output.Stream) {
 }
 
 // pump reads until the end or the deadline.
-func pump(f *os.File, use func([]byte)) error {
+func pump(f *os.File, use func([]byte)) (err error) {
+	defer daemon.Recover(context.Background(), "read a command's output", &err)
 	raw, err := f.SyscallConn()
 	for err == nil {
 		if waitErr := raw.Read(func(fd uintptr) bool {
