@@ -29,6 +29,7 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/apikey"
 	"github.com/airlock/airlock/pkg/home"
 	"github.com/airlock/airlock/pkg/limits"
 	"github.com/airlock/airlock/pkg/rpcmeta"
@@ -88,6 +89,10 @@ func New(serverURL, apiKey string) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
+	apiKey, err = apikey.Clean(apiKey)
+	if err != nil {
+		return nil, err
+	}
 	transport := insecure.NewCredentials()
 	if secure {
 		roots, err := trustedRoots()
@@ -98,7 +103,7 @@ func New(serverURL, apiKey string) (*Client, error) {
 	}
 	conn, err := grpc.NewClient(address, append(limits.DialOptions(),
 		grpc.WithTransportCredentials(transport),
-		grpc.WithPerRPCCredentials(bearer(strings.TrimSpace(apiKey))),
+		grpc.WithPerRPCCredentials(bearer(apiKey)),
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: time.Minute}),
 		grpc.WithUnaryInterceptor(retry),
 	)...)

@@ -13,6 +13,9 @@ const (
 	EnvBytes = 512 << 10
 	// ArgumentBytes is Linux's bound on one argument or variable.
 	ArgumentBytes = 128<<10 - 1
+	// Arguments is how many empty arguments fit in the 2 MiB that Linux has for all of a
+	// command's. Each takes a pointer and a NUL.
+	Arguments = 2 << 20 / 9
 	// PathBytes is Linux's bound on a path.
 	PathBytes = 4095
 	// IdempotencyKeyBytes bounds an idempotency key.

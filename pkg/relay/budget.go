@@ -28,7 +28,7 @@ const (
 func NewBudget() *budget.Budget {
 	return budget.New(budget.Limits{
 		Name:    "relay",
-		What:    "unread data in its calls; read or end some, and try again",
+		What:    "data waiting in its calls; read or end some, and try again",
 		Total:   limits.RelayBytes,
 		Sandbox: limits.SandboxRelayBytes,
 		Reserve: 8 << 20,

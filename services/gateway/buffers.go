@@ -128,21 +128,9 @@ func (c *budgetedConn) Write(p []byte) (int, error) {
 	if call == nil {
 		return c.sniffedConn.Write(p)
 	}
-	written := make(chan struct{})
-	defer close(written)
 	// An edge holds the bytes, the message that it made them from, and its stream's window.
 	held := 2*int64(len(p)) + limits.StreamWindowBytes
-	defer time.AfterFunc(stallAfter, func() { c.chargeUntil(written, *call, held) }).Stop()
+	account := func() budget.Account { return c.accountOf(*call) }
+	defer budget.IfStalled(stallAfter, account, held, func() { c.Close() })()
 	return c.sniffedConn.Write(p)
-}
-
-// chargeUntil breaks the stalled write off if the budget has no room for it.
-func (c *budgetedConn) chargeUntil(written <-chan struct{}, call edgeCall, n int64) {
-	account := c.accountOf(call)
-	if err := account.Take(n); err != nil {
-		c.Close()
-		return
-	}
-	<-written
-	account.Release(n)
 }

@@ -13,6 +13,8 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/limits"
+	"github.com/airlock/airlock/pkg/rawtext"
 	"github.com/airlock/airlock/pkg/relay"
 )
 
@@ -33,6 +35,9 @@ func (g *gateway) checked(next handler) handler {
 // check applies the rules in the .proto files. It refuses unknown fields too,
 // since ignoring a limit that a newer client asked for would be worse.
 func (g *gateway) check(req proto.Message) error {
+	if err := checkCommand(req); err != nil {
+		return err
+	}
 	if err := protorange.Range(req.ProtoReflect(), refuseUnknown); err != nil {
 		return err
 	}
@@ -42,6 +47,27 @@ func (g *gateway) check(req proto.Message) error {
 		return apierr.Invalid.New("%s", strings.TrimPrefix(protovalidate.FieldPathString(v.GetField())+": "+v.GetMessage(), ": "))
 	}
 	return err
+}
+
+// command is a request that starts one. Its two lists are the only ones that calls into a sandbox have.
+type command interface {
+	GetArgv() []string
+	GetEnv() map[string]string
+}
+
+// checkCommand refuses lists that could never be run, before a guest spends seconds on decoding them.
+func checkCommand(req proto.Message) error {
+	c, ok := req.(command)
+	if !ok {
+		return nil
+	}
+	if n := len(c.GetArgv()); n > limits.Arguments {
+		return apierr.TooLarge.New("argv: a command has at most %d arguments, not %d; pass them in a file", limits.Arguments, n)
+	}
+	if _, err := rawtext.DecodeEnv(c.GetEnv()); err != nil {
+		return apierr.Invalid.New("env: %v", err)
+	}
+	return nil
 }
 
 func refuseUnknown(path protopath.Values) error {

@@ -12,6 +12,8 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/apikey"
+	"github.com/airlock/airlock/pkg/budget"
 	"github.com/airlock/airlock/pkg/limits"
 	"github.com/airlock/airlock/pkg/relay"
 	"github.com/airlock/airlock/pkg/rpcmeta"
@@ -40,15 +42,24 @@ func (g *gateway) guard(server any, stream grpc.ServerStream, info *grpc.StreamS
 
 var errKeyEnded = apierr.Partly(apierr.Unauthenticated.New("the key was revoked, or expired, during the call"))
 
-// admitHTTP keeps strangers from learning even which routes and bodies are valid.
-func (g *gateway) admitHTTP(r *http.Request) error {
-	_, err := g.admit(r.Context(), r.Header.Get("Authorization"), r.Header.Get(rpcmeta.IdempotencyKey))
-	return err
+// admitHTTP keeps strangers from learning even which routes and bodies are valid. It returns the
+// caller's account, and leaves in the request a header that gRPC can carry.
+func (g *gateway) admitHTTP(r *http.Request) (budget.Account, error) {
+	c, err := g.admit(r.Context(), r.Header.Get("Authorization"), r.Header.Get(rpcmeta.IdempotencyKey))
+	if err != nil {
+		return budget.Account{}, err
+	}
+	r.Header.Set("Authorization", "Bearer "+c.secret)
+	return g.accountOf(c, c.SandboxId), nil
 }
 
 func (g *gateway) admit(ctx context.Context, authorization, idempotencyKey string) (*caller, error) {
 	scheme, key, _ := strings.Cut(authorization, " ")
-	if key = strings.TrimSpace(key); key == "" || !strings.EqualFold(scheme, "Bearer") {
+	key, err := apikey.Clean(key)
+	if err != nil {
+		return nil, err
+	}
+	if key == "" || !strings.EqualFold(scheme, "Bearer") {
 		return nil, apierr.Unauthenticated.New("send an API key as `Authorization: Bearer KEY`; on the stack's machine, `airlock env` prints one")
 	}
 	caller, err := g.keys.check(ctx, key)

@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"context"
 	"crypto/tls"
 	"errors"
 	"io"
@@ -10,6 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/limits"
 )
 
@@ -51,6 +53,7 @@ func split(listener net.Listener, secure *tls.Config) (grpcSide, httpSide net.Li
 
 // sort opens TLS first. Where that is offered, only this machine may do without.
 func sort(conn *sniffedConn, secure *tls.Config, h2, h1 *branch) {
+	defer daemon.Recover(context.Background(), "sort a connection", nil)
 	const tlsHandshake = 0x16
 	_ = conn.SetDeadline(time.Now().Add(greetingDeadline))
 	err := conn.sniff()

@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/airlock/airlock/pkg/apikey"
 	"github.com/airlock/airlock/pkg/client"
 	"github.com/airlock/airlock/pkg/home"
 	"github.com/airlock/airlock/pkg/settings"
@@ -65,7 +66,11 @@ func currentAccess() (home.Access, error) {
 	if access.URL = strings.TrimRight(strings.TrimSpace(c.URL()), "/"); !strings.Contains(access.URL, "://") {
 		access.URL = "http://" + access.URL
 	}
-	if key := strings.TrimSpace(os.Getenv("AIRLOCK_API_KEY")); key != "" {
+	key, err := apikey.Clean(os.Getenv("AIRLOCK_API_KEY"))
+	if err != nil {
+		return home.Access{}, err
+	}
+	if key != "" {
 		access.APIKey = key
 	}
 	return access, nil

@@ -19,6 +19,7 @@ import (
 	"github.com/airlock/airlock/pkg/client"
 	"github.com/airlock/airlock/pkg/shape"
 	"github.com/airlock/airlock/pkg/template"
+	"github.com/airlock/airlock/services/gateway/internal/jsonerr"
 )
 
 const readySeconds = 600
@@ -75,7 +76,7 @@ func (e *Edge) startBuild(w http.ResponseWriter, r *http.Request) (int, any, err
 	}
 	var steps []step
 	if err := json.Unmarshal([]byte(cmp.Or(string(in.Steps), "[]")), &steps); err != nil {
-		return 0, nil, apierr.Invalid.New("steps: %v", err)
+		return 0, nil, apierr.Invalid.New("%v", jsonerr.Struct("steps", err))
 	}
 	parent, user := templateRef(in.FromTemplate), ""
 	if parent != "" && parent != template.Base {

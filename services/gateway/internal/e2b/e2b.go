@@ -7,20 +7,19 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"errors"
-	"io"
 	"net/http"
 	"slices"
 	"strings"
-	"time"
 
-	"golang.org/x/sync/semaphore"
 	"google.golang.org/grpc/metadata"
 
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/apikey"
+	"github.com/airlock/airlock/pkg/budget"
 	"github.com/airlock/airlock/pkg/client"
-	"github.com/airlock/airlock/pkg/limits"
 	"github.com/airlock/airlock/pkg/ports"
+	"github.com/airlock/airlock/services/gateway/internal/body"
+	"github.com/airlock/airlock/services/gateway/internal/jsonerr"
 	"github.com/airlock/airlock/services/gateway/internal/preview"
 )
 
@@ -29,8 +28,7 @@ const (
 	portHeader    = "E2b-Sandbox-Port"
 	keyHeader     = "X-Api-Key"
 	// envdPort is where the SDKs expect commands and files to be served.
-	envdPort     = 49983
-	bodyDeadline = time.Minute
+	envdPort = 49983
 )
 
 // Admit checks a key, and says whose it is and, if it is a token, for which sandbox.
@@ -46,12 +44,15 @@ type Edge struct {
 	rest, envd *http.ServeMux
 	signers    signers
 	watchers   watchers
-	spoolRoom  *semaphore.Weighted
+	searches   searches
+	// buffers is the gateway's budget for memory, and spool ours for uploads on disk.
+	buffers, spool *budget.Budget
 }
 
 // New makes an edge that lasts as long as life.
-func New(life context.Context, previews *preview.Proxy, domain string, admit Admit) *Edge {
-	e := &Edge{life: life, api: previews.API, previews: previews, domain: domain, admit: admit, rest: http.NewServeMux(), spoolRoom: semaphore.NewWeighted(spoolBytes)}
+func New(life context.Context, previews *preview.Proxy, domain string, buffers *budget.Budget, admit Admit) *Edge {
+	e := &Edge{life: life, api: previews.API, previews: previews, domain: domain, admit: admit, rest: http.NewServeMux()}
+	e.buffers, e.spool = buffers, newSpool()
 	e.envd = e.envdRoutes()
 	for pattern, handle := range map[string]route{
 		"POST /sandboxes": e.create, "POST /v2/sandboxes": e.create, "GET /v2/sandboxes": e.list,
@@ -92,14 +93,19 @@ func (e *Edge) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		}
 		return
 	}
-	key := keyOf(r)
-	if key == "" {
-		writeError(w, apierr.Unauthenticated.New(`send an API key as X-API-KEY; on the stack's machine, eval "$(airlock env)" sets E2B_API_KEY`))
-	} else if _, _, err := e.admit(r.Context(), key); err != nil {
+	key, err := readKey(r)
+	if err != nil {
 		writeError(w, err)
-	} else {
-		e.rest.ServeHTTP(w, r.WithContext(withKey(r.Context(), key)))
+		return
 	}
+	tenant, sandbox, err := e.admit(r.Context(), key)
+	if err != nil {
+		writeError(w, err)
+		return
+	}
+	ctx, release := body.WithAccount(withKey(r.Context(), key), e.buffers.Account(tenant, sandbox))
+	defer release()
+	e.rest.ServeHTTP(w, r.WithContext(context.WithValue(ctx, visitKey{}, visit{tenant: tenant})))
 }
 
 // ServePort serves a request for one of a sandbox's ports, as in preview.Proxy.
@@ -111,13 +117,26 @@ func (e *Edge) ServePort(w http.ResponseWriter, r *http.Request, sandbox string,
 	}
 }
 
-// keyOf also takes a key with E2B's prefix in place of ours, which some SDKs insist on.
+// keyOf is the key of a request that has been admitted.
 func keyOf(r *http.Request) string {
-	key := strings.TrimSpace(r.Header.Get(keyHeader))
-	if rest, ok := strings.CutPrefix(key, "e2b_"); ok {
-		return "airlock_" + rest
-	}
+	key, _ := readKey(r)
 	return key
+}
+
+// readKey also takes a key with E2B's prefix in place of ours, which some SDKs insist on.
+func readKey(r *http.Request) (string, error) {
+	key, err := apikey.Clean(r.Header.Get(keyHeader))
+	if err != nil {
+		return "", err
+	}
+	if key == "" {
+		return "", apierr.Unauthenticated.New(
+			`send an API key as X-API-KEY; on the stack's machine, eval "$(airlock env)" sets E2B_API_KEY`)
+	}
+	if rest, ok := strings.CutPrefix(key, "e2b_"); ok {
+		return "airlock_" + rest, nil
+	}
+	return key, nil
 }
 
 func withKey(ctx context.Context, key string) context.Context {
@@ -174,19 +193,18 @@ func unknownRoute(_ http.ResponseWriter, r *http.Request) (int, any, error) {
 
 // readBody refuses the fields that into lacks, since each asks for something that would not happen.
 func readBody(w http.ResponseWriter, r *http.Request, into any) error {
-	control := http.NewResponseController(w)
-	_ = control.SetReadDeadline(time.Now().Add(bodyDeadline))
-	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, limits.RequestBytes))
-	if _ = control.SetReadDeadline(time.Time{}); err == nil {
-		in := json.NewDecoder(bytes.NewReader(body))
-		in.DisallowUnknownFields()
-		err = in.Decode(into)
+	data, err := body.ReadJSON(w, r)
+	if err != nil || data == nil {
+		return err
 	}
-	if err == nil || errors.Is(err, io.EOF) {
+	in := json.NewDecoder(bytes.NewReader(data))
+	in.DisallowUnknownFields()
+	err = in.Decode(into)
+	if err == nil {
 		return nil
 	}
 	if field, ok := strings.CutPrefix(err.Error(), "json: unknown field "); ok {
 		return unsupported("the option " + field)
 	}
-	return apierr.Invalid.New("the body cannot be read: %v", err)
+	return apierr.Invalid.New("%v", jsonerr.Struct("", err))
 }

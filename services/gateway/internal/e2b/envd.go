@@ -15,8 +15,11 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/apikey"
+	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/limits"
 	"github.com/airlock/airlock/pkg/rawtext"
+	"github.com/airlock/airlock/services/gateway/internal/body"
 	"github.com/airlock/airlock/services/gateway/internal/preview"
 )
 
@@ -66,9 +69,9 @@ func (e *Edge) envdRoutes() *http.ServeMux {
 }
 
 func (e *Edge) serveEnvd(w http.ResponseWriter, r *http.Request, sandbox string) {
-	access, err := r.Header.Get("X-Access-Token"), error(nil)
+	access, err := apikey.Clean(r.Header.Get("X-Access-Token"))
 	if r.URL.Path == "/files" && r.URL.Query().Has("signature") {
-		sandbox, access, err = e.signers.find(r, sandbox)
+		sandbox, access, err = e.findSigner(r, sandbox)
 	}
 	token, defaultUser, _ := strings.Cut(access, ".")
 	if err == nil && !accessForm.MatchString(access) {
@@ -77,7 +80,7 @@ func (e *Edge) serveEnvd(w http.ResponseWriter, r *http.Request, sandbox string)
 	var tenant, own string
 	if err == nil {
 		if tenant, own, err = e.admit(r.Context(), token); err == nil && own == sandbox {
-			e.signers.add(own, access)
+			e.signers.addFor(tenant, own, access)
 		}
 	}
 	if err != nil {
@@ -90,23 +93,45 @@ func (e *Edge) serveEnvd(w http.ResponseWriter, r *http.Request, sandbox string)
 		sandbox: rawtext.Encode(sandbox), user: rawtext.Encode(cmp.Or(r.URL.Query().Get("username"), user, defaultUser)), token: token, tenant: tenant,
 		keepalive: time.Duration(min(cmp.Or(max(0, interval), defaultKeepalive), defaultKeepalive)) * time.Second,
 	}
-	e.envd.ServeHTTP(w, r.WithContext(context.WithValue(withKey(r.Context(), token), visitKey{}, v)))
+	ctx, release := body.WithAccount(withKey(r.Context(), token), e.buffers.Account(tenant, sandbox))
+	defer release()
+	e.envd.ServeHTTP(w, r.WithContext(context.WithValue(ctx, visitKey{}, v)))
+}
+
+// oneMessage is for a call whose whole body Connect reads into memory.
+func oneMessage(next http.Handler) http.Handler {
+	const envelopeBytes = 5
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if err := body.CheckLength(r, "a message", maxMessageBytes+envelopeBytes); err != nil {
+			_ = connect.NewErrorWriter(options).Write(w, r, connectError(r.Context(), err))
+			return
+		}
+		r.Body = body.Held(r)
+		next.ServeHTTP(w, r)
+	})
 }
 
 // The SDKs' streams take no compression.
-var options = connect.WithHandlerOptions(connect.WithReadMaxBytes(maxMessageBytes), connect.WithCompressMinBytes(math.MaxInt))
+var options = connect.WithHandlerOptions(
+	connect.WithReadMaxBytes(maxMessageBytes),
+	connect.WithCompressMinBytes(math.MaxInt),
+	connect.WithCodec(jsonCodec("json")),
+	connect.WithCodec(jsonCodec("json; charset=utf-8")),
+)
 
 func unary[Req, Resp any](mux *http.ServeMux, procedure string, call func(context.Context, visit, *Req) (*Resp, error)) {
-	mux.Handle(procedure, connect.NewUnaryHandlerSimple(procedure, func(ctx context.Context, req *Req) (*Resp, error) {
+	handler := connect.NewUnaryHandlerSimple(procedure, func(ctx context.Context, req *Req) (*Resp, error) {
 		resp, err := call(ctx, visitOf(ctx), req)
 		return resp, connectError(ctx, err)
-	}, options))
+	}, options)
+	mux.Handle(procedure, oneMessage(handler))
 }
 
 func streaming[Req, Resp any](mux *http.ServeMux, procedure string, call func(context.Context, visit, *Req, func(*Resp) error) error) {
-	mux.Handle(procedure, connect.NewServerStreamHandlerSimple(procedure, func(ctx context.Context, req *Req, stream *connect.ServerStream[Resp]) error {
+	handler := connect.NewServerStreamHandlerSimple(procedure, func(ctx context.Context, req *Req, stream *connect.ServerStream[Resp]) error {
 		return connectError(ctx, call(ctx, visitOf(ctx), req, stream.Send))
-	}, options))
+	}, options)
+	mux.Handle(procedure, oneMessage(handler))
 }
 
 // unknownUser is a failure to authenticate, to E2B.
@@ -162,9 +187,13 @@ func pump[T any](ctx context.Context, interval time.Duration, next func() (T, er
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	results := make(chan result)
+	receive := func() (item T, err error) {
+		defer daemon.Recover(ctx, "read a stream for E2B", &err)
+		return next()
+	}
 	go func() {
 		for r := (result{}); r.err == nil; {
-			r.item, r.err = next()
+			r.item, r.err = receive()
 			select {
 			case results <- r:
 			case <-ctx.Done():

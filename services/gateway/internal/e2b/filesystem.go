@@ -14,6 +14,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/e2bv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/services/gateway/internal/body"
 )
 
 const (
@@ -108,7 +109,13 @@ func (e *Edge) listFolder(ctx context.Context, v visit, in *e2bv1.PathRequest) (
 				return err
 			}
 			entry := e.entryOf(ctx, v, info)
-			if list.Entries, size = append(list.Entries, entry), size+proto.Size(info)+itemBytes*(1+len(entry.Metadata)); size > maxListingBytes {
+			cost := proto.Size(info) + itemBytes*(1+len(entry.Metadata))
+			if err := body.Hold(ctx, cost); err != nil {
+				return err
+			}
+			list.Entries = append(list.Entries, entry)
+			size += cost
+			if size > maxListingBytes {
 				return apierr.TooLarge.New("the listing takes over %d MiB; ask for less depth, or use a command", maxListingBytes>>20)
 			}
 			if info.Type == airlockv1.FileInfo_FOLDER && depth > 1 {

@@ -2,11 +2,13 @@ package e2b
 
 import (
 	"cmp"
+	"context"
 	"crypto/sha256"
 	"crypto/subtle"
+	"encoding"
 	"encoding/base64"
 	"net/http"
-	"slices"
+	"net/netip"
 	"strconv"
 	"strings"
 	"sync"
@@ -17,72 +19,148 @@ import (
 )
 
 const (
-	// maxSigners is how many sandboxes are in each of the two generations.
-	maxSigners = 5000
-	// Each API key that connects to a sandbox has a token of its own.
-	tokensEach = 4
+	maxExpiryDigits = 20
+	// maxSearchesWaiting is for each client address.
+	maxSearchesWaiting = 256
 )
 
-// signers are the tokens that this gateway has seen lately. A signed URL names no
-// sandbox and the record has only hashes, so each of these is tried.
-type signers struct {
-	// searching lets strangers take one core at most.
-	searching sync.Mutex
-
-	mu           sync.Mutex
-	newer, older map[string][]string
+// signature is what a signed URL claims: that sum is the hash of head, a token and tail.
+type signature struct {
+	head, tail string
+	sum        []byte
+	expired    bool
 }
 
-func (s *signers) add(sandbox, token string) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.newer == nil || len(s.newer) == maxSigners && s.newer[sandbox] == nil {
-		s.newer, s.older = map[string][]string{}, s.newer
-	}
-	if tokens := s.newer[sandbox]; !slices.Contains(tokens, token) {
-		s.newer[sandbox] = append([]string{strings.Clone(token)}, tokens[:min(len(tokens), tokensEach-1)]...)
-	}
-}
-
-func (s *signers) all() (pairs [][2]string) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for _, generation := range []map[string][]string{s.newer, s.older} {
-		for sandbox, tokens := range generation {
-			for _, token := range tokens {
-				pairs = append(pairs, [2]string{sandbox, token})
-			}
-		}
-	}
-	return pairs
-}
-
-// find gives the token that signed a request. only may name its sandbox.
-func (s *signers) find(r *http.Request, only string) (sandbox, token string, err error) {
+func parseSignature(r *http.Request) (signature, error) {
 	query, operation := r.URL.Query(), "read"
 	if r.Method == http.MethodPost {
 		operation = "write"
 	}
 	// Some SDKs leave a plus sign unescaped.
-	want, _ := base64.RawStdEncoding.DecodeString(strings.ReplaceAll(strings.TrimPrefix(query.Get("signature"), "v1_"), " ", "+"))
-	head, expiry := query.Get("path")+":"+operation+":"+query.Get("username")+":", query.Get("signature_expiration")
-	end, unread := strconv.ParseInt(cmp.Or(expiry, "0"), 10, 64)
-	if len(head) > limits.PathBytes+100 || unread != nil || strings.Contains(query.Get("username"), ":") {
-		return "", "", apierr.Invalid.New("the signed URL is malformed")
+	encoded := strings.ReplaceAll(strings.TrimPrefix(query.Get("signature"), "v1_"), " ", "+")
+	sum, _ := base64.RawStdEncoding.DecodeString(encoded)
+	s := signature{head: query.Get("path") + ":" + operation + ":" + query.Get("username") + ":", sum: sum}
+	expiry := query.Get("signature_expiration")
+	end, err := strconv.ParseInt(cmp.Or(expiry, "0"), 10, 64)
+	tooLong := len(s.head) > limits.PathBytes+100 || len(expiry) > maxExpiryDigits
+	if err != nil || tooLong || strings.Contains(query.Get("username"), ":") {
+		return s, apierr.Invalid.New("the signed URL is malformed")
 	}
-	s.searching.Lock()
-	defer s.searching.Unlock()
-	for _, pair := range s.all() {
-		if cmp.Or(only, pair[0]) != pair[0] || r.Context().Err() != nil {
-			continue
-		}
-		if sum := sha256.Sum256([]byte(strings.TrimSuffix(head+pair[1]+":"+expiry, ":"))); subtle.ConstantTimeCompare(sum[:], want) == 0 {
-			continue
-		}
-		if expiry != "" && end < time.Now().Unix() {
-			return "", "", apierr.Unauthenticated.New("signature is already expired")
-		}
-		return pair[0], pair[1], nil
+	if expiry != "" {
+		s.tail, s.expired = ":"+expiry, end < time.Now().Unix()
 	}
-	return "", "", apierr.Unauthenticated.New("the signature is not valid, or this gateway has not seen its sandbox since it started")
+	return s, nil
+}
+
+// match hashes the head once, so that a long path costs no more than a short one.
+func (s signature) match(candidates []signer) (sandbox, token string, err error) {
+	hash := sha256.New()
+	hash.Write([]byte(s.head))
+	afterHead, err := hash.(encoding.BinaryMarshaler).MarshalBinary()
+	if err != nil {
+		return "", "", err
+	}
+	var scratch []byte
+	for _, candidate := range candidates {
+		for _, token := range candidate.tokens {
+			if err := hash.(encoding.BinaryUnmarshaler).UnmarshalBinary(afterHead); err != nil {
+				return "", "", err
+			}
+			scratch = append(append(scratch[:0], token...), s.tail...)
+			hash.Write(scratch)
+			if subtle.ConstantTimeCompare(hash.Sum(scratch[:0]), s.sum) == 0 {
+				continue
+			}
+			if s.expired {
+				return "", "", apierr.Unauthenticated.New("signature is already expired")
+			}
+			return candidate.sandbox, token, nil
+		}
+	}
+	return "", "", apierr.Unauthenticated.New(
+		"the signature is not valid, or this gateway has not seen its sandbox since it started")
+}
+
+// findSigner gives the token that signed a request. only may name its sandbox.
+func (e *Edge) findSigner(r *http.Request, only string) (sandbox, token string, err error) {
+	s, err := parseSignature(r)
+	if err != nil {
+		return "", "", err
+	}
+	if only != "" {
+		return s.match(e.signers.of(only))
+	}
+	end, err := e.searches.await(r.Context(), clientOf(r))
+	if err != nil {
+		return "", "", err
+	}
+	defer end()
+	return s.match(e.signers.all())
+}
+
+// clientOf is a request's address, or for IPv6 its network.
+func clientOf(r *http.Request) netip.Prefix {
+	from, _ := netip.ParseAddrPort(r.RemoteAddr)
+	addr := from.Addr().Unmap()
+	network, _ := addr.Prefix(min(addr.BitLen(), 64))
+	return network
+}
+
+// searches runs one search at a time, so that strangers take one core at most. A bad URL has
+// no tenant, so it is clients that take turns: a flood delays another client by one search.
+type searches struct {
+	mu      sync.Mutex
+	running chan struct{}
+	clients map[netip.Prefix]*clientQueue
+}
+
+type clientQueue struct {
+	// first is held by the client's search that is next to run.
+	first   chan struct{}
+	waiting int
+}
+
+func (s *searches) await(ctx context.Context, client netip.Prefix) (end func(), err error) {
+	own, err := s.join(client)
+	if err != nil {
+		return nil, err
+	}
+	select {
+	case own.first <- struct{}{}:
+	case <-ctx.Done():
+		s.leave(client)
+		return nil, apierr.Unavailable.New("the signature was not checked in time")
+	}
+	s.running <- struct{}{}
+	return func() {
+		<-s.running
+		<-own.first
+		s.leave(client)
+	}, nil
+}
+
+func (s *searches) join(client netip.Prefix) (*clientQueue, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.clients == nil {
+		s.running, s.clients = make(chan struct{}, 1), map[netip.Prefix]*clientQueue{}
+	}
+	if s.clients[client] == nil {
+		s.clients[client] = &clientQueue{first: make(chan struct{}, 1)}
+	}
+	own := s.clients[client]
+	if own.waiting == maxSearchesWaiting {
+		return nil, apierr.LimitReached.New("too many signed URLs from this address are being checked; try again shortly")
+	}
+	own.waiting++
+	return own, nil
+}
+
+func (s *searches) leave(client netip.Prefix) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.clients[client].waiting--
+	if s.clients[client].waiting == 0 {
+		delete(s.clients, client)
+	}
 }

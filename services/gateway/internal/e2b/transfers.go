@@ -16,6 +16,7 @@ import (
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/chunks"
 	"github.com/airlock/airlock/pkg/rawtext"
+	"github.com/airlock/airlock/services/gateway/internal/body"
 )
 
 const maxFilesAtOnce = 10_000
@@ -42,6 +43,9 @@ func (e *Edge) download(w http.ResponseWriter, r *http.Request) (int, any, error
 }
 
 func (e *Edge) writeFiles(_ http.ResponseWriter, r *http.Request) (int, any, error) {
+	if err := body.CheckLength(r, "a write", body.MaxFileBytes); err != nil {
+		return 0, nil, err
+	}
 	name := r.URL.Query().Get("path")
 	if r.Header.Get("Content-Encoding") == "gzip" {
 		plain, err := gzip.NewReader(r.Body)

@@ -13,15 +13,20 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/budget"
 	"github.com/airlock/airlock/pkg/chunks"
 )
 
 const (
 	maxUploadBytes = 4 << 30
-	// spoolBytes is for all uploads in progress.
+	// spoolBytes is for all uploads in progress. One tenant gets half at most.
 	spoolBytes     = 4 * maxUploadBytes
 	uploadDeadline = 15 * time.Minute
 )
+
+func newSpool() *budget.Budget {
+	return budget.New(budget.Limits{Name: "e2b_spool", What: "data in uploads; let some finish", Total: spoolBytes})
+}
 
 // aliasOf makes the SDK's hash of some files the name of their archive.
 func aliasOf(hash string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte("e2b "+hash))) }
@@ -48,10 +53,11 @@ func (e *Edge) upload(w http.ResponseWriter, r *http.Request) (int, any, error) 
 	if _, _, err := e.findUpload(w, r); err != nil {
 		return 0, nil, err
 	}
-	if !e.spoolRoom.TryAcquire(r.ContentLength) {
-		return 0, nil, apierr.LimitReached.New("the gateway is taking too many uploads; try again shortly")
+	share := e.spool.Account(visitOf(r.Context()).tenant, "")
+	if err := share.Take(r.ContentLength); err != nil {
+		return 0, nil, err
 	}
-	defer e.spoolRoom.Release(r.ContentLength)
+	defer share.Release(r.ContentLength)
 	spool, err := os.CreateTemp("", "airlock-upload-")
 	if err != nil {
 		return 0, nil, err

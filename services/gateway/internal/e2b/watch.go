@@ -16,6 +16,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/e2bv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/daemon"
 )
 
 var eventTypes = map[airlockv1.FileEvent_Type]e2bv1.EventType{
@@ -26,7 +27,9 @@ var eventTypes = map[airlockv1.FileEvent_Type]e2bv1.EventType{
 
 var errOverflow = apierr.LimitReached.New("changes were lost, since they were read too slowly; watch again")
 
-func (e *Edge) watch(ctx context.Context, v visit, in *e2bv1.WatchRequest, send func(*e2bv1.WatchResponse) error) error {
+func (e *Edge) watch(ctx context.Context, v visit, in *e2bv1.WatchRequest, send func(*e2bv1.WatchResponse) error) (err error) {
+	// A polled watch runs outside any request.
+	defer daemon.Recover(ctx, "watch files for E2B", &err)
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	events, err := e.api.WatchFiles(ctx, &airlockv1.WatchFilesRequest{SandboxId: v.sandbox, User: v.user, Path: cmp.Or(in.Path, "."), Recursive: in.Recursive})

@@ -11,6 +11,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/chunks"
+	"github.com/airlock/airlock/services/gateway/internal/body"
 )
 
 var rangeForm = regexp.MustCompile(`^bytes=(\d{0,18})-(\d{0,18})$`)
@@ -88,6 +89,9 @@ func download(w http.ResponseWriter, r *http.Request, status int, contentType st
 }
 
 func (a *api) writeFile(w http.ResponseWriter, r *http.Request) error {
+	if err := body.CheckLength(r, "a file", body.MaxFileBytes); err != nil {
+		return err
+	}
 	head := new(airlockv1.WriteFileRequest)
 	if err := parseQuery(r, head); err != nil {
 		return err
@@ -122,6 +126,9 @@ func (a *api) readArchive(w http.ResponseWriter, r *http.Request) error {
 }
 
 func (a *api) writeArchive(w http.ResponseWriter, r *http.Request) error {
+	if err := body.CheckLength(r, "an archive", body.MaxFileBytes); err != nil {
+		return err
+	}
 	head := new(airlockv1.WriteArchiveRequest)
 	if err := parseQuery(r, head); err != nil {
 		return err

@@ -21,10 +21,12 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/budget"
 	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/limits"
 	"github.com/airlock/airlock/pkg/rpcmeta"
 	"github.com/airlock/airlock/pkg/telemetry"
+	"github.com/airlock/airlock/services/gateway/internal/body"
 	rest "github.com/airlock/airlock/services/gateway/internal/rest"
 )
 
@@ -39,11 +41,14 @@ type api struct {
 	builds    airlockv1.BuildServiceClient
 }
 
+// Admit checks a request's key, and says who pays for what the request holds.
+type Admit func(*http.Request) (budget.Account, error)
+
 // New returns the handler. Only /healthz answers a request that admit refuses.
-func New(ctx context.Context, conn *grpc.ClientConn, admit func(*http.Request) error) (http.Handler, error) {
+func New(ctx context.Context, conn *grpc.ClientConn, admit Admit) (http.Handler, error) {
 	a := &api{processes: airlockv1.NewProcessServiceClient(conn), files: airlockv1.NewFileServiceClient(conn), builds: airlockv1.NewBuildServiceClient(conn)}
 	generated := runtime.NewServeMux(
-		runtime.WithMarshalerOption(runtime.MIMEWildcard, &runtime.JSONPb{MarshalOptions: toJSON}),
+		runtime.WithMarshalerOption(runtime.MIMEWildcard, marshaler{&runtime.JSONPb{MarshalOptions: toJSON}}),
 		runtime.WithErrorHandler(func(_ context.Context, _ *runtime.ServeMux, _ runtime.Marshaler, w http.ResponseWriter, _ *http.Request, err error) {
 			writeError(w, err)
 		}),
@@ -98,13 +103,16 @@ func New(ctx context.Context, conn *grpc.ClientConn, admit func(*http.Request) e
 		takeKeyFromProtocols(r)
 		// A malformed one is dropped, as its standard asks.
 		r.Header.Set(telemetry.Header, telemetry.Parent(telemetry.Continue(r.Context(), r.Header.Get(telemetry.Header))))
-		if err := admit(r); err != nil {
+		account, err := admit(r)
+		if err != nil {
 			return err
 		}
 		if !utf8.ValidString(r.URL.Path) {
 			return apierr.Invalid.New("the URL's path %q is not UTF-8", r.URL.Path)
 		}
-		mux.ServeHTTP(w, r)
+		ctx, release := body.WithAccount(r.Context(), account)
+		defer release()
+		mux.ServeHTTP(w, r.WithContext(ctx))
 		return nil
 	}), nil
 }

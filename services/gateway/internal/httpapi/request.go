@@ -9,7 +9,6 @@ import (
 	"net/url"
 	"strconv"
 	"strings"
-	"time"
 	"unicode/utf8"
 
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
@@ -21,39 +20,24 @@ import (
 	"google.golang.org/protobuf/reflect/protoreflect"
 
 	"github.com/airlock/airlock/pkg/apierr"
-	"github.com/airlock/airlock/pkg/limits"
 	"github.com/airlock/airlock/pkg/rawtext"
+	"github.com/airlock/airlock/services/gateway/internal/body"
+	"github.com/airlock/airlock/services/gateway/internal/jsonerr"
 )
-
-// bodyDeadline is how long a JSON body may take to arrive.
-const bodyDeadline = time.Minute
 
 // readJSON returns a request's body if it is one JSON value, or empty.
 func readJSON(w http.ResponseWriter, r *http.Request) ([]byte, error) {
 	if r.URL.RawQuery != "" && (r.Method == http.MethodPost || r.Method == http.MethodPut) {
 		return nil, apierr.Invalid.New("this route takes its fields as a JSON body, not in the query")
 	}
-	if r.ContentLength == 0 {
-		return nil, nil
+	data, err := body.ReadJSON(w, r)
+	if err != nil || data == nil {
+		return nil, err
 	}
-	control := http.NewResponseController(w)
-	_ = control.SetReadDeadline(time.Now().Add(bodyDeadline))
-	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, limits.RequestBytes))
-	_ = control.SetReadDeadline(time.Time{})
-	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
-		return nil, apierr.TooLarge.New("a JSON body is at most %d bytes; send large data as a file or as streamed input", limits.RequestBytes)
-	}
-	if err != nil {
-		return nil, apierr.Invalid.New("the body did not arrive whole: %v", err)
-	}
-	// Windows tools start UTF-8 with a byte order mark.
-	if body = bytes.TrimSpace(bytes.TrimPrefix(body, []byte("\uFEFF"))); len(body) == 0 {
-		return nil, nil
-	}
-	if broken, ok := errors.AsType[*json.SyntaxError](json.Unmarshal(body, new(json.RawMessage))); ok {
+	if broken, ok := errors.AsType[*json.SyntaxError](json.Unmarshal(data, new(json.RawMessage))); ok {
 		return nil, apierr.Invalid.New("the body is not valid JSON: %v, at byte %d", broken, broken.Offset)
 	}
-	return body, nil
+	return data, nil
 }
 
 // bufferJSON checks a body before the generated code sees it, which would accept
@@ -71,6 +55,7 @@ func parseBody(w http.ResponseWriter, r *http.Request, into proto.Message) error
 		return err
 	}
 	if err := protojson.Unmarshal(body, into); err != nil {
+		err = jsonerr.Proto(protojson.UnmarshalOptions{}, into.ProtoReflect().Descriptor(), body, err)
 		return status.Error(codes.InvalidArgument, err.Error())
 	}
 	return nil

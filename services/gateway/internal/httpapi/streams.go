@@ -13,6 +13,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/chunks"
+	"github.com/airlock/airlock/services/gateway/internal/body"
 )
 
 // StreamRoutes lists the routes that no .proto file has.
@@ -35,9 +36,15 @@ func (a *api) streams() map[string]handlerFunc {
 	}
 }
 
+// maxUploadBytes is the scheduler's limit, whose refusal would wait for the body.
+const maxUploadBytes = 32 << 30
+
 func (a *api) writeUpload(w http.ResponseWriter, r *http.Request) error {
 	if r.ContentLength < 0 {
 		return apierr.Invalid.New("an upload needs a Content-Length; with curl, use -T FILE")
+	}
+	if err := body.CheckLength(r, "an upload", maxUploadBytes); err != nil {
+		return err
 	}
 	stream, err := a.builds.WriteUpload(outgoing(r))
 	if err != nil {

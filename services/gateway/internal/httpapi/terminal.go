@@ -98,9 +98,15 @@ func (a *api) serveTerminal(w http.ResponseWriter, r *http.Request, events proce
 	ctx, cancel := context.WithCancel(metadata.NewOutgoingContext(r.Context(), metadata.Pairs("authorization", r.Header.Get("Authorization"))))
 	defer cancel()
 	ended := make(chan error, 4)
-	go func() { ended <- t.relayOutput(ctx, first, events) }()
-	go func() { ended <- t.relayInput(ctx, ended) }()
-	go func() { ended <- t.keepAlive(ctx) }()
+	run := func(part func() error) {
+		var err error
+		defer func() { ended <- err }()
+		defer daemon.Recover(ctx, "serve a terminal", &err)
+		err = part()
+	}
+	go run(func() error { return t.relayOutput(ctx, first, events) })
+	go run(func() error { return t.relayInput(ctx, ended) })
+	go run(func() error { return t.keepAlive(ctx) })
 
 	if err := <-ended; err != nil {
 		ctx, cancel := context.WithTimeout(ctx, 5*time.Second)

@@ -43,14 +43,17 @@ func (p *Proxy) Serve(w http.ResponseWriter, r *http.Request, sandbox string, po
 	}
 	var conn *client.PortConn
 	var err error
-	for _, key := range append(keysOf(r), p.PublicKey(sandbox, port)) {
+	var keyless bool
+	public := p.PublicKey(sandbox, port)
+	for _, key := range append(keysOf(r), public) {
+		keyless = key == public
 		conn, err = p.API.DialPort(metadata.AppendToOutgoingContext(r.Context(), "authorization", "Bearer "+key), sandbox, port)
 		if !denied(err) {
 			break
 		}
 	}
 	if err != nil {
-		refuse(w, sandbox, err)
+		refuse(w, sandbox, err, keyless)
 		return
 	}
 	defer conn.Close()
@@ -71,7 +74,7 @@ func (p *Proxy) Serve(w http.ResponseWriter, r *http.Request, sandbox string, po
 			}
 			return checkRedirect(r, resp)
 		},
-		ErrorHandler:  func(w http.ResponseWriter, _ *http.Request, err error) { refuse(w, sandbox, err) },
+		ErrorHandler:  func(w http.ResponseWriter, _ *http.Request, err error) { refuse(w, sandbox, err, keyless) },
 		FlushInterval: -1, ErrorLog: outbound.Quiet,
 	}).ServeHTTP(w, r)
 }
@@ -86,9 +89,13 @@ func IsGone(err error) bool {
 	return apierr.NoSandbox.Has(err) || apierr.NotRunning.Has(err) || apierr.SandboxEnded.Has(err) || apierr.SandboxSuspended.Has(err)
 }
 
-// refuse answers in the form that those SDKs read.
-func refuse(w http.ResponseWriter, sandbox string, err error) {
+// refuse answers in the form that those SDKs read. An error may name the tenant, its quota or
+// a worker, so a keyless visitor gets none of its text.
+func refuse(w http.ResponseWriter, sandbox string, err error, keyless bool) {
 	status, message, detail := http.StatusBadGateway, "The sandbox's server did not answer", apierr.Message(err)
+	if keyless {
+		detail = "try again later"
+	}
 	switch kind, _ := apierr.KindOf(err); {
 	case denied(err):
 		status, message, detail = http.StatusForbidden, "This preview is private, or does not exist", "`airlock preview ID PORT` prints a link that opens it"
@@ -97,7 +104,9 @@ func refuse(w http.ResponseWriter, sandbox string, err error) {
 	case kind == apierr.PortClosed:
 		message = "The sandbox is running, but the port is not open"
 	case kind.HTTP == http.StatusTooManyRequests:
-		status, message = kind.HTTP, "The sandbox is busy"
+		// A link with a port's token is given to outsiders too.
+		status, message, detail = kind.HTTP, "The sandbox is busy", "try again shortly"
+		w.Header().Set("Retry-After", "1")
 	}
 	w.Header().Set("Content-Type", "application/json")
 	w.Header().Set("X-Content-Type-Options", "nosniff")

@@ -1,0 +1,94 @@
+package e2b
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/base64"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"net/url"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+
+	"github.com/airlock/airlock/pkg/apierr"
+)
+
+func signedRequest(ctx context.Context, from, path, token string) *http.Request {
+	sum := sha256.Sum256([]byte(path + ":read::" + token))
+	query := url.Values{"path": {path}, "signature": {"v1_" + base64.RawStdEncoding.EncodeToString(sum[:])}}
+	r := httptest.NewRequestWithContext(ctx, http.MethodGet, "/files?"+query.Encode(), nil)
+	r.RemoteAddr = from + ":1234"
+	return r
+}
+
+func TestOneTenantPushesOutOnlyItsOwnSigners(t *testing.T) {
+	e := new(Edge)
+	e.signers.add("quiet", "its token")
+	e.signers.addFor("small", "quiet", "its token")
+	for i := range 3 * maxSigners {
+		e.signers.addFor("large", fmt.Sprint(i), fmt.Sprint("token ", i))
+	}
+	if n := len(e.signers.all()); n != maxSigners {
+		t.Errorf("%d are kept", n)
+	}
+	last := fmt.Sprint(3*maxSigners - 1)
+	for token, want := range map[string]string{"its token": "quiet", "token " + last: last, "token 0": ""} {
+		if got, _, _ := e.findSigner(signedRequest(t.Context(), "192.0.2.1", "/a", token), ""); got != want {
+			t.Errorf("%s: got %q, want %q", token, got, want)
+		}
+	}
+}
+
+func TestAFloodOfBadURLsDelaysOthersByOneSearch(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		e := new(Edge)
+		e.signers.addFor("a", "box", "token")
+		bad := signedRequest(t.Context(), "192.0.2.1", "/a", "guess")
+		endFirst, err := e.searches.await(t.Context(), clientOf(bad))
+		if err != nil {
+			t.Fatal(err)
+		}
+		var flood sync.WaitGroup
+		var ran, ranBefore atomic.Int32
+		for range maxSearchesWaiting - 1 {
+			flood.Go(func() {
+				end, _ := e.searches.await(t.Context(), clientOf(bad))
+				ran.Add(1)
+				end()
+			})
+		}
+		good := signedRequest(t.Context(), "192.0.2.2", "/a", "token")
+		flood.Go(func() {
+			end, _ := e.searches.await(t.Context(), clientOf(good))
+			ranBefore.Store(ran.Load())
+			end()
+		})
+		synctest.Wait()
+		if _, _, err := e.findSigner(bad, ""); !apierr.LimitReached.Has(err) {
+			t.Errorf("one more of the flood got %v", err)
+		}
+		if _, token, err := e.findSigner(good, "box"); token != "token" {
+			t.Errorf("a URL that names its sandbox waits for no search, but got %v", err)
+		}
+		endFirst()
+		flood.Wait()
+		if ranBefore.Load() != 0 || len(e.searches.clients) != 0 {
+			t.Errorf("%d went first, and %d clients are remembered", ranBefore.Load(), len(e.searches.clients))
+		}
+	})
+}
+
+func BenchmarkBadSignedURL(b *testing.B) {
+	e := new(Edge)
+	for i := range maxSigners * tokensEach {
+		e.signers.addFor("a", fmt.Sprint(i/tokensEach), fmt.Sprintf("airlock_%048d", i))
+	}
+	r := signedRequest(b.Context(), "192.0.2.1", strings.Repeat("a", 4000), "guess")
+	for b.Loop() {
+		_, _, _ = e.findSigner(r, "")
+	}
+}
