@@ -40,26 +40,42 @@ func TestAThousandCallsInProgress(t *testing.T) {
 }
 
 func TestUnreadStreamsAreCutPastTheBudget(t *testing.T) {
-	onHost(t)
 	_, s := shared(t).tenant()
 	b, neighbour := s.create(&airlockv1.CreateSandboxRequest{}), s.create(&airlockv1.CreateSandboxRequest{})
-	b.sh("truncate -s 1G /tmp/hole")
-	ctx, cancel := context.WithCancel(b.ctx)
-	defer cancel()
-	// A plain client has windows of 64 KiB, and so stalls soon.
-	files := airlockv1.NewFileServiceClient(s.dial())
+	// This is enough to stall a client with windows of 64 KiB, and too little to stall the guest.
+	process := b.exec(&airlockv1.ExecRequest{Command: "head -c 250000 /dev/zero"}).ProcessId
+	conn := s.dial()
 	for range 500 {
-		req := &airlockv1.ReadFileRequest{SandboxId: b.Id, Path: "/tmp/hole"}
-		must(files.ReadFile(s.withKey(ctx), req))(t)
+		req := &airlockv1.AttachProcessRequest{SandboxId: b.Id, ProcessId: process}
+		must(airlockv1.NewProcessServiceClient(conn).AttachProcess(s.withKey(b.ctx), req))(t)
 	}
-	eventually(t, "some are cut", func() bool { return strings.Contains(s.ok("audit", "-n", "0"), "LIMIT_REACHED") })
+	eventually(t, "some are cut", s.hasMetALimit)
 	b.want("echo small", "small")
-	equal(t, "the neighbour's output", len(neighbour.sh("yes | head -c 1000000")), 999_999)
-	cancel()
+	large := &airlockv1.ExecRequest{Command: "head -c 4000000 /dev/zero", MaxOutputBytes: new(int32(4 << 20))}
+	equal(t, "the neighbour's output", len(neighbour.exec(large).Stdout), 4_000_000)
+	_, err := b.try(large)
+	wantError(t, err, apierr.LimitReached, "the sandbox has too much data waiting")
+	check(t, conn.Close())
 	eventually(t, "large answers have room again", func() bool {
-		_, err := b.try(&airlockv1.ExecRequest{Command: "yes | head -c 1000000"})
+		_, err := b.try(large)
 		return err == nil
 	})
+}
+
+func TestUnreadDownloadsDoNotEndASmallGuest(t *testing.T) {
+	_, s := shared(t).tenant()
+	b := s.create(&airlockv1.CreateSandboxRequest{})
+	b.sh("truncate -s 1G /tmp/hole")
+	files := airlockv1.NewFileServiceClient(s.dial())
+	for range 500 {
+		must(files.ReadFile(s.withKey(b.ctx), &airlockv1.ReadFileRequest{SandboxId: b.Id, Path: "/tmp/hole"}))(t)
+	}
+	eventually(t, "some are cut", s.hasMetALimit)
+	b.want("echo alive", "alive")
+}
+
+func (s *stack) hasMetALimit() bool {
+	return strings.Contains(s.ok("audit", "-n", "0"), "LIMIT_REACHED")
 }
 
 func (s *stack) withKey(ctx context.Context) context.Context {

@@ -1,6 +1,17 @@
 package limits
 
-import "google.golang.org/grpc"
+import (
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/experimental"
+	"google.golang.org/grpc/mem"
+)
+
+// FitBuffersToChunks gives gRPC a size of buffer for one chunk, which would otherwise
+// take 1 MiB. It changes the whole process, and must be called from init.
+func FitBuffersToChunks() {
+	sizes := []int{256, 4 << 10, 16 << 10, 32 << 10, 40 << 10, 72 << 10, ChunkBytes + 8<<10, 1 << 20}
+	experimental.SetDefaultBufferPool(mem.NewTieredBufferPool(sizes...))
+}
 
 // ServerOptions apply the limits to a gRPC server.
 func ServerOptions() []grpc.ServerOption {

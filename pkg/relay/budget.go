@@ -24,6 +24,9 @@ const (
 	messageOverhead = 256
 )
 
+// The budget counts messages by their length, so their buffers must not be much larger.
+func init() { limits.FitBuffersToChunks() }
+
 // NewBudget makes the budget for all the calls that one process relays.
 func NewBudget() *budget.Budget {
 	return budget.New(budget.Limits{

@@ -174,21 +174,25 @@ func (c *Call) passOn(reply *frame, hop Hop, replies sender) error {
 	if c.Overhear != nil {
 		c.Overhear(reply.wire.Materialize())
 	}
-	if hop.CheckReply != nil {
-		whole := reply.wire.MaterializeToBuffer(mem.DefaultBufferPool())
-		defer whole.Free()
-		if err := hop.CheckReply(whole.ReadOnlyData()); err != nil {
-			return err
-		}
-		if hop.Amend != nil {
-			more, err := proto.Marshal(hop.Amend(whole.ReadOnlyData()))
-			if err != nil {
-				return err
-			}
-			reply = &frame{append(slices.Clip(reply.wire), mem.SliceBuffer(more))}
-		}
+	if hop.CheckReply == nil {
+		return replies.send(reply.wire)
 	}
-	return replies.send(reply.wire)
+	more, err := hop.inspect(reply)
+	if err != nil {
+		return err
+	}
+	return replies.send(append(slices.Clip(reply.wire), mem.SliceBuffer(more)))
+}
+
+// inspect checks a reply, and returns the fields to add to it. Its copy of the reply is
+// gone before the reply waits for a reader.
+func (hop Hop) inspect(reply *frame) (more []byte, err error) {
+	whole := reply.wire.MaterializeToBuffer(mem.DefaultBufferPool())
+	defer whole.Free()
+	if err := hop.CheckReply(whole.ReadOnlyData()); err != nil || hop.Amend == nil {
+		return nil, err
+	}
+	return proto.Marshal(hop.Amend(whole.ReadOnlyData()))
 }
 
 func accepted(next grpc.ClientStream) bool {

@@ -22,7 +22,13 @@ import (
 	"github.com/airlock/airlock/services/agent/internal/process"
 	"github.com/airlock/airlock/services/agent/internal/replay"
 	"github.com/airlock/airlock/services/agent/internal/step"
+	"github.com/airlock/airlock/services/agent/internal/unread"
 )
+
+// unreadShare is the part of the guest's memory that replies may take while they wait for readers.
+const unreadShare = 4
+
+func init() { limits.FitBuffersToChunks() }
 
 func main() {
 	log.SetFlags(0)
@@ -50,6 +56,11 @@ func run() error {
 	if err != nil {
 		return fmt.Errorf("set up the network: %w", err)
 	}
+	var machine syscall.Sysinfo_t
+	if err := syscall.Sysinfo(&machine); err != nil {
+		return fmt.Errorf("read the size of memory: %w", err)
+	}
+	limitUnread := unread.Limit(int64(machine.Totalram / unreadShare))
 	callers := identity.Track(listener)
 	var replays replay.Memory
 	server := grpc.NewServer(append(limits.ServerOptions(),
@@ -58,7 +69,7 @@ func run() error {
 		grpc.NumStreamWorkers(1),
 		// A panic would end the guest. The inner recovery lets a retry learn of the failure.
 		grpc.ChainUnaryInterceptor(recovery.Unary, replays.Unary, recovery.Unary),
-		grpc.ChainStreamInterceptor(recovery.Stream, replays.Stream, recovery.Stream),
+		grpc.ChainStreamInterceptor(recovery.Stream, replays.Stream, limitUnread, recovery.Stream),
 	)...)
 	agentv1.RegisterAgentServiceServer(server, &identity.Service{Processes: processes, Callers: callers, Replays: &replays})
 	airlockv1.RegisterProcessServiceServer(server, processes)

@@ -4,14 +4,21 @@ import (
 	"errors"
 	"io"
 	"net"
+	"net/http"
 	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
 
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/metadata"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/budget"
+	"github.com/airlock/airlock/services/gateway/internal/httpapi"
 )
 
 func newCaller(t *testing.T, keyID, scope string) *caller {
@@ -88,4 +95,48 @@ func TestHTTPClientsThatDoNotReadStayWithinTheShare(t *testing.T) {
 			t.Errorf("%d were written whole, and %d bytes are held", whole, buffers.Held())
 		}
 	})
+}
+
+func TestAStalledDownloadIsChargedToItsCaller(t *testing.T) {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	grpcSide, httpSide := split(listener, nil)
+	server := grpc.NewServer()
+	go server.Serve(grpcSide) //nolint:errcheck // It ends with the test.
+	defer server.Stop()
+	self, err := grpc.NewClient(listener.Addr().String(),
+		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithStreamInterceptor(noteStreamCaller))
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer self.Close()
+
+	download := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		ctx := metadata.AppendToOutgoingContext(r.Context(), "authorization", "Bearer key")
+		_, err := airlockv1.NewFileServiceClient(self).ReadFile(ctx, &airlockv1.ReadFileRequest{SandboxId: "a"})
+		for err == nil {
+			_, err = w.Write(make([]byte, 1<<20))
+		}
+	})
+	charged := make(chan edgeCall, 100)
+	accountOf := func(call edgeCall) budget.Account {
+		charged <- call
+		return budget.Account{}
+	}
+	go httpapi.Serve(t.Context(), download, budgetedListener{httpSide, accountOf}) //nolint:errcheck // Likewise.
+	resp, err := http.Get("http://" + listener.Addr().String())
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer resp.Body.Close()
+	select {
+	case call := <-charged:
+		if call != (edgeCall{"Bearer key", "a"}) {
+			t.Errorf("got %v", call)
+		}
+	case <-time.After(time.Minute):
+		t.Error("no one was charged")
+	}
 }
