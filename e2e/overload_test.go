@@ -15,6 +15,8 @@ import (
 	"testing"
 	"time"
 
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/metadata"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
@@ -44,7 +46,7 @@ func TestUnreadStreamsAreCutPastTheBudget(t *testing.T) {
 	b, neighbour := s.create(&airlockv1.CreateSandboxRequest{}), s.create(&airlockv1.CreateSandboxRequest{})
 	// This is enough to stall a client with windows of 64 KiB, and too little to stall the guest.
 	process := b.exec(&airlockv1.ExecRequest{Command: "head -c 250000 /dev/zero"}).ProcessId
-	conn := s.dial()
+	conn := s.dialWithSmallWindows()
 	for range 500 {
 		req := &airlockv1.AttachProcessRequest{SandboxId: b.Id, ProcessId: process}
 		must(airlockv1.NewProcessServiceClient(conn).AttachProcess(s.withKey(b.ctx), req))(t)
@@ -66,12 +68,21 @@ func TestUnreadDownloadsDoNotEndASmallGuest(t *testing.T) {
 	_, s := shared(t).tenant()
 	b := s.create(&airlockv1.CreateSandboxRequest{})
 	b.sh("truncate -s 1G /tmp/hole")
-	files := airlockv1.NewFileServiceClient(s.dial())
+	files := airlockv1.NewFileServiceClient(s.dialWithSmallWindows())
 	for range 500 {
 		must(files.ReadFile(s.withKey(b.ctx), &airlockv1.ReadFileRequest{SandboxId: b.Id, Path: "/tmp/hole"}))(t)
 	}
 	eventually(t, "some are cut", s.hasMetALimit)
 	b.want("echo alive", "alive")
+}
+
+// dialWithSmallWindows keeps gRPC from growing its windows, and so from reading for us.
+func (s *stack) dialWithSmallWindows() *grpc.ClientConn {
+	onHost(s.t)
+	conn := must(grpc.NewClient(strings.TrimPrefix(s.Access.URL, "http://"),
+		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithStaticStreamWindowSize(64<<10)))(s.t)
+	s.t.Cleanup(func() { conn.Close() })
+	return conn
 }
 
 func (s *stack) hasMetALimit() bool {
