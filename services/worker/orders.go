@@ -29,6 +29,10 @@ func (w *Worker) obey(order *fleetv1.Order) *fleetv1.SandboxStatus {
 	if !w.awaitHeard() || w.displaced.Load() {
 		return nil // It may be meant for another machine.
 	}
+	if meantFor := order.GetStart().GetIncarnation(); meantFor != "" && meantFor != w.incarnation {
+		// The placement may have ended under an earlier run, and only the record knows.
+		return &fleetv1.SandboxStatus{Incarnation: w.incarnation}
+	}
 	ctx, end := telemetry.Phase(telemetry.WithSandbox(telemetry.Continue(w.life, order.Traceparent), order.SandboxId), "worker."+bus.ActionOf(order))
 	status := w.carryOut(ctx, order)
 	end(apierr.FromProblem(status.Problem))

@@ -85,6 +85,7 @@ func (w *Worker) describe(whole bool) *fleetv1.Report {
 		Templates:         slices.Sorted(maps.Keys(w.origins.Templates())),
 		Platform:          w.origins.Platform(),
 		BaseSum:           w.origins.BaseSum(),
+		Incarnation:       w.incarnation,
 		Unfit:             w.Unfit(),
 	}
 	for _, sh := range w.origins.Ready() {

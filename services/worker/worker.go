@@ -5,6 +5,7 @@ package worker
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"sync"
 	"sync/atomic"
@@ -24,13 +25,15 @@ type Parts struct {
 
 // Worker is a running worker.
 type Worker struct {
-	config    Config
-	host      Host
-	origins   Origins
-	snapshots Snapshots
-	pools     *pools
-	egress    *egressLine
-	fitness   *fitness
+	config Config
+	// incarnation tells this run of the worker from all others.
+	incarnation string
+	host        Host
+	origins     Origins
+	snapshots   Snapshots
+	pools       *pools
+	egress      *egressLine
+	fitness     *fitness
 	// life ends when the worker is told to stop. Work does not end with its order.
 	life               context.Context
 	quit               context.CancelCauseFunc
@@ -52,16 +55,17 @@ type Worker struct {
 // Start adopts the host's sandboxes, and runs a worker until ctx ends or the operator removes it.
 func Start(ctx context.Context, config Config, parts Parts) (*Worker, error) {
 	w := &Worker{
-		config:    config,
-		host:      parts.Host,
-		origins:   parts.Origins,
-		snapshots: parts.Snapshots,
-		lease:     lease.Lease{Clock: parts.Host.Uptime},
-		beatNow:   daemon.NewNudge(),
-		reportNow: daemon.NewNudge(),
-		heard:     make(chan struct{}),
-		sandboxes: map[string]*sandbox{},
-		finished:  map[Placement]tombstone{},
+		config:      config,
+		incarnation: rand.Text(),
+		host:        parts.Host,
+		origins:     parts.Origins,
+		snapshots:   parts.Snapshots,
+		lease:       lease.Lease{Clock: parts.Host.Uptime},
+		beatNow:     daemon.NewNudge(),
+		reportNow:   daemon.NewNudge(),
+		heard:       make(chan struct{}),
+		sandboxes:   map[string]*sandbox{},
+		finished:    map[Placement]tombstone{},
 	}
 	w.life, w.quit = context.WithCancelCause(ctx)
 	w.markHeard = sync.OnceFunc(func() { close(w.heard) })

@@ -488,9 +488,11 @@ type SandboxStatus struct {
 	// Whether it FAILED while no worker was there, as when its host stops.
 	Lost bool `protobuf:"varint,9,opt,name=lost,proto3" json:"lost,omitempty"`
 	// Why the order was not carried out.
-	Problem       *airlockv1.Problem      `protobuf:"bytes,10,opt,name=problem,proto3" json:"problem,omitempty"`
-	Captured      *SandboxStatus_Captured `protobuf:"bytes,11,opt,name=captured,proto3" json:"captured,omitempty"`
-	Usage         *airlockv1.Usage        `protobuf:"bytes,14,opt,name=usage,proto3" json:"usage,omitempty"`
+	Problem  *airlockv1.Problem      `protobuf:"bytes,10,opt,name=problem,proto3" json:"problem,omitempty"`
+	Captured *SandboxStatus_Captured `protobuf:"bytes,11,opt,name=captured,proto3" json:"captured,omitempty"`
+	Usage    *airlockv1.Usage        `protobuf:"bytes,14,opt,name=usage,proto3" json:"usage,omitempty"`
+	// The worker's own, in place of all else, if an order to start was meant for another.
+	Incarnation   string `protobuf:"bytes,17,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -637,6 +639,13 @@ func (x *SandboxStatus) GetUsage() *airlockv1.Usage {
 	return nil
 }
 
+func (x *SandboxStatus) GetIncarnation() string {
+	if x != nil {
+		return x.Incarnation
+	}
+	return ""
+}
+
 // All that a worker holds. One scheduler compares it with the record, and answers
 // with a ReportReply. With only the sandboxes in quarantine it is a heartbeat, which
 // all schedulers hear.
@@ -665,7 +674,9 @@ type Report struct {
 	// The SHA-256 of its "base". Workers that can start no other template leave it out.
 	BaseSum string `protobuf:"bytes,15,opt,name=base_sum,json=baseSum,proto3" json:"base_sum,omitempty"`
 	// Why it cannot start sandboxes now. Empty if it can.
-	Unfit         string `protobuf:"bytes,16,opt,name=unfit,proto3" json:"unfit,omitempty"`
+	Unfit string `protobuf:"bytes,16,opt,name=unfit,proto3" json:"unfit,omitempty"`
+	// Differs each time that the worker's process starts.
+	Incarnation   string `protobuf:"bytes,17,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -812,6 +823,13 @@ func (x *Report) GetUnfit() string {
 	return ""
 }
 
+func (x *Report) GetIncarnation() string {
+	if x != nil {
+		return x.Incarnation
+	}
+	return ""
+}
+
 type ReportReply struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// All the pools that the worker should keep.
@@ -939,7 +957,10 @@ type Order_Start struct {
 	// Unless it is "base".
 	Template *StoredTemplate `protobuf:"bytes,10,opt,name=template,proto3" json:"template,omitempty"`
 	// Whether builders may call it.
-	ForBuild      bool `protobuf:"varint,11,opt,name=for_build,json=forBuild,proto3" json:"for_build,omitempty"`
+	ForBuild bool `protobuf:"varint,11,opt,name=for_build,json=forBuild,proto3" json:"for_build,omitempty"`
+	// The run of the worker that this is meant for. Another starts nothing, since it does
+	// not know which placements are over. Earlier releases leave it out, and any run obeys.
+	Incarnation   string `protobuf:"bytes,12,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1049,6 +1070,13 @@ func (x *Order_Start) GetForBuild() bool {
 		return x.ForBuild
 	}
 	return false
+}
+
+func (x *Order_Start) GetIncarnation() string {
+	if x != nil {
+		return x.Incarnation
+	}
+	return ""
 }
 
 // Removes the sandbox and all that it holds, and waits for any earlier generation to go.
@@ -1643,7 +1671,7 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\bdisk_mib\x18\x04 \x01(\x05R\adiskMib\"E\n" +
 	"\x0eStoredTemplate\x12\x18\n" +
 	"\aencoded\x18\x01 \x01(\fR\aencoded\x12\x19\n" +
-	"\bstore_id\x18\x02 \x01(\tR\astoreId\"\xbd\v\n" +
+	"\bstore_id\x18\x02 \x01(\tR\astoreId\"\xdf\v\n" +
 	"\x05Order\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1e\n" +
@@ -1665,7 +1693,7 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\ameasure\x18\r \x01(\v2\x1f.airlock.fleet.v1.Order.MeasureH\x00R\ameasure\x12H\n" +
 	"\fpublish_base\x18\x0e \x01(\v2#.airlock.fleet.v1.Order.PublishBaseH\x00R\vpublishBase\x12\x12\n" +
 	"\x04step\x18\b \x01(\x03R\x04step\x12 \n" +
-	"\vtraceparent\x18\f \x01(\tR\vtraceparent\x1a\xe6\x03\n" +
+	"\vtraceparent\x18\f \x01(\tR\vtraceparent\x1a\x88\x04\n" +
 	"\x05Start\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12-\n" +
 	"\x05shape\x18\x02 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x128\n" +
@@ -1678,7 +1706,8 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\breplaces\x18\t \x01(\x03R\breplaces\x12<\n" +
 	"\btemplate\x18\n" +
 	" \x01(\v2 .airlock.fleet.v1.StoredTemplateR\btemplate\x12\x1b\n" +
-	"\tfor_build\x18\v \x01(\bR\bforBuild\x1a6\n" +
+	"\tfor_build\x18\v \x01(\bR\bforBuild\x12 \n" +
+	"\vincarnation\x18\f \x01(\tR\vincarnation\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1aI\n" +
@@ -1696,7 +1725,7 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\aMeasure\x1a(\n" +
 	"\vPublishBase\x12\x19\n" +
 	"\bstore_id\x18\x01 \x01(\tR\astoreIdB\b\n" +
-	"\x06action\"\xb0\a\n" +
+	"\x06action\"\xd2\a\n" +
 	"\rSandboxStatus\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1e\n" +
@@ -1718,7 +1747,8 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\aproblem\x18\n" +
 	" \x01(\v2\x13.airlock.v1.ProblemR\aproblem\x12D\n" +
 	"\bcaptured\x18\v \x01(\v2(.airlock.fleet.v1.SandboxStatus.CapturedR\bcaptured\x12'\n" +
-	"\x05usage\x18\x0e \x01(\v2\x11.airlock.v1.UsageR\x05usage\x1a\xb1\x01\n" +
+	"\x05usage\x18\x0e \x01(\v2\x11.airlock.v1.UsageR\x05usage\x12 \n" +
+	"\vincarnation\x18\x11 \x01(\tR\vincarnation\x1a\xb1\x01\n" +
 	"\bCaptured\x12*\n" +
 	"\x03ref\x18\x01 \x01(\v2\x18.airlock.snapshot.v1.RefR\x03ref\x129\n" +
 	"\bplatform\x18\x02 \x01(\v2\x1d.airlock.snapshot.v1.PlatformR\bplatform\x12\x1d\n" +
@@ -1738,7 +1768,7 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\vQUARANTINED\x10\x06\x12\f\n" +
 	"\bSTOPPING\x10\a\x12\n" +
 	"\n" +
-	"\x06PAUSED\x10\b\"\xc4\x06\n" +
+	"\x06PAUSED\x10\b\"\xe6\x06\n" +
 	"\x06Report\x12\x16\n" +
 	"\x06worker\x18\x01 \x01(\tR\x06worker\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x10\n" +
@@ -1756,7 +1786,8 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\rhas_snapshots\x18\r \x01(\bR\fhasSnapshots\x12\x18\n" +
 	"\amachine\x18\x0e \x01(\tR\amachine\x12\x19\n" +
 	"\bbase_sum\x18\x0f \x01(\tR\abaseSum\x12\x14\n" +
-	"\x05unfit\x18\x10 \x01(\tR\x05unfit\x1av\n" +
+	"\x05unfit\x18\x10 \x01(\tR\x05unfit\x12 \n" +
+	"\vincarnation\x18\x11 \x01(\tR\vincarnation\x1av\n" +
 	"\bCapacity\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\x05R\x04cpus\x12\x1d\n" +
 	"\n" +

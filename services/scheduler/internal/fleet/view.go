@@ -3,6 +3,7 @@
 package fleet
 
 import (
+	"cmp"
 	"context"
 	"math"
 	"slices"
@@ -207,6 +208,13 @@ func (v *View) LastBeat(worker string) (beat *fleetv1.Report, snapshots int) {
 		}
 	})
 	return beat, snapshots
+}
+
+// Incarnation names the run of a worker that was last heard. It is never empty, so that a
+// worker that has not been heard corrects it.
+func (v *View) Incarnation(worker string) string {
+	beat, _ := v.LastBeat(worker)
+	return cmp.Or(beat.GetIncarnation(), "unknown")
 }
 
 // Size is the number of workers in the view.

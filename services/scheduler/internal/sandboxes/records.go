@@ -96,11 +96,15 @@ func applying(event lifecycle.Event, why error) edit {
 // it was seen. It returns the sandbox as it then is.
 func (r records) update(ctx context.Context, seen db.Sandbox, e edit) (db.Sandbox, error) {
 	return r.updateAny(ctx, seen, func(ctx context.Context, c *change) error {
-		if c.State != seen.State || c.Step != seen.Step || c.Generation != seen.Generation {
+		if !sameStep(c.Sandbox, seen) {
 			return nil
 		}
 		return e(ctx, c)
 	})
+}
+
+func sameStep(a, b db.Sandbox) bool {
+	return a.State == b.State && a.Step == b.Step && a.Generation == b.Generation
 }
 
 // updateAny is update whatever has become of the sandbox.
@@ -140,9 +144,16 @@ func (r records) finish(ctx context.Context, row db.Sandbox) (db.Sandbox, error)
 		TemplateDigest: row.TemplateDigest,
 	})
 	if errors.Is(err, pgx.ErrNoRows) {
-		return r.db.SandboxGet(ctx, db.SandboxGetParams{ID: row.ID, TenantID: row.TenantID})
+		return r.reread(ctx, row)
 	}
 	return after, err
+}
+
+// reread gives a sandbox as it is now.
+func (r records) reread(ctx context.Context, row db.Sandbox) (db.Sandbox, error) {
+	ctx, cancel := context.WithTimeout(ctx, database.QueryDeadline)
+	defer cancel()
+	return r.db.SandboxGet(ctx, db.SandboxGetParams{ID: row.ID, TenantID: row.TenantID})
 }
 
 func (r records) capture(ctx context.Context, id int64) (db.Capture, error) {

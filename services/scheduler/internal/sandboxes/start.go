@@ -54,6 +54,7 @@ func (d *Driver) start(ctx context.Context, row db.Sandbox, failedOn []string) j
 }
 
 func (d *Driver) startOnWorker(ctx context.Context, row db.Sandbox, tried []string) (db.Sandbox, error) {
+	incarnation := d.view.Incarnation(row.Worker)
 	order, capture, err := d.startOrder(ctx, row)
 	if apierr.NoTemplate.Has(err) {
 		return d.update(ctx, row, applying(lifecycle.GiveUp, err))
@@ -61,10 +62,28 @@ func (d *Driver) startOnWorker(ctx context.Context, row db.Sandbox, tried []stri
 	if err != nil {
 		return row, err
 	}
-	status, err := d.orders.SendUntilAnswered(ctx, placementOf(row), order)
-	if err != nil {
-		return d.startUnanswered(ctx, row, capture, tried, err)
+	for {
+		order.GetStart().Incarnation = incarnation
+		status, err := d.orders.SendUntilAnswered(ctx, placementOf(row), order)
+		if err != nil {
+			return d.startUnanswered(ctx, row, capture, tried, err)
+		}
+		if status.Incarnation == "" {
+			return d.startAnswered(ctx, row, capture, tried, status)
+		}
+		// The worker has restarted. Another scheduler may have seen this start through before
+		// that, and a second VM of the same generation must not follow.
+		incarnation = status.Incarnation
+		present, err := d.reread(ctx, row)
+		if err != nil || !sameStep(present, row) {
+			return present, err
+		}
 	}
+}
+
+func (d *Driver) startAnswered(
+	ctx context.Context, row db.Sandbox, capture *db.Capture, tried []string, status *fleetv1.SandboxStatus,
+) (db.Sandbox, error) {
 	switch {
 	case status.Phase == fleetv1.SandboxStatus_RUNNING && capture == nil:
 		countCreate(status.PoolHit)
@@ -206,7 +225,9 @@ func (d *Driver) startFailed(
 	if capture != nil && len(tried) < maxStartAttempts && mayWorkElsewhere(why) {
 		n := fleet.Need{Shape: shapeOfRow(row), Capture: capture, FromDisk: row.FromDisk, Avoid: tried}
 		if after, err := d.moveStart(ctx, row, n); err == nil {
-			slog.WarnContext(ctx, "a start failed, and is tried on another worker", "worker", row.Worker, "error", why)
+			if after.Worker != row.Worker {
+				slog.WarnContext(ctx, "a start failed, and is tried on another worker", "worker", row.Worker, "error", why)
+			}
 			return after, nil
 		}
 	}
