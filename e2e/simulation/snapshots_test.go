@@ -1,0 +1,160 @@
+package simulation
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"io/fs"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/api/snapshotv1"
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/shape"
+	"github.com/airlock/airlock/pkg/snapshot"
+	"github.com/airlock/airlock/services/worker"
+)
+
+// writesKey is where a fake snapshot's manifest keeps all that its guest held. So the
+// real collector can read and collect it.
+const writesKey = "writes"
+
+func writesOf(m *snapshot.Manifest) string { return m.TemplateEnv[writesKey] }
+
+// snapshots is a worker's cache, over the fleet's store.
+type snapshots struct{ *workerProcess }
+
+func (s snapshots) Capture(
+	ctx context.Context, p worker.Placement, v worker.VM, still func(save func() error) error,
+) (*fleetv1.SandboxStatus_Captured, error) {
+	var writes string
+	err := still(func() error {
+		if err := s.work(ctx, 50*time.Millisecond); err != nil {
+			return err
+		}
+		return v.(*vmHandle).save(&writes)
+	})
+	if err != nil {
+		return nil, err
+	}
+	m, err := snapshot.NewManifest(&snapshotv1.Manifest{SandboxId: p.ID, TemplateEnv: map[string]string{writesKey: writes}})
+	if err != nil {
+		return nil, err
+	}
+	if err := s.reachStore(ctx); err != nil {
+		return nil, err
+	}
+	if err := s.fleet.space.PutManifest(ctx, m); err != nil {
+		return nil, err
+	}
+	s.fleet.with(func() { s.host.cache[m.Digest] = m })
+	return &fleetv1.SandboxStatus_Captured{
+		Ref:       &snapshotv1.Ref{KeyId: s.fleet.space.KeyID(), Digest: m.Digest},
+		Platform:  origins{}.Platform(),
+		SizeBytes: int64(len(m.Bytes)),
+	}, nil
+}
+
+func (s snapshots) reachStore(ctx context.Context) error {
+	if err := s.work(ctx, 150*time.Millisecond); err != nil {
+		return err
+	}
+	return s.do(func() error {
+		if s.host.storeOutages > 0 {
+			return apierr.StoreFailed.New("the object store does not answer")
+		}
+		return nil
+	})
+}
+
+func (s snapshots) fetch(ctx context.Context, digest string) (*snapshot.Manifest, error) {
+	if m := locked(s.fleet, func() *snapshot.Manifest { return s.host.cache[digest] }); m != nil {
+		return m, nil
+	}
+	if err := s.reachStore(ctx); err != nil {
+		return nil, err
+	}
+	m, err := s.fleet.space.GetManifest(ctx, digest)
+	if err != nil {
+		return nil, err
+	}
+	s.fleet.with(func() { s.host.cache[digest] = m })
+	return m, nil
+}
+
+func (s snapshots) Fetch(ctx context.Context, _ worker.Placement, digest string) error {
+	_, err := s.fetch(ctx, digest)
+	return err
+}
+
+func (s snapshots) Restore(ctx context.Context, _ worker.Placement, digest string, sh shape.Shape, _ bool) (worker.Restored, error) {
+	m, err := s.fetch(ctx, digest)
+	if err != nil {
+		return worker.Restored{}, err
+	}
+	v, err := s.startVM(ctx, sh, writesOf(m))
+	if err != nil {
+		return worker.Restored{}, err
+	}
+	return worker.Restored{VM: v, SandboxID: m.SandboxId, Origin: new(snapshotv1.Manifest)}, nil
+}
+
+func (snapshots) Prepare(context.Context, string) {}
+
+func (s snapshots) Cached() []string {
+	return locked(s.fleet, func() []string { return slices.Collect(maps.Keys(s.host.cache)) })
+}
+
+func (s snapshots) Drop(digest string) { s.fleet.with(func() { delete(s.host.cache, digest) }) }
+
+// memoryStore is an objects.Store.
+type memoryStore struct{ objects sync.Map }
+
+func (s *memoryStore) Put(_ context.Context, key string, data []byte) error {
+	s.objects.Store(key, data)
+	return nil
+}
+
+func (s *memoryStore) PutFile(context.Context, string, string) error { return errors.ErrUnsupported }
+
+func (s *memoryStore) Open(_ context.Context, key string) (io.ReadCloser, error) {
+	data, ok := s.objects.Load(key)
+	if !ok {
+		return nil, fs.ErrNotExist
+	}
+	return io.NopCloser(bytes.NewReader(data.([]byte))), nil
+}
+
+func (s *memoryStore) Has(_ context.Context, key string) (bool, error) {
+	_, ok := s.objects.Load(key)
+	return ok, nil
+}
+
+func (s *memoryStore) Move(_ context.Context, from, to string) error {
+	data, ok := s.objects.Load(from)
+	if !ok {
+		return fs.ErrNotExist
+	}
+	s.objects.Store(to, data)
+	s.objects.Delete(from)
+	return nil
+}
+
+func (s *memoryStore) Delete(_ context.Context, key string) error {
+	s.objects.Delete(key)
+	return nil
+}
+
+func (s *memoryStore) List(_ context.Context, prefix string) (keys []string, _ error) {
+	for key := range s.objects.Range {
+		if strings.HasPrefix(key.(string), prefix) {
+			keys = append(keys, key.(string))
+		}
+	}
+	return keys, nil
+}
