@@ -66,11 +66,15 @@ func Run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	daemon.Ready("address", listener.Addr())
+	return daemon.Serve(ctx, s.newServer(identity), listener)
+}
+
+func (s *Scheduler) newServer(identity *mtls.Identity) *grpc.Server {
 	server := identity.NewServer(callers,
 		grpc.ChainUnaryInterceptor(record.HideCauses), grpc.ChainStreamInterceptor(record.HideStreamCauses))
 	s.Register(server)
-	daemon.Ready("address", listener.Addr())
-	return daemon.Serve(ctx, server, listener)
+	return server
 }
 
 func issueOwnIdentity(ctx context.Context, c Config) (*mtls.Identity, error) {
