@@ -19,7 +19,8 @@ func TestClean(t *testing.T) {
 		"airlock_1\nairlock_2": "U+000A",
 	} {
 		_, err := Clean(saved)
-		if !apierr.Unauthenticated.Has(err) || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "airlock_") {
+		message := apierr.Message(err)
+		if !apierr.Unauthenticated.Has(err) || !strings.Contains(message, want) || strings.Contains(message, "airlock_") {
 			t.Errorf("%q: got %v", saved, err)
 		}
 	}

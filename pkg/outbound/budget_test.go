@@ -132,7 +132,8 @@ func TestLargeHeadsStayWithinTheShare(t *testing.T) {
 			}
 			// A body is no head, whatever its size.
 			body := strings.Repeat("\n", 1<<20)
-			conn := p.send(ctx, fmt.Sprintf("PUT / HTTP/1.1\r\nHost: host.test\r\nContent-Length: %d\r\n\r\n%s", len(body), body))
+			put := fmt.Sprintf("PUT / HTTP/1.1\r\nHost: host.test\r\nContent-Length: %d\r\n\r\n", len(body))
+			conn := p.send(ctx, put+body)
 			resp, err := http.ReadResponse(bufio.NewReader(conn), nil)
 			if err != nil || resp.StatusCode != http.StatusOK {
 				t.Errorf("an ordinary request got %v, %v", resp, err)
@@ -144,7 +145,8 @@ func TestLargeHeadsStayWithinTheShare(t *testing.T) {
 }
 
 func (p *proxy) getOverHTTP2(ctx context.Context, path string, header http.Header) (*http.Response, error) {
-	transport := &http.Transport{Protocols: new(http.Protocols), HTTP2: &http.HTTP2Config{MaxReceiveBufferPerStream: 64 << 10}}
+	transport := &http.Transport{Protocols: new(http.Protocols)}
+	transport.HTTP2 = &http.HTTP2Config{MaxReceiveBufferPerStream: 64 << 10}
 	transport.Protocols.SetUnencryptedHTTP2(true)
 	req, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+p.Addr().String()+path, nil)
 	if err != nil {

@@ -200,7 +200,9 @@ func accepted(next grpc.ClientStream) bool {
 	return err == nil && header != nil
 }
 
-func (c *Call) forwardRequests(ctx context.Context, next grpc.ClientStream, check func(proto.Message) error) (err error) {
+func (c *Call) forwardRequests(
+	ctx context.Context, next grpc.ClientStream, check func(proto.Message) error,
+) (err error) {
 	defer daemon.Recover(ctx, "forward a call's requests", &err)
 	requests := c.senderTo(next)
 	for {
@@ -225,7 +227,7 @@ func (c *Call) forwardRequests(ctx context.Context, next grpc.ClientStream, chec
 			return err
 		}
 		if err != nil {
-			return nil //nolint:nilerr // The server has answered, and receiving says how.
+			return nil // The server has answered, and receiving says how.
 		}
 	}
 }

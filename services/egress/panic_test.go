@@ -1,6 +1,7 @@
 package egress
 
 import (
+	"errors"
 	"io"
 	"net"
 	"testing"
@@ -18,7 +19,7 @@ func TestAPanicEndsOnlyItsConnectionOrLookup(t *testing.T) {
 	l := &leg{Conn: outbound.Peekable(ours), reset: func() { wasReset = true }}
 	l.target.Port = dnsPort
 	s.serve(l)
-	if _, err := guest.Read(make([]byte, 1)); err != io.EOF || !wasReset {
+	if _, err := guest.Read(make([]byte, 1)); !errors.Is(err, io.EOF) || !wasReset {
 		t.Errorf("the guest got %v; reset: %t", err, wasReset)
 	}
 

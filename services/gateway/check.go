@@ -62,7 +62,8 @@ func checkCommand(req proto.Message) error {
 		return nil
 	}
 	if n := len(c.GetArgv()); n > limits.Arguments {
-		return apierr.TooLarge.New("argv: a command has at most %d arguments, not %d; pass them in a file", limits.Arguments, n)
+		return apierr.TooLarge.New(
+			"argv: a command has at most %d arguments, not %d; pass them in a file", limits.Arguments, n)
 	}
 	if _, err := rawtext.DecodeEnv(c.GetEnv()); err != nil {
 		return apierr.Invalid.New("env: %v", err)

@@ -190,7 +190,8 @@ func (l *Log) done(entries []entry) {
 		}
 	}
 	for tenant, n := range l.skipped {
-		note := &airlockv1.AuditEntry{Time: timestamppb.Now(), Tenant: tenant, Outcome: "SKIPPED", Target: strconv.Itoa(n)}
+		note := &airlockv1.AuditEntry{Time: timestamppb.Now(), Tenant: tenant, Outcome: "SKIPPED"}
+		note.Target = strconv.Itoa(n)
 		if e := l.number(note); l.queue.Add(e) {
 			l.write(e)
 			delete(l.skipped, tenant)

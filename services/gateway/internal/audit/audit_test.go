@@ -184,20 +184,9 @@ func FuzzParseJournal(f *testing.F) {
 	f.Add([]byte("\xff\xff\xff\xff\x00\x00\x00\x00"))
 	f.Fuzz(func(t *testing.T, tail []byte) {
 		got := map[entryKey]entry{}
-		if err := parseJournal(slices.Concat([]byte(journalHeader), record, tail), got); err != nil || got[keyOf(e)] == nil {
+		err := parseJournal(slices.Concat([]byte(journalHeader), record, tail), got)
+		if err != nil || got[keyOf(e)] == nil {
 			t.Fatalf("got %v, %v", got, err)
 		}
 	})
-}
-
-func BenchmarkJournaledCall(b *testing.B) {
-	l := open(b, b.TempDir(), func(context.Context, []entry) error { return nil })
-	ctx, cancel := context.WithCancel(b.Context())
-	var running sync.WaitGroup
-	running.Go(func() { l.Run(ctx) })
-	defer running.Wait()
-	defer cancel()
-	for b.Loop() {
-		l.Begin(call("a", "x"))("x", "OK")
-	}
 }

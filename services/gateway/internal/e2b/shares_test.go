@@ -8,7 +8,6 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"net/url"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -80,15 +79,4 @@ func TestAFloodOfBadURLsDelaysOthersByOneSearch(t *testing.T) {
 			t.Errorf("%d went first, and %d clients are remembered", ranBefore.Load(), len(e.searches.clients))
 		}
 	})
-}
-
-func BenchmarkBadSignedURL(b *testing.B) {
-	e := new(Edge)
-	for i := range maxSigners * tokensEach {
-		e.signers.addFor("a", fmt.Sprint(i/tokensEach), fmt.Sprintf("airlock_%048d", i))
-	}
-	r := signedRequest(b.Context(), "192.0.2.1", strings.Repeat("a", 4000), "guess")
-	for b.Loop() {
-		_, _, _ = e.findSigner(r, "")
-	}
 }

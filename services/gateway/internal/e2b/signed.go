@@ -150,7 +150,8 @@ func (s *searches) join(client netip.Prefix) (*clientQueue, error) {
 	}
 	own := s.clients[client]
 	if own.waiting == maxSearchesWaiting {
-		return nil, apierr.LimitReached.New("too many signed URLs from this address are being checked; try again shortly")
+		return nil, apierr.LimitReached.New(
+			"too many signed URLs from this address are being checked; try again shortly")
 	}
 	own.waiting++
 	return own, nil

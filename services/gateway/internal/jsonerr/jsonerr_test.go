@@ -73,7 +73,8 @@ func FuzzSearch(f *testing.F) {
 	f.Fuzz(func(t *testing.T, text string) {
 		req := new(airlockv1.CreateSandboxRequest)
 		taken := protojson.Unmarshal([]byte(text), req) == nil
-		if err := Proto(protojson.UnmarshalOptions{}, req.ProtoReflect().Descriptor(), []byte(text), nil); taken && err != nil {
+		err := Proto(protojson.UnmarshalOptions{}, req.ProtoReflect().Descriptor(), []byte(text), nil)
+		if taken && err != nil {
 			t.Fatalf("%s: %v", text, err)
 		}
 	})
