@@ -113,13 +113,28 @@ func (b *broker) openVault(ctx context.Context, keyFile string) error {
 	return nil
 }
 
+// change is a transaction that gives a call's answer.
+type change func(*db.Queries) (proto.Message, error)
+
 // mutate runs a change once per idempotency key, and alone.
-func (b *broker) mutate(ctx context.Context, req, resp proto.Message, change func(*db.Queries) (proto.Message, error)) error {
-	return record.Once(ctx, b.postgres, b.vault.Blind(rpcmeta.Fingerprint(req)), resp, func(tx pgx.Tx) (proto.Message, error) {
+func (b *broker) mutate(ctx context.Context, req, resp proto.Message, c change) error {
+	return b.once(ctx, req, resp, (*db.Queries).Lock, c)
+}
+
+// changeSecret is mutate for a change of one secret, which others need not wait for.
+func (b *broker) changeSecret(ctx context.Context, req, resp proto.Message, c change) error {
+	return b.once(ctx, req, resp, (*db.Queries).LockShared, c)
+}
+
+func (b *broker) once(
+	ctx context.Context, req, resp proto.Message, lock func(*db.Queries, context.Context) error, c change,
+) error {
+	fingerprint := b.vault.Blind(rpcmeta.Fingerprint(req))
+	return record.Once(ctx, b.postgres, fingerprint, resp, func(tx pgx.Tx) (proto.Message, error) {
 		q := b.db.WithTx(tx)
-		if err := q.Lock(ctx); err != nil {
+		if err := lock(q, ctx); err != nil {
 			return nil, err
 		}
-		return change(q)
+		return c(q)
 	})
 }

@@ -90,7 +90,7 @@ func (b *broker) SetSecret(ctx context.Context, req *airlockv1.SetSecretRequest)
 	}
 	p.TenantID = rpcmeta.Get(ctx, rpcmeta.Tenant)
 	resp := new(airlockv1.Secret)
-	return resp, b.mutate(ctx, req, resp, func(q *db.Queries) (proto.Message, error) {
+	return resp, b.changeSecret(ctx, req, resp, func(q *db.Queries) (proto.Message, error) {
 		p.Sealed = b.vault.Seal([]byte(req.Value), secretLabel(p.TenantID, p.Name))
 		row, err := q.SecretSet(ctx, p)
 		if err != nil {
@@ -99,7 +99,7 @@ func (b *broker) SetSecret(ctx context.Context, req *airlockv1.SetSecretRequest)
 		if n, err := q.SecretCount(ctx, p.TenantID); err != nil || n > maxSecrets {
 			return nil, cmp.Or(err, apierr.LimitReached.New("there are %d secrets already; delete one first", maxSecrets))
 		}
-		return describe(row), q.SandboxesNoteSecret(ctx, db.SandboxesNoteSecretParams{TenantID: p.TenantID, Name: p.Name})
+		return describe(row), nil
 	})
 }
 
@@ -118,11 +118,11 @@ func (b *broker) ListSecrets(ctx context.Context, req *airlockv1.ListSecretsRequ
 
 func (b *broker) DeleteSecret(ctx context.Context, req *airlockv1.DeleteSecretRequest) (*emptypb.Empty, error) {
 	resp, tenant := new(emptypb.Empty), rpcmeta.Get(ctx, rpcmeta.Tenant)
-	return resp, b.mutate(ctx, req, resp, func(q *db.Queries) (proto.Message, error) {
+	return resp, b.changeSecret(ctx, req, resp, func(q *db.Queries) (proto.Message, error) {
 		if n, err := q.SecretDelete(ctx, db.SecretDeleteParams{TenantID: tenant, Name: req.Name}); err != nil || n == 0 {
 			return nil, cmp.Or(err, apierr.NoSecret.New("there is no secret %q; `airlock secret ls` lists them", req.Name))
 		}
-		return &emptypb.Empty{}, q.SandboxesNoteSecret(ctx, db.SandboxesNoteSecretParams{TenantID: tenant, Name: req.Name, Detach: true})
+		return &emptypb.Empty{}, nil
 	})
 }
 

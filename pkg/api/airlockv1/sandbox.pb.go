@@ -163,6 +163,59 @@ func (Sandbox_ExpireAction) EnumDescriptor() ([]byte, []int) {
 	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{0, 1}
 }
 
+// When a resume gives up the saved memory.
+type ResumeSandboxRequest_BootCondition int32
+
+const (
+	// Only with `boot_from_disk`.
+	ResumeSandboxRequest_BOOT_CONDITION_UNSPECIFIED ResumeSandboxRequest_BootCondition = 0
+	// If the sandbox is suspended.
+	ResumeSandboxRequest_SUSPENDED ResumeSandboxRequest_BootCondition = 1
+	// If it is suspended, and that suspend is marked `disk_only`.
+	ResumeSandboxRequest_DISK_ONLY ResumeSandboxRequest_BootCondition = 2
+)
+
+// Enum value maps for ResumeSandboxRequest_BootCondition.
+var (
+	ResumeSandboxRequest_BootCondition_name = map[int32]string{
+		0: "BOOT_CONDITION_UNSPECIFIED",
+		1: "SUSPENDED",
+		2: "DISK_ONLY",
+	}
+	ResumeSandboxRequest_BootCondition_value = map[string]int32{
+		"BOOT_CONDITION_UNSPECIFIED": 0,
+		"SUSPENDED":                  1,
+		"DISK_ONLY":                  2,
+	}
+)
+
+func (x ResumeSandboxRequest_BootCondition) Enum() *ResumeSandboxRequest_BootCondition {
+	p := new(ResumeSandboxRequest_BootCondition)
+	*p = x
+	return p
+}
+
+func (x ResumeSandboxRequest_BootCondition) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (ResumeSandboxRequest_BootCondition) Descriptor() protoreflect.EnumDescriptor {
+	return file_airlock_v1_sandbox_proto_enumTypes[2].Descriptor()
+}
+
+func (ResumeSandboxRequest_BootCondition) Type() protoreflect.EnumType {
+	return &file_airlock_v1_sandbox_proto_enumTypes[2]
+}
+
+func (x ResumeSandboxRequest_BootCondition) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use ResumeSandboxRequest_BootCondition.Descriptor instead.
+func (ResumeSandboxRequest_BootCondition) EnumDescriptor() ([]byte, []int) {
+	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{11, 0}
+}
+
 // A microVM with its own kernel and writable root.
 type Sandbox struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -217,7 +270,11 @@ type Sandbox struct {
 	// that succeeds clears it.
 	Problem *Problem `protobuf:"bytes,28,opt,name=problem,proto3" json:"problem,omitempty"`
 	// The ports whose previews need no token. Each is PORT or FIRST-LAST.
-	PublicPorts   []string `protobuf:"bytes,29,rep,name=public_ports,json=publicPorts,proto3" json:"public_ports,omitempty"`
+	PublicPorts []string `protobuf:"bytes,29,rep,name=public_ports,json=publicPorts,proto3" json:"public_ports,omitempty"`
+	// Whether the suspend at `expire_time` is marked `disk_only`.
+	ExpireDiskOnly bool `protobuf:"varint,30,opt,name=expire_disk_only,json=expireDiskOnly,proto3" json:"expire_disk_only,omitempty"`
+	// Output only: whether its present suspend is marked so. See SuspendSandboxRequest.
+	DiskOnly      bool `protobuf:"varint,31,opt,name=disk_only,json=diskOnly,proto3" json:"disk_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -455,6 +512,20 @@ func (x *Sandbox) GetPublicPorts() []string {
 	return nil
 }
 
+func (x *Sandbox) GetExpireDiskOnly() bool {
+	if x != nil {
+		return x.ExpireDiskOnly
+	}
+	return false
+}
+
+func (x *Sandbox) GetDiskOnly() bool {
+	if x != nil {
+		return x.DiskOnly
+	}
+	return false
+}
+
 // An error that is part of an answer.
 type Problem struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -609,9 +680,11 @@ type CreateSandboxRequest struct {
 	// As in ResumeSandboxRequest.
 	BootFromDisk bool `protobuf:"varint,17,opt,name=boot_from_disk,json=bootFromDisk,proto3" json:"boot_from_disk,omitempty"`
 	// As in Sandbox. Default: none.
-	PublicPorts   []string `protobuf:"bytes,18,rep,name=public_ports,json=publicPorts,proto3" json:"public_ports,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	PublicPorts []string `protobuf:"bytes,18,rep,name=public_ports,json=publicPorts,proto3" json:"public_ports,omitempty"`
+	// As in Sandbox.
+	ExpireDiskOnly bool `protobuf:"varint,19,opt,name=expire_disk_only,json=expireDiskOnly,proto3" json:"expire_disk_only,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *CreateSandboxRequest) Reset() {
@@ -768,6 +841,13 @@ func (x *CreateSandboxRequest) GetPublicPorts() []string {
 		return x.PublicPorts
 	}
 	return nil
+}
+
+func (x *CreateSandboxRequest) GetExpireDiskOnly() bool {
+	if x != nil {
+		return x.ExpireDiskOnly
+	}
+	return false
 }
 
 type GetSandboxRequest struct {
@@ -961,10 +1041,14 @@ type UpdateSandboxRequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Id      string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	Sandbox *Sandbox               `protobuf:"bytes,2,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
-	// Any of labels, ttl, expire_time, expire_action, wake_on_use, idle_pause,
+	// Any of labels, ttl, expire_time, expire_action, expire_disk_only, wake_on_use, idle_pause,
 	// idle_suspend, checkpoint_interval, checkpoints_kept, secrets, public_ports, egress,
 	// egress.allow and egress.deny. Over HTTP it defaults to the fields in the body.
-	UpdateMask    *fieldmaskpb.FieldMask `protobuf:"bytes,3,opt,name=update_mask,json=updateMask,proto3" json:"update_mask,omitempty"`
+	UpdateMask *fieldmaskpb.FieldMask `protobuf:"bytes,3,opt,name=update_mask,json=updateMask,proto3" json:"update_mask,omitempty"`
+	// Refuses the call with WRONG_STATE unless the sandbox is in one of these states. Empty means any.
+	IfState []Sandbox_State `protobuf:"varint,4,rep,packed,name=if_state,json=ifState,proto3,enum=airlock.v1.Sandbox_State" json:"if_state,omitempty"`
+	// Has `secrets` replace only the variables that start so, and keeps the others.
+	SecretsPrefix string `protobuf:"bytes,5,opt,name=secrets_prefix,json=secretsPrefix,proto3" json:"secrets_prefix,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1018,6 +1102,20 @@ func (x *UpdateSandboxRequest) GetUpdateMask() *fieldmaskpb.FieldMask {
 		return x.UpdateMask
 	}
 	return nil
+}
+
+func (x *UpdateSandboxRequest) GetIfState() []Sandbox_State {
+	if x != nil {
+		return x.IfState
+	}
+	return nil
+}
+
+func (x *UpdateSandboxRequest) GetSecretsPrefix() string {
+	if x != nil {
+		return x.SecretsPrefix
+	}
+	return ""
 }
 
 type DeleteSandboxRequest struct {
@@ -1109,8 +1207,13 @@ func (x *PauseSandboxRequest) GetId() string {
 }
 
 type SuspendSandboxRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	// Leaves it with no deadline. The deadline waits while it is being saved, and stays if that fails.
+	ClearDeadline bool `protobuf:"varint,2,opt,name=clear_deadline,json=clearDeadline,proto3" json:"clear_deadline,omitempty"`
+	// Marks this suspend as one of which only the disk is wanted, for `boot_from_disk_if`.
+	// The memory is saved all the same. One that is suspended already is not marked.
+	DiskOnly      bool `protobuf:"varint,3,opt,name=disk_only,json=diskOnly,proto3" json:"disk_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1152,12 +1255,33 @@ func (x *SuspendSandboxRequest) GetId() string {
 	return ""
 }
 
+func (x *SuspendSandboxRequest) GetClearDeadline() bool {
+	if x != nil {
+		return x.ClearDeadline
+	}
+	return false
+}
+
+func (x *SuspendSandboxRequest) GetDiskOnly() bool {
+	if x != nil {
+		return x.DiskOnly
+	}
+	return false
+}
+
 type ResumeSandboxRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	// Gives up the saved memory, and boots from the saved disk. That works on any
 	// worker, but no process survives it.
-	BootFromDisk  bool `protobuf:"varint,2,opt,name=boot_from_disk,json=bootFromDisk,proto3" json:"boot_from_disk,omitempty"`
+	BootFromDisk bool `protobuf:"varint,2,opt,name=boot_from_disk,json=bootFromDisk,proto3" json:"boot_from_disk,omitempty"`
+	// Like `boot_from_disk`, but where the condition does not hold the resume is a plain one.
+	BootFromDiskIf ResumeSandboxRequest_BootCondition `protobuf:"varint,3,opt,name=boot_from_disk_if,json=bootFromDiskIf,proto3,enum=airlock.v1.ResumeSandboxRequest_BootCondition" json:"boot_from_disk_if,omitempty"`
+	// Moves its deadline to this long after it runs, unless that is later already. The deadline
+	// waits during the resume, and stays if that fails. One that runs or is lost only has it moved.
+	MinTtl *durationpb.Duration `protobuf:"bytes,4,opt,name=min_ttl,json=minTtl,proto3" json:"min_ttl,omitempty"`
+	// Has `min_ttl` give a deadline to a sandbox that has none.
+	AddDeadline   bool `protobuf:"varint,5,opt,name=add_deadline,json=addDeadline,proto3" json:"add_deadline,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1202,6 +1326,27 @@ func (x *ResumeSandboxRequest) GetId() string {
 func (x *ResumeSandboxRequest) GetBootFromDisk() bool {
 	if x != nil {
 		return x.BootFromDisk
+	}
+	return false
+}
+
+func (x *ResumeSandboxRequest) GetBootFromDiskIf() ResumeSandboxRequest_BootCondition {
+	if x != nil {
+		return x.BootFromDiskIf
+	}
+	return ResumeSandboxRequest_BOOT_CONDITION_UNSPECIFIED
+}
+
+func (x *ResumeSandboxRequest) GetMinTtl() *durationpb.Duration {
+	if x != nil {
+		return x.MinTtl
+	}
+	return nil
+}
+
+func (x *ResumeSandboxRequest) GetAddDeadline() bool {
+	if x != nil {
+		return x.AddDeadline
 	}
 	return false
 }
@@ -1481,7 +1626,7 @@ var File_airlock_v1_sandbox_proto protoreflect.FileDescriptor
 const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
 	"\x18airlock/v1/sandbox.proto\x12\n" +
-	"airlock.v1\x1a\x17airlock/v1/egress.proto\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf3\x0e\n" +
+	"airlock.v1\x1a\x17airlock/v1/egress.proto\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xba\x0f\n" +
 	"\aSandbox\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12/\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x19.airlock.v1.Sandbox.StateR\x05state\x12\x1a\n" +
@@ -1520,7 +1665,9 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\tparent_id\x18\x1a \x01(\tR\bparentId\x12A\n" +
 	"\x0erecovered_from\x18\x1b \x01(\v2\x1a.google.protobuf.TimestampR\rrecoveredFrom\x12-\n" +
 	"\aproblem\x18\x1c \x01(\v2\x13.airlock.v1.ProblemR\aproblem\x122\n" +
-	"\fpublic_ports\x18\x1d \x03(\tB\x0f\xbaH\f\x92\x01\t\x10\x80\x02\"\x04r\x02(\vR\vpublicPorts\x1a9\n" +
+	"\fpublic_ports\x18\x1d \x03(\tB\x0f\xbaH\f\x92\x01\t\x10\x80\x02\"\x04r\x02(\vR\vpublicPorts\x12(\n" +
+	"\x10expire_disk_only\x18\x1e \x01(\bR\x0eexpireDiskOnly\x12\x1b\n" +
+	"\tdisk_only\x18\x1f \x01(\bR\bdiskOnly\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a:\n" +
@@ -1556,7 +1703,7 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\x0foutcome_unknown\x18\x03 \x01(\bR\x0eoutcomeUnknown\";\n" +
 	"\aFailure\x12\x16\n" +
 	"\x06reason\x18\x01 \x01(\tR\x06reason\x12\x18\n" +
-	"\aconsole\x18\x02 \x01(\tR\aconsole\"\xc1\v\n" +
+	"\aconsole\x18\x02 \x01(\tR\aconsole\"\xeb\v\n" +
 	"\x14CreateSandboxRequest\x12$\n" +
 	"\btemplate\x18\x01 \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\btemplate\x12\"\n" +
 	"\x04cpus\x18\x02 \x01(\x05B\t\xbaH\x06\x1a\x04\x18 (\x01H\x00R\x04cpus\x88\x01\x01\x120\n" +
@@ -1582,7 +1729,8 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\x10checkpoints_kept\x18\x0f \x01(\x05B\t\xbaH\x06\x1a\x04\x18\x14(\x00R\x0fcheckpointsKept\x12#\n" +
 	"\rfrom_snapshot\x18\x10 \x01(\tR\ffromSnapshot\x12$\n" +
 	"\x0eboot_from_disk\x18\x11 \x01(\bR\fbootFromDisk\x122\n" +
-	"\fpublic_ports\x18\x12 \x03(\tB\x0f\xbaH\f\x92\x01\t\x10\x80\x02\"\x04r\x02(\vR\vpublicPorts\x1a6\n" +
+	"\fpublic_ports\x18\x12 \x03(\tB\x0f\xbaH\f\x92\x01\t\x10\x80\x02\"\x04r\x02(\vR\vpublicPorts\x12(\n" +
+	"\x10expire_disk_only\x18\x13 \x01(\bR\x0eexpireDiskOnly\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
@@ -1608,21 +1756,32 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\fnewest_first\x18\x06 \x01(\bR\vnewestFirst\"r\n" +
 	"\x15ListSandboxesResponse\x121\n" +
 	"\tsandboxes\x18\x01 \x03(\v2\x13.airlock.v1.SandboxR\tsandboxes\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xa2\x01\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\x9a\x02\n" +
 	"\x14UpdateSandboxRequest\x12\x16\n" +
 	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\x125\n" +
 	"\asandbox\x18\x02 \x01(\v2\x13.airlock.v1.SandboxB\x06\xbaH\x03\xc8\x01\x01R\asandbox\x12;\n" +
 	"\vupdate_mask\x18\x03 \x01(\v2\x1a.google.protobuf.FieldMaskR\n" +
-	"updateMask\".\n" +
+	"updateMask\x12E\n" +
+	"\bif_state\x18\x04 \x03(\x0e2\x19.airlock.v1.Sandbox.StateB\x0f\xbaH\f\x92\x01\t\x10 \"\x05\x82\x01\x02\x10\x01R\aifState\x12/\n" +
+	"\x0esecrets_prefix\x18\x05 \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\rsecretsPrefix\".\n" +
 	"\x14DeleteSandboxRequest\x12\x16\n" +
 	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\"-\n" +
 	"\x13PauseSandboxRequest\x12\x16\n" +
-	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\"/\n" +
+	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\"s\n" +
 	"\x15SuspendSandboxRequest\x12\x16\n" +
-	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\"T\n" +
+	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\x12%\n" +
+	"\x0eclear_deadline\x18\x02 \x01(\bR\rclearDeadline\x12\x1b\n" +
+	"\tdisk_only\x18\x03 \x01(\bR\bdiskOnly\"\xf3\x02\n" +
 	"\x14ResumeSandboxRequest\x12\x16\n" +
 	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\x12$\n" +
-	"\x0eboot_from_disk\x18\x02 \x01(\bR\fbootFromDisk\"z\n" +
+	"\x0eboot_from_disk\x18\x02 \x01(\bR\fbootFromDisk\x12c\n" +
+	"\x11boot_from_disk_if\x18\x03 \x01(\x0e2..airlock.v1.ResumeSandboxRequest.BootConditionB\b\xbaH\x05\x82\x01\x02\x10\x01R\x0ebootFromDiskIf\x12F\n" +
+	"\amin_ttl\x18\x04 \x01(\v2\x19.google.protobuf.DurationB\x12\xbaH\x0f\xaa\x01\f\"\x06\b\x80\x86\xb0\x96\x012\x02\b\x01R\x06minTtl\x12!\n" +
+	"\fadd_deadline\x18\x05 \x01(\bR\vaddDeadline\"M\n" +
+	"\rBootCondition\x12\x1e\n" +
+	"\x1aBOOT_CONDITION_UNSPECIFIED\x10\x00\x12\r\n" +
+	"\tSUSPENDED\x10\x01\x12\r\n" +
+	"\tDISK_ONLY\x10\x02\"z\n" +
 	"\x16RollbackSandboxRequest\x12\x16\n" +
 	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\x12\"\n" +
 	"\bsnapshot\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\bsnapshot\x12$\n" +
@@ -1673,99 +1832,103 @@ func file_airlock_v1_sandbox_proto_rawDescGZIP() []byte {
 	return file_airlock_v1_sandbox_proto_rawDescData
 }
 
-var file_airlock_v1_sandbox_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
+var file_airlock_v1_sandbox_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
 var file_airlock_v1_sandbox_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
 var file_airlock_v1_sandbox_proto_goTypes = []any{
-	(Sandbox_State)(0),                // 0: airlock.v1.Sandbox.State
-	(Sandbox_ExpireAction)(0),         // 1: airlock.v1.Sandbox.ExpireAction
-	(*Sandbox)(nil),                   // 2: airlock.v1.Sandbox
-	(*Problem)(nil),                   // 3: airlock.v1.Problem
-	(*Failure)(nil),                   // 4: airlock.v1.Failure
-	(*CreateSandboxRequest)(nil),      // 5: airlock.v1.CreateSandboxRequest
-	(*GetSandboxRequest)(nil),         // 6: airlock.v1.GetSandboxRequest
-	(*ListSandboxesRequest)(nil),      // 7: airlock.v1.ListSandboxesRequest
-	(*ListSandboxesResponse)(nil),     // 8: airlock.v1.ListSandboxesResponse
-	(*UpdateSandboxRequest)(nil),      // 9: airlock.v1.UpdateSandboxRequest
-	(*DeleteSandboxRequest)(nil),      // 10: airlock.v1.DeleteSandboxRequest
-	(*PauseSandboxRequest)(nil),       // 11: airlock.v1.PauseSandboxRequest
-	(*SuspendSandboxRequest)(nil),     // 12: airlock.v1.SuspendSandboxRequest
-	(*ResumeSandboxRequest)(nil),      // 13: airlock.v1.ResumeSandboxRequest
-	(*RollbackSandboxRequest)(nil),    // 14: airlock.v1.RollbackSandboxRequest
-	(*ForkSandboxRequest)(nil),        // 15: airlock.v1.ForkSandboxRequest
-	(*ForkSandboxResponse)(nil),       // 16: airlock.v1.ForkSandboxResponse
-	nil,                               // 17: airlock.v1.Sandbox.LabelsEntry
-	nil,                               // 18: airlock.v1.Sandbox.SecretsEntry
-	nil,                               // 19: airlock.v1.CreateSandboxRequest.EnvEntry
-	nil,                               // 20: airlock.v1.CreateSandboxRequest.LabelsEntry
-	nil,                               // 21: airlock.v1.CreateSandboxRequest.SecretsEntry
-	nil,                               // 22: airlock.v1.ForkSandboxRequest.EnvEntry
-	nil,                               // 23: airlock.v1.ForkSandboxRequest.LabelsEntry
-	(*ForkSandboxResponse_Child)(nil), // 24: airlock.v1.ForkSandboxResponse.Child
-	(*timestamppb.Timestamp)(nil),     // 25: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),       // 26: google.protobuf.Duration
-	(*EgressPolicy)(nil),              // 27: airlock.v1.EgressPolicy
-	(*fieldmaskpb.FieldMask)(nil),     // 28: google.protobuf.FieldMask
-	(*emptypb.Empty)(nil),             // 29: google.protobuf.Empty
+	(Sandbox_State)(0),                      // 0: airlock.v1.Sandbox.State
+	(Sandbox_ExpireAction)(0),               // 1: airlock.v1.Sandbox.ExpireAction
+	(ResumeSandboxRequest_BootCondition)(0), // 2: airlock.v1.ResumeSandboxRequest.BootCondition
+	(*Sandbox)(nil),                         // 3: airlock.v1.Sandbox
+	(*Problem)(nil),                         // 4: airlock.v1.Problem
+	(*Failure)(nil),                         // 5: airlock.v1.Failure
+	(*CreateSandboxRequest)(nil),            // 6: airlock.v1.CreateSandboxRequest
+	(*GetSandboxRequest)(nil),               // 7: airlock.v1.GetSandboxRequest
+	(*ListSandboxesRequest)(nil),            // 8: airlock.v1.ListSandboxesRequest
+	(*ListSandboxesResponse)(nil),           // 9: airlock.v1.ListSandboxesResponse
+	(*UpdateSandboxRequest)(nil),            // 10: airlock.v1.UpdateSandboxRequest
+	(*DeleteSandboxRequest)(nil),            // 11: airlock.v1.DeleteSandboxRequest
+	(*PauseSandboxRequest)(nil),             // 12: airlock.v1.PauseSandboxRequest
+	(*SuspendSandboxRequest)(nil),           // 13: airlock.v1.SuspendSandboxRequest
+	(*ResumeSandboxRequest)(nil),            // 14: airlock.v1.ResumeSandboxRequest
+	(*RollbackSandboxRequest)(nil),          // 15: airlock.v1.RollbackSandboxRequest
+	(*ForkSandboxRequest)(nil),              // 16: airlock.v1.ForkSandboxRequest
+	(*ForkSandboxResponse)(nil),             // 17: airlock.v1.ForkSandboxResponse
+	nil,                                     // 18: airlock.v1.Sandbox.LabelsEntry
+	nil,                                     // 19: airlock.v1.Sandbox.SecretsEntry
+	nil,                                     // 20: airlock.v1.CreateSandboxRequest.EnvEntry
+	nil,                                     // 21: airlock.v1.CreateSandboxRequest.LabelsEntry
+	nil,                                     // 22: airlock.v1.CreateSandboxRequest.SecretsEntry
+	nil,                                     // 23: airlock.v1.ForkSandboxRequest.EnvEntry
+	nil,                                     // 24: airlock.v1.ForkSandboxRequest.LabelsEntry
+	(*ForkSandboxResponse_Child)(nil),       // 25: airlock.v1.ForkSandboxResponse.Child
+	(*timestamppb.Timestamp)(nil),           // 26: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),             // 27: google.protobuf.Duration
+	(*EgressPolicy)(nil),                    // 28: airlock.v1.EgressPolicy
+	(*fieldmaskpb.FieldMask)(nil),           // 29: google.protobuf.FieldMask
+	(*emptypb.Empty)(nil),                   // 30: google.protobuf.Empty
 }
 var file_airlock_v1_sandbox_proto_depIdxs = []int32{
 	0,  // 0: airlock.v1.Sandbox.state:type_name -> airlock.v1.Sandbox.State
-	17, // 1: airlock.v1.Sandbox.labels:type_name -> airlock.v1.Sandbox.LabelsEntry
-	25, // 2: airlock.v1.Sandbox.create_time:type_name -> google.protobuf.Timestamp
-	25, // 3: airlock.v1.Sandbox.expire_time:type_name -> google.protobuf.Timestamp
-	26, // 4: airlock.v1.Sandbox.ttl:type_name -> google.protobuf.Duration
+	18, // 1: airlock.v1.Sandbox.labels:type_name -> airlock.v1.Sandbox.LabelsEntry
+	26, // 2: airlock.v1.Sandbox.create_time:type_name -> google.protobuf.Timestamp
+	26, // 3: airlock.v1.Sandbox.expire_time:type_name -> google.protobuf.Timestamp
+	27, // 4: airlock.v1.Sandbox.ttl:type_name -> google.protobuf.Duration
 	1,  // 5: airlock.v1.Sandbox.expire_action:type_name -> airlock.v1.Sandbox.ExpireAction
-	4,  // 6: airlock.v1.Sandbox.failure:type_name -> airlock.v1.Failure
-	27, // 7: airlock.v1.Sandbox.egress:type_name -> airlock.v1.EgressPolicy
-	18, // 8: airlock.v1.Sandbox.secrets:type_name -> airlock.v1.Sandbox.SecretsEntry
-	26, // 9: airlock.v1.Sandbox.idle_pause:type_name -> google.protobuf.Duration
-	26, // 10: airlock.v1.Sandbox.idle_suspend:type_name -> google.protobuf.Duration
-	26, // 11: airlock.v1.Sandbox.checkpoint_interval:type_name -> google.protobuf.Duration
-	25, // 12: airlock.v1.Sandbox.recovered_from:type_name -> google.protobuf.Timestamp
-	3,  // 13: airlock.v1.Sandbox.problem:type_name -> airlock.v1.Problem
-	19, // 14: airlock.v1.CreateSandboxRequest.env:type_name -> airlock.v1.CreateSandboxRequest.EnvEntry
-	20, // 15: airlock.v1.CreateSandboxRequest.labels:type_name -> airlock.v1.CreateSandboxRequest.LabelsEntry
-	26, // 16: airlock.v1.CreateSandboxRequest.ttl:type_name -> google.protobuf.Duration
+	5,  // 6: airlock.v1.Sandbox.failure:type_name -> airlock.v1.Failure
+	28, // 7: airlock.v1.Sandbox.egress:type_name -> airlock.v1.EgressPolicy
+	19, // 8: airlock.v1.Sandbox.secrets:type_name -> airlock.v1.Sandbox.SecretsEntry
+	27, // 9: airlock.v1.Sandbox.idle_pause:type_name -> google.protobuf.Duration
+	27, // 10: airlock.v1.Sandbox.idle_suspend:type_name -> google.protobuf.Duration
+	27, // 11: airlock.v1.Sandbox.checkpoint_interval:type_name -> google.protobuf.Duration
+	26, // 12: airlock.v1.Sandbox.recovered_from:type_name -> google.protobuf.Timestamp
+	4,  // 13: airlock.v1.Sandbox.problem:type_name -> airlock.v1.Problem
+	20, // 14: airlock.v1.CreateSandboxRequest.env:type_name -> airlock.v1.CreateSandboxRequest.EnvEntry
+	21, // 15: airlock.v1.CreateSandboxRequest.labels:type_name -> airlock.v1.CreateSandboxRequest.LabelsEntry
+	27, // 16: airlock.v1.CreateSandboxRequest.ttl:type_name -> google.protobuf.Duration
 	1,  // 17: airlock.v1.CreateSandboxRequest.expire_action:type_name -> airlock.v1.Sandbox.ExpireAction
-	27, // 18: airlock.v1.CreateSandboxRequest.egress:type_name -> airlock.v1.EgressPolicy
-	21, // 19: airlock.v1.CreateSandboxRequest.secrets:type_name -> airlock.v1.CreateSandboxRequest.SecretsEntry
-	26, // 20: airlock.v1.CreateSandboxRequest.idle_pause:type_name -> google.protobuf.Duration
-	26, // 21: airlock.v1.CreateSandboxRequest.idle_suspend:type_name -> google.protobuf.Duration
-	26, // 22: airlock.v1.CreateSandboxRequest.checkpoint_interval:type_name -> google.protobuf.Duration
+	28, // 18: airlock.v1.CreateSandboxRequest.egress:type_name -> airlock.v1.EgressPolicy
+	22, // 19: airlock.v1.CreateSandboxRequest.secrets:type_name -> airlock.v1.CreateSandboxRequest.SecretsEntry
+	27, // 20: airlock.v1.CreateSandboxRequest.idle_pause:type_name -> google.protobuf.Duration
+	27, // 21: airlock.v1.CreateSandboxRequest.idle_suspend:type_name -> google.protobuf.Duration
+	27, // 22: airlock.v1.CreateSandboxRequest.checkpoint_interval:type_name -> google.protobuf.Duration
 	0,  // 23: airlock.v1.ListSandboxesRequest.state:type_name -> airlock.v1.Sandbox.State
-	2,  // 24: airlock.v1.ListSandboxesResponse.sandboxes:type_name -> airlock.v1.Sandbox
-	2,  // 25: airlock.v1.UpdateSandboxRequest.sandbox:type_name -> airlock.v1.Sandbox
-	28, // 26: airlock.v1.UpdateSandboxRequest.update_mask:type_name -> google.protobuf.FieldMask
-	22, // 27: airlock.v1.ForkSandboxRequest.env:type_name -> airlock.v1.ForkSandboxRequest.EnvEntry
-	23, // 28: airlock.v1.ForkSandboxRequest.labels:type_name -> airlock.v1.ForkSandboxRequest.LabelsEntry
-	26, // 29: airlock.v1.ForkSandboxRequest.ttl:type_name -> google.protobuf.Duration
-	24, // 30: airlock.v1.ForkSandboxResponse.children:type_name -> airlock.v1.ForkSandboxResponse.Child
-	2,  // 31: airlock.v1.ForkSandboxResponse.Child.sandbox:type_name -> airlock.v1.Sandbox
-	3,  // 32: airlock.v1.ForkSandboxResponse.Child.problem:type_name -> airlock.v1.Problem
-	5,  // 33: airlock.v1.SandboxService.CreateSandbox:input_type -> airlock.v1.CreateSandboxRequest
-	6,  // 34: airlock.v1.SandboxService.GetSandbox:input_type -> airlock.v1.GetSandboxRequest
-	7,  // 35: airlock.v1.SandboxService.ListSandboxes:input_type -> airlock.v1.ListSandboxesRequest
-	9,  // 36: airlock.v1.SandboxService.UpdateSandbox:input_type -> airlock.v1.UpdateSandboxRequest
-	10, // 37: airlock.v1.SandboxService.DeleteSandbox:input_type -> airlock.v1.DeleteSandboxRequest
-	11, // 38: airlock.v1.SandboxService.PauseSandbox:input_type -> airlock.v1.PauseSandboxRequest
-	12, // 39: airlock.v1.SandboxService.SuspendSandbox:input_type -> airlock.v1.SuspendSandboxRequest
-	13, // 40: airlock.v1.SandboxService.ResumeSandbox:input_type -> airlock.v1.ResumeSandboxRequest
-	15, // 41: airlock.v1.SandboxService.ForkSandbox:input_type -> airlock.v1.ForkSandboxRequest
-	14, // 42: airlock.v1.SandboxService.RollbackSandbox:input_type -> airlock.v1.RollbackSandboxRequest
-	2,  // 43: airlock.v1.SandboxService.CreateSandbox:output_type -> airlock.v1.Sandbox
-	2,  // 44: airlock.v1.SandboxService.GetSandbox:output_type -> airlock.v1.Sandbox
-	8,  // 45: airlock.v1.SandboxService.ListSandboxes:output_type -> airlock.v1.ListSandboxesResponse
-	2,  // 46: airlock.v1.SandboxService.UpdateSandbox:output_type -> airlock.v1.Sandbox
-	29, // 47: airlock.v1.SandboxService.DeleteSandbox:output_type -> google.protobuf.Empty
-	2,  // 48: airlock.v1.SandboxService.PauseSandbox:output_type -> airlock.v1.Sandbox
-	2,  // 49: airlock.v1.SandboxService.SuspendSandbox:output_type -> airlock.v1.Sandbox
-	2,  // 50: airlock.v1.SandboxService.ResumeSandbox:output_type -> airlock.v1.Sandbox
-	16, // 51: airlock.v1.SandboxService.ForkSandbox:output_type -> airlock.v1.ForkSandboxResponse
-	2,  // 52: airlock.v1.SandboxService.RollbackSandbox:output_type -> airlock.v1.Sandbox
-	43, // [43:53] is the sub-list for method output_type
-	33, // [33:43] is the sub-list for method input_type
-	33, // [33:33] is the sub-list for extension type_name
-	33, // [33:33] is the sub-list for extension extendee
-	0,  // [0:33] is the sub-list for field type_name
+	3,  // 24: airlock.v1.ListSandboxesResponse.sandboxes:type_name -> airlock.v1.Sandbox
+	3,  // 25: airlock.v1.UpdateSandboxRequest.sandbox:type_name -> airlock.v1.Sandbox
+	29, // 26: airlock.v1.UpdateSandboxRequest.update_mask:type_name -> google.protobuf.FieldMask
+	0,  // 27: airlock.v1.UpdateSandboxRequest.if_state:type_name -> airlock.v1.Sandbox.State
+	2,  // 28: airlock.v1.ResumeSandboxRequest.boot_from_disk_if:type_name -> airlock.v1.ResumeSandboxRequest.BootCondition
+	27, // 29: airlock.v1.ResumeSandboxRequest.min_ttl:type_name -> google.protobuf.Duration
+	23, // 30: airlock.v1.ForkSandboxRequest.env:type_name -> airlock.v1.ForkSandboxRequest.EnvEntry
+	24, // 31: airlock.v1.ForkSandboxRequest.labels:type_name -> airlock.v1.ForkSandboxRequest.LabelsEntry
+	27, // 32: airlock.v1.ForkSandboxRequest.ttl:type_name -> google.protobuf.Duration
+	25, // 33: airlock.v1.ForkSandboxResponse.children:type_name -> airlock.v1.ForkSandboxResponse.Child
+	3,  // 34: airlock.v1.ForkSandboxResponse.Child.sandbox:type_name -> airlock.v1.Sandbox
+	4,  // 35: airlock.v1.ForkSandboxResponse.Child.problem:type_name -> airlock.v1.Problem
+	6,  // 36: airlock.v1.SandboxService.CreateSandbox:input_type -> airlock.v1.CreateSandboxRequest
+	7,  // 37: airlock.v1.SandboxService.GetSandbox:input_type -> airlock.v1.GetSandboxRequest
+	8,  // 38: airlock.v1.SandboxService.ListSandboxes:input_type -> airlock.v1.ListSandboxesRequest
+	10, // 39: airlock.v1.SandboxService.UpdateSandbox:input_type -> airlock.v1.UpdateSandboxRequest
+	11, // 40: airlock.v1.SandboxService.DeleteSandbox:input_type -> airlock.v1.DeleteSandboxRequest
+	12, // 41: airlock.v1.SandboxService.PauseSandbox:input_type -> airlock.v1.PauseSandboxRequest
+	13, // 42: airlock.v1.SandboxService.SuspendSandbox:input_type -> airlock.v1.SuspendSandboxRequest
+	14, // 43: airlock.v1.SandboxService.ResumeSandbox:input_type -> airlock.v1.ResumeSandboxRequest
+	16, // 44: airlock.v1.SandboxService.ForkSandbox:input_type -> airlock.v1.ForkSandboxRequest
+	15, // 45: airlock.v1.SandboxService.RollbackSandbox:input_type -> airlock.v1.RollbackSandboxRequest
+	3,  // 46: airlock.v1.SandboxService.CreateSandbox:output_type -> airlock.v1.Sandbox
+	3,  // 47: airlock.v1.SandboxService.GetSandbox:output_type -> airlock.v1.Sandbox
+	9,  // 48: airlock.v1.SandboxService.ListSandboxes:output_type -> airlock.v1.ListSandboxesResponse
+	3,  // 49: airlock.v1.SandboxService.UpdateSandbox:output_type -> airlock.v1.Sandbox
+	30, // 50: airlock.v1.SandboxService.DeleteSandbox:output_type -> google.protobuf.Empty
+	3,  // 51: airlock.v1.SandboxService.PauseSandbox:output_type -> airlock.v1.Sandbox
+	3,  // 52: airlock.v1.SandboxService.SuspendSandbox:output_type -> airlock.v1.Sandbox
+	3,  // 53: airlock.v1.SandboxService.ResumeSandbox:output_type -> airlock.v1.Sandbox
+	17, // 54: airlock.v1.SandboxService.ForkSandbox:output_type -> airlock.v1.ForkSandboxResponse
+	3,  // 55: airlock.v1.SandboxService.RollbackSandbox:output_type -> airlock.v1.Sandbox
+	46, // [46:56] is the sub-list for method output_type
+	36, // [36:46] is the sub-list for method input_type
+	36, // [36:36] is the sub-list for extension type_name
+	36, // [36:36] is the sub-list for extension extendee
+	0,  // [0:36] is the sub-list for field type_name
 }
 
 func init() { file_airlock_v1_sandbox_proto_init() }
@@ -1786,7 +1949,7 @@ func file_airlock_v1_sandbox_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_v1_sandbox_proto_rawDesc), len(file_airlock_v1_sandbox_proto_rawDesc)),
-			NumEnums:      2,
+			NumEnums:      3,
 			NumMessages:   23,
 			NumExtensions: 0,
 			NumServices:   1,

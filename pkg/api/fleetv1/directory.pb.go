@@ -88,7 +88,9 @@ type AuthenticateResponse struct {
 	// The tenant's. Zero means no limit.
 	RequestsPerSecond int32 `protobuf:"varint,6,opt,name=requests_per_second,json=requestsPerSecond,proto3" json:"requests_per_second,omitempty"`
 	// For a public sandbox: the only ports that this answer is good for.
-	PublicPorts   []string `protobuf:"bytes,7,rep,name=public_ports,json=publicPorts,proto3" json:"public_ports,omitempty"`
+	PublicPorts []string `protobuf:"bytes,7,rep,name=public_ports,json=publicPorts,proto3" json:"public_ports,omitempty"`
+	// For a token: the key that made it. A scheduler of the first release leaves it out.
+	MakerId       string `protobuf:"bytes,8,opt,name=maker_id,json=makerId,proto3" json:"maker_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -172,8 +174,17 @@ func (x *AuthenticateResponse) GetPublicPorts() []string {
 	return nil
 }
 
+func (x *AuthenticateResponse) GetMakerId() string {
+	if x != nil {
+		return x.MakerId
+	}
+	return ""
+}
+
 type GetKeyEpochRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The epoch that the caller has caught up with, if any.
+	Since         int64 `protobuf:"varint,1,opt,name=since,proto3" json:"since,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -208,9 +219,18 @@ func (*GetKeyEpochRequest) Descriptor() ([]byte, []int) {
 	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{2}
 }
 
+func (x *GetKeyEpochRequest) GetSince() int64 {
+	if x != nil {
+		return x.Since
+	}
+	return 0
+}
+
 type GetKeyEpochResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Epoch         int64                  `protobuf:"varint,1,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Epoch int64                  `protobuf:"varint,1,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	// All that has changed after `since`. If this is unset and the epoch is another, anything may have.
+	Changes       *KeyChanges `protobuf:"bytes,2,opt,name=changes,proto3" json:"changes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -252,6 +272,76 @@ func (x *GetKeyEpochResponse) GetEpoch() int64 {
 	return 0
 }
 
+func (x *GetKeyEpochResponse) GetChanges() *KeyChanges {
+	if x != nil {
+		return x.Changes
+	}
+	return nil
+}
+
+type KeyChanges struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Keys and tokens that were revoked.
+	KeyIds []string `protobuf:"bytes,1,rep,name=key_ids,json=keyIds,proto3" json:"key_ids,omitempty"`
+	// Tenants whose quotas have changed.
+	Tenants []string `protobuf:"bytes,2,rep,name=tenants,proto3" json:"tenants,omitempty"`
+	// Sandboxes whose public ports have changed.
+	SandboxIds    []string `protobuf:"bytes,3,rep,name=sandbox_ids,json=sandboxIds,proto3" json:"sandbox_ids,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *KeyChanges) Reset() {
+	*x = KeyChanges{}
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *KeyChanges) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*KeyChanges) ProtoMessage() {}
+
+func (x *KeyChanges) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use KeyChanges.ProtoReflect.Descriptor instead.
+func (*KeyChanges) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *KeyChanges) GetKeyIds() []string {
+	if x != nil {
+		return x.KeyIds
+	}
+	return nil
+}
+
+func (x *KeyChanges) GetTenants() []string {
+	if x != nil {
+		return x.Tenants
+	}
+	return nil
+}
+
+func (x *KeyChanges) GetSandboxIds() []string {
+	if x != nil {
+		return x.SandboxIds
+	}
+	return nil
+}
+
 type AppendAuditRequest struct {
 	state         protoimpl.MessageState      `protogen:"open.v1"`
 	Entries       []*AppendAuditRequest_Entry `protobuf:"bytes,1,rep,name=entries,proto3" json:"entries,omitempty"`
@@ -261,7 +351,7 @@ type AppendAuditRequest struct {
 
 func (x *AppendAuditRequest) Reset() {
 	*x = AppendAuditRequest{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[4]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -273,7 +363,7 @@ func (x *AppendAuditRequest) String() string {
 func (*AppendAuditRequest) ProtoMessage() {}
 
 func (x *AppendAuditRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[4]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -286,7 +376,7 @@ func (x *AppendAuditRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AppendAuditRequest.ProtoReflect.Descriptor instead.
 func (*AppendAuditRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{4}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *AppendAuditRequest) GetEntries() []*AppendAuditRequest_Entry {
@@ -304,7 +394,7 @@ type AppendAuditResponse struct {
 
 func (x *AppendAuditResponse) Reset() {
 	*x = AppendAuditResponse{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[5]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -316,7 +406,7 @@ func (x *AppendAuditResponse) String() string {
 func (*AppendAuditResponse) ProtoMessage() {}
 
 func (x *AppendAuditResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[5]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -329,7 +419,7 @@ func (x *AppendAuditResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AppendAuditResponse.ProtoReflect.Descriptor instead.
 func (*AppendAuditResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{5}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{6}
 }
 
 type LocateRequest struct {
@@ -344,7 +434,7 @@ type LocateRequest struct {
 
 func (x *LocateRequest) Reset() {
 	*x = LocateRequest{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[6]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -356,7 +446,7 @@ func (x *LocateRequest) String() string {
 func (*LocateRequest) ProtoMessage() {}
 
 func (x *LocateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[6]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -369,7 +459,7 @@ func (x *LocateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocateRequest.ProtoReflect.Descriptor instead.
 func (*LocateRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{6}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *LocateRequest) GetTenant() string {
@@ -405,7 +495,7 @@ type LocateResponse struct {
 
 func (x *LocateResponse) Reset() {
 	*x = LocateResponse{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[7]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -417,7 +507,7 @@ func (x *LocateResponse) String() string {
 func (*LocateResponse) ProtoMessage() {}
 
 func (x *LocateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[7]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -430,7 +520,7 @@ func (x *LocateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocateResponse.ProtoReflect.Descriptor instead.
 func (*LocateResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{7}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *LocateResponse) GetWorker() string {
@@ -464,7 +554,7 @@ type WakeRequest struct {
 
 func (x *WakeRequest) Reset() {
 	*x = WakeRequest{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[8]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -476,7 +566,7 @@ func (x *WakeRequest) String() string {
 func (*WakeRequest) ProtoMessage() {}
 
 func (x *WakeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[8]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -489,7 +579,7 @@ func (x *WakeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WakeRequest.ProtoReflect.Descriptor instead.
 func (*WakeRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{8}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *WakeRequest) GetTenant() string {
@@ -515,7 +605,7 @@ type VacateRequest struct {
 
 func (x *VacateRequest) Reset() {
 	*x = VacateRequest{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[9]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -527,7 +617,7 @@ func (x *VacateRequest) String() string {
 func (*VacateRequest) ProtoMessage() {}
 
 func (x *VacateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[9]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -540,7 +630,7 @@ func (x *VacateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VacateRequest.ProtoReflect.Descriptor instead.
 func (*VacateRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{9}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *VacateRequest) GetWorkers() []string {
@@ -558,7 +648,7 @@ type VacateResponse struct {
 
 func (x *VacateResponse) Reset() {
 	*x = VacateResponse{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[10]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -570,7 +660,7 @@ func (x *VacateResponse) String() string {
 func (*VacateResponse) ProtoMessage() {}
 
 func (x *VacateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[10]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -583,19 +673,21 @@ func (x *VacateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VacateResponse.ProtoReflect.Descriptor instead.
 func (*VacateResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{10}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{11}
 }
 
 type SyncPoliciesRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Tenant        string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Tenant string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	// If set, only the sandboxes that have the secret of this name.
+	Secret        string `protobuf:"bytes,2,opt,name=secret,proto3" json:"secret,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *SyncPoliciesRequest) Reset() {
 	*x = SyncPoliciesRequest{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[11]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -607,7 +699,7 @@ func (x *SyncPoliciesRequest) String() string {
 func (*SyncPoliciesRequest) ProtoMessage() {}
 
 func (x *SyncPoliciesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[11]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -620,12 +712,19 @@ func (x *SyncPoliciesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SyncPoliciesRequest.ProtoReflect.Descriptor instead.
 func (*SyncPoliciesRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{11}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *SyncPoliciesRequest) GetTenant() string {
 	if x != nil {
 		return x.Tenant
+	}
+	return ""
+}
+
+func (x *SyncPoliciesRequest) GetSecret() string {
+	if x != nil {
+		return x.Secret
 	}
 	return ""
 }
@@ -638,7 +737,7 @@ type SyncPoliciesResponse struct {
 
 func (x *SyncPoliciesResponse) Reset() {
 	*x = SyncPoliciesResponse{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[12]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -650,7 +749,7 @@ func (x *SyncPoliciesResponse) String() string {
 func (*SyncPoliciesResponse) ProtoMessage() {}
 
 func (x *SyncPoliciesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[12]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -663,7 +762,7 @@ func (x *SyncPoliciesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SyncPoliciesResponse.ProtoReflect.Descriptor instead.
 func (*SyncPoliciesResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{12}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{13}
 }
 
 type AppendAuditRequest_Entry struct {
@@ -678,7 +777,7 @@ type AppendAuditRequest_Entry struct {
 
 func (x *AppendAuditRequest_Entry) Reset() {
 	*x = AppendAuditRequest_Entry{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[13]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -690,7 +789,7 @@ func (x *AppendAuditRequest_Entry) String() string {
 func (*AppendAuditRequest_Entry) ProtoMessage() {}
 
 func (x *AppendAuditRequest_Entry) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[13]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -703,7 +802,7 @@ func (x *AppendAuditRequest_Entry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AppendAuditRequest_Entry.ProtoReflect.Descriptor instead.
 func (*AppendAuditRequest_Entry) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{4, 0}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{5, 0}
 }
 
 func (x *AppendAuditRequest_Entry) GetSequence() int64 {
@@ -735,7 +834,7 @@ const file_airlock_fleet_v1_directory_proto_rawDesc = "" +
 	"\x13AuthenticateRequest\x12\x1d\n" +
 	"\n" +
 	"key_sha256\x18\x01 \x01(\fR\tkeySha256\x12*\n" +
-	"\x11public_sandbox_id\x18\x02 \x01(\tR\x0fpublicSandboxId\"\x90\x02\n" +
+	"\x11public_sandbox_id\x18\x02 \x01(\tR\x0fpublicSandboxId\"\xab\x02\n" +
 	"\x14AuthenticateResponse\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x1a\n" +
 	"\boperator\x18\x02 \x01(\bR\boperator\x12\x15\n" +
@@ -745,10 +844,19 @@ const file_airlock_fleet_v1_directory_proto_rawDesc = "" +
 	"\vexpire_time\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"expireTime\x12.\n" +
 	"\x13requests_per_second\x18\x06 \x01(\x05R\x11requestsPerSecond\x12!\n" +
-	"\fpublic_ports\x18\a \x03(\tR\vpublicPorts\"\x14\n" +
-	"\x12GetKeyEpochRequest\"+\n" +
+	"\fpublic_ports\x18\a \x03(\tR\vpublicPorts\x12\x19\n" +
+	"\bmaker_id\x18\b \x01(\tR\amakerId\"*\n" +
+	"\x12GetKeyEpochRequest\x12\x14\n" +
+	"\x05since\x18\x01 \x01(\x03R\x05since\"c\n" +
 	"\x13GetKeyEpochResponse\x12\x14\n" +
-	"\x05epoch\x18\x01 \x01(\x03R\x05epoch\"\xc7\x01\n" +
+	"\x05epoch\x18\x01 \x01(\x03R\x05epoch\x126\n" +
+	"\achanges\x18\x02 \x01(\v2\x1c.airlock.fleet.v1.KeyChangesR\achanges\"`\n" +
+	"\n" +
+	"KeyChanges\x12\x17\n" +
+	"\akey_ids\x18\x01 \x03(\tR\x06keyIds\x12\x18\n" +
+	"\atenants\x18\x02 \x03(\tR\atenants\x12\x1f\n" +
+	"\vsandbox_ids\x18\x03 \x03(\tR\n" +
+	"sandboxIds\"\xc7\x01\n" +
 	"\x12AppendAuditRequest\x12D\n" +
 	"\aentries\x18\x01 \x03(\v2*.airlock.fleet.v1.AppendAuditRequest.EntryR\aentries\x1ak\n" +
 	"\x05Entry\x12\x1a\n" +
@@ -774,9 +882,10 @@ const file_airlock_fleet_v1_directory_proto_rawDesc = "" +
 	"sandbox_id\x18\x02 \x01(\tR\tsandboxId\")\n" +
 	"\rVacateRequest\x12\x18\n" +
 	"\aworkers\x18\x01 \x03(\tR\aworkers\"\x10\n" +
-	"\x0eVacateResponse\"-\n" +
+	"\x0eVacateResponse\"E\n" +
 	"\x13SyncPoliciesRequest\x12\x16\n" +
-	"\x06tenant\x18\x01 \x01(\tR\x06tenant\"\x16\n" +
+	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x16\n" +
+	"\x06secret\x18\x02 \x01(\tR\x06secret\"\x16\n" +
 	"\x14SyncPoliciesResponse2\xeb\x04\n" +
 	"\x10DirectoryService\x12]\n" +
 	"\fAuthenticate\x12%.airlock.fleet.v1.AuthenticateRequest\x1a&.airlock.fleet.v1.AuthenticateResponse\x12Z\n" +
@@ -799,48 +908,50 @@ func file_airlock_fleet_v1_directory_proto_rawDescGZIP() []byte {
 	return file_airlock_fleet_v1_directory_proto_rawDescData
 }
 
-var file_airlock_fleet_v1_directory_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_airlock_fleet_v1_directory_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
 var file_airlock_fleet_v1_directory_proto_goTypes = []any{
 	(*AuthenticateRequest)(nil),      // 0: airlock.fleet.v1.AuthenticateRequest
 	(*AuthenticateResponse)(nil),     // 1: airlock.fleet.v1.AuthenticateResponse
 	(*GetKeyEpochRequest)(nil),       // 2: airlock.fleet.v1.GetKeyEpochRequest
 	(*GetKeyEpochResponse)(nil),      // 3: airlock.fleet.v1.GetKeyEpochResponse
-	(*AppendAuditRequest)(nil),       // 4: airlock.fleet.v1.AppendAuditRequest
-	(*AppendAuditResponse)(nil),      // 5: airlock.fleet.v1.AppendAuditResponse
-	(*LocateRequest)(nil),            // 6: airlock.fleet.v1.LocateRequest
-	(*LocateResponse)(nil),           // 7: airlock.fleet.v1.LocateResponse
-	(*WakeRequest)(nil),              // 8: airlock.fleet.v1.WakeRequest
-	(*VacateRequest)(nil),            // 9: airlock.fleet.v1.VacateRequest
-	(*VacateResponse)(nil),           // 10: airlock.fleet.v1.VacateResponse
-	(*SyncPoliciesRequest)(nil),      // 11: airlock.fleet.v1.SyncPoliciesRequest
-	(*SyncPoliciesResponse)(nil),     // 12: airlock.fleet.v1.SyncPoliciesResponse
-	(*AppendAuditRequest_Entry)(nil), // 13: airlock.fleet.v1.AppendAuditRequest.Entry
-	(*timestamppb.Timestamp)(nil),    // 14: google.protobuf.Timestamp
-	(*airlockv1.AuditEntry)(nil),     // 15: airlock.v1.AuditEntry
+	(*KeyChanges)(nil),               // 4: airlock.fleet.v1.KeyChanges
+	(*AppendAuditRequest)(nil),       // 5: airlock.fleet.v1.AppendAuditRequest
+	(*AppendAuditResponse)(nil),      // 6: airlock.fleet.v1.AppendAuditResponse
+	(*LocateRequest)(nil),            // 7: airlock.fleet.v1.LocateRequest
+	(*LocateResponse)(nil),           // 8: airlock.fleet.v1.LocateResponse
+	(*WakeRequest)(nil),              // 9: airlock.fleet.v1.WakeRequest
+	(*VacateRequest)(nil),            // 10: airlock.fleet.v1.VacateRequest
+	(*VacateResponse)(nil),           // 11: airlock.fleet.v1.VacateResponse
+	(*SyncPoliciesRequest)(nil),      // 12: airlock.fleet.v1.SyncPoliciesRequest
+	(*SyncPoliciesResponse)(nil),     // 13: airlock.fleet.v1.SyncPoliciesResponse
+	(*AppendAuditRequest_Entry)(nil), // 14: airlock.fleet.v1.AppendAuditRequest.Entry
+	(*timestamppb.Timestamp)(nil),    // 15: google.protobuf.Timestamp
+	(*airlockv1.AuditEntry)(nil),     // 16: airlock.v1.AuditEntry
 }
 var file_airlock_fleet_v1_directory_proto_depIdxs = []int32{
-	14, // 0: airlock.fleet.v1.AuthenticateResponse.expire_time:type_name -> google.protobuf.Timestamp
-	13, // 1: airlock.fleet.v1.AppendAuditRequest.entries:type_name -> airlock.fleet.v1.AppendAuditRequest.Entry
-	15, // 2: airlock.fleet.v1.AppendAuditRequest.Entry.entry:type_name -> airlock.v1.AuditEntry
-	0,  // 3: airlock.fleet.v1.DirectoryService.Authenticate:input_type -> airlock.fleet.v1.AuthenticateRequest
-	2,  // 4: airlock.fleet.v1.DirectoryService.GetKeyEpoch:input_type -> airlock.fleet.v1.GetKeyEpochRequest
-	4,  // 5: airlock.fleet.v1.DirectoryService.AppendAudit:input_type -> airlock.fleet.v1.AppendAuditRequest
-	6,  // 6: airlock.fleet.v1.DirectoryService.Locate:input_type -> airlock.fleet.v1.LocateRequest
-	8,  // 7: airlock.fleet.v1.DirectoryService.Wake:input_type -> airlock.fleet.v1.WakeRequest
-	9,  // 8: airlock.fleet.v1.DirectoryService.Vacate:input_type -> airlock.fleet.v1.VacateRequest
-	11, // 9: airlock.fleet.v1.DirectoryService.SyncPolicies:input_type -> airlock.fleet.v1.SyncPoliciesRequest
-	1,  // 10: airlock.fleet.v1.DirectoryService.Authenticate:output_type -> airlock.fleet.v1.AuthenticateResponse
-	3,  // 11: airlock.fleet.v1.DirectoryService.GetKeyEpoch:output_type -> airlock.fleet.v1.GetKeyEpochResponse
-	5,  // 12: airlock.fleet.v1.DirectoryService.AppendAudit:output_type -> airlock.fleet.v1.AppendAuditResponse
-	7,  // 13: airlock.fleet.v1.DirectoryService.Locate:output_type -> airlock.fleet.v1.LocateResponse
-	7,  // 14: airlock.fleet.v1.DirectoryService.Wake:output_type -> airlock.fleet.v1.LocateResponse
-	10, // 15: airlock.fleet.v1.DirectoryService.Vacate:output_type -> airlock.fleet.v1.VacateResponse
-	12, // 16: airlock.fleet.v1.DirectoryService.SyncPolicies:output_type -> airlock.fleet.v1.SyncPoliciesResponse
-	10, // [10:17] is the sub-list for method output_type
-	3,  // [3:10] is the sub-list for method input_type
-	3,  // [3:3] is the sub-list for extension type_name
-	3,  // [3:3] is the sub-list for extension extendee
-	0,  // [0:3] is the sub-list for field type_name
+	15, // 0: airlock.fleet.v1.AuthenticateResponse.expire_time:type_name -> google.protobuf.Timestamp
+	4,  // 1: airlock.fleet.v1.GetKeyEpochResponse.changes:type_name -> airlock.fleet.v1.KeyChanges
+	14, // 2: airlock.fleet.v1.AppendAuditRequest.entries:type_name -> airlock.fleet.v1.AppendAuditRequest.Entry
+	16, // 3: airlock.fleet.v1.AppendAuditRequest.Entry.entry:type_name -> airlock.v1.AuditEntry
+	0,  // 4: airlock.fleet.v1.DirectoryService.Authenticate:input_type -> airlock.fleet.v1.AuthenticateRequest
+	2,  // 5: airlock.fleet.v1.DirectoryService.GetKeyEpoch:input_type -> airlock.fleet.v1.GetKeyEpochRequest
+	5,  // 6: airlock.fleet.v1.DirectoryService.AppendAudit:input_type -> airlock.fleet.v1.AppendAuditRequest
+	7,  // 7: airlock.fleet.v1.DirectoryService.Locate:input_type -> airlock.fleet.v1.LocateRequest
+	9,  // 8: airlock.fleet.v1.DirectoryService.Wake:input_type -> airlock.fleet.v1.WakeRequest
+	10, // 9: airlock.fleet.v1.DirectoryService.Vacate:input_type -> airlock.fleet.v1.VacateRequest
+	12, // 10: airlock.fleet.v1.DirectoryService.SyncPolicies:input_type -> airlock.fleet.v1.SyncPoliciesRequest
+	1,  // 11: airlock.fleet.v1.DirectoryService.Authenticate:output_type -> airlock.fleet.v1.AuthenticateResponse
+	3,  // 12: airlock.fleet.v1.DirectoryService.GetKeyEpoch:output_type -> airlock.fleet.v1.GetKeyEpochResponse
+	6,  // 13: airlock.fleet.v1.DirectoryService.AppendAudit:output_type -> airlock.fleet.v1.AppendAuditResponse
+	8,  // 14: airlock.fleet.v1.DirectoryService.Locate:output_type -> airlock.fleet.v1.LocateResponse
+	8,  // 15: airlock.fleet.v1.DirectoryService.Wake:output_type -> airlock.fleet.v1.LocateResponse
+	11, // 16: airlock.fleet.v1.DirectoryService.Vacate:output_type -> airlock.fleet.v1.VacateResponse
+	13, // 17: airlock.fleet.v1.DirectoryService.SyncPolicies:output_type -> airlock.fleet.v1.SyncPoliciesResponse
+	11, // [11:18] is the sub-list for method output_type
+	4,  // [4:11] is the sub-list for method input_type
+	4,  // [4:4] is the sub-list for extension type_name
+	4,  // [4:4] is the sub-list for extension extendee
+	0,  // [0:4] is the sub-list for field type_name
 }
 
 func init() { file_airlock_fleet_v1_directory_proto_init() }
@@ -854,7 +965,7 @@ func file_airlock_fleet_v1_directory_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_fleet_v1_directory_proto_rawDesc), len(file_airlock_fleet_v1_directory_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   14,
+			NumMessages:   15,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -36,7 +36,8 @@ const (
 type DirectoryServiceClient interface {
 	// Says whose key this is.
 	Authenticate(ctx context.Context, in *AuthenticateRequest, opts ...grpc.CallOption) (*AuthenticateResponse, error)
-	// Gives a number that changes whenever an earlier answer of Authenticate may have.
+	// Gives a number that changes whenever an earlier answer of Authenticate may have,
+	// and if it can, says which.
 	GetKeyEpoch(ctx context.Context, in *GetKeyEpochRequest, opts ...grpc.CallOption) (*GetKeyEpochResponse, error)
 	// Stores entries of the audit log. Sending one twice stores it once.
 	AppendAudit(ctx context.Context, in *AppendAuditRequest, opts ...grpc.CallOption) (*AppendAuditResponse, error)
@@ -136,7 +137,8 @@ func (c *directoryServiceClient) SyncPolicies(ctx context.Context, in *SyncPolic
 type DirectoryServiceServer interface {
 	// Says whose key this is.
 	Authenticate(context.Context, *AuthenticateRequest) (*AuthenticateResponse, error)
-	// Gives a number that changes whenever an earlier answer of Authenticate may have.
+	// Gives a number that changes whenever an earlier answer of Authenticate may have,
+	// and if it can, says which.
 	GetKeyEpoch(context.Context, *GetKeyEpochRequest) (*GetKeyEpochResponse, error)
 	// Stores entries of the audit log. Sending one twice stores it once.
 	AppendAudit(context.Context, *AppendAuditRequest) (*AppendAuditResponse, error)

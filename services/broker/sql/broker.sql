@@ -2,7 +2,12 @@
 -- Orders all that seals or reseals, so that a rotation misses nothing.
 SELECT pg_advisory_xact_lock(7700001);
 
+-- name: LockShared :exec
+-- Keeps a rotation away, and lets changes of secrets run side by side.
+SELECT pg_advisory_xact_lock_shared(7700001);
+
 -- name: SecretSet :one
+-- Triggers pass this, and a deletion, on to the sandboxes that have the secret.
 INSERT INTO secrets (tenant_id, name, hosts, header, replace_in, sealed, transient)
 VALUES (@tenant_id, @name, @hosts, @header, @replace_in, @sealed, @transient)
 ON CONFLICT (tenant_id, name) DO UPDATE SET
@@ -10,7 +15,7 @@ ON CONFLICT (tenant_id, name) DO UPDATE SET
 RETURNING *;
 
 -- name: SecretCount :one
-SELECT count(*) FROM secrets WHERE tenant_id = @tenant_id;
+SELECT secrets FROM secret_counts WHERE tenant_id = @tenant_id;
 
 -- name: SecretList :many
 SELECT * FROM secrets WHERE tenant_id = @tenant_id AND name > @after ORDER BY name LIMIT @page_size;
@@ -24,19 +29,14 @@ UPDATE secrets SET sealed = @sealed WHERE tenant_id = @tenant_id AND name = @nam
 -- name: SecretDelete :execrows
 DELETE FROM secrets WHERE tenant_id = @tenant_id AND name = @name;
 
--- name: SandboxesNoteSecret :exec
--- A deleted secret is detached, so that a later one of its name reaches no one unasked.
-UPDATE sandboxes s SET
-    policy_version = next_version(s.policy_version),
-    secrets = (SELECT coalesce(jsonb_object_agg(e.key, e.value), '{}') FROM jsonb_each_text(s.secrets) e WHERE NOT (sqlc.arg(detach)::boolean AND e.value = sqlc.arg(name)::text))
-WHERE s.tenant_id = @tenant_id AND s.state <> 'deleted'
-    AND EXISTS (SELECT FROM jsonb_each_text(s.secrets) e WHERE e.value = sqlc.arg(name)::text);
-
 -- name: SecretsOfPlacement :many
-SELECT b.allow_rules, b.deny_rules, b.egress_cap, sqlc.embed(s)
-FROM sandboxes b JOIN secrets s ON s.tenant_id = b.tenant_id AND s.name IN (SELECT e.value FROM jsonb_each_text(b.secrets) e)
+-- The limit makes it one lookup for each of the sandbox's secrets, where a join reads all of the tenant's.
+SELECT b.allow_rules, b.deny_rules, b.egress_cap, sqlc.embed(secrets)
+FROM sandboxes b,
+    LATERAL (SELECT DISTINCT jsonb_array_elements_text(secret_names(b.secrets)) AS name) wanted,
+    LATERAL (SELECT * FROM secrets WHERE secrets.tenant_id = b.tenant_id AND secrets.name = wanted.name LIMIT 1) secrets
 WHERE b.id = @id AND b.worker = @worker AND b.generation = @generation AND placed(b.state) AND b.state <> 'deleting'
-ORDER BY s.name;
+ORDER BY secrets.name;
 
 -- name: AuthorityList :many
 SELECT * FROM authorities WHERE retire_time IS NULL OR retire_time > now() ORDER BY id DESC;

@@ -96,35 +96,25 @@ func (q *Queries) Lock(ctx context.Context) error {
 	return err
 }
 
-const sandboxesNoteSecret = `-- name: SandboxesNoteSecret :exec
-UPDATE sandboxes s SET
-    policy_version = next_version(s.policy_version),
-    secrets = (SELECT coalesce(jsonb_object_agg(e.key, e.value), '{}') FROM jsonb_each_text(s.secrets) e WHERE NOT ($1::boolean AND e.value = $2::text))
-WHERE s.tenant_id = $3 AND s.state <> 'deleted'
-    AND EXISTS (SELECT FROM jsonb_each_text(s.secrets) e WHERE e.value = $2::text)
+const lockShared = `-- name: LockShared :exec
+SELECT pg_advisory_xact_lock_shared(7700001)
 `
 
-type SandboxesNoteSecretParams struct {
-	Detach   bool
-	Name     string
-	TenantID string
-}
-
-// A deleted secret is detached, so that a later one of its name reaches no one unasked.
-func (q *Queries) SandboxesNoteSecret(ctx context.Context, arg SandboxesNoteSecretParams) error {
-	_, err := q.db.Exec(ctx, sandboxesNoteSecret, arg.Detach, arg.Name, arg.TenantID)
+// Keeps a rotation away, and lets changes of secrets run side by side.
+func (q *Queries) LockShared(ctx context.Context) error {
+	_, err := q.db.Exec(ctx, lockShared)
 	return err
 }
 
 const secretCount = `-- name: SecretCount :one
-SELECT count(*) FROM secrets WHERE tenant_id = $1
+SELECT secrets FROM secret_counts WHERE tenant_id = $1
 `
 
 func (q *Queries) SecretCount(ctx context.Context, tenantID string) (int64, error) {
 	row := q.db.QueryRow(ctx, secretCount, tenantID)
-	var count int64
-	err := row.Scan(&count)
-	return count, err
+	var secrets int64
+	err := row.Scan(&secrets)
+	return secrets, err
 }
 
 const secretDelete = `-- name: SecretDelete :execrows
@@ -246,6 +236,7 @@ type SecretSetParams struct {
 	Transient bool
 }
 
+// Triggers pass this, and a deletion, on to the sandboxes that have the secret.
 func (q *Queries) SecretSet(ctx context.Context, arg SecretSetParams) (Secret, error) {
 	row := q.db.QueryRow(ctx, secretSet,
 		arg.TenantID,
@@ -271,10 +262,12 @@ func (q *Queries) SecretSet(ctx context.Context, arg SecretSetParams) (Secret, e
 }
 
 const secretsOfPlacement = `-- name: SecretsOfPlacement :many
-SELECT b.allow_rules, b.deny_rules, b.egress_cap, s.tenant_id, s.name, s.hosts, s.header, s.replace_in, s.sealed, s.update_time, s.transient
-FROM sandboxes b JOIN secrets s ON s.tenant_id = b.tenant_id AND s.name IN (SELECT e.value FROM jsonb_each_text(b.secrets) e)
+SELECT b.allow_rules, b.deny_rules, b.egress_cap, secrets.tenant_id, secrets.name, secrets.hosts, secrets.header, secrets.replace_in, secrets.sealed, secrets.update_time, secrets.transient
+FROM sandboxes b,
+    LATERAL (SELECT DISTINCT jsonb_array_elements_text(secret_names(b.secrets)) AS name) wanted,
+    LATERAL (SELECT tenant_id, name, hosts, header, replace_in, sealed, update_time, transient FROM secrets WHERE secrets.tenant_id = b.tenant_id AND secrets.name = wanted.name LIMIT 1) secrets
 WHERE b.id = $1 AND b.worker = $2 AND b.generation = $3 AND placed(b.state) AND b.state <> 'deleting'
-ORDER BY s.name
+ORDER BY secrets.name
 `
 
 type SecretsOfPlacementParams struct {
@@ -290,6 +283,7 @@ type SecretsOfPlacementRow struct {
 	Secret     Secret
 }
 
+// The limit makes it one lookup for each of the sandbox's secrets, where a join reads all of the tenant's.
 func (q *Queries) SecretsOfPlacement(ctx context.Context, arg SecretsOfPlacementParams) ([]SecretsOfPlacementRow, error) {
 	rows, err := q.db.Query(ctx, secretsOfPlacement, arg.ID, arg.Worker, arg.Generation)
 	if err != nil {

@@ -7,6 +7,7 @@ package db
 
 import (
 	"context"
+	"time"
 )
 
 const authorityCertificates = `-- name: AuthorityCertificates :many
@@ -127,16 +128,24 @@ func (q *Queries) EgressLogTrim(ctx context.Context, arg EgressLogTrimParams) er
 }
 
 const sandboxListChangedPolicies = `-- name: SandboxListChangedPolicies :many
-SELECT id, state FROM sandboxes WHERE tenant_id = $1 AND placed(state) AND policy_version > enforced_version
+SELECT s.id, s.state FROM sandboxes s
+WHERE s.tenant_id = $1 AND placed(s.state) AND s.policy_version > s.enforced_version
+    AND ($2::text = '' OR secret_names(s.secrets) ? $2::text)
 `
+
+type SandboxListChangedPoliciesParams struct {
+	TenantID string
+	Secret   string
+}
 
 type SandboxListChangedPoliciesRow struct {
 	ID    string
 	State SandboxState
 }
 
-func (q *Queries) SandboxListChangedPolicies(ctx context.Context, tenantID string) ([]SandboxListChangedPoliciesRow, error) {
-	rows, err := q.db.Query(ctx, sandboxListChangedPolicies, tenantID)
+// All of a tenant's, or only those that have a secret.
+func (q *Queries) SandboxListChangedPolicies(ctx context.Context, arg SandboxListChangedPoliciesParams) ([]SandboxListChangedPoliciesRow, error) {
+	rows, err := q.db.Query(ctx, sandboxListChangedPolicies, arg.TenantID, arg.Secret)
 	if err != nil {
 		return nil, err
 	}
@@ -170,7 +179,8 @@ func (q *Queries) SandboxNoteEnforced(ctx context.Context, arg SandboxNoteEnforc
 }
 
 const sandboxOutdoPolicy = `-- name: SandboxOutdoPolicy :exec
-UPDATE sandboxes SET policy_version = next_version($1::bigint), expire_time = NULL WHERE id = $2 AND policy_version < $1::bigint
+UPDATE sandboxes SET policy_version = next_version($1::bigint), expire_time = NULL, held_expire_time = NULL
+WHERE id = $2 AND policy_version < $1::bigint
 `
 
 type SandboxOutdoPolicyParams struct {
@@ -184,15 +194,37 @@ func (q *Queries) SandboxOutdoPolicy(ctx context.Context, arg SandboxOutdoPolicy
 	return err
 }
 
+const secretDeleteUnused = `-- name: SecretDeleteUnused :execrows
+DELETE FROM secrets x
+USING (SELECT unnest($1::text[]) AS tenant_id, unnest($2::text[]) AS name) locked
+WHERE x.tenant_id = locked.tenant_id AND x.name = locked.name AND x.tenant_id <> ALL (ARRAY(
+    SELECT s.tenant_id FROM sandboxes s
+    WHERE s.state <> 'deleted' AND s.secrets <> '{}' AND secret_names(s.secrets) ? x.name))
+`
+
+type SecretDeleteUnusedParams struct {
+	Tenants []string
+	Names   []string
+}
+
+func (q *Queries) SecretDeleteUnused(ctx context.Context, arg SecretDeleteUnusedParams) (int64, error) {
+	result, err := q.db.Exec(ctx, secretDeleteUnused, arg.Tenants, arg.Names)
+	if err != nil {
+		return 0, err
+	}
+	return result.RowsAffected(), nil
+}
+
 const secretListNamed = `-- name: SecretListNamed :many
-SELECT name, hosts, (header <> '')::boolean AS sets_header, replace_in FROM secrets
-WHERE tenant_id = $1 AND name = ANY ($2::text[])
-ORDER BY name
+SELECT s.name, s.hosts, (s.header <> '')::boolean AS sets_header, s.replace_in
+FROM (SELECT DISTINCT unnest($1::text[]) AS name) wanted,
+    LATERAL (SELECT x.tenant_id, x.name, x.hosts, x.header, x.replace_in, x.sealed, x.update_time, x.transient FROM secrets x WHERE x.tenant_id = $2 AND x.name = wanted.name LIMIT 1) s
+ORDER BY s.name
 `
 
 type SecretListNamedParams struct {
-	TenantID string
 	Names    []string
+	TenantID string
 }
 
 type SecretListNamedRow struct {
@@ -202,9 +234,10 @@ type SecretListNamedRow struct {
 	ReplaceIn  []string
 }
 
-// The sealed value is left out.
+// The sealed value is left out. The limit makes it one lookup for each name. With "name = ANY",
+// a plan that was prepared while there were few secrets goes on reading all of the tenant's.
 func (q *Queries) SecretListNamed(ctx context.Context, arg SecretListNamedParams) ([]SecretListNamedRow, error) {
-	rows, err := q.db.Query(ctx, secretListNamed, arg.TenantID, arg.Names)
+	rows, err := q.db.Query(ctx, secretListNamed, arg.Names, arg.TenantID)
 	if err != nil {
 		return nil, err
 	}
@@ -218,6 +251,55 @@ func (q *Queries) SecretListNamed(ctx context.Context, arg SecretListNamedParams
 			&i.SetsHeader,
 			&i.ReplaceIn,
 		); err != nil {
+			return nil, err
+		}
+		items = append(items, i)
+	}
+	if err := rows.Err(); err != nil {
+		return nil, err
+	}
+	return items, nil
+}
+
+const secretLockNamed = `-- name: SecretLockNamed :exec
+SELECT FROM (SELECT DISTINCT unnest($1::text[]) AS name ORDER BY 1) wanted,
+    LATERAL (SELECT FROM secrets x WHERE x.tenant_id = $2 AND x.name = wanted.name FOR KEY SHARE) locked
+`
+
+type SecretLockNamedParams struct {
+	Names    []string
+	TenantID string
+}
+
+func (q *Queries) SecretLockNamed(ctx context.Context, arg SecretLockNamedParams) error {
+	_, err := q.db.Exec(ctx, secretLockNamed, arg.Names, arg.TenantID)
+	return err
+}
+
+const secretLockUnused = `-- name: SecretLockUnused :many
+SELECT x.tenant_id, x.name FROM secrets x
+WHERE x.transient AND x.update_time < $1::timestamptz AND x.tenant_id <> ALL (ARRAY(
+    SELECT s.tenant_id FROM sandboxes s
+    WHERE s.state <> 'deleted' AND s.secrets <> '{}' AND secret_names(s.secrets) ? x.name))
+LIMIT 10000 FOR UPDATE OF x SKIP LOCKED
+`
+
+type SecretLockUnusedRow struct {
+	TenantID string
+	Name     string
+}
+
+// One that is locked is being attached or set. The array makes this one search of sandboxes_by_secret for each secret.
+func (q *Queries) SecretLockUnused(ctx context.Context, before time.Time) ([]SecretLockUnusedRow, error) {
+	rows, err := q.db.Query(ctx, secretLockUnused, before)
+	if err != nil {
+		return nil, err
+	}
+	defer rows.Close()
+	var items []SecretLockUnusedRow
+	for rows.Next() {
+		var i SecretLockUnusedRow
+		if err := rows.Scan(&i.TenantID, &i.Name); err != nil {
 			return nil, err
 		}
 		items = append(items, i)

@@ -21,16 +21,11 @@ func (q *Queries) APIKeyAddOperator(ctx context.Context, sha256 []byte) error {
 
 const aPIKeyCount = `-- name: APIKeyCount :one
 SELECT count(*) FROM api_keys
-WHERE tenant_id = $1 AND sandbox_id = $2 AND revoke_time IS NULL AND (expire_time IS NULL OR expire_time > now())
+WHERE tenant_id = $1 AND sandbox_id = '' AND revoke_time IS NULL AND (expire_time IS NULL OR expire_time > now())
 `
 
-type APIKeyCountParams struct {
-	TenantID  string
-	SandboxID string
-}
-
-func (q *Queries) APIKeyCount(ctx context.Context, arg APIKeyCountParams) (int64, error) {
-	row := q.db.QueryRow(ctx, aPIKeyCount, arg.TenantID, arg.SandboxID)
+func (q *Queries) APIKeyCount(ctx context.Context, tenantID string) (int64, error) {
+	row := q.db.QueryRow(ctx, aPIKeyCount, tenantID)
 	var count int64
 	err := row.Scan(&count)
 	return count, err
@@ -61,7 +56,7 @@ func (q *Queries) APIKeyFind(ctx context.Context, sha256 []byte) (ApiKey, error)
 }
 
 const aPIKeyGet = `-- name: APIKeyGet :one
-SELECT k.id, k.tenant_id, k.operator, k.sandbox_id, k.port, k.expire_time, t.max_requests_per_second
+SELECT k.id, k.tenant_id, k.operator, k.sandbox_id, k.maker_id, k.port, k.expire_time, t.max_requests_per_second
 FROM api_keys k JOIN tenants t ON t.id = k.tenant_id LEFT JOIN api_keys maker ON maker.id = k.maker_id
 WHERE k.sha256 = $1 AND k.revoke_time IS NULL AND maker.revoke_time IS NULL
 `
@@ -71,6 +66,7 @@ type APIKeyGetRow struct {
 	TenantID             string
 	Operator             bool
 	SandboxID            string
+	MakerID              string
 	Port                 *int32
 	ExpireTime           *time.Time
 	MaxRequestsPerSecond *int32
@@ -85,6 +81,7 @@ func (q *Queries) APIKeyGet(ctx context.Context, sha256 []byte) (APIKeyGetRow, e
 		&i.TenantID,
 		&i.Operator,
 		&i.SandboxID,
+		&i.MakerID,
 		&i.Port,
 		&i.ExpireTime,
 		&i.MaxRequestsPerSecond,
@@ -283,12 +280,68 @@ func (q *Queries) IdempotencyKeyPrune(ctx context.Context, before time.Time) (in
 	return result.RowsAffected(), nil
 }
 
-const keyEpochAdvance = `-- name: KeyEpochAdvance :exec
-UPDATE key_epoch SET epoch = next_version(epoch)
+const keyChangeList = `-- name: KeyChangeList :many
+SELECT epoch, previous, key_id, tenant_id, sandbox_id FROM key_changes WHERE epoch > $1 AND epoch <= $2 ORDER BY epoch LIMIT $3
 `
 
-func (q *Queries) KeyEpochAdvance(ctx context.Context) error {
-	_, err := q.db.Exec(ctx, keyEpochAdvance)
+type KeyChangeListParams struct {
+	After    int64
+	Until    int64
+	PageSize int32
+}
+
+func (q *Queries) KeyChangeList(ctx context.Context, arg KeyChangeListParams) ([]KeyChange, error) {
+	rows, err := q.db.Query(ctx, keyChangeList, arg.After, arg.Until, arg.PageSize)
+	if err != nil {
+		return nil, err
+	}
+	defer rows.Close()
+	var items []KeyChange
+	for rows.Next() {
+		var i KeyChange
+		if err := rows.Scan(
+			&i.Epoch,
+			&i.Previous,
+			&i.KeyID,
+			&i.TenantID,
+			&i.SandboxID,
+		); err != nil {
+			return nil, err
+		}
+		items = append(items, i)
+	}
+	if err := rows.Err(); err != nil {
+		return nil, err
+	}
+	return items, nil
+}
+
+const keyChangePrune = `-- name: KeyChangePrune :execrows
+DELETE FROM key_changes WHERE epoch IN (SELECT c.epoch FROM key_changes c WHERE c.epoch < $1 LIMIT 10000)
+`
+
+func (q *Queries) KeyChangePrune(ctx context.Context, before int64) (int64, error) {
+	result, err := q.db.Exec(ctx, keyChangePrune, before)
+	if err != nil {
+		return 0, err
+	}
+	return result.RowsAffected(), nil
+}
+
+const keyEpochAdvance = `-- name: KeyEpochAdvance :exec
+WITH step AS (UPDATE key_epoch SET previous = epoch, epoch = next_version(epoch) RETURNING epoch, previous)
+INSERT INTO key_changes (epoch, previous, key_id, tenant_id, sandbox_id)
+SELECT step.epoch, step.previous, $1, $2, $3 FROM step
+`
+
+type KeyEpochAdvanceParams struct {
+	KeyID     string
+	TenantID  string
+	SandboxID string
+}
+
+func (q *Queries) KeyEpochAdvance(ctx context.Context, arg KeyEpochAdvanceParams) error {
+	_, err := q.db.Exec(ctx, keyEpochAdvance, arg.KeyID, arg.TenantID, arg.SandboxID)
 	return err
 }
 
@@ -303,17 +356,26 @@ func (q *Queries) KeyEpochGet(ctx context.Context) (int64, error) {
 	return epoch, err
 }
 
-const secretPruneTransient = `-- name: SecretPruneTransient :execrows
-DELETE FROM secrets x WHERE x.transient AND x.update_time < $1::timestamptz AND (x.tenant_id, x.name) NOT IN (
-    SELECT s.tenant_id, v.value FROM sandboxes s, jsonb_each_text(s.secrets) v WHERE s.state <> 'deleted' AND s.secrets <> '{}')
+const keyEpochLock = `-- name: KeyEpochLock :exec
+SELECT FROM key_epoch FOR UPDATE
 `
 
-func (q *Queries) SecretPruneTransient(ctx context.Context, before time.Time) (int64, error) {
-	result, err := q.db.Exec(ctx, secretPruneTransient, before)
-	if err != nil {
-		return 0, err
-	}
-	return result.RowsAffected(), nil
+func (q *Queries) KeyEpochLock(ctx context.Context) error {
+	_, err := q.db.Exec(ctx, keyEpochLock)
+	return err
+}
+
+const tokenCount = `-- name: TokenCount :one
+SELECT count(*) FROM api_keys
+WHERE sandbox_id = $1 AND sandbox_id <> '' AND revoke_time IS NULL AND (expire_time IS NULL OR expire_time > now())
+`
+
+// It repeats the condition of tokens_by_sandbox, so that a prepared plan can use that.
+func (q *Queries) TokenCount(ctx context.Context, sandboxID string) (int64, error) {
+	row := q.db.QueryRow(ctx, tokenCount, sandboxID)
+	var count int64
+	err := row.Scan(&count)
+	return count, err
 }
 
 const tokenPrune = `-- name: TokenPrune :execrows

@@ -240,6 +240,14 @@ type IdempotencyKey struct {
 	CreateTime  time.Time
 }
 
+type KeyChange struct {
+	Epoch     int64
+	Previous  int64
+	KeyID     string
+	TenantID  string
+	SandboxID string
+}
+
 type Pool struct {
 	Template  string
 	Cpus      int32
@@ -305,6 +313,10 @@ type Sandbox struct {
 	Events            int64
 	EgressCap         []byte
 	PublicPorts       []string
+	HeldExpireTime    *time.Time
+	MinTtlMillis      int64
+	DiskOnly          bool
+	ExpireDiskOnly    bool
 }
 
 type Snapshot struct {

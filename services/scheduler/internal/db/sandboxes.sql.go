@@ -80,13 +80,13 @@ const sandboxBegin = `-- name: SandboxBegin :one
 WITH begun AS (
     UPDATE sandboxes s SET state = $1, prior_state = s.state, step = $2
     WHERE s.id = $3 AND s.tenant_id = $4 AND s.state = $5 AND s.step < $2
-    RETURNING s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports
+    RETURNING s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only
 ), remembered AS (
     INSERT INTO idempotency_keys (tenant_id, key, fingerprint, response)
     SELECT b.tenant_id, $6::text, $7::bytea, $8::bytea FROM begun b
     WHERE $6::text <> ''
 )
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports FROM begun
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only FROM begun
 `
 
 type SandboxBeginParams struct {
@@ -155,6 +155,10 @@ type SandboxBeginRow struct {
 	Events            int64
 	EgressCap         []byte
 	PublicPorts       []string
+	HeldExpireTime    *time.Time
+	MinTtlMillis      int64
+	DiskOnly          bool
+	ExpireDiskOnly    bool
 }
 
 func (q *Queries) SandboxBegin(ctx context.Context, arg SandboxBeginParams) (SandboxBeginRow, error) {
@@ -224,6 +228,10 @@ func (q *Queries) SandboxBegin(ctx context.Context, arg SandboxBeginParams) (San
 		&i.Events,
 		&i.EgressCap,
 		&i.PublicPorts,
+		&i.HeldExpireTime,
+		&i.MinTtlMillis,
+		&i.DiskOnly,
+		&i.ExpireDiskOnly,
 	)
 	return i, err
 }
@@ -260,7 +268,7 @@ func (q *Queries) SandboxCountByState(ctx context.Context) ([]SandboxCountByStat
 const sandboxFinish = `-- name: SandboxFinish :one
 UPDATE sandboxes SET state = $1, if_idle_millis = 0, pool_hit = $2, template_digest = $3
 WHERE id = $4 AND state = $5 AND step = $6 AND generation = $7 AND set_config('synchronous_commit', 'off', true) = 'off'
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only
 `
 
 type SandboxFinishParams struct {
@@ -341,12 +349,16 @@ func (q *Queries) SandboxFinish(ctx context.Context, arg SandboxFinishParams) (S
 		&i.Events,
 		&i.EgressCap,
 		&i.PublicPorts,
+		&i.HeldExpireTime,
+		&i.MinTtlMillis,
+		&i.DiskOnly,
+		&i.ExpireDiskOnly,
 	)
 	return i, err
 }
 
 const sandboxGet = `-- name: SandboxGet :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports FROM sandboxes WHERE id = $1 AND tenant_id = $2
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only FROM sandboxes WHERE id = $1 AND tenant_id = $2
 `
 
 type SandboxGetParams struct {
@@ -412,6 +424,10 @@ func (q *Queries) SandboxGet(ctx context.Context, arg SandboxGetParams) (Sandbox
 		&i.Events,
 		&i.EgressCap,
 		&i.PublicPorts,
+		&i.HeldExpireTime,
+		&i.MinTtlMillis,
+		&i.DiskOnly,
+		&i.ExpireDiskOnly,
 	)
 	return i, err
 }
@@ -436,16 +452,17 @@ func (q *Queries) SandboxGetPublic(ctx context.Context, id string) (SandboxGetPu
 const sandboxInsert = `-- name: SandboxInsert :one
 WITH remembered AS (
     INSERT INTO idempotency_keys (tenant_id, key, fingerprint, sandbox_id)
-    SELECT $2, $28::text, $29::bytea, $1
-    WHERE $28::text <> ''
+    SELECT $2, $29::text, $30::bytea, $1
+    WHERE $29::text <> ''
 )
 INSERT INTO sandboxes (id, tenant_id, template, cpus, memory_mib, disk_mib, env, labels, worker, vmm, emulated, wake_on_use, expire_time,
     allow_rules, deny_rules, secrets, load_id, from_disk, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
-    expire_suspends, from_snapshot, parent_id, template_digest, public_ports)
+    expire_suspends, from_snapshot, parent_id, template_digest, public_ports, expire_disk_only)
 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13,
     $14, $15, $16, $17, $18, $19, $20, $21, $22,
-    $23, $24, $25, $26, coalesce($27::text[], '{}'))
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports
+    $23, $24, $25, $26, coalesce($27::text[], '{}'),
+    $28)
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only
 `
 
 type SandboxInsertParams struct {
@@ -476,6 +493,7 @@ type SandboxInsertParams struct {
 	ParentID          string
 	TemplateDigest    string
 	PublicPorts       []string
+	ExpireDiskOnly    bool
 	IdempotencyKey    string
 	Fingerprint       []byte
 }
@@ -509,6 +527,7 @@ func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (S
 		arg.ParentID,
 		arg.TemplateDigest,
 		arg.PublicPorts,
+		arg.ExpireDiskOnly,
 		arg.IdempotencyKey,
 		arg.Fingerprint,
 	)
@@ -568,6 +587,10 @@ func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (S
 		&i.Events,
 		&i.EgressCap,
 		&i.PublicPorts,
+		&i.HeldExpireTime,
+		&i.MinTtlMillis,
+		&i.DiskOnly,
+		&i.ExpireDiskOnly,
 	)
 	return i, err
 }
@@ -620,7 +643,8 @@ SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, d
     failure_reason, ''::text AS failure_console, allow_rules, deny_rules, secrets, policy_version,
     step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk,
     recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
-    expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports
+    expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports,
+    held_expire_time, min_ttl_millis, disk_only, expire_disk_only
 FROM sandboxes
 WHERE id = ANY (ARRAY(SELECT a.id FROM matching a WHERE NOT $1::boolean AND a.seq > $2::bigint ORDER BY a.seq LIMIT $3::integer)
     || ARRAY(SELECT d.id FROM matching d WHERE $1::boolean AND d.seq < $2::bigint ORDER BY d.seq DESC LIMIT $3::integer))
@@ -692,6 +716,10 @@ type SandboxListRow struct {
 	Events            int64
 	EgressCap         []byte
 	PublicPorts       []string
+	HeldExpireTime    *time.Time
+	MinTtlMillis      int64
+	DiskOnly          bool
+	ExpireDiskOnly    bool
 }
 
 // It has the table's columns, with the two large ones left empty.
@@ -767,6 +795,10 @@ func (q *Queries) SandboxList(ctx context.Context, arg SandboxListParams) ([]San
 			&i.Events,
 			&i.EgressCap,
 			&i.PublicPorts,
+			&i.HeldExpireTime,
+			&i.MinTtlMillis,
+			&i.DiskOnly,
+			&i.ExpireDiskOnly,
 		); err != nil {
 			return nil, err
 		}
@@ -882,7 +914,7 @@ func (q *Queries) SandboxListForWorker(ctx context.Context, worker string) ([]Sa
 }
 
 const sandboxListLongCaptures = `-- name: SandboxListLongCaptures :many
-SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports FROM sandboxes s JOIN images i ON i.id = s.capture_id WHERE i.create_time < now() - interval '5 minutes'
+SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only FROM sandboxes s JOIN images i ON i.id = s.capture_id WHERE i.create_time < now() - interval '5 minutes'
 `
 
 func (q *Queries) SandboxListLongCaptures(ctx context.Context) ([]Sandbox, error) {
@@ -949,6 +981,10 @@ func (q *Queries) SandboxListLongCaptures(ctx context.Context) ([]Sandbox, error
 			&i.Events,
 			&i.EgressCap,
 			&i.PublicPorts,
+			&i.HeldExpireTime,
+			&i.MinTtlMillis,
+			&i.DiskOnly,
+			&i.ExpireDiskOnly,
 		); err != nil {
 			return nil, err
 		}
@@ -999,7 +1035,7 @@ func (q *Queries) SandboxListNamed(ctx context.Context, ids []string) ([]Sandbox
 }
 
 const sandboxListStranded = `-- name: SandboxListStranded :many
-SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports FROM workers w JOIN sandboxes s ON s.worker = w.name AND placed(s.state)
+SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only FROM workers w JOIN sandboxes s ON s.worker = w.name AND placed(s.state)
 WHERE w.lost AND w.name = $1 AND (s.state <> 'lost' OR w.removed OR s.checkpoint_millis > 0 AND s.image_id IS NOT NULL)
 `
 
@@ -1068,6 +1104,10 @@ func (q *Queries) SandboxListStranded(ctx context.Context, worker string) ([]San
 			&i.Events,
 			&i.EgressCap,
 			&i.PublicPorts,
+			&i.HeldExpireTime,
+			&i.MinTtlMillis,
+			&i.DiskOnly,
+			&i.ExpireDiskOnly,
 		); err != nil {
 			return nil, err
 		}
@@ -1080,7 +1120,7 @@ func (q *Queries) SandboxListStranded(ctx context.Context, worker string) ([]San
 }
 
 const sandboxListToResume = `-- name: SandboxListToResume :many
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports FROM sandboxes
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only FROM sandboxes
 WHERE wants_resume AND state = 'suspended' AND (problem_time IS NULL OR problem_time < $1::timestamptz)
 ORDER BY seq LIMIT 64
 `
@@ -1149,6 +1189,10 @@ func (q *Queries) SandboxListToResume(ctx context.Context, failedBefore time.Tim
 			&i.Events,
 			&i.EgressCap,
 			&i.PublicPorts,
+			&i.HeldExpireTime,
+			&i.MinTtlMillis,
+			&i.DiskOnly,
+			&i.ExpireDiskOnly,
 		); err != nil {
 			return nil, err
 		}
@@ -1193,7 +1237,7 @@ func (q *Queries) SandboxLocate(ctx context.Context, arg SandboxLocateParams) (S
 }
 
 const sandboxLock = `-- name: SandboxLock :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports FROM sandboxes WHERE id = $1 AND tenant_id = $2 FOR NO KEY UPDATE
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only FROM sandboxes WHERE id = $1 AND tenant_id = $2 FOR NO KEY UPDATE
 `
 
 type SandboxLockParams struct {
@@ -1259,6 +1303,10 @@ func (q *Queries) SandboxLock(ctx context.Context, arg SandboxLockParams) (Sandb
 		&i.Events,
 		&i.EgressCap,
 		&i.PublicPorts,
+		&i.HeldExpireTime,
+		&i.MinTtlMillis,
+		&i.DiskOnly,
+		&i.ExpireDiskOnly,
 	)
 	return i, err
 }
@@ -1280,15 +1328,18 @@ func (q *Queries) SandboxPrune(ctx context.Context, before time.Time) (int64, er
 	return result.RowsAffected(), nil
 }
 
-const sandboxSave = `-- name: SandboxSave :exec
+const sandboxSave = `-- name: SandboxSave :one
 UPDATE sandboxes SET state = $1, prior_state = $2, step = $3, failed_steps = $4,
     problem = $5, problem_step = $6, problem_time = $7, if_idle_millis = $8, epoch = $9,
     worker = $10, generation = $11, vmm = $12, emulated = $13, pool_hit = $14, template_digest = $15,
     image_id = $16, load_id = $17, capture_id = $18, from_disk = $19, recovered_from = $20,
     checkpoint_time = $21, checkpoint_step = $22, expire_time = $23, delete_time = $24,
     failure_reason = $25, failure_console = $26, wants_resume = $27, past_generations = $28,
+    held_expire_time = $29, min_ttl_millis = $30, disk_only = $31,
+    policy_version = $32,
     env = CASE WHEN $24::timestamptz IS NULL THEN coalesce(nullif(env, ''), '{}') ELSE '' END
-WHERE id = $29
+WHERE id = $33
+RETURNING expire_time, held_expire_time, min_ttl_millis, disk_only
 `
 
 type SandboxSaveParams struct {
@@ -1320,12 +1371,23 @@ type SandboxSaveParams struct {
 	FailureConsole   string
 	WantsResume      bool
 	PastGenerations  []int64
+	HeldExpireTime   *time.Time
+	MinTtlMillis     int64
+	DiskOnly         bool
+	PolicyVersion    int64
 	ID               string
 }
 
-// Writes all that the state machine changes.
-func (q *Queries) SandboxSave(ctx context.Context, arg SandboxSaveParams) error {
-	_, err := q.db.Exec(ctx, sandboxSave,
+type SandboxSaveRow struct {
+	ExpireTime     *time.Time
+	HeldExpireTime *time.Time
+	MinTtlMillis   int64
+	DiskOnly       bool
+}
+
+// Writes all that the state machine changes, and returns what triggers may have settled.
+func (q *Queries) SandboxSave(ctx context.Context, arg SandboxSaveParams) (SandboxSaveRow, error) {
+	row := q.db.QueryRow(ctx, sandboxSave,
 		arg.State,
 		arg.PriorState,
 		arg.Step,
@@ -1354,9 +1416,20 @@ func (q *Queries) SandboxSave(ctx context.Context, arg SandboxSaveParams) error 
 		arg.FailureConsole,
 		arg.WantsResume,
 		arg.PastGenerations,
+		arg.HeldExpireTime,
+		arg.MinTtlMillis,
+		arg.DiskOnly,
+		arg.PolicyVersion,
 		arg.ID,
 	)
-	return err
+	var i SandboxSaveRow
+	err := row.Scan(
+		&i.ExpireTime,
+		&i.HeldExpireTime,
+		&i.MinTtlMillis,
+		&i.DiskOnly,
+	)
+	return i, err
 }
 
 const sandboxUpdate = `-- name: SandboxUpdate :one
@@ -1364,10 +1437,11 @@ UPDATE sandboxes SET labels = $1, expire_time = $2, expire_suspends = $3, wake_o
     allow_rules = $5, deny_rules = $6, secrets = $7, policy_version = $8,
     idle_pause_millis = $9, idle_suspend_millis = $10,
     checkpoint_millis = $11, checkpoints_kept = $12, public_ports = $13,
+    held_expire_time = $14, min_ttl_millis = $15, expire_disk_only = $16,
     -- Only a checkpoint that was taken under a lease can be recovered from unasked.
     image_id = CASE WHEN placed(state) AND load_id IS NULL AND (checkpoint_millis > 0) <> ($11::bigint > 0) THEN NULL ELSE image_id END
-WHERE id = $14
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports
+WHERE id = $17
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only
 `
 
 type SandboxUpdateParams struct {
@@ -1384,6 +1458,9 @@ type SandboxUpdateParams struct {
 	CheckpointMillis  int64
 	CheckpointsKept   int32
 	PublicPorts       []string
+	HeldExpireTime    *time.Time
+	MinTtlMillis      int64
+	ExpireDiskOnly    bool
 	ID                string
 }
 
@@ -1402,6 +1479,9 @@ func (q *Queries) SandboxUpdate(ctx context.Context, arg SandboxUpdateParams) (S
 		arg.CheckpointMillis,
 		arg.CheckpointsKept,
 		arg.PublicPorts,
+		arg.HeldExpireTime,
+		arg.MinTtlMillis,
+		arg.ExpireDiskOnly,
 		arg.ID,
 	)
 	var i Sandbox
@@ -1460,6 +1540,10 @@ func (q *Queries) SandboxUpdate(ctx context.Context, arg SandboxUpdateParams) (S
 		&i.Events,
 		&i.EgressCap,
 		&i.PublicPorts,
+		&i.HeldExpireTime,
+		&i.MinTtlMillis,
+		&i.DiskOnly,
+		&i.ExpireDiskOnly,
 	)
 	return i, err
 }

@@ -258,9 +258,13 @@ func (q *Queries) TenantSave(ctx context.Context, arg TenantSaveParams) (Tenant,
 const tenantSpreadCap = `-- name: TenantSpreadCap :exec
 UPDATE sandboxes s SET egress_cap = t.egress_cap, policy_version = next_version(s.policy_version)
 FROM tenants t
-WHERE t.id = $1 AND s.tenant_id = t.id AND s.state <> 'deleted' AND s.egress_cap IS DISTINCT FROM t.egress_cap
+WHERE t.id = $1 AND s.id = ANY (ARRAY(
+    SELECT o.id FROM sandboxes o
+    WHERE o.tenant_id = t.id AND o.state <> 'deleted' AND o.egress_cap IS DISTINCT FROM t.egress_cap
+    ORDER BY o.id FOR NO KEY UPDATE))
 `
 
+// It locks sandboxes by id, as a change of a secret does.
 func (q *Queries) TenantSpreadCap(ctx context.Context, id string) error {
 	_, err := q.db.Exec(ctx, tenantSpreadCap, id)
 	return err

@@ -150,7 +150,7 @@ func (c *change) save(ctx context.Context) error {
 	if !c.dirty {
 		return nil
 	}
-	return c.q.SandboxSave(ctx, db.SandboxSaveParams{
+	settled, err := c.q.SandboxSave(ctx, db.SandboxSaveParams{
 		ID:               c.ID,
 		State:            c.State,
 		PriorState:       c.PriorState,
@@ -180,5 +180,17 @@ func (c *change) save(ctx context.Context) error {
 		FailureReason:    database.Storable(c.FailureReason),
 		FailureConsole:   database.Storable(c.FailureConsole),
 		WantsResume:      c.WantsResume,
+		HeldExpireTime:   c.HeldExpireTime,
+		MinTtlMillis:     c.MinTtlMillis,
+		DiskOnly:         c.DiskOnly,
+		PolicyVersion:    c.PolicyVersion,
 	})
+	if err != nil {
+		return err
+	}
+	c.ExpireTime = settled.ExpireTime
+	c.HeldExpireTime = settled.HeldExpireTime
+	c.MinTtlMillis = settled.MinTtlMillis
+	c.DiskOnly = settled.DiskOnly
+	return nil
 }

@@ -221,6 +221,7 @@ func newRow(ctx context.Context, req *airlockv1.CreateSandboxRequest) (p db.Sand
 		IdleSuspendMillis: millis(req.IdleSuspend, defaultIdleSuspend),
 		CheckpointsKept:   cmp.Or(req.CheckpointsKept, defaultCheckpointsKept),
 		ExpireSuspends:    req.ExpireAction == airlockv1.Sandbox_SUSPEND,
+		ExpireDiskOnly:    req.ExpireDiskOnly,
 	}
 	if req.Ttl != nil {
 		p.ExpireTime = new(time.Now().Add(req.Ttl.AsDuration()))

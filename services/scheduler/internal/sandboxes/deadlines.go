@@ -62,7 +62,42 @@ func (c *change) expire(ctx context.Context, now time.Time) error {
 		c.WantsResume = false
 		c.dirty = true
 	case (c.State == lifecycle.Running || c.State == lifecycle.Paused) && c.PendingCaptureID == nil:
+		c.DiskOnly = c.ExpireDiskOnly
 		return c.beginSuspend(ctx)
 	}
 	return nil
+}
+
+// holdDeadline keeps the deadline from passing during the change that has just been begun.
+// The trigger settle_deadline puts it back if that fails.
+func (c *change) holdDeadline() {
+	c.HeldExpireTime = c.ExpireTime
+	c.ExpireTime = nil
+}
+
+// extendDeadline leaves the deadline at least ttl away: from now, or from the end of
+// the resume that has just been begun.
+func (c *change) extendDeadline(ttl time.Duration) {
+	earliest := time.Now().Add(ttl)
+	switch {
+	case c.State == lifecycle.Resuming:
+		c.holdDeadline()
+		c.MinTtlMillis = ttl.Milliseconds()
+	case c.ExpireTime == nil || c.ExpireTime.Before(earliest):
+		c.ExpireTime = &earliest
+	default:
+		return
+	}
+	// No backup knows a VM that is yet to start, so only one that exists needs telling.
+	if c.LoadingCaptureID == nil {
+		c.PolicyVersion = nextPolicyVersion(c.PolicyVersion)
+	}
+	c.dirty = true
+}
+
+// announceDeadline tells a sandbox's worker, in the background, that its deadline has changed.
+func (e *Enforcer) announceDeadline(ctx context.Context, tenant, id string) {
+	e.driver.runOnce(ctx, "deadline", fleet.Placement{SandboxID: id}, 0, func(ctx context.Context) (db.Sandbox, error) {
+		return db.Sandbox{}, e.enforce(ctx, tenant, id)
+	})
 }

@@ -1,6 +1,8 @@
 package sandboxes
 
 import (
+	"bytes"
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/base32"
@@ -132,11 +134,32 @@ func (f *forker) recordChild(ctx context.Context, id string, from *forkSource) (
 	}
 	p := from.row
 	p.ID = id
-	row, err = f.creator.place(ctx, p, from.need)
+	row, err = f.placeChild(ctx, p, from.need)
 	if database.Violates(err, "sandboxes_pkey") {
 		return f.db.SandboxGet(ctx, key)
 	}
 	return row, err
+}
+
+// placeChild leaves out the secrets that have been deleted since the parent was read.
+func (f *forker) placeChild(ctx context.Context, p db.SandboxInsertParams, n fleet.Need) (db.Sandbox, error) {
+	for {
+		row, refusal := f.creator.place(ctx, p, n)
+		if !apierr.NoSecret.Has(refusal) {
+			return row, refusal
+		}
+		parent, err := f.db.SandboxGet(ctx, db.SandboxGetParams{ID: p.ParentID, TenantID: p.TenantID})
+		if err != nil {
+			return row, err
+		}
+		if bytes.Equal(parent.Secrets, p.Secrets) {
+			return row, refusal
+		}
+		// Rules and secrets go together, since an update may have changed both.
+		p.Secrets = parent.Secrets
+		p.AllowRules = parent.AllowRules
+		p.DenyRules = parent.DenyRules
+	}
 }
 
 func describeChild(sb *airlockv1.Sandbox, err error) *airlockv1.ForkSandboxResponse_Child {
@@ -163,6 +186,7 @@ func inherit(
 	create := withShape(&airlockv1.CreateSandboxRequest{
 		Ttl:                req.Ttl,
 		ExpireAction:       like.ExpireAction,
+		ExpireDiskOnly:     like.ExpireDiskOnly,
 		WakeOnUse:          like.WakeOnUse,
 		Egress:             like.Egress,
 		Secrets:            like.Secrets,
@@ -185,7 +209,7 @@ func inherit(
 	}
 	p.ParentID = parent.ID
 	if req.Ttl == nil {
-		p.ExpireTime = parent.ExpireTime
+		p.ExpireTime = cmp.Or(parent.ExpireTime, parent.HeldExpireTime)
 	} else if req.Ttl.AsDuration() == 0 {
 		p.ExpireTime = nil
 	}

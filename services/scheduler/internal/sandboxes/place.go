@@ -69,7 +69,7 @@ func (c *Creator) placeOnce(ctx context.Context, p db.SandboxInsertParams, n fle
 		if err == nil {
 			c.view.NotePlaced(w.Name, n)
 		}
-		return row, err
+		return row, explainMissingSecret(err)
 	}
 	return db.Sandbox{}, fleet.ErrNoRoom(n.Shape)
 }

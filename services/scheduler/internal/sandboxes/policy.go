@@ -3,9 +3,12 @@ package sandboxes
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"maps"
 	"slices"
+	"time"
 
+	"github.com/jackc/pgx/v5/pgconn"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
@@ -38,11 +41,26 @@ func CheckSecrets(ctx context.Context, q *db.Queries, tenant string, variables m
 	}
 	for _, name := range variables {
 		if !slices.ContainsFunc(found, func(s db.SecretListNamedRow) bool { return s.Name == name }) {
-			return apierr.NoSecret.New("there is no secret %q; make it with `airlock secret set`", name)
+			return errNoSecret(name)
 		}
 	}
 	return nil
 }
+
+func errNoSecret(name string) error {
+	return apierr.NoSecret.New("there is no secret %q; make it with `airlock secret set`", name)
+}
+
+// explainMissingSecret gives the caller's error where the record has refused to attach a secret.
+func explainMissingSecret(err error) error {
+	if refusal, ok := errors.AsType[*pgconn.PgError](err); ok && refusal.ConstraintName == "sandbox_secrets" {
+		return errNoSecret(refusal.Detail)
+	}
+	return err
+}
+
+// nextPolicyVersion goes by the clock, so that not even an old backup of the record uses one twice.
+func nextPolicyVersion(version int64) int64 { return max(version+1, time.Now().UnixMicro()) }
 
 // policyOf reads the secrets after the row, so they are never older than its version.
 func policyOf(ctx context.Context, q *db.Queries, row db.Sandbox) (*fleetv1.Policy, error) {
@@ -129,12 +147,17 @@ func (e *Enforcer) enforce(ctx context.Context, tenant, id string) error {
 // SyncPolicies is for changes of secrets. A lost sandbox does not hold those up,
 // since the broker checks each use against the record.
 func (e *Enforcer) SyncPolicies(ctx context.Context, req *fleetv1.SyncPoliciesRequest) (*fleetv1.SyncPoliciesResponse, error) {
-	return &fleetv1.SyncPoliciesResponse{}, e.EnforceAll(ctx, req.Tenant, false)
+	which := db.SandboxListChangedPoliciesParams{TenantID: req.Tenant, Secret: req.Secret}
+	return &fleetv1.SyncPoliciesResponse{}, e.enforceChanged(ctx, which, false)
 }
 
 // EnforceAll returns once all of a tenant's sandboxes have the policies that the record says.
-func (e *Enforcer) EnforceAll(ctx context.Context, tenant string, evenLost bool) error {
-	rows, err := e.db.SandboxListChangedPolicies(ctx, tenant)
+func (e *Enforcer) EnforceAll(ctx context.Context, tenant string) error {
+	return e.enforceChanged(ctx, db.SandboxListChangedPoliciesParams{TenantID: tenant}, true)
+}
+
+func (e *Enforcer) enforceChanged(ctx context.Context, which db.SandboxListChangedPoliciesParams, evenLost bool) error {
+	rows, err := e.db.SandboxListChangedPolicies(ctx, which)
 	if err != nil {
 		return err
 	}
@@ -142,7 +165,7 @@ func (e *Enforcer) EnforceAll(ctx context.Context, tenant string, evenLost bool)
 	group.SetLimit(maxEnforcing)
 	for _, row := range rows {
 		if evenLost || row.State != lifecycle.Lost {
-			group.Go(jobs.Recovering(ctx, func() error { return e.enforce(ctx, tenant, row.ID) }))
+			group.Go(jobs.Recovering(ctx, func() error { return e.enforce(ctx, which.TenantID, row.ID) }))
 		}
 	}
 	return group.Wait()

@@ -1,6 +1,7 @@
 package sandboxes
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"math"
@@ -84,10 +85,14 @@ func answer(row db.Sandbox, err error) (*airlockv1.Sandbox, error) {
 	return describe(row)
 }
 
+func describeState(state lifecycle.State) airlockv1.Sandbox_State {
+	return airlockv1.Sandbox_State(airlockv1.Sandbox_State_value[strings.ToUpper(string(state))])
+}
+
 func describe(row db.Sandbox) (*airlockv1.Sandbox, error) {
 	sb := &airlockv1.Sandbox{
 		Id:                 row.ID,
-		State:              airlockv1.Sandbox_State(airlockv1.Sandbox_State_value[strings.ToUpper(string(row.State))]),
+		State:              describeState(row.State),
 		Template:           row.Template,
 		TemplateDigest:     row.TemplateDigest,
 		Cpus:               row.Cpus,
@@ -98,7 +103,9 @@ func describe(row db.Sandbox) (*airlockv1.Sandbox, error) {
 		Emulated:           row.Emulated,
 		PoolHit:            row.PoolHit,
 		CreateTime:         timestamppb.New(row.CreateTime),
-		ExpireTime:         database.Timestamp(row.ExpireTime),
+		ExpireTime:         database.Timestamp(cmp.Or(row.ExpireTime, row.HeldExpireTime)),
+		ExpireDiskOnly:     row.ExpireDiskOnly,
+		DiskOnly:           row.DiskOnly,
 		ExpireAction:       airlockv1.Sandbox_DELETE,
 		WakeOnUse:          &row.WakeOnUse,
 		IdlePause:          duration(row.IdlePauseMillis),

@@ -57,7 +57,7 @@ type service struct {
 func New(d *database.DB, view *fleet.View, orders *fleet.Orders, runner *jobs.Runner, lostAfter time.Duration) *Core {
 	driver := &Driver{records: records{d}, view: view, orders: orders, jobs: runner}
 	enforcer := &Enforcer{db: d, driver: driver}
-	transitions := &Transitions{db: d, view: view, driver: driver}
+	transitions := &Transitions{db: d, view: view, driver: driver, enforcer: enforcer}
 	creator := &Creator{db: d, view: view, driver: driver}
 	mover := &Mover{db: d, view: view, driver: driver, transitions: transitions}
 	return &Core{
@@ -76,7 +76,7 @@ func New(d *database.DB, view *fleet.View, orders *fleet.Orders, runner *jobs.Ru
 		Service: service{
 			Creator:     creator,
 			Transitions: transitions,
-			editor:      &editor{db: d, driver: driver, enforcer: enforcer},
+			editor:      &editor{db: d, enforcer: enforcer},
 			forker:      &forker{db: d, jobs: runner, driver: driver, transitions: transitions, creator: creator},
 			reader:      &reader{db: d},
 			rollbacks:   &rollbacks{view: view, orders: orders, transitions: transitions, mover: mover},

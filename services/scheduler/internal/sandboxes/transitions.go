@@ -17,9 +17,10 @@ import (
 
 // Transitions begins the changes of state that callers ask for, and waits for them.
 type Transitions struct {
-	db     *database.DB
-	view   *fleet.View
-	driver *Driver
+	db       *database.DB
+	view     *fleet.View
+	driver   *Driver
+	enforcer *Enforcer
 }
 
 // PauseSandbox implements the API's call.
@@ -37,25 +38,62 @@ func (t *Transitions) PauseSandbox(ctx context.Context, req *airlockv1.PauseSand
 func (t *Transitions) SuspendSandbox(ctx context.Context, req *airlockv1.SuspendSandboxRequest) (*airlockv1.Sandbox, error) {
 	return answer(t.request(ctx, req, req.Id, func(c *change, _ []string) (*fleetv1.Ticket, error) {
 		if c.State == lifecycle.Suspended {
+			if req.ClearDeadline {
+				c.ExpireTime = nil
+				c.dirty = true
+			}
 			return c.stayAsleep()
 		}
-		return c.ticket(c.beginSuspend(ctx))
+		if err := c.beginSuspend(ctx); err != nil {
+			return nil, err
+		}
+		c.DiskOnly = req.DiskOnly
+		if req.ClearDeadline {
+			c.holdDeadline()
+		}
+		return c.ticket(nil)
 	}))
 }
 
 // ResumeSandbox implements the API's call.
 func (t *Transitions) ResumeSandbox(ctx context.Context, req *airlockv1.ResumeSandboxRequest) (*airlockv1.Sandbox, error) {
+	if req.AddDeadline && req.MinTtl == nil {
+		return nil, apierr.Invalid.New("add_deadline needs min_ttl, which says how far away the deadline is")
+	}
 	resume := func(c *change, full []string) (*fleetv1.Ticket, error) {
-		if req.BootFromDisk && lifecycle.Placed(c.State) {
-			return nil, apierr.WrongState.New(
-				"sandbox %s is %s; only a suspended one can be booted from its disk", c.ID, c.State)
+		ticket, err := t.planResume(ctx, c, req, full)
+		if err != nil {
+			return nil, err
 		}
-		return c.beginResume(ctx, t.view, req.BootFromDisk, full)
+		if req.MinTtl != nil && (c.ExpireTime != nil || req.AddDeadline) {
+			c.extendDeadline(req.MinTtl.AsDuration())
+		}
+		return ticket, nil
 	}
-	if req.BootFromDisk {
-		return answer(t.request(ctx, req, req.Id, resume))
+	if !req.BootFromDisk && req.MinTtl == nil {
+		return answer(t.requestQuickly(ctx, req, req.Id, lifecycle.Paused, lifecycle.Resume, resume))
 	}
-	return answer(t.requestQuickly(ctx, req, req.Id, lifecycle.Paused, lifecycle.Resume, resume))
+	row, err := t.request(ctx, req, req.Id, resume)
+	if err == nil && row.State == lifecycle.Running && row.PolicyVersion > row.EnforcedVersion {
+		t.enforcer.announceDeadline(ctx, row.TenantID, row.ID)
+	}
+	return answer(row, err)
+}
+
+func (t *Transitions) planResume(
+	ctx context.Context, c *change, req *airlockv1.ResumeSandboxRequest, full []string,
+) (*fleetv1.Ticket, error) {
+	if req.BootFromDisk && lifecycle.Placed(c.State) {
+		return nil, apierr.WrongState.New(
+			"sandbox %s is %s; only a suspended one can be booted from its disk", c.ID, c.State)
+	}
+	if c.State == lifecycle.Lost && req.MinTtl != nil {
+		return nothingToDo() // Its deadline can still be moved, so that it is there when its worker returns.
+	}
+	fromDisk := req.BootFromDisk ||
+		req.BootFromDiskIf == airlockv1.ResumeSandboxRequest_SUSPENDED ||
+		req.BootFromDiskIf == airlockv1.ResumeSandboxRequest_DISK_ONLY && c.DiskOnly
+	return c.beginResume(ctx, t.view, fromDisk, full)
 }
 
 // DeleteSandbox implements the API's call.

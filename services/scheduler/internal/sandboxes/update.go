@@ -3,6 +3,8 @@ package sandboxes
 import (
 	"cmp"
 	"context"
+	"encoding/json"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -13,17 +15,18 @@ import (
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/services/scheduler/internal/database"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
-	"github.com/airlock/airlock/services/scheduler/internal/fleet"
 	"github.com/airlock/airlock/services/scheduler/internal/lifecycle"
 )
 
-const updatable = "labels, ttl, expire_time, expire_action, wake_on_use, idle_pause, idle_suspend, " +
-	"checkpoint_interval, checkpoints_kept, public_ports, egress and secrets"
+const updatable = "labels, ttl, expire_time, expire_action, expire_disk_only, wake_on_use, idle_pause, " +
+	"idle_suspend, checkpoint_interval, checkpoints_kept, public_ports, egress and secrets"
+
+// maxAttached is how many secrets a sandbox can have, as in sandbox.proto.
+const maxAttached = 32
 
 // editor changes sandboxes' settings.
 type editor struct {
 	db       *database.DB
-	driver   *Driver
 	enforcer *Enforcer
 }
 
@@ -41,47 +44,50 @@ func (e *editor) UpdateSandbox(ctx context.Context, req *airlockv1.UpdateSandbox
 		return resp, e.enforcer.enforce(ctx, tenant, req.Id)
 	}
 	if slices.ContainsFunc(paths, changesDeadline) {
-		e.driver.runOnce(ctx, "deadline", fleet.Placement{SandboxID: req.Id}, 0, func(ctx context.Context) (db.Sandbox, error) {
-			return db.Sandbox{}, e.enforcer.enforce(ctx, tenant, req.Id)
-		})
+		e.enforcer.announceDeadline(ctx, tenant, req.Id)
 	}
 	return resp, nil
 }
 
 func updateSettings(ctx context.Context, q *db.Queries, req *airlockv1.UpdateSandboxRequest) (db.Sandbox, error) {
+	paths := req.UpdateMask.GetPaths()
+	if slices.Contains(paths, "secrets") {
+		// Secrets are locked before sandboxes, as in a change of one.
+		names := slices.Collect(maps.Values(req.Sandbox.Secrets))
+		if err := q.SecretLockNamed(ctx, db.SecretLockNamedParams{TenantID: tenantOf(ctx), Names: names}); err != nil {
+			return db.Sandbox{}, err
+		}
+	}
 	row, err := FindAndLock(ctx, q, req.Id)
 	if err != nil {
 		return row, err
 	}
+	if len(req.IfState) > 0 && !slices.Contains(req.IfState, describeState(row.State)) {
+		return row, apierr.WrongState.New("sandbox %s is %s", row.ID, row.State)
+	}
 	if row.State == lifecycle.Deleting {
 		return row, unusable(row)
 	}
-	paths := req.UpdateMask.GetPaths()
 	if len(paths) == 0 {
 		return row, apierr.Invalid.New("update_mask: name what to change, from %s", updatable)
 	}
-	if slices.Contains(paths, "secrets") {
-		if err := CheckSecrets(ctx, q, row.TenantID, req.Sandbox.Secrets); err != nil {
-			return row, err
-		}
-	}
 	update := settingsOf(row)
 	for _, path := range paths {
-		if err := setField(&update, req.Sandbox, path); err != nil {
+		if err := setField(&update, req, path); err != nil {
 			return row, err
 		}
 	}
 	if slices.ContainsFunc(paths, changesPolicy) || slices.ContainsFunc(paths, changesDeadline) {
-		// By the clock, so that not even an old backup of the record uses one twice.
-		update.PolicyVersion = max(update.PolicyVersion+1, time.Now().UnixMicro())
+		update.PolicyVersion = nextPolicyVersion(update.PolicyVersion)
 	}
 	// Gateways remember a public port as they do a key.
 	if len(row.PublicPorts) > 0 && !slices.Equal(row.PublicPorts, update.PublicPorts) {
-		if err := q.KeyEpochAdvance(ctx); err != nil {
+		if err := q.KeyEpochAdvance(ctx, db.KeyEpochAdvanceParams{SandboxID: row.ID}); err != nil {
 			return row, err
 		}
 	}
-	return q.SandboxUpdate(ctx, update)
+	row, err = q.SandboxUpdate(ctx, update)
+	return row, explainMissingSecret(err)
 }
 
 func settingsOf(row db.Sandbox) db.SandboxUpdateParams {
@@ -89,7 +95,10 @@ func settingsOf(row db.Sandbox) db.SandboxUpdateParams {
 		ID:                row.ID,
 		Labels:            row.Labels,
 		ExpireTime:        row.ExpireTime,
+		HeldExpireTime:    row.HeldExpireTime,
+		MinTtlMillis:      row.MinTtlMillis,
 		ExpireSuspends:    row.ExpireSuspends,
+		ExpireDiskOnly:    row.ExpireDiskOnly,
 		WakeOnUse:         row.WakeOnUse,
 		AllowRules:        row.AllowRules,
 		DenyRules:         row.DenyRules,
@@ -111,11 +120,12 @@ func changesPolicy(path string) bool {
 	return path == "secrets" || path == "checkpoint_interval" || strings.HasPrefix(path, "egress")
 }
 
-// setField takes one path of an update's mask from sb.
-func setField(update *db.SandboxUpdateParams, sb *airlockv1.Sandbox, path string) (err error) {
+// setField takes one path of an update's mask from the request.
+func setField(update *db.SandboxUpdateParams, req *airlockv1.UpdateSandboxRequest, path string) (err error) {
+	sb := req.Sandbox
 	switch path {
 	case "secrets":
-		update.Secrets = encodeMap(sb.Secrets)
+		update.Secrets, err = replaceSecrets(update.Secrets, sb.Secrets, req.SecretsPrefix)
 	case "egress":
 		update.AllowRules, update.DenyRules, err = NormalizeRules(sb.Egress)
 	case "egress.allow":
@@ -130,6 +140,8 @@ func setField(update *db.SandboxUpdateParams, sb *airlockv1.Sandbox, path string
 		update.WakeOnUse = sb.WakeOnUse == nil || *sb.WakeOnUse
 	case "expire_action":
 		update.ExpireSuspends = sb.ExpireAction == airlockv1.Sandbox_SUSPEND
+	case "expire_disk_only":
+		update.ExpireDiskOnly = sb.ExpireDiskOnly
 	case "idle_pause":
 		update.IdlePauseMillis = millis(sb.IdlePause, defaultIdlePause)
 	case "idle_suspend":
@@ -139,11 +151,33 @@ func setField(update *db.SandboxUpdateParams, sb *airlockv1.Sandbox, path string
 	case "checkpoint_interval":
 		update.CheckpointMillis, err = checkpointMillis(sb.CheckpointInterval)
 	case "ttl", "expire_time":
+		// This comes after any suspend or resume that is under way, so it has the last word.
+		update.HeldExpireTime = nil
+		update.MinTtlMillis = 0
 		update.ExpireTime, err = deadlineOf(sb)
 	default:
 		err = apierr.Invalid.New("update_mask: %q cannot be changed; %s can", path, updatable)
 	}
 	return err
+}
+
+// replaceSecrets puts the given variables in place of those that start with prefix.
+func replaceSecrets(stored []byte, given map[string]string, prefix string) ([]byte, error) {
+	secrets := map[string]string{}
+	if err := json.Unmarshal(stored, &secrets); err != nil {
+		return nil, err
+	}
+	maps.DeleteFunc(secrets, func(variable, _ string) bool { return strings.HasPrefix(variable, prefix) })
+	for variable, name := range given {
+		if !strings.HasPrefix(variable, prefix) {
+			return nil, apierr.Invalid.New("secrets: %q does not start with secrets_prefix, %q", variable, prefix)
+		}
+		secrets[variable] = name
+	}
+	if len(secrets) > maxAttached {
+		return nil, apierr.Invalid.New("secrets: with those that it keeps, the sandbox would have over %d", maxAttached)
+	}
+	return encodeMap(secrets), nil
 }
 
 func deadlineOf(sb *airlockv1.Sandbox) (*time.Time, error) {

@@ -33,6 +33,7 @@ func (a *Authenticator) Authenticate(
 		Tenant:            key.TenantID,
 		Operator:          key.Operator,
 		KeyId:             key.ID,
+		MakerId:           key.MakerID,
 		SandboxId:         scopeOf(key.SandboxID, key.Port),
 		ExpireTime:        database.Timestamp(key.ExpireTime),
 		RequestsPerSecond: rateOf(key.MaxRequestsPerSecond),
@@ -63,10 +64,4 @@ func rateOf(quota *int32) int32 {
 		return 0
 	}
 	return *quota
-}
-
-// GetKeyEpoch implements the gateways' call.
-func (a *Authenticator) GetKeyEpoch(ctx context.Context, _ *fleetv1.GetKeyEpochRequest) (*fleetv1.GetKeyEpochResponse, error) {
-	epoch, err := a.DB.KeyEpochGet(ctx)
-	return &fleetv1.GetKeyEpochResponse{Epoch: epoch}, err
 }

@@ -61,7 +61,7 @@ func (k *Keys) CreateKey(ctx context.Context, req *airlockv1.CreateKeyRequest) (
 		p.ExpireTime = new(time.Now().Add(req.Ttl.AsDuration()))
 	}
 	return issue(ctx, k.DB, req, p, func(q *db.Queries) error {
-		count, err := q.APIKeyCount(ctx, db.APIKeyCountParams{TenantID: p.TenantID})
+		count, err := q.APIKeyCount(ctx, p.TenantID)
 		if err != nil {
 			return err
 		}
@@ -105,8 +105,8 @@ func (k *Keys) RevokeKey(ctx context.Context, req *airlockv1.RevokeKeyRequest) (
 
 // revoke takes a key's id or its secret.
 func revoke(ctx context.Context, q *db.Queries, name string) (*airlockv1.Key, error) {
-	// This also makes revocations take turns.
-	if err := q.KeyEpochAdvance(ctx); err != nil {
+	// Revocations take turns, so that two cannot remove the last operator's keys between them.
+	if err := q.KeyEpochLock(ctx); err != nil {
 		return nil, err
 	}
 	row, err := q.APIKeyRevoke(ctx, db.APIKeyRevokeParams{ID: database.Storable(name), Sha256: hashOf(name)})
@@ -130,7 +130,7 @@ func revoke(ctx context.Context, q *db.Queries, name string) (*airlockv1.Key, er
 			return nil, apierr.WrongState.New("this is the last operator's key that does not expire; make another first")
 		}
 	}
-	return describeKey(row), nil
+	return describeKey(row), q.KeyEpochAdvance(ctx, db.KeyEpochAdvanceParams{KeyID: row.ID})
 }
 
 // issue makes a key or a token. What is stored for a retry holds only a salt, which is

@@ -136,7 +136,7 @@ func (s *Service) UpdateTenant(ctx context.Context, req *airlockv1.UpdateTenantR
 	}
 	changesCap := func(path string) bool { return strings.HasPrefix(path, "egress_cap") }
 	if slices.ContainsFunc(req.UpdateMask.GetPaths(), changesCap) {
-		return resp, s.Enforcer.EnforceAll(ctx, resp.Id, true)
+		return resp, s.Enforcer.EnforceAll(ctx, resp.Id)
 	}
 	return resp, nil
 }
@@ -162,7 +162,7 @@ func update(ctx context.Context, q *db.Queries, req *airlockv1.UpdateTenantReque
 	if err := q.TenantSpreadCap(ctx, t.Id); err != nil {
 		return nil, err
 	}
-	return t, q.KeyEpochAdvance(ctx)
+	return t, q.KeyEpochAdvance(ctx, db.KeyEpochAdvanceParams{TenantID: t.Id})
 }
 
 // applyMask copies the fields that paths name from given to t.

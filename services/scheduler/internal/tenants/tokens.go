@@ -60,7 +60,7 @@ func admitToken(ctx context.Context, q *db.Queries, sandbox string) error {
 	if err != nil {
 		return err
 	}
-	count, err := q.APIKeyCount(ctx, db.APIKeyCountParams{TenantID: row.TenantID, SandboxID: row.ID})
+	count, err := q.TokenCount(ctx, row.ID)
 	if err != nil {
 		return err
 	}

@@ -1,6 +1,6 @@
 -- name: APIKeyGet :one
 -- A token lasts no longer than the key that made it.
-SELECT k.id, k.tenant_id, k.operator, k.sandbox_id, k.port, k.expire_time, t.max_requests_per_second
+SELECT k.id, k.tenant_id, k.operator, k.sandbox_id, k.maker_id, k.port, k.expire_time, t.max_requests_per_second
 FROM api_keys k JOIN tenants t ON t.id = k.tenant_id LEFT JOIN api_keys maker ON maker.id = k.maker_id
 WHERE k.sha256 = @sha256 AND k.revoke_time IS NULL AND maker.revoke_time IS NULL;
 
@@ -19,7 +19,12 @@ ORDER BY seq LIMIT @page_size;
 
 -- name: APIKeyCount :one
 SELECT count(*) FROM api_keys
-WHERE tenant_id = @tenant_id AND sandbox_id = @sandbox_id AND revoke_time IS NULL AND (expire_time IS NULL OR expire_time > now());
+WHERE tenant_id = @tenant_id AND sandbox_id = '' AND revoke_time IS NULL AND (expire_time IS NULL OR expire_time > now());
+
+-- name: TokenCount :one
+-- It repeats the condition of tokens_by_sandbox, so that a prepared plan can use that.
+SELECT count(*) FROM api_keys
+WHERE sandbox_id = @sandbox_id AND sandbox_id <> '' AND revoke_time IS NULL AND (expire_time IS NULL OR expire_time > now());
 
 -- name: APIKeyRevoke :one
 UPDATE api_keys SET revoke_time = coalesce(revoke_time, now()) WHERE id = @id OR sha256 = @sha256 RETURNING *;
@@ -35,15 +40,22 @@ DELETE FROM api_keys WHERE id IN (
     SELECT k.id FROM api_keys k LEFT JOIN sandboxes s ON s.id = k.sandbox_id
     WHERE k.sandbox_id <> '' AND k.expire_time IS NULL AND (s.id IS NULL OR s.state = 'deleted' AND s.delete_time < sqlc.arg(before)::timestamptz) LIMIT 10000);
 
--- name: SecretPruneTransient :execrows
-DELETE FROM secrets x WHERE x.transient AND x.update_time < sqlc.arg(before)::timestamptz AND (x.tenant_id, x.name) NOT IN (
-    SELECT s.tenant_id, v.value FROM sandboxes s, jsonb_each_text(s.secrets) v WHERE s.state <> 'deleted' AND s.secrets <> '{}');
-
 -- name: KeyEpochGet :one
 SELECT epoch FROM key_epoch;
 
+-- name: KeyEpochLock :exec
+SELECT FROM key_epoch FOR UPDATE;
+
 -- name: KeyEpochAdvance :exec
-UPDATE key_epoch SET epoch = next_version(epoch);
+WITH step AS (UPDATE key_epoch SET previous = epoch, epoch = next_version(epoch) RETURNING epoch, previous)
+INSERT INTO key_changes (epoch, previous, key_id, tenant_id, sandbox_id)
+SELECT step.epoch, step.previous, @key_id, @tenant_id, @sandbox_id FROM step;
+
+-- name: KeyChangeList :many
+SELECT * FROM key_changes WHERE epoch > @after AND epoch <= @until ORDER BY epoch LIMIT @page_size;
+
+-- name: KeyChangePrune :execrows
+DELETE FROM key_changes WHERE epoch IN (SELECT c.epoch FROM key_changes c WHERE c.epoch < @before LIMIT 10000);
 
 -- name: APIKeyAddOperator :exec
 INSERT INTO api_keys (sha256, tenant_id, operator) VALUES (@sha256, 'default', true) ON CONFLICT DO NOTHING;

@@ -6,10 +6,11 @@ WITH remembered AS (
 )
 INSERT INTO sandboxes (id, tenant_id, template, cpus, memory_mib, disk_mib, env, labels, worker, vmm, emulated, wake_on_use, expire_time,
     allow_rules, deny_rules, secrets, load_id, from_disk, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
-    expire_suspends, from_snapshot, parent_id, template_digest, public_ports)
+    expire_suspends, from_snapshot, parent_id, template_digest, public_ports, expire_disk_only)
 VALUES (@id, @tenant_id, @template, @cpus, @memory_mib, @disk_mib, @env, @labels, @worker, @vmm, @emulated, @wake_on_use, @expire_time,
     @allow_rules, @deny_rules, @secrets, @load_id, @from_disk, @checkpoint_millis, @checkpoints_kept, @idle_pause_millis, @idle_suspend_millis,
-    @expire_suspends, @from_snapshot, @parent_id, @template_digest, coalesce(sqlc.arg(public_ports)::text[], '{}'))
+    @expire_suspends, @from_snapshot, @parent_id, @template_digest, coalesce(sqlc.arg(public_ports)::text[], '{}'),
+    @expire_disk_only)
 RETURNING *;
 
 -- name: SandboxInsertAdopted :exec
@@ -42,7 +43,8 @@ SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, d
     failure_reason, ''::text AS failure_console, allow_rules, deny_rules, secrets, policy_version,
     step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk,
     recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
-    expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports
+    expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports,
+    held_expire_time, min_ttl_millis, disk_only, expire_disk_only
 FROM sandboxes
 WHERE id = ANY (ARRAY(SELECT a.id FROM matching a WHERE NOT sqlc.arg(newest_first)::boolean AND a.seq > sqlc.arg(after)::bigint ORDER BY a.seq LIMIT sqlc.arg(page_size)::integer)
     || ARRAY(SELECT d.id FROM matching d WHERE sqlc.arg(newest_first)::boolean AND d.seq < sqlc.arg(after)::bigint ORDER BY d.seq DESC LIMIT sqlc.arg(page_size)::integer))
@@ -102,21 +104,25 @@ UPDATE sandboxes SET labels = @labels, expire_time = @expire_time, expire_suspen
     allow_rules = @allow_rules, deny_rules = @deny_rules, secrets = @secrets, policy_version = @policy_version,
     idle_pause_millis = @idle_pause_millis, idle_suspend_millis = @idle_suspend_millis,
     checkpoint_millis = @checkpoint_millis, checkpoints_kept = @checkpoints_kept, public_ports = @public_ports,
+    held_expire_time = @held_expire_time, min_ttl_millis = @min_ttl_millis, expire_disk_only = @expire_disk_only,
     -- Only a checkpoint that was taken under a lease can be recovered from unasked.
     image_id = CASE WHEN placed(state) AND load_id IS NULL AND (checkpoint_millis > 0) <> (@checkpoint_millis::bigint > 0) THEN NULL ELSE image_id END
 WHERE id = @id
 RETURNING *;
 
--- name: SandboxSave :exec
--- Writes all that the state machine changes.
+-- name: SandboxSave :one
+-- Writes all that the state machine changes, and returns what triggers may have settled.
 UPDATE sandboxes SET state = @state, prior_state = @prior_state, step = @step, failed_steps = @failed_steps,
     problem = @problem, problem_step = @problem_step, problem_time = @problem_time, if_idle_millis = @if_idle_millis, epoch = @epoch,
     worker = @worker, generation = @generation, vmm = @vmm, emulated = @emulated, pool_hit = @pool_hit, template_digest = @template_digest,
     image_id = @image_id, load_id = @load_id, capture_id = @capture_id, from_disk = @from_disk, recovered_from = @recovered_from,
     checkpoint_time = @checkpoint_time, checkpoint_step = @checkpoint_step, expire_time = @expire_time, delete_time = @delete_time,
     failure_reason = @failure_reason, failure_console = @failure_console, wants_resume = @wants_resume, past_generations = @past_generations,
+    held_expire_time = @held_expire_time, min_ttl_millis = @min_ttl_millis, disk_only = @disk_only,
+    policy_version = @policy_version,
     env = CASE WHEN sqlc.narg(delete_time)::timestamptz IS NULL THEN coalesce(nullif(env, ''), '{}') ELSE '' END
-WHERE id = @id;
+WHERE id = @id
+RETURNING expire_time, held_expire_time, min_ttl_millis, disk_only;
 
 -- name: SandboxBegin :one
 WITH begun AS (

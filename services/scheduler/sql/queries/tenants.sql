@@ -21,9 +21,13 @@ WHERE id = @id
 RETURNING *;
 
 -- name: TenantSpreadCap :exec
+-- It locks sandboxes by id, as a change of a secret does.
 UPDATE sandboxes s SET egress_cap = t.egress_cap, policy_version = next_version(s.policy_version)
 FROM tenants t
-WHERE t.id = @id AND s.tenant_id = t.id AND s.state <> 'deleted' AND s.egress_cap IS DISTINCT FROM t.egress_cap;
+WHERE t.id = @id AND s.id = ANY (ARRAY(
+    SELECT o.id FROM sandboxes o
+    WHERE o.tenant_id = t.id AND o.state <> 'deleted' AND o.egress_cap IS DISTINCT FROM t.egress_cap
+    ORDER BY o.id FOR NO KEY UPDATE));
 
 -- name: TenantUsage :one
 SELECT count(*)::integer AS sandboxes, coalesce(sum(cpus) FILTER (WHERE placed(state)), 0)::integer AS cpus,
