@@ -61,14 +61,21 @@ func (g *gateway) toScheduler(ctx context.Context, call *relay.Call) error {
 func (g *gateway) toBroker(ctx context.Context, call *relay.Call) error {
 	tenant := callerOf(ctx).Tenant
 	hop := relay.Hop{Conn: g.broker}
-	switch call.First.(type) {
-	case *airlockv1.SetSecretRequest, *airlockv1.DeleteSecretRequest:
-		hop.CheckReply = func([]byte) error {
-			_, err := fleetv1.NewDirectoryServiceClient(g.scheduler).SyncPolicies(ctx, &fleetv1.SyncPoliciesRequest{Tenant: tenant})
-			return err
-		}
+	switch req := call.First.(type) {
+	case *airlockv1.SetSecretRequest:
+		hop.CheckReply = func([]byte) error { return g.syncPolicies(ctx, tenant, req.Name) }
+	case *airlockv1.DeleteSecretRequest:
+		// It is detached by then, so nothing says which sandboxes had it.
+		hop.CheckReply = func([]byte) error { return g.syncPolicies(ctx, tenant, "") }
 	}
 	return call.Forward(rpcmeta.Onward(ctx, rpcmeta.Tenant, tenant), hop)
+}
+
+// syncPolicies waits for the tenant's sandboxes that have a secret, or for all if none is named.
+func (g *gateway) syncPolicies(ctx context.Context, tenant, secret string) error {
+	req := &fleetv1.SyncPoliciesRequest{Tenant: tenant, Secret: secret}
+	_, err := fleetv1.NewDirectoryServiceClient(g.scheduler).SyncPolicies(ctx, req)
+	return err
 }
 
 // maxWakes bounds a call's tries at a sandbox that others keep putting to sleep.

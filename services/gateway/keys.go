@@ -15,13 +15,10 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
-	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/ports"
 )
 
 const (
-	// epochInterval is how soon a revocation through another gateway takes effect here.
-	epochInterval = time.Second
 	// A key in use is checked again in the background after keyRefresh.
 	keyRefresh = time.Minute
 	keyUnused  = 24 * time.Hour
@@ -60,12 +57,13 @@ type keys struct {
 	directory fleetv1.DirectoryServiceClient
 	// These hold a token for each question under way.
 	askingNew, askingAgain chan struct{}
+	// sweepDue holds a token once keys have changed, until they are swept.
+	sweepDue chan struct{}
 
 	mu      sync.Mutex
 	valid   map[question]*validKey
 	lookups map[question]*lookup
-	// round grows whenever the scheduler's epoch is seen to change.
-	epoch, round int64
+	changes keyChanges
 }
 
 type validKey struct {
@@ -77,19 +75,22 @@ type validKey struct {
 
 	// These are guarded by keys.mu.
 	answer      *fleetv1.AuthenticateResponse
-	round       int64
 	asked, used time.Time
+	// round is that in which the answer was asked for, and changed the last that a sweep found to concern it.
+	round, changed int64
 }
 
 type lookup struct {
-	done chan struct{}
-	err  error
+	round int64
+	done  chan struct{}
+	err   error
 }
 
 func newKeys(directory fleetv1.DirectoryServiceClient) *keys {
 	return &keys{
 		directory: directory, valid: map[question]*validKey{}, lookups: map[question]*lookup{},
 		askingNew: make(chan struct{}, maxAsking), askingAgain: make(chan struct{}, maxAsking),
+		sweepDue: make(chan struct{}, 1), changes: keyChanges{last: map[subject]int64{}},
 	}
 }
 
@@ -97,9 +98,10 @@ func (k *keys) check(ctx context.Context, secret string) (*caller, error) {
 	q, port := questionOf(secret)
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	for round := k.round; ; {
+	// Changes that come during the call do not count, so that a stream of them cannot hold it up.
+	for round := k.changes.round; ; {
 		known := k.valid[q]
-		if known != nil && known.round >= round {
+		if known != nil && known.round >= min(round, k.changes.lastFor(q, known)) {
 			if q.sandbox != "" && !ports.Among(known.answer.PublicPorts, port) {
 				return nil, apierr.Unauthenticated.New("that port is not public")
 			}
@@ -140,17 +142,17 @@ func (l *lookup) await(ctx context.Context) error {
 // lookUp begins a question, or joins one. It needs k.mu.
 func (k *keys) lookUp(ctx context.Context, q question) *lookup {
 	if k.lookups[q] == nil {
-		k.lookups[q] = &lookup{done: make(chan struct{})}
+		k.lookups[q] = &lookup{round: k.changes.round, done: make(chan struct{})}
 		line := k.askingNew
 		if k.valid[q] != nil {
 			line = k.askingAgain
 		}
-		go k.ask(context.WithoutCancel(ctx), q, k.lookups[q], k.round, line)
+		go k.ask(context.WithoutCancel(ctx), q, k.lookups[q], line)
 	}
 	return k.lookups[q]
 }
 
-func (k *keys) ask(ctx context.Context, q question, l *lookup, round int64, line chan struct{}) {
+func (k *keys) ask(ctx context.Context, q question, l *lookup, line chan struct{}) {
 	ctx, cancel := context.WithTimeout(ctx, lookupDeadline)
 	defer cancel()
 	line <- struct{}{}
@@ -171,7 +173,7 @@ func (k *keys) ask(ctx context.Context, q question, l *lookup, round int64, line
 			known = newValidKey(answer)
 			k.valid[q] = known
 		}
-		known.answer, known.round = answer, round
+		known.answer, known.round = answer, l.round
 	case apierr.Unauthenticated.Has(err):
 		if l.err = err; known != nil {
 			known.end()
@@ -194,37 +196,4 @@ func newValidKey(answer *fleetv1.AuthenticateResponse) *validKey {
 		key.life, key.end = context.WithCancel(context.Background())
 	}
 	return key
-}
-
-// catchUp learns whether any key has changed. If so, each is checked before its next use.
-func (k *keys) catchUp(ctx context.Context) error {
-	asking, cancel := context.WithTimeout(ctx, lookupDeadline)
-	defer cancel()
-	resp, err := k.directory.GetKeyEpoch(asking, &fleetv1.GetKeyEpochRequest{})
-	if err != nil {
-		return err
-	}
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if resp.Epoch != k.epoch {
-		k.epoch, k.round = resp.Epoch, k.round+1
-	}
-	for q, key := range k.valid {
-		switch idle := key.calls.Load() == 0; {
-		case idle && time.Since(key.used) > keyUnused, idle && q.sandbox != "" && time.Since(key.used) > keyRefresh,
-			key.life.Err() != nil && time.Since(key.used) > keyRefresh:
-			key.end()
-			delete(k.valid, q)
-		// Idle ones too, as there is room, so that they still serve in an outage.
-		case key.round < k.round && (!idle || len(k.lookups) < maxKeyLookups/2):
-			k.lookUp(ctx, q)
-		}
-	}
-	return nil
-}
-
-func (k *keys) keepUp(ctx context.Context) {
-	for ; ctx.Err() == nil; daemon.Sleep(ctx, epochInterval) {
-		_ = k.catchUp(ctx) // Calls that need the scheduler report its absence.
-	}
 }
