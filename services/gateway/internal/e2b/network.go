@@ -167,12 +167,13 @@ func (e *Edge) setNetwork(w http.ResponseWriter, r *http.Request) (int, any, err
 	if to.Egress, to.Secrets, err = e.applyNetwork(r, in.network, in.AllowInternetAccess); err != nil {
 		return 0, nil, err
 	}
-	for variable, secret := range sb.Secrets {
-		if !strings.HasPrefix(variable, headerVariable) {
-			to.Secrets[variable] = secret
-		}
-	}
-	return http.StatusNoContent, nil, e.update(r.Context(), sb.Id, to, "egress", "secrets")
+	_, err = e.api.UpdateSandbox(r.Context(), &airlockv1.UpdateSandboxRequest{
+		Id:            sb.Id,
+		Sandbox:       to,
+		UpdateMask:    mask("egress", "secrets"),
+		SecretsPrefix: headerVariable,
+	})
+	return http.StatusNoContent, nil, err
 }
 
 func describeNetwork(sb *airlockv1.Sandbox) (_ object, internet bool) {

@@ -32,10 +32,8 @@ const (
 
 	// The labels under ownLabels hold what E2B knows of a sandbox and Airlock does not.
 	ownLabels = "e2b/"
-	// onTimeoutLabel marks those made here. It is "disk" if a timeout's pause is to keep no memory.
+	// onTimeoutLabel marks those made here. It is "kill" or "pause".
 	onTimeoutLabel = ownLabels + "on-timeout"
-	// pausedLabel is "memory" or "disk", and the run that a pause was asked to end.
-	pausedLabel = ownLabels + "paused"
 	// hexLabel starts a key of metadata that is no label's name.
 	hexLabel = ownLabels + "hex/"
 
@@ -105,7 +103,9 @@ func (e *Edge) create(w http.ResponseWriter, r *http.Request) (int, any, error) 
 		req.Labels[labelOf(key)] = value
 	}
 	if in.AutoPause {
-		req.ExpireAction, req.Labels[onTimeoutLabel] = airlockv1.Sandbox_SUSPEND, keptBy(in.AutoPauseMemory)
+		req.ExpireAction = airlockv1.Sandbox_SUSPEND
+		req.ExpireDiskOnly = isFalse(in.AutoPauseMemory)
+		req.Labels[onTimeoutLabel] = "pause"
 	}
 	if in.AutoResume.Enabled {
 		// It wakes with no deadline.
