@@ -157,6 +157,7 @@ func TestOnlyThePauseThatAskedGivesUpMemory(t *testing.T) {
 	shared := startPlane(t, 1)
 	pauseDisk := func(p *plane, id string) { p.post(http.StatusNoContent, id, "pause", `{"memory": false}`) }
 	pause := func(p *plane, id string) { p.post(http.StatusNoContent, id, "pause", "") }
+	timeOut, resume, suspend := (*plane).timeOut, (*plane).resume, (*plane).suspend
 	type steps = []func(*plane, string)
 	for name, c := range map[string]struct {
 		create   string
@@ -165,12 +166,12 @@ func TestOnlyThePauseThatAskedGivesUpMemory(t *testing.T) {
 	}{
 		"a pause":                      {"{}", steps{pause}, false},
 		"a pause without memory":       {"{}", steps{pauseDisk}, true},
-		"a suspend after that":         {"{}", steps{pauseDisk, (*plane).resume, (*plane).suspend}, false},
-		"a timeout":                    {`{"autoPause": true}`, steps{(*plane).timeOut}, false},
-		"a timeout without memory":     {diskAtTimeout, steps{(*plane).timeOut}, true},
+		"a suspend after that":         {"{}", steps{pauseDisk, resume, suspend}, false},
+		"a timeout":                    {`{"autoPause": true}`, steps{timeOut}, false},
+		"a timeout without memory":     {diskAtTimeout, steps{timeOut}, true},
 		"a pause before that timeout":  {diskAtTimeout, steps{pause}, false},
-		"a suspend after that timeout": {diskAtTimeout, steps{(*plane).timeOut, (*plane).resume, (*plane).suspend}, false},
-		"idleness after that timeout":  {diskAtTimeout, steps{(*plane).timeOut, (*plane).resume, (*plane).idleOut}, false},
+		"a suspend after that timeout": {diskAtTimeout, steps{timeOut, resume, suspend}, false},
+		"idleness after that timeout":  {diskAtTimeout, steps{timeOut, resume, (*plane).idleOut}, false},
 	} {
 		t.Run(name, func(t *testing.T) {
 			p := shared.in(t)
@@ -182,7 +183,8 @@ func TestOnlyThePauseThatAskedGivesUpMemory(t *testing.T) {
 		})
 	}
 
-	forked := must(shared.api.ForkSandbox(t.Context(), &airlockv1.ForkSandboxRequest{Id: shared.createE2B(diskAtTimeout)}))(t)
+	parent := shared.createE2B(diskAtTimeout)
+	forked := must(shared.api.ForkSandbox(t.Context(), &airlockv1.ForkSandboxRequest{Id: parent}))(t)
 	child := forked.Children[0].GetSandbox().GetId()
 	shared.timeOut(child)
 	equal(t, "a fork booted from its disk", shared.connectsFromDisk(child), true)

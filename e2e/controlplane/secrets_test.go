@@ -65,7 +65,8 @@ var attachers = map[string]func(p *plane, secret string) func() attached{
 	"update": func(p *plane, secret string) func() attached {
 		id := p.create(&airlockv1.CreateSandboxRequest{PublicPorts: []string{"80"}})
 		return func() attached {
-			return attached{id, p.update(id, &airlockv1.Sandbox{Secrets: withSecret(secret).Secrets}, "secrets", "public_ports")}
+			to := &airlockv1.Sandbox{Secrets: withSecret(secret).Secrets}
+			return attached{id, p.update(id, to, "secrets", "public_ports")}
 		}
 	},
 }
@@ -237,8 +238,8 @@ func TestATenantHasUpToTenThousandSecrets(t *testing.T) {
 var copySandbox = []string{
 	`INSERT INTO secrets (tenant_id, name, hosts, header, replace_in, sealed, transient)
 	SELECT 'default', $1::text || n, '{api.test}', '', '{}', '', true FROM generate_series(1, $2) n`,
-	`INSERT INTO sandboxes (id, tenant_id, state, template, cpus, memory_mib, disk_mib, env, labels, worker, vmm, emulated,
-		wake_on_use, expire_time, secrets)
+	`INSERT INTO sandboxes (id, tenant_id, state, template, cpus, memory_mib, disk_mib, env, labels, worker, vmm,
+		emulated, wake_on_use, expire_time, secrets)
 	SELECT id || n, tenant_id, state, template, cpus, memory_mib, disk_mib, env, labels, worker, vmm, emulated,
 		wake_on_use, expire_time, secrets || jsonb_build_object('OWN', id || n)
 	FROM sandboxes, generate_series(1, $2) n WHERE id = $1`,

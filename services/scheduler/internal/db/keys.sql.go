@@ -367,7 +367,8 @@ func (q *Queries) KeyEpochLock(ctx context.Context) error {
 
 const tokenCount = `-- name: TokenCount :one
 SELECT count(*) FROM api_keys
-WHERE sandbox_id = $1 AND sandbox_id <> '' AND revoke_time IS NULL AND (expire_time IS NULL OR expire_time > now())
+WHERE sandbox_id = $1 AND sandbox_id <> ''
+    AND revoke_time IS NULL AND (expire_time IS NULL OR expire_time > now())
 `
 
 // It repeats the condition of tokens_by_sandbox, so that a prepared plan can use that.

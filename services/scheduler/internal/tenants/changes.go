@@ -21,7 +21,8 @@ func (a *Authenticator) GetKeyEpoch(
 	if req.Since == 0 || req.Since >= epoch {
 		return &fleetv1.GetKeyEpochResponse{Epoch: epoch}, nil
 	}
-	steps, err := a.DB.KeyChangeList(ctx, db.KeyChangeListParams{After: req.Since, Until: epoch, PageSize: maxKeyChanges})
+	span := db.KeyChangeListParams{After: req.Since, Until: epoch, PageSize: maxKeyChanges}
+	steps, err := a.DB.KeyChangeList(ctx, span)
 	if err != nil {
 		return nil, err
 	}

@@ -24,7 +24,8 @@ WHERE tenant_id = @tenant_id AND sandbox_id = '' AND revoke_time IS NULL AND (ex
 -- name: TokenCount :one
 -- It repeats the condition of tokens_by_sandbox, so that a prepared plan can use that.
 SELECT count(*) FROM api_keys
-WHERE sandbox_id = @sandbox_id AND sandbox_id <> '' AND revoke_time IS NULL AND (expire_time IS NULL OR expire_time > now());
+WHERE sandbox_id = @sandbox_id AND sandbox_id <> ''
+    AND revoke_time IS NULL AND (expire_time IS NULL OR expire_time > now());
 
 -- name: APIKeyRevoke :one
 UPDATE api_keys SET revoke_time = coalesce(revoke_time, now()) WHERE id = @id OR sha256 = @sha256 RETURNING *;
