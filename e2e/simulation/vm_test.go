@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/budget"
 	"github.com/airlock/airlock/pkg/machine"
 	"github.com/airlock/airlock/services/worker"
 )
@@ -144,6 +145,7 @@ func (h *vmHandle) Console() string                       { return "" }
 func (h *vmHandle) Usage() (machine.Usage, error)         { return machine.Usage{}, nil }
 func (h *vmHandle) EgressFiles() ([]*os.File, error)      { return nil, nil }
 func (h *vmHandle) Agent() grpc.ClientConnInterface       { return idleAgent{} }
+func (h *vmHandle) ChargeRepliesTo(budget.Account)        {}
 func (h *vmHandle) AwaitAgent(context.Context) error      { return nil }
 func (h *vmHandle) Trust(context.Context, [][]byte) error { return nil }
 func (h *vmHandle) SetClock(context.Context) error        { return nil }

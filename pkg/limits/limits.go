@@ -37,4 +37,8 @@ const (
 	// SandboxRelayBytes is the part of that for one sandbox. It has room for a stalled
 	// download on each of the 256 connections that its public ports may have.
 	SandboxRelayBytes = 512 << 20
+	// ArrivingBytes bounds what a gateway or a worker holds of messages that have not arrived whole.
+	ArrivingBytes = 2 << 30
+	// SandboxArrivingBytes is the part of that for one guest's replies.
+	SandboxArrivingBytes = 256 << 20
 )

@@ -12,6 +12,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
@@ -21,6 +22,8 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/agentv1"
 	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/budget"
+	"github.com/airlock/airlock/pkg/grpcmeter"
 	"github.com/airlock/airlock/pkg/limits"
 	"github.com/airlock/airlock/pkg/vmnet"
 )
@@ -30,6 +33,8 @@ import (
 type agentLine struct {
 	net  *vmnet.Namespace
 	conn *grpc.ClientConn
+	// account is charged for the replies that are still arriving. It is nil until the guest is a tenant's.
+	account atomic.Pointer[budget.Account]
 }
 
 func newAgentLine(ns *vmnet.Namespace) (l *agentLine, err error) {
@@ -55,11 +60,25 @@ func (l *agentLine) dial(ctx context.Context, _ string) (net.Conn, error) {
 		conn, err := l.net.DialAgent(attempt)
 		timedOut := attempt.Err() != nil || os.IsTimeout(err)
 		cancel()
-		if err == nil || !timedOut || ctx.Err() != nil {
-			return conn, err
+		if err == nil {
+			return grpcmeter.Client(conn, l.currentAccount), nil
+		}
+		if !timedOut || ctx.Err() != nil {
+			return nil, err
 		}
 	}
 }
+
+func (l *agentLine) currentAccount() budget.Account {
+	if account := l.account.Load(); account != nil {
+		return *account
+	}
+	return budget.Account{}
+}
+
+// ChargeRepliesTo counts the guest's unfinished replies against an account. A guest that
+// exceeds it loses its connection, and with that its calls in progress.
+func (m *Machine) ChargeRepliesTo(account budget.Account) { m.agent.account.Store(&account) }
 
 func (l *agentLine) closed() bool { return l.conn.GetState() == connectivity.Shutdown }
 

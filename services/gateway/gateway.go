@@ -30,6 +30,7 @@ import (
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/budget"
 	"github.com/airlock/airlock/pkg/daemon"
+	"github.com/airlock/airlock/pkg/grpcmeter"
 	"github.com/airlock/airlock/pkg/limits"
 	"github.com/airlock/airlock/pkg/mtls"
 	"github.com/airlock/airlock/pkg/recovery"
@@ -125,7 +126,7 @@ func (g *gateway) serve(ctx context.Context, listener net.Listener) error {
 
 	grpcListener, httpListener := split(listener, g.tls)
 	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return daemon.Serve(ctx, server, grpcListener) })
+	group.Go(func() error { return daemon.Serve(ctx, server, meteredListener{grpcListener, grpcmeter.NewBudget()}) })
 	group.Go(func() error { return daemon.Serve(ctx, server, inMemory) })
 	group.Go(func() error { return httpapi.Serve(ctx, handler, budgetedListener{httpListener, g.accountOfEdge}) })
 	return group.Wait()

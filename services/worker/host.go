@@ -10,6 +10,7 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/api/snapshotv1"
+	"github.com/airlock/airlock/pkg/budget"
 	"github.com/airlock/airlock/pkg/machine"
 	"github.com/airlock/airlock/pkg/origin"
 	"github.com/airlock/airlock/pkg/shape"
@@ -60,6 +61,7 @@ type VM interface {
 	Console() string
 
 	Agent() grpc.ClientConnInterface
+	ChargeRepliesTo(account budget.Account)
 	AwaitAgent(ctx context.Context) error
 	Configure(ctx context.Context, id machine.Identity) error
 	Moved(ctx context.Context, id machine.Identity, another bool) error

@@ -152,6 +152,7 @@ func (w *Worker) handOver(
 ) error {
 	ctx, cancel := context.WithTimeout(ctx, deadline)
 	defer cancel()
+	vm.ChargeRepliesTo(w.arriving.Account(record.Tenant, record.ID))
 	served := make(chan error, 1)
 	go func() {
 		served <- telemetry.Timed(ctx, "egress.attach", func(context.Context) error {

@@ -10,8 +10,10 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/airlock/airlock/pkg/budget"
 	"github.com/airlock/airlock/pkg/bus"
 	"github.com/airlock/airlock/pkg/daemon"
+	"github.com/airlock/airlock/pkg/grpcmeter"
 	"github.com/airlock/airlock/pkg/lease"
 )
 
@@ -34,6 +36,8 @@ type Worker struct {
 	pools       *pools
 	egress      *egressLine
 	fitness     *fitness
+	// arriving bounds the replies that guests have begun and not finished.
+	arriving *budget.Budget
 	// life ends when the worker is told to stop. Work does not end with its order.
 	life               context.Context
 	quit               context.CancelCauseFunc
@@ -61,6 +65,7 @@ func Start(ctx context.Context, config Config, parts Parts) (*Worker, error) {
 		origins:     parts.Origins,
 		snapshots:   parts.Snapshots,
 		lease:       lease.Lease{Clock: parts.Host.Uptime},
+		arriving:    grpcmeter.NewBudget(),
 		beatNow:     daemon.NewNudge(),
 		reportNow:   daemon.NewNudge(),
 		heard:       make(chan struct{}),
