@@ -50,7 +50,9 @@ func (g *egressGateway) obey(req *fleetv1.ControlRequest) *fleetv1.ControlReply 
 		g.served[req.SandboxId] = req
 	case req.Action == fleetv1.ControlRequest_SET_POLICY && attached:
 		req.Generation = g.served[req.SandboxId].Generation // Its sockets are still the first VM's.
-		g.served[req.SandboxId] = req
+		if req.Policy.Version >= g.served[req.SandboxId].Policy.Version {
+			g.served[req.SandboxId] = req
+		}
 	case req.Action == fleetv1.ControlRequest_DETACH:
 		delete(g.served, req.SandboxId)
 	case req.Action == fleetv1.ControlRequest_LEASE:

@@ -155,8 +155,12 @@ func (g *gateway) act(req *fleetv1.ControlRequest, files []*os.File, reply *flee
 			s.close()
 		}
 	case req.Action == fleetv1.ControlRequest_SET_POLICY && s != nil:
-		s.fence.set(req)
-		s.setPolicy(p)
+		// An order that its worker gave up on may still be read, once a gateway that hung carries on.
+		if req.Policy.GetVersion() >= s.policyVersion {
+			s.policyVersion = req.Policy.GetVersion()
+			s.fence.set(req)
+			s.setPolicy(p)
+		}
 	case req.Action == fleetv1.ControlRequest_LEASE:
 		g.extendLease(time.Duration(req.UntilNanos))
 	case req.Action == fleetv1.ControlRequest_REFUSALS && s != nil:

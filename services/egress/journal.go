@@ -30,6 +30,7 @@ const (
 
 // journal is one sandbox's way into the log, and its latest refusals.
 type journal struct {
+	tenant  string
 	sandbox string
 	book    *logbook
 	limiter *rate.Limiter
@@ -51,7 +52,7 @@ type logbook = batch.Queue[*fleetv1.AppendLogRequest_Entry]
 func newLogbook(store fleetv1.EgressLogServiceClient) *logbook {
 	return batch.New(batch.Config[*fleetv1.AppendLogRequest_Entry]{
 		Name:  "egress",
-		Owner: func(e *fleetv1.AppendLogRequest_Entry) (string, string) { return "", e.SandboxId },
+		Owner: func(e *fleetv1.AppendLogRequest_Entry) (string, string) { return e.Tenant, e.SandboxId },
 		Store: func(ctx context.Context, entries []*fleetv1.AppendLogRequest_Entry) error {
 			_, err := store.AppendLog(ctx, &fleetv1.AppendLogRequest{Entries: entries})
 			return err
@@ -61,8 +62,8 @@ func newLogbook(store fleetv1.EgressLogServiceClient) *logbook {
 
 var countVerdicts = telemetry.Counter("airlock.egress.verdicts", "verdict", "Decisions on lookups, connections and requests")
 
-func newJournal(sandbox string, book *logbook) *journal {
-	return &journal{sandbox: sandbox, book: book, limiter: rate.NewLimiter(entriesPerSecond, entriesBurst)}
+func newJournal(tenant, sandbox string, book *logbook) *journal {
+	return &journal{tenant: tenant, sandbox: sandbox, book: book, limiter: rate.NewLimiter(entriesPerSecond, entriesBurst)}
 }
 
 // clip makes a copy, since a slice of a request's head would keep all of that in memory.
@@ -122,7 +123,7 @@ func (j *journal) reportSkipped() {
 func (j *journal) put(e *airlockv1.EgressLogEntry) bool {
 	now := time.Now()
 	e.Time, j.sequence = timestamppb.New(now), max(j.sequence+1, now.UnixNano())
-	return j.book.Add(&fleetv1.AppendLogRequest_Entry{SandboxId: j.sandbox, Sequence: j.sequence, Entry: e})
+	return j.book.Add(&fleetv1.AppendLogRequest_Entry{Tenant: j.tenant, SandboxId: j.sandbox, Sequence: j.sequence, Entry: e})
 }
 
 func (j *journal) refusalsSince(start time.Time) (since []*airlockv1.Refusal) {

@@ -42,6 +42,8 @@ type sandbox struct {
 	fence      fence
 	meters     meters
 	account    budget.Account
+	// policyVersion is guarded by gateway.mu.
+	policyVersion int64
 	// life ends when the sandbox is detached.
 	life  context.Context
 	close context.CancelFunc
@@ -64,12 +66,13 @@ type use struct {
 
 func (g *gateway) open(req *fleetv1.ControlRequest, p *policy.Policy, files []*os.File) (*sandbox, error) {
 	s := &sandbox{
-		gateway: g, id: req.SandboxId, generation: req.Generation, journal: newJournal(req.SandboxId, g.log), uses: map[*use]bool{},
+		gateway: g, id: req.SandboxId, generation: req.Generation, journal: newJournal(req.Policy.GetTenant(), req.SandboxId, g.log), uses: map[*use]bool{},
 		connects: rate.NewLimiter(connectionsPerSecond, burstSeconds*connectionsPerSecond),
 		lookups:  rate.NewLimiter(lookupsPerSecond, burstSeconds*lookupsPerSecond),
 	}
 	s.fence.lease, s.meters = &g.lease, newMeters(g.bytesPerSecond)
-	s.account = g.buffers.Account("", req.SandboxId)
+	s.account = g.buffers.Account(req.Policy.GetTenant(), req.SandboxId)
+	s.policyVersion = req.Policy.GetVersion()
 	s.fence.set(req)
 	s.policy.Store(p)
 	var err error

@@ -97,7 +97,9 @@ type Policy struct {
 	// The operator's, if there is one. It must allow a connection too.
 	Cap *airlockv1.EgressPolicy `protobuf:"bytes,5,opt,name=cap,proto3" json:"cap,omitempty"`
 	// Whether it may be recovered elsewhere, and so acts only under its worker's lease.
-	Leased        bool `protobuf:"varint,6,opt,name=leased,proto3" json:"leased,omitempty"`
+	Leased bool `protobuf:"varint,6,opt,name=leased,proto3" json:"leased,omitempty"`
+	// Whose sandbox it is, for sharing out the gateway's memory. Earlier releases leave it out.
+	Tenant        string `protobuf:"bytes,7,opt,name=tenant,proto3" json:"tenant,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -172,6 +174,13 @@ func (x *Policy) GetLeased() bool {
 		return x.Leased
 	}
 	return false
+}
+
+func (x *Policy) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
 }
 
 // What a worker tells the egress gateway beside it, over a Unix socket.
@@ -574,8 +583,10 @@ type AppendLogRequest_Entry struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	SandboxId string                 `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
 	// Orders a sandbox's entries.
-	Sequence      int64                     `protobuf:"varint,2,opt,name=sequence,proto3" json:"sequence,omitempty"`
-	Entry         *airlockv1.EgressLogEntry `protobuf:"bytes,3,opt,name=entry,proto3" json:"entry,omitempty"`
+	Sequence int64                     `protobuf:"varint,2,opt,name=sequence,proto3" json:"sequence,omitempty"`
+	Entry    *airlockv1.EgressLogEntry `protobuf:"bytes,3,opt,name=entry,proto3" json:"entry,omitempty"`
+	// For sharing out the sender's queue. The scheduler goes by its own record.
+	Tenant        string `protobuf:"bytes,4,opt,name=tenant,proto3" json:"tenant,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -631,18 +642,26 @@ func (x *AppendLogRequest_Entry) GetEntry() *airlockv1.EgressLogEntry {
 	return nil
 }
 
+func (x *AppendLogRequest_Entry) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
 var File_airlock_fleet_v1_egress_proto protoreflect.FileDescriptor
 
 const file_airlock_fleet_v1_egress_proto_rawDesc = "" +
 	"\n" +
-	"\x1dairlock/fleet/v1/egress.proto\x12\x10airlock.fleet.v1\x1a\x17airlock/v1/egress.proto\"\xca\x03\n" +
+	"\x1dairlock/fleet/v1/egress.proto\x12\x10airlock.fleet.v1\x1a\x17airlock/v1/egress.proto\"\xe2\x03\n" +
 	"\x06Policy\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x03R\aversion\x12.\n" +
 	"\x05rules\x18\x02 \x01(\v2\x18.airlock.v1.EgressPolicyR\x05rules\x129\n" +
 	"\asecrets\x18\x03 \x03(\v2\x1f.airlock.fleet.v1.Policy.SecretR\asecrets\x12E\n" +
 	"\tvariables\x18\x04 \x03(\v2'.airlock.fleet.v1.Policy.VariablesEntryR\tvariables\x12*\n" +
 	"\x03cap\x18\x05 \x01(\v2\x18.airlock.v1.EgressPolicyR\x03cap\x12\x16\n" +
-	"\x06leased\x18\x06 \x01(\bR\x06leased\x1ar\n" +
+	"\x06leased\x18\x06 \x01(\bR\x06leased\x12\x16\n" +
+	"\x06tenant\x18\a \x01(\tR\x06tenant\x1ar\n" +
 	"\x06Secret\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05hosts\x18\x02 \x03(\tR\x05hosts\x12\x1f\n" +
@@ -680,14 +699,15 @@ const file_airlock_fleet_v1_egress_proto_rawDesc = "" +
 	"\x05error\x18\x01 \x01(\tR\x05error\x12\x1f\n" +
 	"\vsandbox_ids\x18\x02 \x03(\tR\n" +
 	"sandboxIds\x12/\n" +
-	"\brefusals\x18\x03 \x03(\v2\x13.airlock.v1.RefusalR\brefusals\"\xcc\x01\n" +
+	"\brefusals\x18\x03 \x03(\v2\x13.airlock.v1.RefusalR\brefusals\"\xe5\x01\n" +
 	"\x10AppendLogRequest\x12B\n" +
-	"\aentries\x18\x01 \x03(\v2(.airlock.fleet.v1.AppendLogRequest.EntryR\aentries\x1at\n" +
+	"\aentries\x18\x01 \x03(\v2(.airlock.fleet.v1.AppendLogRequest.EntryR\aentries\x1a\x8c\x01\n" +
 	"\x05Entry\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1a\n" +
 	"\bsequence\x18\x02 \x01(\x03R\bsequence\x120\n" +
-	"\x05entry\x18\x03 \x01(\v2\x1a.airlock.v1.EgressLogEntryR\x05entry\"\x13\n" +
+	"\x05entry\x18\x03 \x01(\v2\x1a.airlock.v1.EgressLogEntryR\x05entry\x12\x16\n" +
+	"\x06tenant\x18\x04 \x01(\tR\x06tenant\"\x13\n" +
 	"\x11AppendLogResponse\"9\n" +
 	"\x18IssueIntermediateRequest\x12\x1d\n" +
 	"\n" +

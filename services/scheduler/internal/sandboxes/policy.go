@@ -72,6 +72,7 @@ func policyOf(ctx context.Context, q *db.Queries, row db.Sandbox) (*fleetv1.Poli
 	}
 	p := &fleetv1.Policy{
 		Version: row.PolicyVersion,
+		Tenant:  row.TenantID,
 		Rules:   &airlockv1.EgressPolicy{Allow: row.AllowRules, Deny: row.DenyRules},
 		Cap:     egressCap,
 		Leased:  row.CheckpointMillis > 0,
