@@ -29,6 +29,9 @@ var (
 	ErrNoWorker = errors.New("no worker has been heard")
 	// ErrOldWorkers is for a template that no worker is new enough to start.
 	ErrOldWorkers = apierr.WrongState.New("no worker runs a release that has templates; ask the operator to upgrade one")
+	// errUnfit keeps a worker's own words for operators.
+	errUnfit = apierr.NoCapacity.New("no worker that could take the sandbox is fit to start it; " +
+		"try again later, or ask the operator what `airlock worker ls` says")
 )
 
 // ErrNoRoom is the error for a fleet that is full.
@@ -48,13 +51,17 @@ type Need struct {
 	StaysOn string
 	// Avoid lists the workers on which this start has failed.
 	Avoid []string
+
+	// evenUnfit asks what would do once every worker is fit again.
+	evenUnfit bool
 }
 
 // Candidate is a worker that could hold a sandbox.
 type Candidate struct {
 	Name, VMM string
 	Emulated  bool
-	hasRoom   bool
+	// HasRoom is what the view says. The database has the last word.
+	HasRoom bool
 }
 
 // PlatformOf is what a capture's memory is bound to.
@@ -88,19 +95,22 @@ func (v *View) Candidates(n Need) ([]Candidate, error) {
 	}
 	if len(v.all) > 2*sampleSize {
 		ranked, _ := n.rank(v.sample(n))
-		if len(ranked) > 0 && ranked[0].hasRoom {
+		if len(ranked) > 0 && ranked[0].HasRoom {
 			return ranked, nil
 		}
 	}
 	if !slices.ContainsFunc(v.all, (*member).known) {
 		return nil, ErrNoWorker
 	}
+	if ranked, _ := n.rank(v.all); len(ranked) > 0 {
+		return ranked, nil
+	}
+	// Trying again is only worth it if a worker that is unfit would otherwise do.
+	n.evenUnfit = true
 	ranked, incompatible := n.rank(v.all)
 	switch {
 	case len(ranked) > 0:
-		return ranked, nil
-	case slices.ContainsFunc(v.all, n.awaitsRepairOf):
-		return nil, v.errUnfit()
+		return nil, errUnfit
 	case incompatible != nil:
 		return nil, incompatible
 	}
@@ -132,15 +142,10 @@ func (m *member) canStart(name string) bool {
 
 // mayUse lets a sandbox stay on a worker that is draining, but start on none that is unfit.
 func (n Need) mayUse(m *member) bool {
-	if !m.known() || m.beat.Unfit != "" || slices.Contains(n.Avoid, m.name) {
+	if !m.known() || m.beat.Unfit != "" && !n.evenUnfit || slices.Contains(n.Avoid, m.name) {
 		return false
 	}
 	return !m.closed || m.name == n.StaysOn
-}
-
-// awaitsRepairOf reports whether only its being unfit keeps a worker from being tried.
-func (n Need) awaitsRepairOf(m *member) bool {
-	return m.known() && !m.closed && m.beat.Unfit != ""
 }
 
 // rank also gives the reason, if a worker was left out for its platform.
@@ -180,7 +185,7 @@ func (n Need) rank(members []*member) (ranked []Candidate, incompatible error) {
 	}
 	for _, w := range placement.Rank(workers, n.Shape) {
 		beat := beats[w.Name]
-		ranked = append(ranked, Candidate{Name: w.Name, VMM: beat.Vmm, Emulated: beat.Emulated, hasRoom: w.HasRoom(n.Shape)})
+		ranked = append(ranked, Candidate{Name: w.Name, VMM: beat.Vmm, Emulated: beat.Emulated, HasRoom: w.HasRoom(n.Shape)})
 	}
 	return ranked, incompatible
 }
@@ -201,24 +206,11 @@ func (v *View) CheckRoom(n Need, promised placement.Resources) error {
 	if err != nil {
 		return err
 	}
-	if lacking != (placement.Resources{}) || !slices.ContainsFunc(ranked, func(c Candidate) bool { return c.hasRoom }) {
+	if lacking != (placement.Resources{}) || !slices.ContainsFunc(ranked, func(c Candidate) bool { return c.HasRoom }) {
 		return ErrNoRoom(n.Shape)
 	}
 	return nil
 }
-
-// errUnfit keeps a worker's own words for operators. It needs v.mu.
-func (v *View) errUnfit() error {
-	hasDisk := func(m *member) bool { return m.known() && !m.closed && m.beat.Capacity.GetDiskMib() > 0 }
-	if !slices.ContainsFunc(v.all, hasDisk) {
-		return errDisksFull
-	}
-	return apierr.NoCapacity.New("no worker that could take the sandbox is fit to start it; " +
-		"try again later, or ask the operator what `airlock worker ls` says")
-}
-
-var errDisksFull = apierr.NoCapacity.New(
-	"every worker's disk is nearly full; delete a sandbox, or ask the operator to free space")
 
 // whyNone explains an empty ranking. It needs v.mu.
 func (v *View) whyNone(n Need) error {
@@ -240,7 +232,7 @@ func (v *View) whyNone(n Need) error {
 	case n.Capture == nil && !able:
 		return ErrOldWorkers
 	case disk == 0:
-		return errDisksFull
+		return apierr.NoCapacity.New("every worker's disk is nearly full; delete a sandbox, or ask the operator to free space")
 	}
 	return apierr.Invalid.New(
 		"no worker is large enough for %s; the largest offer %d vCPUs, %d MiB of memory and %d MiB of disk",

@@ -224,6 +224,13 @@ func (v *View) Size() int {
 	return len(v.all)
 }
 
+// HasOpenBesides reports whether any other worker takes new sandboxes.
+func (v *View) HasOpenBesides(worker string) bool {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	return slices.ContainsFunc(v.all, func(m *member) bool { return m.name != worker && m.open() })
+}
+
 // AwaitWorker waits until any worker has been heard.
 func (v *View) AwaitWorker(ctx context.Context) error {
 	timeout := time.After(workerPatience)

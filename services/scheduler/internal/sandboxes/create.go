@@ -70,13 +70,14 @@ func (c *Creator) onAnyWorker(
 		if err != nil {
 			return nil, err
 		}
-		// The driver itself moves a start from a capture to other workers.
 		fromTemplate := row.LoadingCaptureID == nil
 		row, err = c.driver.awaitCreated(ctx, row)
 		if err == nil {
 			return describe(row)
 		}
-		if !fromTemplate || row.State != lifecycle.Deleted || !mayWorkElsewhere(err) {
+		// The driver has moved a start from a capture already, unless its worker did not answer.
+		worthAnother := fromTemplate && mayWorkElsewhere(err) || apierr.Unavailable.Has(err)
+		if row.State != lifecycle.Deleted || !worthAnother {
 			return nil, err
 		}
 		failedOn = append(failedOn, row.Worker)

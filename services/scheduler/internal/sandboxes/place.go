@@ -87,6 +87,9 @@ func (c *change) placeAgain(view *fleet.View, n fleet.Need, full []string) error
 	}
 	w := candidates[best]
 	if n.StaysOn != "" && w.Name != n.StaysOn {
+		if !w.HasRoom {
+			return fleet.ErrNoRoom(n.Shape)
+		}
 		return errMustLeave
 	}
 	c.Worker = w.Name

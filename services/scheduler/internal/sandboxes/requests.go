@@ -93,11 +93,18 @@ func (t *Transitions) tryToBegin(
 
 // request begins a change of state, and returns the sandbox as that left it.
 func (t *Transitions) request(ctx context.Context, req proto.Message, id string, p plan) (db.Sandbox, error) {
-	ticket, row, err := t.begin(ctx, req, id, p)
-	if err != nil {
-		return row, err
+	for attempt := 1; ; attempt++ {
+		ticket, begun, err := t.begin(ctx, req, id, p)
+		if err != nil {
+			return begun, err
+		}
+		row, err := t.awaitStep(ctx, begun, ticket.Step)
+		// A start whose worker did not answer has left all as it was, and that worker is now chosen last.
+		unanswered := begun.LoadingCaptureID != nil && apierr.Unavailable.Has(err) && apierr.Refused(err)
+		if !unanswered || attempt == maxStartAttempts || !t.view.HasOpenBesides(row.Worker) {
+			return row, err
+		}
 	}
-	return t.awaitStep(ctx, row, ticket.Step)
 }
 
 // requestQuickly is request for a pause and its end, which are short enough for round

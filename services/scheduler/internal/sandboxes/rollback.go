@@ -34,6 +34,7 @@ type rollback struct {
 
 func (r *rollbacks) RollbackSandbox(ctx context.Context, req *airlockv1.RollbackSandboxRequest) (*airlockv1.Sandbox, error) {
 	call := &rollback{req: req}
+	suspended := false
 	for {
 		row, err := r.transitions.request(ctx, req, req.Id, func(c *change, full []string) (*fleetv1.Ticket, error) {
 			return c.ticket(call.begin(ctx, c, r.view, full))
@@ -43,6 +44,9 @@ func (r *rollbacks) RollbackSandbox(ctx context.Context, req *airlockv1.Rollback
 			err = r.fetch(ctx, call)
 		case errors.Is(err, errMustLeave):
 			err = r.mover.vacate(AsTenant(ctx, call.sandbox.TenantID), call.sandbox.ID)
+			suspended = true
+		case suspended:
+			return answer(row, apierr.Partly(err))
 		default:
 			return answer(row, err)
 		}

@@ -66,7 +66,7 @@ func (d *Driver) startOnWorker(ctx context.Context, row db.Sandbox, tried []stri
 		order.GetStart().Incarnation = incarnation
 		status, err := d.orders.SendUntilAnswered(ctx, placementOf(row), order)
 		if err != nil {
-			return d.startUnanswered(ctx, row, capture, tried, err)
+			return d.startUnanswered(ctx, row, err)
 		}
 		if status.Incarnation == "" {
 			return d.startAnswered(ctx, row, capture, tried, status)
@@ -176,12 +176,12 @@ func replacesVM(row db.Sandbox) bool {
 	return row.State == lifecycle.RollingBack && row.StoredCaptureID != nil && *row.StoredCaptureID == *row.LoadingCaptureID
 }
 
-// startUnanswered is for an order that the worker may not have had.
-func (d *Driver) startUnanswered(
-	ctx context.Context, row db.Sandbox, capture *db.Capture, tried []string, why error,
-) (db.Sandbox, error) {
+// startUnanswered gives up a start that the worker may not have had. That is safe even if the VM
+// does start after all: it is blank or held, and the record has it destroyed. The start is not
+// moved, since a scheduler of an earlier release would take that VM's late answer for the next one's.
+func (d *Driver) startUnanswered(ctx context.Context, row db.Sandbox, why error) (db.Sandbox, error) {
 	if !replacesVM(row) {
-		return d.startFailed(ctx, row, capture, tried, why)
+		return d.update(ctx, row, applying(lifecycle.GiveUp, why))
 	}
 	// Giving up would let the sandbox resume elsewhere, while its old VM may still run.
 	stillRollingBack := apierr.Interrupted.New(
@@ -194,7 +194,7 @@ func (d *Driver) startUnanswered(
 	if _, err := d.destroy(ctx, old, true).Wait(ctx); err != nil {
 		return row, stillRollingBack
 	}
-	return d.startFailed(ctx, row, capture, tried, why)
+	return d.update(ctx, row, applying(lifecycle.GiveUp, apierr.Partly(why)))
 }
 
 func whyNotStarted(row db.Sandbox, status *fleetv1.SandboxStatus) error {
@@ -217,11 +217,15 @@ func mayWorkElsewhere(why error) bool {
 	}, kind)
 }
 
-// startFailed moves a start from a capture to another worker, or gives the start up. Either is
-// safe even if the VM does start after all: it is blank or held, and the record has it destroyed.
+// startFailed is for a start that has left nothing on its worker. It moves one from a capture
+// to another worker, or gives the start up.
 func (d *Driver) startFailed(
 	ctx context.Context, row db.Sandbox, capture *db.Capture, tried []string, why error,
 ) (db.Sandbox, error) {
+	if replacesVM(row) {
+		// Its old VM is gone, so it rests at the snapshot, and can be resumed on any worker.
+		return d.update(ctx, row, applying(lifecycle.GiveUp, apierr.Partly(why)))
+	}
 	if capture != nil && len(tried) < maxStartAttempts && mayWorkElsewhere(why) {
 		n := fleet.Need{Shape: shapeOfRow(row), Capture: capture, FromDisk: row.FromDisk, Avoid: tried}
 		if after, err := d.moveStart(ctx, row, n); err == nil {
@@ -231,9 +235,6 @@ func (d *Driver) startFailed(
 			return after, nil
 		}
 	}
-	if replacesVM(row) {
-		why = apierr.Partly(why)
-	}
 	return d.update(ctx, row, applying(lifecycle.GiveUp, why))
 }
 
@@ -242,9 +243,16 @@ func (d *Driver) moveStart(ctx context.Context, row db.Sandbox, n fleet.Need) (d
 	var full []string
 	for {
 		var chosen string
-		after, err := d.update(ctx, row, func(_ context.Context, c *change) error {
-			err := c.placeAgain(d.view, n, full)
+		after, err := d.update(ctx, row, func(ctx context.Context, c *change) error {
+			if err := c.placeAgain(d.view, n, full); err != nil {
+				return err
+			}
 			chosen = c.Worker
+			// Saving changes both workers' counts. Locking them in one order keeps two moves from deadlocking.
+			if _, err := c.q.WorkerLock(ctx, min(row.Worker, chosen)); err != nil {
+				return err
+			}
+			_, err := c.q.WorkerLock(ctx, max(row.Worker, chosen))
 			return err
 		})
 		if !workerIsFull(err) {
