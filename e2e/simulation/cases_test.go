@@ -110,6 +110,32 @@ func TestAFleetThatIsAllUnfitSaysSo(t *testing.T) {
 	})
 }
 
+func TestAnUnfitWorkerHidesNoPermanentError(t *testing.T) {
+	simulate(t, 1, func(f *fleet) {
+		defer locked(f, func() func() { return f.raise(&f.hosts[0].egress.hangs) })()
+		f.awaitState(f.hosts[0], airlockv1.Worker_UNFIT)
+		_, err := f.client.CreateSandbox(as("default"), &airlockv1.CreateSandboxRequest{Cpus: new(int32(hostSandboxes + 1))})
+		equal(f.t, "a sandbox too large for any worker is invalid", apierr.Invalid.Has(err), true)
+	})
+}
+
+func TestARollbackWithNowhereToGoLeavesItsSandboxRunning(t *testing.T) {
+	simulate(t, 1, func(f *fleet) {
+		s := f.mustCreate(0)
+		check(f.t, f.snapshot(s, 0))
+		h := f.hostOf(s)
+		defer locked(f, func() func() { return f.raise(&h.egress.hangs) })()
+		f.awaitState(h, airlockv1.Worker_UNFIT)
+		for range 2 * hostSandboxes {
+			f.mustCreate(0)
+		}
+		time.Sleep(bus.BeatInterval) // By now both schedulers know that the others are full.
+		err := f.rollBack(s, 0)
+		equal(f.t, "it is refused for room", apierr.NoCapacity.Has(err) && apierr.Refused(err), true)
+		equal(f.t, "its state", f.row(s.id).State, "running")
+	})
+}
+
 func TestATenantsFailingStartsLeaveWorkersFit(t *testing.T) {
 	simulate(t, 1, func(f *fleet) {
 		f.with(func() {

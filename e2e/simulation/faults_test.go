@@ -1,28 +1,31 @@
 package simulation
 
 import (
+	"slices"
 	"time"
 )
 
 // fault is something that goes wrong. begin gives what ends it, or nil if there was nothing to harm.
 type fault struct {
-	name  string
-	begin func(f *fleet, d draw) (end func())
+	name string
+	// silences is set if a worker is not heard meanwhile.
+	silences bool
+	begin    func(f *fleet, d draw) (end func())
 }
 
 var faults = []fault{
-	{"a scheduler is killed", onScheduler(func(c *controlHost, _ draw) func() {
+	{"a scheduler is killed", false, onScheduler(func(c *controlHost, _ draw) func() {
 		if c.process == nil {
 			return nil
 		}
 		c.kill()
 		return c.start
 	})},
-	{"a scheduler dies at a query", onScheduler(func(c *controlHost, d draw) func() { return c.setTrap(d, true) })},
-	{"a connection to Postgres breaks", onScheduler(func(c *controlHost, d draw) func() { return c.setTrap(d, false) })},
-	{"a scheduler loses Postgres", onScheduler(func(c *controlHost, _ draw) func() { return c.fleet.raise(&c.databaseOutages) })},
-	{"a scheduler is cut off the bus", onScheduler(func(c *controlHost, d draw) func() { return c.fleet.cut(&c.link, d) })},
-	{"a worker is killed", onHost(func(h *host, _ draw) func() {
+	{"a scheduler dies at a query", false, onScheduler(func(c *controlHost, d draw) func() { return c.setTrap(d, true) })},
+	{"a connection to Postgres breaks", false, onScheduler(func(c *controlHost, d draw) func() { return c.setTrap(d, false) })},
+	{"a scheduler loses Postgres", false, onScheduler(func(c *controlHost, _ draw) func() { return c.fleet.raise(&c.databaseOutages) })},
+	{"a scheduler is cut off the bus", false, onScheduler(func(c *controlHost, d draw) func() { return c.fleet.cut(&c.link, d) })},
+	{"a worker is killed", true, onHost(func(h *host, _ draw) func() {
 		if h.process == nil {
 			return nil
 		}
@@ -30,7 +33,7 @@ var faults = []fault{
 		h.killWorker()
 		return h.powerOn
 	})},
-	{"a worker is restarted", func(f *fleet, d draw) func() {
+	{"a worker is restarted", false, func(f *fleet, d draw) func() {
 		h := pick(f.hosts, d.target)
 		if locked(f, func() bool { return h.process == nil }) {
 			return nil
@@ -39,7 +42,7 @@ var faults = []fault{
 		f.with(h.endanger)
 		return h.powerOn
 	}},
-	{"a worker is cut off the bus", onHost(func(h *host, d draw) func() {
+	{"a worker is cut off the bus", true, onHost(func(h *host, d draw) func() {
 		h.endanger()
 		end := h.fleet.cut(&h.link, d)
 		return func() {
@@ -47,12 +50,12 @@ var faults = []fault{
 			end()
 		}
 	})},
-	{"a host reboots", onHost(func(h *host, _ draw) func() {
+	{"a host reboots", true, onHost(func(h *host, _ draw) func() {
 		h.powerOff()
 		h.booted = time.Now()
 		return h.powerOn
 	})},
-	{"a VMM is killed", onHost(func(h *host, d draw) func() {
+	{"a VMM is killed", false, onHost(func(h *host, d draw) func() {
 		for v := range h.vms {
 			if v.life.Err() == nil {
 				v.crash()
@@ -61,23 +64,23 @@ var faults = []fault{
 		}
 		return nil
 	})},
-	{"an egress gateway is killed", onHost(func(h *host, _ draw) func() {
+	{"an egress gateway is killed", false, onHost(func(h *host, _ draw) func() {
 		if h.egress == nil {
 			return nil
 		}
 		h.egress = nil
 		return h.powerOn
 	})},
-	{"an egress gateway hangs", onHost(func(h *host, _ draw) func() {
+	{"an egress gateway hangs", false, onHost(func(h *host, _ draw) func() {
 		if h.egress == nil {
 			return nil
 		}
 		return h.fleet.raise(&h.egress.hangs)
 	})},
-	{"a disk is full", onHost(func(h *host, _ draw) func() { return h.fleet.raise(&h.fullDisks) })},
-	{"VMs do not start", onHost(func(h *host, _ draw) func() { return h.fleet.raise(&h.brokenVMMs) })},
-	{"a worker loses the store", onHost(func(h *host, _ draw) func() { return h.fleet.raise(&h.storeOutages) })},
-	{"the bus is stormy", func(f *fleet, _ draw) func() {
+	{"a disk is full", false, onHost(func(h *host, _ draw) func() { return h.fleet.raise(&h.fullDisks) })},
+	{"VMs do not start", false, onHost(func(h *host, _ draw) func() { return h.fleet.raise(&h.brokenVMMs) })},
+	{"a worker loses the store", false, onHost(func(h *host, _ draw) func() { return h.fleet.raise(&h.storeOutages) })},
+	{"the bus is stormy", false, func(f *fleet, _ draw) func() {
 		setWeather := func(w weather) {
 			f.mu.Lock()
 			defer f.mu.Unlock()
@@ -142,9 +145,14 @@ type repair struct {
 	do  func()
 }
 
+// chooseFault makes a cut-off worker three times as likely as any other, since it alone leaves a VM running unseen.
+func chooseFault(d draw) fault {
+	cutOff := faults[slices.IndexFunc(faults, func(f fault) bool { return f.name == "a worker is cut off the bus" })]
+	return pick(append(slices.Clone(faults), cutOff, cutOff), d.kind)
+}
+
 // inject begins a fault, and reports whether it found something to harm.
-func (f *fleet) inject(d draw) (repair, bool) {
-	chosen := pick(faults, d.kind)
+func (f *fleet) inject(chosen fault, d draw) (repair, bool) {
 	end := chosen.begin(f, d)
 	if end == nil {
 		return repair{}, false

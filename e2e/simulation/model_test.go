@@ -3,7 +3,6 @@ package simulation
 import (
 	"fmt"
 	"strings"
-
 )
 
 // model is what users have been promised. Fake VMs report to it at every change, so
@@ -19,6 +18,9 @@ type model struct {
 	counter int
 }
 
+// outlivedVMs is what the tally calls the case that the lease is for.
+const outlivedVMs = "VMs replaced while they still ran"
+
 type sandboxModel struct {
 	id, tenant string
 	// active is the last of its VMs that could act. That one has all acknowledged writes.
@@ -29,8 +31,10 @@ type sandboxModel struct {
 	crashed bool
 	// checkpointed is set once a user has asked for checkpoints.
 	checkpointed bool
-	// captured and rollbackTargets have the writes that it may be taken back to.
-	captured, rollbackTargets map[string]bool
+	// captured has the writes that a recovery may take it back to.
+	captured map[string]bool
+	// rollbackTargets counts, by their snapshots' writes, the rollbacks that were not refused.
+	rollbackTargets map[string]int
 	// rule is the number of the last rule that was acknowledged, and changingRule is set during a change.
 	rule         int
 	changingRule bool
@@ -38,7 +42,7 @@ type sandboxModel struct {
 
 func (m *model) of(id string) *sandboxModel {
 	if m.sandboxes[id] == nil {
-		m.sandboxes[id] = &sandboxModel{id: id, captured: map[string]bool{}, rollbackTargets: map[string]bool{}}
+		m.sandboxes[id] = &sandboxModel{id: id, captured: map[string]bool{}, rollbackTargets: map[string]int{}}
 	}
 	return m.sandboxes[id]
 }
@@ -85,6 +89,9 @@ func (m *model) act(v *vm) {
 	if before == nil {
 		return
 	}
+	if before.life.Err() == nil && !before.paused {
+		m.fleet.tally[outlivedVMs]++
+	}
 	switch {
 	// A create that a reboot cut short may be started again, while no one has heard of it.
 	case before.Generation > v.Generation, before.Generation == v.Generation && s.promised:
@@ -92,7 +99,7 @@ func (m *model) act(v *vm) {
 	case before.life.Err() == nil && !before.paused && before.host.egress.letsOut(before) != nil:
 		m.fleet.fail("two copies: %s acts while %s still can", v, before)
 	case v.startedWith == before.writes:
-	case v.epoch > before.epoch && s.rollbackTargets[v.startedWith]:
+	case v.epoch > before.epoch && s.rollbackTargets[v.startedWith] > 0:
 	case v.epoch > before.epoch && s.checkpointed && before.endangered && s.captured[v.startedWith]:
 	default:
 		m.fleet.fail("lost writes: %s starts with %q, and %s had %q", v, v.startedWith, before, before.writes)

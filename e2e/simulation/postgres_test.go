@@ -73,7 +73,7 @@ func makeTemplateDatabase(ctx context.Context) error {
 	defer admin.Close()
 	for _, statement := range []string{
 		"ALTER ROLE airlock SET search_path = public, sim, pg_catalog",
-		"ALTER ROLE airlock SET synchronous_commit = off", // Postgres itself never crashes here.
+		"ALTER ROLE airlock SET synchronous_commit = off",             // Postgres itself never crashes here.
 		"ALTER ROLE airlock SET plan_cache_mode = force_generic_plan", // Few connections live to gain from planning twice.
 		"CREATE DATABASE migrated",
 	} {

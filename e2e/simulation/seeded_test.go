@@ -12,10 +12,13 @@ import (
 )
 
 const (
+	usualRuns    = 10
 	faultsPerRun = 100
 	// stepsPerRound are taken between two times at which everything is mended and must come to rest.
 	stepsPerRound = 25
 	callsPerStep  = 4
+	// tick is how often, within a step, faults that are over are mended.
+	tick = 500 * time.Millisecond
 )
 
 // seeds gives 1,000 faults, ten times that under `make test-full`, or the one seed that is asked for.
@@ -25,7 +28,7 @@ func seeds(t *testing.T) (all []uint64) {
 		check(t, err)
 		return []uint64{seed}
 	}
-	runs := uint64(10)
+	runs := uint64(usualRuns)
 	if os.Getenv("AIRLOCK_TEST_FULL") != "" {
 		runs *= 10
 	}
@@ -37,9 +40,10 @@ func seeds(t *testing.T) (all []uint64) {
 
 func TestSeededFaults(t *testing.T) {
 	total := map[string]int{}
-	all := seeds(t)
-	for _, seed := range all {
+	runs := 0
+	for _, seed := range seeds(t) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
+			runs++
 			simulate(t, seed, func(f *fleet) {
 				f.runSteps(rand.New(rand.NewPCG(seed, 1)))
 				f.with(func() {
@@ -53,11 +57,17 @@ func TestSeededFaults(t *testing.T) {
 	for _, what := range slices.Sorted(maps.Keys(total)) {
 		t.Logf("%6d %s", total[what], what)
 	}
-	// A fleet that refused every call would keep every promise.
+	if t.Failed() || runs < usualRuns {
+		return
+	}
+	// A fleet that refused every call, or never gave a worker up, would keep every promise.
 	for _, a := range actions {
-		if total["answered: "+a.name] < len(all)/2 && !t.Failed() {
+		if total["answered: "+a.name] < runs/2 {
 			t.Errorf("only %d calls to %s were answered", total["answered: "+a.name], a.name)
 		}
+	}
+	if total[outlivedVMs] == 0 {
+		t.Errorf("there were no %s", outlivedVMs)
 	}
 }
 
@@ -79,18 +89,31 @@ func (f *fleet) runSteps(plan *rand.Rand) {
 				f.weather = usualBus
 			}
 		})
+		d := newDraw(plan)
+		chosen := chooseFault(d)
+		stepLength := time.Duration(1+plan.IntN(6)) * tick
+		if d.lasting {
+			d.length += lostAfter + 4*time.Second
+		}
+		// A worker is only given up by a scheduler that has listened throughout, so other faults stand aside.
+		if d.lasting && chosen.silences {
+			repairDue(time.Now().Add(time.Hour))
+			stepLength = d.length
+		}
 		for range callsPerStep {
 			f.act(newDraw(plan))
 		}
-		d := newDraw(plan)
 		time.Sleep(d.offset)
-		if r, harmed := f.inject(d); harmed {
+		if r, harmed := f.inject(chosen, d); harmed {
 			repairs = append(repairs, r)
 			injected++
 		}
-		for range 1 + plan.IntN(6) {
-			time.Sleep(500 * time.Millisecond)
+		for passed := tick; passed <= stepLength; passed += tick {
+			time.Sleep(tick)
 			repairDue(time.Now())
+			if passed%(4*tick) == 0 {
+				f.act(newDraw(plan))
+			}
 		}
 		f.checkStep()
 		if step%stepsPerRound == 0 || injected == faultsPerRun {

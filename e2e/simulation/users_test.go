@@ -27,6 +27,8 @@ type draw struct {
 	kind, target, option int
 	// offset is the time from the step's start, and length how long a fault lasts.
 	offset, length time.Duration
+	// lasting has a fault outlast the time after which a worker is given up.
+	lasting bool
 }
 
 func newDraw(plan *rand.Rand) draw {
@@ -34,29 +36,31 @@ func newDraw(plan *rand.Rand) draw {
 		return time.Duration(plan.Int64N(most.Milliseconds())) * time.Millisecond
 	}
 	d := draw{kind: plan.Int(), target: plan.Int(), option: plan.IntN(1 << 16), offset: millis(250 * time.Millisecond)}
-	// Most faults pass before anyone is given up, and some only after.
 	d.length = millis(4 * time.Second)
-	if long := millis(3 * lostAfter); plan.IntN(4) == 0 {
-		d.length = long
-	}
+	d.lasting = plan.IntN(3) == 0
 	return d
 }
 
 func pick[T any](from []T, n int) T { return from[n%len(from)] }
 
-// retrying repeats a call under one idempotency key while its errors say to.
+// retrying repeats a call under one idempotency key while its errors say to. The error is a refusal only if every try was one.
 func retrying[Req, Resp any](
 	f *fleet, tenant string, call func(context.Context, Req, ...grpc.CallOption) (Resp, error), req Req,
 ) (resp Resp, err error) {
 	keyed := client.WithIdempotencyKey(as(tenant), fmt.Sprint("key-", locked(f, f.model.next)))
+	allRefused := true
 	for range 3 {
 		ctx, cancel := context.WithTimeout(keyed, callPatience)
 		resp, err = call(ctx, req)
 		cancel()
+		allRefused = allRefused && apierr.Refused(err)
 		if !apierr.Unavailable.Has(err) && !apierr.Interrupted.Has(err) {
 			break
 		}
 		time.Sleep(time.Second)
+	}
+	if !allRefused {
+		return resp, apierr.Partly(err)
 	}
 	return resp, err
 }
@@ -147,6 +151,12 @@ func (f *fleet) create(tenant string, options int) (*sandboxModel, error) {
 		req.FromSnapshot, writes = f.someSnapshot(tenant, options)
 	}
 	sb, err := retrying(f, tenant, f.client.CreateSandbox, req)
+	if apierr.Refused(err) {
+		made := column[string](f, "SELECT id FROM sandboxes WHERE labels->>'call' = $1 AND state <> 'deleted'", req.Labels["call"])
+		if len(made) > 0 {
+			f.with(func() { f.fail("a create was refused (%v), and has made %s", err, made) })
+		}
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -317,9 +327,12 @@ func (f *fleet) rollBack(s *sandboxModel, option int) error {
 	if id == "" {
 		return errSkipped
 	}
-	f.with(func() { s.rollbackTargets[writes] = true })
+	f.with(func() { s.rollbackTargets[writes]++ })
 	before := f.row(s.id)
 	_, err := retrying(f, s.tenant, f.client.RollbackSandbox, &airlockv1.RollbackSandboxRequest{Id: s.id, Snapshot: id})
+	if apierr.Refused(err) {
+		f.with(func() { s.rollbackTargets[writes]-- })
+	}
 	if after := f.row(s.id); err == nil && after.Epoch == before.Epoch+1 {
 		f.with(func() {
 			if v := s.active; v != nil && v.Generation == after.Generation && !strings.HasPrefix(v.startedWith, writes) {
