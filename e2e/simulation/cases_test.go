@@ -271,3 +271,30 @@ func TestALateOrderToStartIsVoid(t *testing.T) {
 		check(f.t, f.write(as(s.tenant), 0, s)) // The gateway still has the first VM's route.
 	})
 }
+
+// The next report would undo a late order, so the seeded runs seldom see one obeyed.
+func TestALateOrderToPauseOrRunIsVoid(t *testing.T) {
+	simulate(t, 1, func(f *fleet) {
+		f.withoutPools()
+		s := f.mustCreate(0)
+		h := f.hostOf(s)
+		var orders []*fleetv1.Order
+		obey := locked(f, h.listener).onOrder
+		f.with(func() {
+			h.process.onOrder = func(order *fleetv1.Order) *fleetv1.SandboxStatus {
+				f.with(func() { orders = append(orders, order) })
+				return obey(order)
+			}
+		})
+		latest := func() *fleetv1.Order { return orders[len(orders)-1] }
+
+		check(f.t, f.pause(s, 0))
+		pause := locked(f, latest)
+		check(f.t, f.resume(s, 0))
+		run := locked(f, latest)
+		equal(f.t, "after a late pause", obey(pause).Phase, fleetv1.SandboxStatus_RUNNING)
+
+		check(f.t, f.pause(s, 0))
+		equal(f.t, "after a late resume", obey(run).Phase, fleetv1.SandboxStatus_PAUSED)
+	})
+}
