@@ -113,9 +113,10 @@ func request[Req, Reply proto.Message](
 }
 
 func (e *endpoint) Order(ctx context.Context, name string, order *fleetv1.Order) (*fleetv1.SandboxStatus, error) {
-	return request(ctx, e, e.fleet.host(name).listener, order, func(to *endpoint, order *fleetv1.Order) *fleetv1.SandboxStatus {
-		return to.onOrder(order)
-	})
+	return request(ctx, e, e.fleet.host(name).listener, order,
+		func(to *endpoint, order *fleetv1.Order) *fleetv1.SandboxStatus {
+			return to.onOrder(order)
+		})
 }
 
 func (e *endpoint) Report(ctx context.Context, report *fleetv1.Report) (*fleetv1.ReportReply, error) {

@@ -179,7 +179,8 @@ func TestAStartThatFailsIsTriedElsewhere(t *testing.T) {
 				sb, err := f.client.CreateSandbox(as("default"), &airlockv1.CreateSandboxRequest{})
 				check(f.t, err)
 				equal(f.t, "the sandbox", fmt.Sprint(sb.State, " on ", sb.Worker), "RUNNING on b")
-				equal(f.t, "the rows", fmt.Sprint(column[string](f, "SELECT worker || ' ' || state FROM sandboxes ORDER BY seq")), "[a deleted b running]")
+				equal(f.t, "the rows", fmt.Sprint(column[string](f, "SELECT worker || ' ' || state FROM sandboxes ORDER BY seq")),
+					"[a deleted b running]")
 			})
 		})
 		t.Run("a resume, where "+name, func(t *testing.T) {

@@ -193,7 +193,8 @@ func (f *fleet) disagreement(rows map[string]row) string {
 			sandboxes++
 		}
 		if len(h.vms) > hostSandboxes || len(h.vms) > sandboxes+1 || len(h.egress.served) != sandboxes {
-			return fmt.Sprintf("left behind: %s has %d VMs and %d networks for %d sandboxes", h.name, len(h.vms), len(h.egress.served), sandboxes)
+			return fmt.Sprintf("left behind: %s has %d VMs and %d networks for %d sandboxes", h.name, len(h.vms),
+				len(h.egress.served), sandboxes)
 		}
 	}
 	for _, r := range rows {
@@ -264,7 +265,8 @@ func (f *fleet) leftovers() string {
 	f.with(func() {
 		for _, h := range f.hosts {
 			if len(h.vms)+len(h.cache)+len(h.egress.served) > 0 {
-				left = append(left, fmt.Sprintf("%d VMs, %d snapshots and %d networks on %s", len(h.vms), len(h.cache), len(h.egress.served), h.name))
+				left = append(left, fmt.Sprintf("%d VMs, %d snapshots and %d networks on %s", len(h.vms), len(h.cache),
+					len(h.egress.served), h.name))
 			}
 		}
 	})

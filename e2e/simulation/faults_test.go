@@ -22,9 +22,12 @@ var faults = []fault{
 		return c.start
 	})},
 	{"a scheduler dies at a query", false, onScheduler(func(c *controlHost, d draw) func() { return c.setTrap(d, true) })},
-	{"a connection to Postgres breaks", false, onScheduler(func(c *controlHost, d draw) func() { return c.setTrap(d, false) })},
-	{"a scheduler loses Postgres", false, onScheduler(func(c *controlHost, _ draw) func() { return c.fleet.raise(&c.databaseOutages) })},
-	{"a scheduler is cut off the bus", false, onScheduler(func(c *controlHost, d draw) func() { return c.fleet.cut(&c.link, d) })},
+	{"a connection to Postgres breaks", false,
+		onScheduler(func(c *controlHost, d draw) func() { return c.setTrap(d, false) })},
+	{"a scheduler loses Postgres", false,
+		onScheduler(func(c *controlHost, _ draw) func() { return c.fleet.raise(&c.databaseOutages) })},
+	{"a scheduler is cut off the bus", false,
+		onScheduler(func(c *controlHost, d draw) func() { return c.fleet.cut(&c.link, d) })},
 	{"a worker is killed", true, onHost(func(h *host, _ draw) func() {
 		if h.process == nil {
 			return nil
@@ -128,7 +131,8 @@ func (c *controlHost) setTrap(d draw, kills bool) func() {
 	if c.process == nil || c.process.trap != nil {
 		return nil
 	}
-	c.process.trap = &trap{passing: d.option / 2 % 24, fate: pick([]writeFate{neverSent, answerLost}, d.option), kills: kills}
+	c.process.trap = &trap{passing: d.option / 2 % 24, fate: pick([]writeFate{neverSent, answerLost}, d.option),
+		kills: kills}
 	return c.start
 }
 

@@ -119,7 +119,8 @@ func newFleet(t *testing.T, d *database, seed uint64) *fleet {
 func (f *fleet) setUp() {
 	f.startAll()
 	quota := &airlockv1.Quota{Sandboxes: new(int32(quotaSandboxes)), Cpus: new(int32(quotaCPUs))}
-	_, err := f.client.CreateTenant(as("default"), &airlockv1.CreateTenantRequest{Tenant: &airlockv1.Tenant{Id: "limited", Quota: quota}})
+	_, err := f.client.CreateTenant(as("default"),
+		&airlockv1.CreateTenantRequest{Tenant: &airlockv1.Tenant{Id: "limited", Quota: quota}})
 	check(f.t, err)
 	f.setPool(1)
 	f.await("every worker is ready", func() string { return f.unreadyWorker() })

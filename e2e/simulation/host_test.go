@@ -68,11 +68,12 @@ func (h *host) startWorker() {
 	running, stop := context.WithCancel(p.life)
 	p.stop = stop
 	size := shape.Default
-	config := worker.Config{Name: h.name, Machine: h.name, Address: h.name + ".test:7704", Capacity: &fleetv1.Report_Capacity{
-		Cpus:      hostSandboxes * size.CPUs,
-		MemoryMib: hostSandboxes * size.MemoryMiB,
-		Sandboxes: hostSandboxes,
-	}}
+	config := worker.Config{Name: h.name, Machine: h.name, Address: h.name + ".test:7704",
+		Capacity: &fleetv1.Report_Capacity{
+			Cpus:      hostSandboxes * size.CPUs,
+			MemoryMib: hostSandboxes * size.MemoryMiB,
+			Sandboxes: hostSandboxes,
+		}}
 	w, err := worker.Start(running, config, worker.Parts{Host: p, Origins: origins{p}, Snapshots: snapshots{p}, Bus: p})
 	check(f.t, err)
 	p.worker = w

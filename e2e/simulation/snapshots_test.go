@@ -42,7 +42,8 @@ func (s snapshots) Capture(
 	if err != nil {
 		return nil, err
 	}
-	m, err := snapshot.NewManifest(&snapshotv1.Manifest{SandboxId: p.ID, TemplateEnv: map[string]string{writesKey: writes}})
+	m, err := snapshot.NewManifest(&snapshotv1.Manifest{SandboxId: p.ID,
+		TemplateEnv: map[string]string{writesKey: writes}})
 	if err != nil {
 		return nil, err
 	}
@@ -92,7 +93,9 @@ func (s snapshots) Fetch(ctx context.Context, _ worker.Placement, digest string)
 	return err
 }
 
-func (s snapshots) Restore(ctx context.Context, _ worker.Placement, digest string, sh shape.Shape, _ bool) (worker.Restored, error) {
+func (s snapshots) Restore(
+	ctx context.Context, _ worker.Placement, digest string, sh shape.Shape, _ bool,
+) (worker.Restored, error) {
 	m, err := s.fetch(ctx, digest)
 	if err != nil {
 		return worker.Restored{}, err

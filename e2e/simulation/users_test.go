@@ -43,7 +43,8 @@ func newDraw(plan *rand.Rand) draw {
 
 func pick[T any](from []T, n int) T { return from[n%len(from)] }
 
-// retrying repeats a call under one idempotency key while its errors say to. The error is a refusal only if every try was one.
+// retrying repeats a call under one idempotency key while its errors say to. The error is a refusal only if
+// every try was one.
 func retrying[Req, Resp any](
 	f *fleet, tenant string, call func(context.Context, Req, ...grpc.CallOption) (Resp, error), req Req,
 ) (resp Resp, err error) {
@@ -152,7 +153,8 @@ func (f *fleet) create(tenant string, options int) (*sandboxModel, error) {
 	}
 	sb, err := retrying(f, tenant, f.client.CreateSandbox, req)
 	if apierr.Refused(err) {
-		made := column[string](f, "SELECT id FROM sandboxes WHERE labels->>'call' = $1 AND state <> 'deleted'", req.Labels["call"])
+		made := column[string](f, "SELECT id FROM sandboxes WHERE labels->>'call' = $1 AND state <> 'deleted'",
+			req.Labels["call"])
 		if len(made) > 0 {
 			f.with(func() { f.fail("a create was refused (%v), and has made %s", err, made) })
 		}
@@ -227,7 +229,8 @@ func (f *fleet) acknowledgeRule(s *sandboxModel, number int) {
 }
 
 func (f *fleet) update(s *sandboxModel, to *airlockv1.Sandbox, field string) error {
-	req := &airlockv1.UpdateSandboxRequest{Id: s.id, Sandbox: to, UpdateMask: &fieldmaskpb.FieldMask{Paths: []string{field}}}
+	req := &airlockv1.UpdateSandboxRequest{Id: s.id, Sandbox: to,
+		UpdateMask: &fieldmaskpb.FieldMask{Paths: []string{field}}}
 	_, err := retrying(f, s.tenant, f.client.UpdateSandbox, req)
 	return err
 }
@@ -359,6 +362,7 @@ func (f *fleet) delete(s *sandboxModel, _ int) error {
 func (f *fleet) drain(_ *sandboxModel, option int) error {
 	name := pick(f.hosts, option).name
 	_, err := retrying(f, "default", f.client.DrainWorker, &airlockv1.DrainWorkerRequest{Name: name})
-	_, _ = retrying(f, "default", f.client.UndrainWorker, &airlockv1.UndrainWorkerRequest{Name: name}) // settle does it too.
+	// settle does it too.
+	_, _ = retrying(f, "default", f.client.UndrainWorker, &airlockv1.UndrainWorkerRequest{Name: name})
 	return err
 }

@@ -97,7 +97,8 @@ func (b *Bus) request(ctx context.Context, subject string, req, reply proto.Mess
 	}
 	msg, err := b.conn.RequestWithContext(ctx, subject, data)
 	if errors.Is(err, nats.ErrMaxPayload) {
-		return fmt.Errorf("%w: it has %d bytes, and the max_payload of NATS is %d", ErrUnsendable, len(data), b.conn.MaxPayload())
+		return fmt.Errorf("%w: it has %d bytes, and the max_payload of NATS is %d", ErrUnsendable, len(data),
+			b.conn.MaxPayload())
 	}
 	if errors.Is(err, nats.ErrReconnectBufExceeded) {
 		err = fmt.Errorf("NATS is unreachable: %w", ErrNobody)

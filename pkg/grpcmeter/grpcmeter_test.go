@@ -62,9 +62,11 @@ func TestWhatIsCharged(t *testing.T) {
 		"an unfinished message": {func(_, _ *http2.Framer) {}, sent},
 		"and a small one":       {func(client, _ *http2.Framer) { begin(client, 3, freeBytes, 1000) }, sent},
 		"and another":           {func(client, _ *http2.Framer) { begin(client, 3, size, 1000) }, sent + 1000},
-		"finished":              {func(client, _ *http2.Framer) { _ = client.WriteData(1, false, make([]byte, size-sent)) }, 0},
-		"reset by the client":   {func(client, _ *http2.Framer) { _ = client.WriteRSTStream(1, http2.ErrCodeCancel) }, 0},
-		"ended by the client":   {func(client, _ *http2.Framer) { _ = client.WriteData(1, true, nil) }, 0},
+		"finished": {func(client, _ *http2.Framer) {
+			_ = client.WriteData(1, false, make([]byte, size-sent))
+		}, 0},
+		"reset by the client": {func(client, _ *http2.Framer) { _ = client.WriteRSTStream(1, http2.ErrCodeCancel) }, 0},
+		"ended by the client": {func(client, _ *http2.Framer) { _ = client.WriteData(1, true, nil) }, 0},
 		"answered, and still sent": {func(client, server *http2.Framer) {
 			_ = server.WriteHeaders(http2.HeadersFrameParam{StreamID: 1, EndHeaders: true, EndStream: true})
 			begin(client, 1, size, sent)

@@ -123,7 +123,8 @@ func (j *journal) reportSkipped() {
 func (j *journal) put(e *airlockv1.EgressLogEntry) bool {
 	now := time.Now()
 	e.Time, j.sequence = timestamppb.New(now), max(j.sequence+1, now.UnixNano())
-	return j.book.Add(&fleetv1.AppendLogRequest_Entry{Tenant: j.tenant, SandboxId: j.sandbox, Sequence: j.sequence, Entry: e})
+	return j.book.Add(&fleetv1.AppendLogRequest_Entry{Tenant: j.tenant, SandboxId: j.sandbox, Sequence: j.sequence,
+		Entry: e})
 }
 
 func (j *journal) refusalsSince(start time.Time) (since []*airlockv1.Refusal) {

@@ -66,7 +66,8 @@ type use struct {
 
 func (g *gateway) open(req *fleetv1.ControlRequest, p *policy.Policy, files []*os.File) (*sandbox, error) {
 	s := &sandbox{
-		gateway: g, id: req.SandboxId, generation: req.Generation, journal: newJournal(req.Policy.GetTenant(), req.SandboxId, g.log), uses: map[*use]bool{},
+		gateway: g, id: req.SandboxId, generation: req.Generation,
+		journal: newJournal(req.Policy.GetTenant(), req.SandboxId, g.log), uses: map[*use]bool{},
 		connects: rate.NewLimiter(connectionsPerSecond, burstSeconds*connectionsPerSecond),
 		lookups:  rate.NewLimiter(lookupsPerSecond, burstSeconds*lookupsPerSecond),
 	}

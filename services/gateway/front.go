@@ -37,13 +37,14 @@ func previewDomainFromEnv() (string, error) {
 func (g *gateway) front(ctx context.Context, self *grpc.ClientConn) (http.Handler, error) {
 	native, err := httpapi.New(ctx, self, g.admitHTTP)
 	previews := &preview.Proxy{API: client.Over(self), PublicKey: publicKey}
-	sdk := e2b.New(ctx, previews, g.previewDomain, g.buffers, func(ctx context.Context, key string) (string, string, error) {
-		c, err := g.admit(ctx, "Bearer "+key, "")
-		if err != nil {
-			return "", "", err
-		}
-		return c.Tenant, c.SandboxId, nil
-	})
+	sdk := e2b.New(ctx, previews, g.previewDomain, g.buffers,
+		func(ctx context.Context, key string) (string, string, error) {
+			c, err := g.admit(ctx, "Bearer "+key, "")
+			if err != nil {
+				return "", "", err
+			}
+			return c.Tenant, c.SandboxId, nil
+		})
 	ownDomain, _, _ := strings.Cut(g.previewDomain, ":")
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		reads := r.Method == http.MethodGet || r.Method == http.MethodHead

@@ -81,7 +81,8 @@ func Run(ctx context.Context) error {
 	}
 	g := &gateway{
 		scheduler: scheduler, broker: broker, keys: newKeys(directory), routes: newRoutes(directory, identity),
-		validator: validator, auditLog: auditLog, tls: secure, previewDomain: previewDomain, shares: shares{tenants: map[string]*share{}},
+		validator: validator, auditLog: auditLog, tls: secure, previewDomain: previewDomain,
+		shares:  shares{tenants: map[string]*share{}},
 		buffers: relay.NewBudget(),
 	}
 	defer g.routes.close()

@@ -128,7 +128,8 @@ func (s *shares) admit(ctx context.Context, c *caller) (end func(), err error) {
 	all, tenants, keys := s.calls.Add(1), own.calls.Add(1), c.key.calls.Add(1)
 	switch {
 	case strings.Contains(c.SandboxId, ":") && keys > maxVisitorCalls:
-		err = apierr.LimitReached.New("the sandbox's ports have %d connections from this token; let some end", maxVisitorCalls)
+		err = apierr.LimitReached.New("the sandbox's ports have %d connections from this token; let some end",
+			maxVisitorCalls)
 	case c.SandboxId != "" && tenants > maxCallsForTokens:
 		err = apierr.LimitReached.New("tenant %s has %d calls in progress at this gateway, which leaves none for tokens", c.Tenant, maxCallsForTokens)
 	case c.SandboxId != "" && keys > maxTokenCalls:

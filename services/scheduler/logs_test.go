@@ -14,7 +14,8 @@ import (
 )
 
 func logEntry(sandbox, host string, at time.Time) *fleetv1.AppendLogRequest {
-	entry := &fleetv1.AppendLogRequest_Entry{SandboxId: sandbox, Sequence: at.UnixNano(), Entry: &airlockv1.EgressLogEntry{Host: host}}
+	entry := &fleetv1.AppendLogRequest_Entry{SandboxId: sandbox, Sequence: at.UnixNano(),
+		Entry: &airlockv1.EgressLogEntry{Host: host}}
 	return &fleetv1.AppendLogRequest{Entries: []*fleetv1.AppendLogRequest_Entry{entry}}
 }
 
@@ -57,7 +58,8 @@ func TestAnEntryThatCanNeverBeStoredIsRefusedForGood(t *testing.T) {
 	r := newRig(t)
 	directory := fleetv1.NewDirectoryServiceClient(r.dial(r.startScheduler(), mtls.Gateway, "g"))
 	entry := &fleetv1.AppendAuditRequest_Entry{Entry: &airlockv1.AuditEntry{Method: "a\x00b"}}
-	_, err := directory.AppendAudit(r.call(), &fleetv1.AppendAuditRequest{Entries: []*fleetv1.AppendAuditRequest_Entry{entry}})
+	_, err := directory.AppendAudit(r.call(),
+		&fleetv1.AppendAuditRequest{Entries: []*fleetv1.AppendAuditRequest_Entry{entry}})
 	if !apierr.Invalid.Has(err) {
 		t.Errorf("got %v, want INVALID_ARGUMENT", err)
 	}

@@ -123,7 +123,8 @@ func (r *rig) call() context.Context {
 func (r *rig) startWorker(name string) {
 	b := r.joinBus(r.identity(mtls.Worker, name))
 	noError(r.t, b.OnOrder(name, func(order *fleetv1.Order) *fleetv1.SandboxStatus {
-		status := &fleetv1.SandboxStatus{SandboxId: order.SandboxId, Generation: order.Generation, Phase: fleetv1.SandboxStatus_RUNNING}
+		status := &fleetv1.SandboxStatus{SandboxId: order.SandboxId, Generation: order.Generation,
+			Phase: fleetv1.SandboxStatus_RUNNING}
 		switch {
 		case order.GetPause() != nil:
 			status.Phase = fleetv1.SandboxStatus_PAUSED
@@ -143,7 +144,8 @@ func (r *rig) startWorker(name string) {
 				Worker:            name,
 				HostUptimeSeconds: math.MaxInt32,
 				Templates:         []string{template.Base},
-				Capacity:          &fleetv1.Report_Capacity{Cpus: 100, MemoryMib: 100 << 10, Sandboxes: 100, DiskMib: shape.Default.DiskMiB},
+				Capacity: &fleetv1.Report_Capacity{Cpus: 100, MemoryMib: 100 << 10, Sandboxes: 100,
+					DiskMib: shape.Default.DiskMiB},
 			}
 		},
 	}.Run(r.t.Context(), b)

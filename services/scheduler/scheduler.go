@@ -139,7 +139,8 @@ func (s *Scheduler) assemble(config Config, to Connections, runner *jobs.Runner)
 // startChores starts the work that no call and no report leads to.
 func (s *Scheduler) startChores(config Config, to Connections, runner *jobs.Runner) {
 	rows := &collector.Rows{DB: s.db.Storage, AuditLife: config.AuditLife}
-	store := &collector.Objects{DB: s.db.Storage, Store: to.Store, Grace: config.Grace, BuildCacheLife: config.BuildCacheLife}
+	store := &collector.Objects{DB: s.db.Storage, Store: to.Store, Grace: config.Grace,
+		BuildCacheLife: config.BuildCacheLife}
 	runner.Every(time.Second, "lost workers", s.workers.Losses.Check)
 	runner.Every(time.Second, "deadlines", s.core.Deadlines.Expire)
 	runner.Every(time.Second, "resumes", s.core.Mover.ResumeWaiting)

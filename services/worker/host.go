@@ -98,7 +98,8 @@ type Origins interface {
 // Each placement is the one on whose behalf the tenant's key is asked for.
 type Snapshots interface {
 	// Capture returns once the snapshot is in the store. still runs save while the VM is paused.
-	Capture(ctx context.Context, p Placement, vm VM, still func(save func() error) error) (*fleetv1.SandboxStatus_Captured, error)
+	Capture(ctx context.Context, p Placement, vm VM,
+		still func(save func() error) error) (*fleetv1.SandboxStatus_Captured, error)
 	// Fetch makes sure that a snapshot is whole and in the cache.
 	Fetch(ctx context.Context, p Placement, digest string) error
 	// Restore gives a running VM. With fromDisk it boots the snapshot's disk, without its memory.

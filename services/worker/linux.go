@@ -130,7 +130,9 @@ func (o *linuxOrigins) BaseSum() string { return o.Base().Sum }
 func (o *linuxOrigins) PublishBase(ctx context.Context, storeID string) error {
 	base := o.Base()
 	_, err, _ := o.publishing.Do(storeID, func() (any, error) {
-		return nil, snapshot.Public(o.objects, storeID).PutDisk(ctx, base.Sum, func() (string, error) { return base.Path, nil })
+		return nil, snapshot.Public(o.objects, storeID).PutDisk(ctx, base.Sum, func() (string, error) {
+			return base.Path, nil
+		})
 	})
 	return err
 }
@@ -175,7 +177,9 @@ func (s linuxSnapshots) Fetch(ctx context.Context, p Placement, digest string) e
 	return nil
 }
 
-func (s linuxSnapshots) Restore(ctx context.Context, p Placement, digest string, sh shape.Shape, fromDisk bool) (Restored, error) {
+func (s linuxSnapshots) Restore(
+	ctx context.Context, p Placement, digest string, sh shape.Shape, fromDisk bool,
+) (Restored, error) {
 	fetching, end := telemetry.Phase(ctx, "snapshot.fetch")
 	local, err := s.Store.Fetch(fetching, digest, s.keys(p))
 	end(err)

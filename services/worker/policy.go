@@ -93,7 +93,8 @@ func (w *Worker) updateGuest(s *sandbox) {
 	if maps.Equal(s.Variables, wanted) {
 		return
 	}
-	_, err := agentv1.NewAgentServiceClient(s.vm.Agent()).ChangeEnv(ctx, &agentv1.ChangeEnvRequest{Set: wanted, Unset: slices.Collect(maps.Keys(s.Variables))})
+	_, err := agentv1.NewAgentServiceClient(s.vm.Agent()).ChangeEnv(ctx,
+		&agentv1.ChangeEnvRequest{Set: wanted, Unset: slices.Collect(maps.Keys(s.Variables))})
 	if err == nil {
 		s.Variables = wanted
 		err = s.vm.Keep(s.sandboxRecord)

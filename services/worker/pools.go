@@ -66,7 +66,8 @@ func (p *pool) size() int {
 }
 
 func newPools(origins Origins, fitness *fitness, capacityMiB int32, beatNow daemon.Nudge) *pools {
-	return &pools{origins: origins, fitness: fitness, wake: daemon.NewNudge(), beatNow: beatNow, freeMiB: capacityMiB, pools: map[shape.Shape]*pool{}}
+	return &pools{origins: origins, fitness: fitness, wake: daemon.NewNudge(), beatNow: beatNow, freeMiB: capacityMiB,
+		pools: map[shape.Shape]*pool{}}
 }
 
 // reserve counts a sandbox's memory, and giveBack undoes that.

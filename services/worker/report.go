@@ -20,7 +20,8 @@ import (
 func (w *Worker) heed(reply *fleetv1.ReportReply, made time.Time) {
 	defer w.markHeard()
 	if w.displaced.Swap(reply.Displaced) != reply.Displaced && reply.Displaced {
-		slog.Error("another machine has this worker's name, so this one waits until that has long been silent", "worker", w.config.Name)
+		slog.Error("another machine has this worker's name, so this one waits until that has long been silent",
+			"worker", w.config.Name)
 	}
 	// The wall clock knows if the host has slept meanwhile.
 	age := max(time.Since(made), time.Since(made.Round(0)))

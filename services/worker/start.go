@@ -58,7 +58,9 @@ func (w *Worker) failStart(s *sandbox, why error) {
 	w.finish(s)
 }
 
-func (w *Worker) obtainVM(ctx context.Context, s *sandbox, record *sandboxRecord, start *fleetv1.Order_Start) (_ VM, err error) {
+func (w *Worker) obtainVM(
+	ctx context.Context, s *sandbox, record *sandboxRecord, start *fleetv1.Order_Start,
+) (_ VM, err error) {
 	defer daemon.Recover(ctx, "start", &err)
 	switch {
 	case w.egress.hung.Load():
@@ -78,7 +80,9 @@ func identityOf(start *fleetv1.Order_Start, hostname string, templateEnv map[str
 }
 
 // fromTemplate claims a warm VM, or failing that restores one.
-func (w *Worker) fromTemplate(ctx context.Context, s *sandbox, record *sandboxRecord, start *fleetv1.Order_Start) (VM, error) {
+func (w *Worker) fromTemplate(
+	ctx context.Context, s *sandbox, record *sandboxRecord, start *fleetv1.Order_Start,
+) (VM, error) {
 	ctx, cancel := context.WithTimeout(ctx, originDeadline)
 	defer cancel()
 	stored, err := w.origins.Decode(start.Template)
@@ -114,7 +118,9 @@ func (w *Worker) fromTemplate(ctx context.Context, s *sandbox, record *sandboxRe
 	if err != nil {
 		return nil, err
 	}
-	return vm, w.handOver(ctx, startDeadline, vm, record, func(ctx context.Context) error { return w.configure(ctx, vm, identity) })
+	return vm, w.handOver(ctx, startDeadline, vm, record, func(ctx context.Context) error {
+		return w.configure(ctx, vm, identity)
+	})
 }
 
 func (w *Worker) configure(ctx context.Context, vm VM, identity machine.Identity) error {
@@ -124,7 +130,9 @@ func (w *Worker) configure(ctx context.Context, vm VM, identity machine.Identity
 	return telemetry.Timed(ctx, "agent.configure", func(ctx context.Context) error { return vm.Configure(ctx, identity) })
 }
 
-func (w *Worker) fromSnapshot(ctx context.Context, s *sandbox, record *sandboxRecord, start *fleetv1.Order_Start) (VM, error) {
+func (w *Worker) fromSnapshot(
+	ctx context.Context, s *sandbox, record *sandboxRecord, start *fleetv1.Order_Start,
+) (VM, error) {
 	restored, err := w.snapshots.Restore(ctx, record.Placement, start.Snapshot.Digest, record.Shape, start.FromDisk)
 	if err != nil {
 		return nil, err

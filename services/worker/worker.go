@@ -74,7 +74,8 @@ func Start(ctx context.Context, config Config, parts Parts) (*Worker, error) {
 	}
 	w.life, w.quit = context.WithCancelCause(ctx)
 	w.markHeard = sync.OnceFunc(func() { close(w.heard) })
-	w.egress = &egressLine{dial: w.host.DialEgress, lease: &w.lease, onChange: w.beatNow.Send, wanted: map[string]*served{}}
+	w.egress = &egressLine{dial: w.host.DialEgress, lease: &w.lease, onChange: w.beatNow.Send,
+		wanted: map[string]*served{}}
 	w.fitness = &fitness{origins: w.origins, onChange: w.beatNow.Send, testNow: daemon.NewNudge()}
 	w.pools = newPools(w.origins, w.fitness, config.Capacity.MemoryMib, w.beatNow)
 	if err := w.join(parts.Bus); err != nil {

@@ -34,7 +34,9 @@ type child struct {
 
 // keepRunning starts cmd, and starts it again whenever it ends or, if that is set, hangs.
 // It gets stopSignal when the stack stops, and also if the supervisor dies.
-func (p *plan) keepRunning(name string, cmd confine.Command, stopSignal syscall.Signal, hangs func(context.Context) bool) error {
+func (p *plan) keepRunning(
+	name string, cmd confine.Command, stopSignal syscall.Signal, hangs func(context.Context) bool,
+) error {
 	log, err := openLog(home.LogFile(p.dir, name))
 	if err != nil {
 		return err

@@ -52,7 +52,8 @@ func (p *plan) startPostgres(ctx context.Context) (url string, access []confine.
 		// A full worker and a repeated idempotency key are errors to Postgres, and routine to us.
 		"-c", "log_min_messages=log"}
 	const fastShutdown = syscall.SIGINT
-	return "postgres:///postgres?user=airlock&host=" + sandboxedTmp + "/sockets", access[:1:1], p.keepRunning("postgres", cmd, fastShutdown, nil)
+	address := "postgres:///postgres?user=airlock&host=" + sandboxedTmp + "/sockets"
+	return address, access[:1:1], p.keepRunning("postgres", cmd, fastShutdown, nil)
 }
 
 // initDatabase works in a folder of another name, so an interrupted run leaves

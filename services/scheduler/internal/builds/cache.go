@@ -27,13 +27,16 @@ func (c *cache) WriteBlob(stream grpc.ClientStreamingServer[fleetv1.WriteBlobReq
 	if err != nil {
 		return err
 	}
-	if err := c.blobs.put(ctx, b.TenantID, first.Sha256, first.SizeBytes, chunks.NewReader(first, stream.Recv)); err != nil {
+	if err := c.blobs.put(ctx, b.TenantID, first.Sha256, first.SizeBytes,
+		chunks.NewReader(first, stream.Recv)); err != nil {
 		return err
 	}
 	return stream.SendAndClose(&emptypb.Empty{})
 }
 
-func (c *cache) ReadBlob(req *fleetv1.ReadBlobRequest, stream grpc.ServerStreamingServer[fleetv1.ReadBlobResponse]) error {
+func (c *cache) ReadBlob(
+	req *fleetv1.ReadBlobRequest, stream grpc.ServerStreamingServer[fleetv1.ReadBlobResponse],
+) error {
 	ctx := stream.Context()
 	b, err := claimed(ctx, c.blobs.db, req.Claim)
 	if err != nil {
@@ -82,5 +85,6 @@ func (c *cache) SetCached(ctx context.Context, req *fleetv1.SetCachedRequest) (*
 	if err != nil {
 		return nil, err
 	}
-	return &emptypb.Empty{}, c.blobs.db.CacheSet(ctx, db.CacheSetParams{TenantID: b.TenantID, Key: req.Key, Sha256: req.Sha256})
+	return &emptypb.Empty{}, c.blobs.db.CacheSet(ctx,
+		db.CacheSetParams{TenantID: b.TenantID, Key: req.Key, Sha256: req.Sha256})
 }

@@ -129,7 +129,8 @@ func (q *queue) handOver(ctx context.Context, b db.Build) (*fleetv1.TakeBuildRes
 }
 
 func (q *queue) ReportBuild(ctx context.Context, req *fleetv1.ReportBuildRequest) (*emptypb.Empty, error) {
-	extend := db.BuildExtendParams{ID: req.Claim.GetBuildId(), Token: req.Claim.GetToken(), LeaseSeconds: claimLife.Seconds()}
+	extend := db.BuildExtendParams{ID: req.Claim.GetBuildId(), Token: req.Claim.GetToken(),
+		LeaseSeconds: claimLife.Seconds()}
 	if len(req.Entries) > 0 {
 		extend.LogBytes = int64(proto.Size(req))
 	}
@@ -191,7 +192,8 @@ func succeed(ctx context.Context, q *db.Queries, b db.Build, t *snapshotv1.Templ
 		}
 		version.StoredCaptureID = &capture.ID
 	}
-	ended, err := q.BuildEnd(ctx, db.BuildEndParams{ID: b.ID, Token: b.Token, State: db.BuildStateSucceeded, Digest: v.Digest})
+	ended, err := q.BuildEnd(ctx, db.BuildEndParams{ID: b.ID, Token: b.Token, State: db.BuildStateSucceeded,
+		Digest: v.Digest})
 	if err != nil {
 		return err
 	}
@@ -202,7 +204,9 @@ func succeed(ctx context.Context, q *db.Queries, b db.Build, t *snapshotv1.Templ
 }
 
 // recordTemplate believes a builder in no disk that is not the tenant's.
-func recordTemplate(ctx context.Context, q *db.Queries, tenant string, t *snapshotv1.Template) (*template.Version, error) {
+func recordTemplate(
+	ctx context.Context, q *db.Queries, tenant string, t *snapshotv1.Template,
+) (*template.Version, error) {
 	t.Tenant = tenant
 	v, err := template.Encode(t)
 	if err != nil {

@@ -151,7 +151,9 @@ func (r *requests) GetBuild(ctx context.Context, req *airlockv1.GetBuildRequest)
 	return get(ctx, r.db.Queries, req.Id)
 }
 
-func (r *requests) ListBuilds(ctx context.Context, req *airlockv1.ListBuildsRequest) (*airlockv1.ListBuildsResponse, error) {
+func (r *requests) ListBuilds(
+	ctx context.Context, req *airlockv1.ListBuildsRequest,
+) (*airlockv1.ListBuildsResponse, error) {
 	after, err := paging.ParseToken(req.PageToken)
 	if err != nil {
 		return nil, err

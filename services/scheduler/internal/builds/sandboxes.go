@@ -32,7 +32,9 @@ type Sandboxes struct {
 }
 
 // OpenSandbox implements the builders' call.
-func (s *Sandboxes) OpenSandbox(ctx context.Context, req *fleetv1.OpenSandboxRequest) (*fleetv1.OpenSandboxResponse, error) {
+func (s *Sandboxes) OpenSandbox(
+	ctx context.Context, req *fleetv1.OpenSandboxRequest,
+) (*fleetv1.OpenSandboxResponse, error) {
 	b, err := claimed(ctx, s.db, req.Claim)
 	if err != nil {
 		return nil, err
@@ -60,7 +62,8 @@ func (s *Sandboxes) OpenSandbox(ctx context.Context, req *fleetv1.OpenSandboxReq
 	if err != nil {
 		return nil, err
 	}
-	return &fleetv1.OpenSandboxResponse{SandboxId: sb.Id, Generation: at.Generation, Worker: at.Worker, Address: at.Address}, nil
+	return &fleetv1.OpenSandboxResponse{SandboxId: sb.Id, Generation: at.Generation, Worker: at.Worker,
+		Address: at.Address}, nil
 }
 
 // explainQuota has a builder wait where the quota will be free again by itself.
@@ -68,7 +71,8 @@ func (s *Sandboxes) explainQuota(ctx context.Context, b db.Build, err error) err
 	if !apierr.OverQuota.Has(err) {
 		return err
 	}
-	if another, _ := s.db.BuildSandboxOfAnother(ctx, db.BuildSandboxOfAnotherParams{TenantID: b.TenantID, Token: b.Token}); another {
+	if another, _ := s.db.BuildSandboxOfAnother(ctx,
+		db.BuildSandboxOfAnotherParams{TenantID: b.TenantID, Token: b.Token}); another {
 		return apierr.NoCapacity.New("another of your builds is using your quota")
 	}
 	return err
@@ -101,7 +105,8 @@ func (s *Sandboxes) tryTemplate(ctx context.Context, b db.Build, t *snapshotv1.T
 	if !errors.Is(err, pgx.ErrNoRows) {
 		return err
 	}
-	sb, err := s.creator.CreateForBuild(ctx, sandboxes.BuildSandbox{Build: b, Need: fleet.Need{Shape: v.Shape()}, Trial: true})
+	sb, err := s.creator.CreateForBuild(ctx,
+		sandboxes.BuildSandbox{Build: b, Need: fleet.Need{Shape: v.Shape()}, Trial: true})
 	if err != nil {
 		return err
 	}
@@ -118,7 +123,8 @@ func (s *Sandboxes) openSnapshot(ctx context.Context, b db.Build, digest string)
 	if err != nil {
 		return nil, err
 	}
-	wanted := sandboxes.BuildSandbox{Build: b, Need: fleet.Need{Shape: sandboxes.ShapeOfCapture(capture), Capture: &capture}}
+	wanted := sandboxes.BuildSandbox{Build: b,
+		Need: fleet.Need{Shape: sandboxes.ShapeOfCapture(capture), Capture: &capture}}
 	sb, err := s.creator.CreateForBuild(ctx, wanted)
 	if apierr.Incompatible.Has(err) {
 		wanted.Need.FromDisk = true

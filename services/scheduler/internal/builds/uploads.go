@@ -69,7 +69,8 @@ func (u *uploads) WriteUpload(stream grpc.ClientStreamingServer[airlockv1.WriteU
 		return err
 	}
 	if first.SizeBytes > maxUploadBytes {
-		return apierr.TooLarge.New("an upload is at most %d GiB; use a registry, or ignore more of the context", maxUploadBytes>>30)
+		return apierr.TooLarge.New("an upload is at most %d GiB; use a registry, or ignore more of the context",
+			maxUploadBytes>>30)
 	}
 	// The record reserves room once for each checksum, however many claim to be sending it.
 	size := max(0, first.SizeBytes)

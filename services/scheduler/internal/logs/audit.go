@@ -33,7 +33,9 @@ type Audit struct {
 }
 
 // AppendAudit implements the gateways' call.
-func (a *Audit) AppendAudit(ctx context.Context, req *fleetv1.AppendAuditRequest) (*fleetv1.AppendAuditResponse, error) {
+func (a *Audit) AppendAudit(
+	ctx context.Context, req *fleetv1.AppendAuditRequest,
+) (*fleetv1.AppendAuditResponse, error) {
 	var p db.AuditAppendParams
 	for _, item := range req.Entries {
 		p.Sequences = append(p.Sequences, item.Sequence)
@@ -50,7 +52,9 @@ func (a *Audit) AppendAudit(ctx context.Context, req *fleetv1.AppendAuditRequest
 }
 
 // ListAuditLog implements the API's call.
-func (a *Audit) ListAuditLog(ctx context.Context, req *airlockv1.ListAuditLogRequest) (*airlockv1.ListAuditLogResponse, error) {
+func (a *Audit) ListAuditLog(
+	ctx context.Context, req *airlockv1.ListAuditLogRequest,
+) (*airlockv1.ListAuditLogResponse, error) {
 	const tokenFormat = "%d-%d"
 	size := paging.Size(req.PageSize)
 	p := db.AuditListParams{

@@ -61,7 +61,8 @@ func (e *Egress) Trim(ctx context.Context) error {
 	defer cancel()
 	for id := range e.grown.Range {
 		e.grown.Delete(id)
-		if err := e.DB.EgressLogTrim(ctx, db.EgressLogTrimParams{SandboxID: id.(string), Kept: keptEgressEntries}); err != nil {
+		if err := e.DB.EgressLogTrim(ctx, db.EgressLogTrimParams{SandboxID: id.(string),
+			Kept: keptEgressEntries}); err != nil {
 			return err
 		}
 	}

@@ -42,7 +42,9 @@ func (d *Deadlines) Expire(ctx context.Context) error {
 	var failures error
 	for _, sandbox := range due {
 		seen := db.Sandbox{ID: sandbox.ID, TenantID: sandbox.TenantID}
-		row, err := d.driver.updateAny(listing, seen, func(ctx context.Context, c *change) error { return c.expire(ctx, now) })
+		row, err := d.driver.updateAny(listing, seen, func(ctx context.Context, c *change) error {
+			return c.expire(ctx, now)
+		})
 		if err != nil {
 			failures = err
 			continue

@@ -33,7 +33,8 @@ func (d *Directory) Locate(ctx context.Context, req *fleetv1.LocateRequest) (*fl
 	if err != nil {
 		return nil, err
 	}
-	if err := unusable(db.Sandbox{ID: id, State: row.State, Worker: row.Worker, FailureReason: row.FailureReason}); err != nil {
+	if err := unusable(db.Sandbox{ID: id, State: row.State, Worker: row.Worker,
+		FailureReason: row.FailureReason}); err != nil {
 		return nil, err
 	}
 	// Whether one that is still being created can take calls is its worker's to say.

@@ -145,7 +145,9 @@ func (d *Driver) sendState(ctx context.Context, row db.Sandbox) (*fleetv1.Sandbo
 }
 
 // giveUp ends a change that has failed, and puts the VM back as it was. status is nil if the worker did not answer.
-func (d *Driver) giveUp(ctx context.Context, row db.Sandbox, status *fleetv1.SandboxStatus, why error) (db.Sandbox, error) {
+func (d *Driver) giveUp(
+	ctx context.Context, row db.Sandbox, status *fleetv1.SandboxStatus, why error,
+) (db.Sandbox, error) {
 	if _, public := apierr.KindOf(why); !public {
 		return row, why // The database has failed, which says nothing of the change.
 	}

@@ -29,7 +29,8 @@ func duration(millis int64) *durationpb.Duration {
 
 func checkpointMillis(d *durationpb.Duration) (int64, error) {
 	if interval := d.AsDuration(); interval != 0 && interval < minCheckpointInterval {
-		return 0, apierr.Invalid.New("checkpoint_interval: want at least %s, or zero for no checkpoints", minCheckpointInterval)
+		return 0, apierr.Invalid.New("checkpoint_interval: want at least %s, or zero for no checkpoints",
+			minCheckpointInterval)
 	}
 	return millis(d, 0), nil
 }

@@ -38,7 +38,9 @@ type forker struct {
 
 // ForkSandbox is one snapshot and a create for each child. The children's ids
 // follow from the snapshot's, so a retry finds those that were made.
-func (f *forker) ForkSandbox(ctx context.Context, req *airlockv1.ForkSandboxRequest) (*airlockv1.ForkSandboxResponse, error) {
+func (f *forker) ForkSandbox(
+	ctx context.Context, req *airlockv1.ForkSandboxRequest,
+) (*airlockv1.ForkSandboxResponse, error) {
 	ticket, parent, err := f.transitions.begin(ctx, req, req.Id, func(c *change, _ []string) (*fleetv1.Ticket, error) {
 		if c.PendingCaptureID != nil {
 			return nil, errBusy
@@ -51,9 +53,10 @@ func (f *forker) ForkSandbox(ctx context.Context, req *airlockv1.ForkSandboxRequ
 	if err != nil {
 		return nil, err
 	}
-	resp, err := jobs.Start(ctx, f.jobs, ticket.SnapshotId, func(ctx context.Context) (*airlockv1.ForkSandboxResponse, error) {
-		return f.fork(AsTenant(ctx, parent.TenantID), req, ticket)
-	}).Wait(ctx)
+	resp, err := jobs.Start(ctx, f.jobs, ticket.SnapshotId,
+		func(ctx context.Context) (*airlockv1.ForkSandboxResponse, error) {
+			return f.fork(AsTenant(ctx, parent.TenantID), req, ticket)
+		}).Wait(ctx)
 	if apierr.Refused(err) || apierr.Internal.Has(err) {
 		f.transitions.freeKey(ctx)
 	}
@@ -88,7 +91,9 @@ func (f *forker) fork(
 }
 
 // sourceOf gives nil if an earlier call with this key has finished the fork.
-func (f *forker) sourceOf(ctx context.Context, req *airlockv1.ForkSandboxRequest, snapshotID string) (*forkSource, error) {
+func (f *forker) sourceOf(
+	ctx context.Context, req *airlockv1.ForkSandboxRequest, snapshotID string,
+) (*forkSource, error) {
 	found, err := FindSnapshot(ctx, f.db.Queries, snapshotID)
 	if apierr.NoSnapshot.Has(err) {
 		return nil, nil

@@ -17,7 +17,9 @@ const suspendRetry = time.Minute
 type idleRules struct{ driver *Driver }
 
 // apply acts on a sandbox at rest. It returns how soon a rule may next be due.
-func (r idleRules) apply(ctx context.Context, row db.SandboxListForWorkerRow, status *fleetv1.SandboxStatus) time.Duration {
+func (r idleRules) apply(
+	ctx context.Context, row db.SandboxListForWorkerRow, status *fleetv1.SandboxStatus,
+) time.Duration {
 	idleFor := func(millis int64) bool { return millis > 0 && status.IdleMillis >= millis }
 	checkpointDue := func(last time.Time) bool { return time.Since(last).Milliseconds() >= row.CheckpointMillis }
 	// One checkpoint serves for the whole of a pause.

@@ -30,7 +30,8 @@ func secretsNamed(
 	if len(variables) == 0 {
 		return nil, nil
 	}
-	return q.SecretListNamed(ctx, db.SecretListNamedParams{TenantID: tenant, Names: slices.Collect(maps.Values(variables))})
+	return q.SecretListNamed(ctx, db.SecretListNamedParams{TenantID: tenant,
+		Names: slices.Collect(maps.Values(variables))})
 }
 
 // CheckSecrets fails unless the tenant has the secret of each variable.
@@ -147,7 +148,9 @@ func (e *Enforcer) enforce(ctx context.Context, tenant, id string) error {
 
 // SyncPolicies is for changes of secrets. A lost sandbox does not hold those up,
 // since the broker checks each use against the record.
-func (e *Enforcer) SyncPolicies(ctx context.Context, req *fleetv1.SyncPoliciesRequest) (*fleetv1.SyncPoliciesResponse, error) {
+func (e *Enforcer) SyncPolicies(
+	ctx context.Context, req *fleetv1.SyncPoliciesRequest,
+) (*fleetv1.SyncPoliciesResponse, error) {
 	which := db.SandboxListChangedPoliciesParams{TenantID: req.Tenant, Secret: req.Secret}
 	return &fleetv1.SyncPoliciesResponse{}, e.enforceChanged(ctx, which, false)
 }

@@ -35,7 +35,9 @@ func (c *change) ticket(err error) (*fleetv1.Ticket, error) {
 }
 
 // begin waits for a sandbox to be at rest and applies a plan, once for each idempotency key.
-func (t *Transitions) begin(ctx context.Context, req proto.Message, id string, p plan) (*fleetv1.Ticket, db.Sandbox, error) {
+func (t *Transitions) begin(
+	ctx context.Context, req proto.Message, id string, p plan,
+) (*fleetv1.Ticket, db.Sandbox, error) {
 	var full []string
 	for waits := 0; ; {
 		ticket, c, err := t.tryToBegin(ctx, req, id, p, full)
@@ -162,7 +164,8 @@ func whyStepFailed(row db.Sandbox, step int64) error {
 	if err := unusable(row); err != nil {
 		return err
 	}
-	return apierr.Interrupted.New("the change to sandbox %s failed, and its cause is no longer on record; try again", row.ID)
+	return apierr.Interrupted.New("the change to sandbox %s failed, and its cause is no longer on record; try again",
+		row.ID)
 }
 
 // freeKey lets a call that has failed be tried anew. Otherwise it is only told the same again.

@@ -32,7 +32,9 @@ type rollback struct {
 	checked int64
 }
 
-func (r *rollbacks) RollbackSandbox(ctx context.Context, req *airlockv1.RollbackSandboxRequest) (*airlockv1.Sandbox, error) {
+func (r *rollbacks) RollbackSandbox(
+	ctx context.Context, req *airlockv1.RollbackSandboxRequest,
+) (*airlockv1.Sandbox, error) {
 	call := &rollback{req: req}
 	suspended := false
 	for {

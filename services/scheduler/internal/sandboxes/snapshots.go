@@ -79,7 +79,9 @@ type Snapshots struct {
 }
 
 // CreateSnapshot implements the API's call.
-func (s *Snapshots) CreateSnapshot(ctx context.Context, req *airlockv1.CreateSnapshotRequest) (*airlockv1.Snapshot, error) {
+func (s *Snapshots) CreateSnapshot(
+	ctx context.Context, req *airlockv1.CreateSnapshotRequest,
+) (*airlockv1.Snapshot, error) {
 	var name *string
 	if req.Name != "" {
 		if !snapshotNameForm.MatchString(req.Name) || strings.HasPrefix(req.Name, snapshotPrefix) {
@@ -148,7 +150,9 @@ func (s *Snapshots) ListSnapshots(
 		return nil, err
 	}
 	resp := new(airlockv1.ListSnapshotsResponse)
-	rows, resp.NextPageToken = paging.Cut(rows, size, func(last db.SnapshotListRow) string { return paging.Token(last.Seq) })
+	rows, resp.NextPageToken = paging.Cut(rows, size, func(last db.SnapshotListRow) string {
+		return paging.Token(last.Seq)
+	})
 	for _, row := range rows {
 		n := db.Snapshot{ID: row.ID, Name: row.Name, Kind: row.Kind, SandboxID: row.SandboxID, CreateTime: row.CreateTime}
 		resp.Snapshots = append(resp.Snapshots, describeSnapshot(n, row.Capture))

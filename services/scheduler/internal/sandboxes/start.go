@@ -173,7 +173,8 @@ func (d *Driver) finishLoad(
 
 // replacesVM reports whether a rollback may have begun while its sandbox had a VM.
 func replacesVM(row db.Sandbox) bool {
-	return row.State == lifecycle.RollingBack && row.StoredCaptureID != nil && *row.StoredCaptureID == *row.LoadingCaptureID
+	return row.State == lifecycle.RollingBack && row.StoredCaptureID != nil &&
+		*row.StoredCaptureID == *row.LoadingCaptureID
 }
 
 // startUnanswered gives up a start that the worker may not have had. That is safe even if the VM

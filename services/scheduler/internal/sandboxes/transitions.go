@@ -24,7 +24,9 @@ type Transitions struct {
 }
 
 // PauseSandbox implements the API's call.
-func (t *Transitions) PauseSandbox(ctx context.Context, req *airlockv1.PauseSandboxRequest) (*airlockv1.Sandbox, error) {
+func (t *Transitions) PauseSandbox(
+	ctx context.Context, req *airlockv1.PauseSandboxRequest,
+) (*airlockv1.Sandbox, error) {
 	pause := func(c *change, _ []string) (*fleetv1.Ticket, error) {
 		if c.State == lifecycle.Paused || c.State == lifecycle.Suspended {
 			return c.stayAsleep()
@@ -35,7 +37,9 @@ func (t *Transitions) PauseSandbox(ctx context.Context, req *airlockv1.PauseSand
 }
 
 // SuspendSandbox implements the API's call.
-func (t *Transitions) SuspendSandbox(ctx context.Context, req *airlockv1.SuspendSandboxRequest) (*airlockv1.Sandbox, error) {
+func (t *Transitions) SuspendSandbox(
+	ctx context.Context, req *airlockv1.SuspendSandboxRequest,
+) (*airlockv1.Sandbox, error) {
 	return answer(t.request(ctx, req, req.Id, func(c *change, _ []string) (*fleetv1.Ticket, error) {
 		if c.State == lifecycle.Suspended {
 			if req.ClearDeadline {
@@ -56,7 +60,9 @@ func (t *Transitions) SuspendSandbox(ctx context.Context, req *airlockv1.Suspend
 }
 
 // ResumeSandbox implements the API's call.
-func (t *Transitions) ResumeSandbox(ctx context.Context, req *airlockv1.ResumeSandboxRequest) (*airlockv1.Sandbox, error) {
+func (t *Transitions) ResumeSandbox(
+	ctx context.Context, req *airlockv1.ResumeSandboxRequest,
+) (*airlockv1.Sandbox, error) {
 	if req.AddDeadline && req.MinTtl == nil {
 		return nil, apierr.Invalid.New("add_deadline needs min_ttl, which says how far away the deadline is")
 	}
@@ -143,7 +149,9 @@ func (c *change) beginSuspend(ctx context.Context) error {
 	return c.beginCapture(ctx)
 }
 
-func (c *change) beginResume(ctx context.Context, view *fleet.View, fromDisk bool, full []string) (*fleetv1.Ticket, error) {
+func (c *change) beginResume(
+	ctx context.Context, view *fleet.View, fromDisk bool, full []string,
+) (*fleetv1.Ticket, error) {
 	if c.State == lifecycle.Running {
 		return nothingToDo()
 	}
@@ -160,5 +168,6 @@ func (c *change) beginResume(ctx context.Context, view *fleet.View, fromDisk boo
 	if fromDisk {
 		c.Epoch++
 	}
-	return c.ticket(c.placeAgain(view, fleet.Need{Shape: shapeOfRow(c.Sandbox), Capture: &capture, FromDisk: fromDisk}, full))
+	return c.ticket(c.placeAgain(view, fleet.Need{Shape: shapeOfRow(c.Sandbox), Capture: &capture, FromDisk: fromDisk},
+		full))
 }

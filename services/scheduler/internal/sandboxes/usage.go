@@ -53,7 +53,9 @@ func (u *Usage) GetUsage(ctx context.Context, req *airlockv1.GetUsageRequest) (*
 }
 
 // ListEvents implements the API's call.
-func (u *Usage) ListEvents(ctx context.Context, req *airlockv1.ListEventsRequest) (*airlockv1.ListEventsResponse, error) {
+func (u *Usage) ListEvents(
+	ctx context.Context, req *airlockv1.ListEventsRequest,
+) (*airlockv1.ListEventsResponse, error) {
 	row, err := Find(ctx, u.db.Queries, req.SandboxId)
 	if err != nil && row.State != lifecycle.Deleted {
 		return nil, err

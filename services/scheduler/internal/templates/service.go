@@ -139,7 +139,8 @@ func get(ctx context.Context, q *db.Queries, tenant, text string) (*airlockv1.Te
 	if err != nil {
 		return nil, err
 	}
-	rows, err := q.VersionList(ctx, db.VersionListParams{TenantID: tenant, Name: found.Name, Digest: found.Digest, PageSize: 1})
+	rows, err := q.VersionList(ctx, db.VersionListParams{TenantID: tenant, Name: found.Name, Digest: found.Digest,
+		PageSize: 1})
 	if err != nil {
 		return nil, err
 	}

@@ -104,7 +104,9 @@ func (s *Service) GetTenant(ctx context.Context, req *airlockv1.GetTenantRequest
 }
 
 // ListTenants implements the API's call.
-func (s *Service) ListTenants(ctx context.Context, req *airlockv1.ListTenantsRequest) (*airlockv1.ListTenantsResponse, error) {
+func (s *Service) ListTenants(
+	ctx context.Context, req *airlockv1.ListTenantsRequest,
+) (*airlockv1.ListTenantsResponse, error) {
 	size := paging.Size(req.PageSize)
 	rows, err := s.DB.TenantList(ctx, db.TenantListParams{After: req.PageToken, PageSize: size + 1})
 	if err != nil {

@@ -50,7 +50,9 @@ func (i *Identities) Renew(ctx context.Context, req *fleetv1.RenewRequest) (*fle
 }
 
 // CreateJoinToken implements the API's call.
-func (i *Identities) CreateJoinToken(ctx context.Context, req *airlockv1.CreateJoinTokenRequest) (*airlockv1.JoinToken, error) {
+func (i *Identities) CreateJoinToken(
+	ctx context.Context, req *airlockv1.CreateJoinTokenRequest,
+) (*airlockv1.JoinToken, error) {
 	if err := i.checkNotRemoved(ctx, req.Name); err != nil {
 		return nil, err
 	}

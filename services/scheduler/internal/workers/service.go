@@ -41,7 +41,9 @@ func errNoSuchWorker(name string) error {
 }
 
 // ListWorkers implements the API's call.
-func (s *Service) ListWorkers(ctx context.Context, req *airlockv1.ListWorkersRequest) (*airlockv1.ListWorkersResponse, error) {
+func (s *Service) ListWorkers(
+	ctx context.Context, req *airlockv1.ListWorkersRequest,
+) (*airlockv1.ListWorkersResponse, error) {
 	size := paging.Size(req.PageSize)
 	rows, err := s.DB.WorkerList(ctx, db.WorkerListParams{After: req.PageToken, PageSize: size + 1})
 	if err != nil {
@@ -63,7 +65,8 @@ func (s *Service) describe(row db.Worker) *airlockv1.Worker {
 		Address:    row.Address,
 		ReportTime: timestamppb.New(row.ReportTime),
 		Capacity:   &airlockv1.Worker_Resources{Cpus: row.Cpus, MemoryMib: row.MemoryMib, Sandboxes: row.Sandboxes},
-		Used:       &airlockv1.Worker_Resources{Cpus: row.UsedCpus, MemoryMib: row.UsedMemoryMib, Sandboxes: row.UsedSandboxes},
+		Used: &airlockv1.Worker_Resources{Cpus: row.UsedCpus, MemoryMib: row.UsedMemoryMib,
+			Sandboxes: row.UsedSandboxes},
 	}
 	if row.Lost {
 		w.State = airlockv1.Worker_LOST
@@ -93,7 +96,9 @@ func (s *Service) describe(row db.Worker) *airlockv1.Worker {
 }
 
 // DrainWorker implements the API's call.
-func (s *Service) DrainWorker(ctx context.Context, req *airlockv1.DrainWorkerRequest) (*airlockv1.DrainWorkerResponse, error) {
+func (s *Service) DrainWorker(
+	ctx context.Context, req *airlockv1.DrainWorkerRequest,
+) (*airlockv1.DrainWorkerResponse, error) {
 	if err := s.setDraining(ctx, req.Name, true); err != nil {
 		return nil, err
 	}

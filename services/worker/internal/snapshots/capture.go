@@ -24,7 +24,9 @@ import (
 type Still func(save func() error) error
 
 // Capture snapshots a machine, and returns once all of that is in the store.
-func (s *Store) Capture(ctx context.Context, m *machine.Machine, sandbox string, space *snapshot.Space, still Still) (_ *fleetv1.SandboxStatus_Captured, err error) {
+func (s *Store) Capture(
+	ctx context.Context, m *machine.Machine, sandbox string, space *snapshot.Space, still Still,
+) (_ *fleetv1.SandboxStatus_Captured, err error) {
 	defer func() { err = explain(err) }()
 	if err := s.uploads.Acquire(ctx, 1); err != nil {
 		return nil, err

@@ -113,7 +113,8 @@ func (l *Local) fillMemory() error {
 		return err
 	}
 	defer base.Close()
-	unchanged := sparse.Without(snapshot.Extents(l.Origin.Files[machine.MemoryFile]), snapshot.Extents(l.Manifest.Files[machine.MemoryFile]))
+	unchanged := sparse.Without(snapshot.Extents(l.Origin.Files[machine.MemoryFile]),
+		snapshot.Extents(l.Manifest.Files[machine.MemoryFile]))
 	if err := addMemory(l.Dir, base, unchanged); err != nil {
 		return err
 	}
@@ -172,7 +173,8 @@ func (l *Local) restore(ctx context.Context, sh shape.Shape) (*machine.Machine, 
 		return nil, err
 	}
 	dir := m.Spec().Dir
-	if err := errors.Join(origin.In(l.Dir).LinkTo(origin.In(dir)), os.Link(filepath.Join(l.Dir, manifestFile), filepath.Join(dir, manifestFile))); err != nil {
+	if err := errors.Join(origin.In(l.Dir).LinkTo(origin.In(dir)),
+		os.Link(filepath.Join(l.Dir, manifestFile), filepath.Join(dir, manifestFile))); err != nil {
 		return nil, errors.Join(err, m.Destroy())
 	}
 	return m, nil

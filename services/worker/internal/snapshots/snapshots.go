@@ -46,7 +46,8 @@ type Store struct {
 func Open(dir string, limit int64, host *machine.Host, origins *origin.Store) (*Store, error) {
 	c, err := cache.Open(dir, origins.Disks(), limit)
 	cores := int64(runtime.NumCPU())
-	return &Store{host: host, origins: origins, cache: c, uploads: semaphore.NewWeighted(2 * cores), restores: semaphore.NewWeighted(8 * cores)}, err
+	return &Store{host: host, origins: origins, cache: c, uploads: semaphore.NewWeighted(2 * cores),
+		restores: semaphore.NewWeighted(8 * cores)}, err
 }
 
 // Cached lists the digests of the snapshots at hand.
