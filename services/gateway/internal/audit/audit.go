@@ -25,6 +25,8 @@ const (
 	startAfter = time.Second
 	// storePatience is how long an answer waits for the store when there is no journal.
 	storePatience = time.Second
+	// skippedOutcome marks an entry whose target is a count of entries that were not kept.
+	skippedOutcome = "SKIPPED"
 )
 
 type entry = *fleetv1.AppendAuditRequest_Entry
@@ -45,15 +47,15 @@ type Log struct {
 	// journal is nil if its folder cannot be used.
 	journal  *journal
 	sequence int64
-	// skipped counts each tenant's entries that found no room in the queue.
-	skipped map[string]int
+	// skipped has the note that counts a tenant's entries that found no room in the queue.
+	skipped map[string]entry
 	// waiters are closed when their entry has left the queue.
 	waiters map[entryKey]chan struct{}
 }
 
 // New makes a log with no journal.
 func New(store Store) *Log {
-	l := &Log{gateway: rand.Int64(), skipped: map[string]int{}, waiters: map[entryKey]chan struct{}{}}
+	l := &Log{gateway: rand.Int64(), skipped: map[string]entry{}, waiters: map[entryKey]chan struct{}{}}
 	l.queue = batch.New(batch.Config[entry]{
 		Name:  "audit",
 		Owner: func(e entry) (string, string) { return e.Entry.GetTenant(), "" },
@@ -168,12 +170,36 @@ func (l *Log) enqueue(e entry) bool {
 	if l.queue.Add(e) {
 		return true
 	}
-	l.skipped[e.Entry.GetTenant()]++
-	if l.journal != nil {
-		l.journal.forget(e)
+	l.skip(e)
+	return false
+}
+
+// skip needs l.mu. It puts a count in an entry's place, in the journal too.
+func (l *Log) skip(e entry) {
+	tenant := e.Entry.GetTenant()
+	note := l.skipped[tenant]
+	if note == nil {
+		note = l.number(&airlockv1.AuditEntry{Time: timestamppb.Now(), Tenant: tenant, Outcome: skippedOutcome})
+		l.skipped[tenant] = note
+	}
+	note.Entry.Target = strconv.Itoa(callsIn(note) + callsIn(e))
+	if l.journal == nil {
+		return
+	}
+	l.journal.withdraw(e)
+	// A torn journal waits for the store: to rewrite it for each call would hold up every tenant.
+	if l.journal.append(note) {
 		l.journal.compact()
 	}
-	return false
+}
+
+// callsIn is how many calls an entry stands for.
+func callsIn(e entry) int {
+	if e.Entry.GetOutcome() != skippedOutcome {
+		return 1
+	}
+	n, _ := strconv.Atoi(e.Entry.Target) // A new note has no count yet.
+	return n
 }
 
 // done forgets entries that have left the queue, and uses the room to report those that had none.
@@ -189,11 +215,8 @@ func (l *Log) done(entries []entry) {
 			l.journal.forget(e)
 		}
 	}
-	for tenant, n := range l.skipped {
-		note := &airlockv1.AuditEntry{Time: timestamppb.Now(), Tenant: tenant, Outcome: "SKIPPED"}
-		note.Target = strconv.Itoa(n)
-		if e := l.number(note); l.queue.Add(e) {
-			l.write(e)
+	for tenant, note := range l.skipped {
+		if l.queue.Add(note) {
 			delete(l.skipped, tenant)
 		}
 	}

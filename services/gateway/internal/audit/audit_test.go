@@ -124,6 +124,29 @@ func TestOneTenantFillsNeitherQueueNorDisk(t *testing.T) {
 	}
 }
 
+func TestTheCountOfSkippedCallsOutlivesAKill(t *testing.T) {
+	dir, r := t.TempDir(), newRecord()
+	l := open(t, dir, down)
+	const calls = 10_000
+	target := strings.Repeat("x", 4096)
+	for range calls {
+		l.Begin(call("flood", target))(target, "OK")
+	}
+	kill(l)
+	l = open(t, dir, r.store)
+	stop(l)
+	stop(l) // The first made room for the count of those skipped.
+	counted := 0
+	for _, stored := range r.entries {
+		e := newEntry()
+		e.Entry = stored
+		counted += callsIn(e)
+	}
+	if counted != calls || len(r.entries) >= calls {
+		t.Errorf("%d entries stand for %d calls, want fewer that stand for %d", len(r.entries), counted, calls)
+	}
+}
+
 func TestWithoutAJournalAnswersWaitForTheStore(t *testing.T) {
 	for name, breakIt := range map[string]func(*Log){
 		"no folder":      kill,

@@ -142,6 +142,9 @@ func parseJournal(data []byte, into map[entryKey]entry) error {
 			break
 		}
 		into[keyOf(e)] = e
+		if e.Entry == nil {
+			delete(into, keyOf(e))
+		}
 		rest = rest[recordHead+size:]
 	}
 	if len(rest) > 0 {
@@ -168,6 +171,14 @@ func (j *journal) keep(e entry) []byte {
 func (j *journal) forget(e entry) {
 	j.recordBytes -= len(j.records[keyOf(e)])
 	delete(j.records, keyOf(e))
+}
+
+// withdraw takes an entry back in the file too, with a record that has its key alone.
+func (j *journal) withdraw(e entry) {
+	key := newEntry()
+	key.Sequence, key.Gateway = e.Sequence, e.Gateway
+	j.append(key)
+	j.forget(key)
 }
 
 // append reports whether the entry is in the file.
