@@ -34,8 +34,7 @@ const (
 
 	// RelayBytes bounds what a gateway or a worker holds of the calls that it passes on.
 	RelayBytes = 2 << 30
-	// SandboxRelayBytes is the part of that for one sandbox. It has room for a stalled
-	// download on each of the 256 connections that its public ports may have.
+	// SandboxRelayBytes is the part of that for one sandbox: room for about 200 stalled HTTP downloads.
 	SandboxRelayBytes = 512 << 20
 	// ArrivingBytes bounds what a gateway or a worker holds of messages that have not arrived whole.
 	ArrivingBytes = 2 << 30

@@ -17,6 +17,7 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/limits"
 	"github.com/airlock/airlock/pkg/rpcmeta"
 	"github.com/airlock/airlock/services/agent/internal/output"
 )
@@ -65,9 +66,11 @@ func NewService() (*Service, error) {
 	if err != nil {
 		return nil, err
 	}
+	// The worker hangs up on a guest whose replies on their way pass SandboxArrivingBytes.
+	execBytes := min(max(8<<20, 2*outputBudget), limits.SandboxArrivingBytes/2)
 	return &Service{
 		groups: groups, reaper: newReaper(), logs: output.NewStore(keptOutputBytes, outputBudget),
-		execRoom: semaphore.NewWeighted(int64(max(8<<20, 2*outputBudget))),
+		execRoom: semaphore.NewWeighted(int64(execBytes)),
 		byID:     map[string]*process{}, byKey: map[string]*process{},
 	}, nil
 }
