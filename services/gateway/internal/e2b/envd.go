@@ -80,7 +80,7 @@ func (e *Edge) serveEnvd(w http.ResponseWriter, r *http.Request, sandbox string)
 	var tenant, own string
 	if err == nil {
 		if tenant, own, err = e.admit(r.Context(), token); err == nil && own == sandbox {
-			e.signers.addFor(tenant, own, access)
+			e.signers.add(tenant, own, access)
 		}
 	}
 	if err != nil {

@@ -173,7 +173,7 @@ func (e *Edge) open(r *http.Request, sb *airlockv1.Sandbox) (object, error) {
 	if sb.Template == template.Base {
 		access += ".user"
 	}
-	e.signers.add(sb.Id, access)
+	e.signers.add(visitOf(r.Context()).tenant, sb.Id, access)
 	answer := summary(sb)
 	answer["envdAccessToken"], answer["trafficAccessToken"], answer["domain"] = access, tokens[1].Secret, ports.Authority(e.domain, r.Host)
 	return answer, nil

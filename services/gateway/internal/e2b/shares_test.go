@@ -26,10 +26,9 @@ func signedRequest(ctx context.Context, from, path, token string) *http.Request 
 
 func TestOneTenantPushesOutOnlyItsOwnSigners(t *testing.T) {
 	e := new(Edge)
-	e.signers.add("quiet", "its token")
-	e.signers.addFor("small", "quiet", "its token")
+	e.signers.add("small", "quiet", "its token")
 	for i := range 3 * maxSigners {
-		e.signers.addFor("large", fmt.Sprint(i), fmt.Sprint("token ", i))
+		e.signers.add("large", fmt.Sprint(i), fmt.Sprint("token ", i))
 	}
 	if n := len(e.signers.all()); n != maxSigners {
 		t.Errorf("%d are kept", n)
@@ -45,7 +44,7 @@ func TestOneTenantPushesOutOnlyItsOwnSigners(t *testing.T) {
 func TestAFloodOfBadURLsDelaysOthersByOneSearch(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		e := new(Edge)
-		e.signers.addFor("a", "box", "token")
+		e.signers.add("a", "box", "token")
 		bad := signedRequest(t.Context(), "192.0.2.1", "/a", "guess")
 		endFirst, err := e.searches.await(t.Context(), clientOf(bad))
 		if err != nil {

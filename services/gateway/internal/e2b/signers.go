@@ -31,11 +31,7 @@ type signer struct {
 	tokens          []string
 }
 
-// add is for a caller that does not know the tenant. Such sandboxes have one share
-// together, until a call to one says whose it is.
-func (s *signers) add(sandbox, token string) { s.addFor("", sandbox, token) }
-
-func (s *signers) addFor(tenant, sandbox, token string) {
+func (s *signers) add(tenant, sandbox, token string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.bySandbox == nil {
@@ -47,7 +43,7 @@ func (s *signers) addFor(tenant, sandbox, token string) {
 	} else {
 		s.makeRoom()
 	}
-	known.tenant = cmp.Or(tenant, known.tenant)
+	known.tenant = tenant
 	if s.byTenant[known.tenant] == nil {
 		s.byTenant[known.tenant] = list.New()
 	}
