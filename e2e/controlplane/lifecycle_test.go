@@ -111,7 +111,43 @@ func TestADeadlineWaitsForAPause(t *testing.T) {
 
 	equal(t, "the other's state", p.get(unsaved).State, airlockv1.Sandbox_SUSPENDING)
 	failing.release(errStore)
-	until(t, "the other has met its deadline", isGone(unsaved))
+	p.awaitState(unsaved, airlockv1.Sandbox_RUNNING)
+	until(t, "a later deadline has passed", isGone(p.createE2B(`{"timeout": 1}`)))
+	p.wantTTL(unsaved, time.Minute)
+}
+
+// awaitPostponement waits until a deadline that was near has moved, as it does when a call begins to wait its turn.
+func (p *plane) awaitPostponement(id string) {
+	until(p.t, "the deadline has moved", func() bool { return time.Until(p.get(id).ExpireTime.AsTime()) > 30*time.Second })
+}
+
+func TestADeadlineWaitsForAPauseThatWaitsItsTurn(t *testing.T) {
+	p := startPlane(t, 1)
+	id := p.createE2B(`{"timeout": 5}`)
+	deadline := p.get(id).ExpireTime.AsTime()
+	capture := p.worker.hold(id, "capture")
+	snapshotted := p.beginPost(id, "snapshots", "{}")
+	<-capture.reached
+	paused := p.beginPost(id, "pause", "")
+	p.awaitPostponement(id)
+	until(t, "the first deadline has passed", func() bool { return time.Now().After(deadline) })
+	capture.release(nil)
+	equal(t, "the snapshot", <-snapshotted, http.StatusCreated)
+	equal(t, "the pause", <-paused, http.StatusNoContent)
+	p.wantTTL(id, 0)
+}
+
+func TestAPauseBehindATimeoutKeepsMemory(t *testing.T) {
+	p := startPlane(t, 1)
+	id := p.createE2B(diskAtTimeout)
+	capture := p.worker.hold(id, "capture")
+	p.post(http.StatusNoContent, id, "timeout", `{"timeout": 1}`)
+	<-capture.reached
+	paused := p.beginPost(id, "pause", "")
+	p.awaitPostponement(id)
+	capture.release(nil)
+	equal(t, "the pause", <-paused, http.StatusNoContent)
+	equal(t, "booted from its disk", p.connectsFromDisk(id), false)
 }
 
 func TestConnectMovesADeadlineOnlyLater(t *testing.T) {

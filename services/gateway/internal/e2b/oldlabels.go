@@ -55,7 +55,7 @@ func (e *Edge) replaceOldLabels(ctx context.Context, sb *airlockv1.Sandbox) erro
 	to := &airlockv1.Sandbox{Labels: maps.Clone(sb.Labels), ExpireDiskOnly: sb.ExpireDiskOnly}
 	delete(to.Labels, pausedLabel)
 	if to.Labels[onTimeoutLabel] == oldDiskOnly {
-		to.Labels[onTimeoutLabel] = "pause"
+		to.Labels[onTimeoutLabel] = diskOnly
 		to.ExpireDiskOnly = true
 	}
 	req := &airlockv1.UpdateSandboxRequest{Id: sb.Id, Sandbox: to, UpdateMask: mask("labels", "expire_disk_only")}

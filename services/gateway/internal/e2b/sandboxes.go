@@ -32,8 +32,9 @@ const (
 
 	// The labels under ownLabels hold what E2B knows of a sandbox and Airlock does not.
 	ownLabels = "e2b/"
-	// onTimeoutLabel marks those made here. It is "kill" or "pause".
+	// onTimeoutLabel marks those made here. It is "kill", "memory" or diskOnly.
 	onTimeoutLabel = ownLabels + "on-timeout"
+	diskOnly       = "disk-only"
 	// hexLabel starts a key of metadata that is no label's name.
 	hexLabel = ownLabels + "hex/"
 
@@ -105,7 +106,10 @@ func (e *Edge) create(w http.ResponseWriter, r *http.Request) (int, any, error) 
 	if in.AutoPause {
 		req.ExpireAction = airlockv1.Sandbox_SUSPEND
 		req.ExpireDiskOnly = isFalse(in.AutoPauseMemory)
-		req.Labels[onTimeoutLabel] = "pause"
+		req.Labels[onTimeoutLabel] = "memory"
+		if req.ExpireDiskOnly {
+			req.Labels[onTimeoutLabel] = diskOnly
+		}
 	}
 	if in.AutoResume.Enabled {
 		// It wakes with no deadline.

@@ -4,6 +4,9 @@ import (
 	"context"
 	"time"
 
+	"google.golang.org/protobuf/proto"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/services/scheduler/internal/database"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
 	"github.com/airlock/airlock/services/scheduler/internal/fleet"
@@ -68,6 +71,32 @@ func (c *change) expire(ctx context.Context, now time.Time) error {
 		return c.beginSuspend(ctx)
 	}
 	return nil
+}
+
+// maxDeadlineGrace is how far a deadline is kept from a call that waits to change it.
+const maxDeadlineGrace = time.Minute
+
+// deadlineGraceOf is zero for a request that leaves the deadline alone.
+func deadlineGraceOf(req proto.Message) time.Duration {
+	switch req := req.(type) {
+	case *airlockv1.SuspendSandboxRequest:
+		if req.ClearDeadline {
+			return maxDeadlineGrace
+		}
+	case *airlockv1.ResumeSandboxRequest:
+		if req.MinTtl != nil {
+			return min(max(req.MinTtl.AsDuration(), time.Second), maxDeadlineGrace)
+		}
+	}
+	return 0
+}
+
+// postponeDeadline leaves a deadline, if there is one, at least grace away.
+func (c *change) postponeDeadline(grace time.Duration) {
+	if earliest := time.Now().Add(grace); c.ExpireTime != nil && c.ExpireTime.Before(earliest) {
+		c.ExpireTime = &earliest
+		c.dirty = true
+	}
 }
 
 // holdDeadline keeps the deadline from passing during the change that has just been begun.

@@ -56,13 +56,41 @@ func (t *Transitions) begin(
 			continue
 		case errors.Is(err, fleet.ErrNoWorker):
 			err = t.view.AwaitWorker(ctx)
-		case errors.Is(err, errBusy) && lifecycle.Busy(c.was.State):
-			_, err = t.driver.drive(ctx, c.was).Wait(ctx)
 		case errors.Is(err, errBusy):
-			_, err = t.driver.driveCapture(ctx, c.was).Wait(ctx)
+			err = t.awaitTurn(ctx, c.was, deadlineGraceOf(req))
 		}
 		if err != nil {
 			return nil, db.Sandbox{}, err
+		}
+	}
+}
+
+// awaitTurn waits for a sandbox's change or capture to end. Meanwhile it keeps the
+// deadline from passing, by moving it grace away, unless that is zero.
+func (t *Transitions) awaitTurn(ctx context.Context, row db.Sandbox, grace time.Duration) error {
+	drive := t.driver.driveCapture
+	if lifecycle.Busy(row.State) {
+		drive = t.driver.drive
+	}
+	job := drive(ctx, row)
+	if grace == 0 {
+		_, err := job.Wait(ctx)
+		return err
+	}
+	for {
+		_, err := t.driver.updateAny(ctx, row, func(_ context.Context, c *change) error {
+			c.postponeDeadline(grace)
+			return nil
+		})
+		if err != nil {
+			return err
+		}
+		select {
+		case done := <-job:
+			return done.Err
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-time.After(grace / 3):
 		}
 	}
 }

@@ -44,6 +44,8 @@ func (t *Transitions) SuspendSandbox(
 		if c.State == lifecycle.Suspended {
 			if req.ClearDeadline {
 				c.ExpireTime = nil
+				// The caller may have waited behind a deadline's suspend, and its wish for the memory counts.
+				c.DiskOnly = c.DiskOnly && req.DiskOnly
 				c.dirty = true
 			}
 			return c.stayAsleep()

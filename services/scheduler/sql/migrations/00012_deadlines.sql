@@ -15,7 +15,10 @@ ALTER TABLE sandboxes
 CREATE OR REPLACE FUNCTION settle_deadline() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     IF NEW.step <> OLD.step THEN
-        NEW.expire_time := coalesce(NEW.expire_time, OLD.held_expire_time);
+        -- The caller gets a minute to try again, even if the deadline has passed meanwhile.
+        IF NEW.expire_time IS NULL AND OLD.held_expire_time IS NOT NULL THEN
+            NEW.expire_time := greatest(OLD.held_expire_time, clock_timestamp() + interval '1 minute');
+        END IF;
     ELSIF OLD.min_ttl_millis > 0 THEN
         NEW.expire_time := greatest(
             NEW.expire_time, OLD.held_expire_time, clock_timestamp() + OLD.min_ttl_millis * interval '1 millisecond');
