@@ -3,6 +3,7 @@ package simulation
 import (
 	"context"
 	"errors"
+	"sync"
 	"time"
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
@@ -41,6 +42,8 @@ type host struct {
 
 // workerProcess is one run of a worker. It is that worker's Host, Origins and Snapshots.
 type workerProcess struct {
+	// shared has the snapshots that children can start from before they are stored.
+	shared sync.Map
 	*endpoint
 	host   *host
 	worker *worker.Worker
@@ -151,11 +154,11 @@ func (p *workerProcess) Uptime() time.Duration {
 	return locked(p.fleet, func() time.Duration { return time.Since(p.host.booted) })
 }
 
-func (p *workerProcess) LargestDiskMiB() int32 {
+func (p *workerProcess) Disk() worker.Disk {
 	if locked(p.fleet, func() bool { return p.host.fullDisks > 0 }) {
-		return 0
+		return worker.Disk{}
 	}
-	return shape.Default.DiskMiB
+	return worker.Disk{Free: int64(shape.Default.DiskMiB) << 20}
 }
 
 func (p *workerProcess) Recover() (found []worker.Recovered, _ error) {

@@ -15,7 +15,6 @@ import (
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/api/snapshotv1"
 	"github.com/airlock/airlock/pkg/apierr"
-	"github.com/airlock/airlock/pkg/shape"
 	"github.com/airlock/airlock/pkg/snapshot"
 	"github.com/airlock/airlock/services/worker"
 )
@@ -30,10 +29,10 @@ func writesOf(m *snapshot.Manifest) string { return m.TemplateEnv[writesKey] }
 type snapshots struct{ *workerProcess }
 
 func (s snapshots) Capture(
-	ctx context.Context, p worker.Placement, v worker.VM, still func(save func() error) error,
+	ctx context.Context, p worker.Placement, v worker.VM, req worker.CaptureRequest,
 ) (*fleetv1.SandboxStatus_Captured, error) {
 	var writes string
-	err := still(func() error {
+	err := req.Still(func() error {
 		if err := s.work(ctx, 50*time.Millisecond); err != nil {
 			return err
 		}
@@ -47,6 +46,10 @@ func (s snapshots) Capture(
 	if err != nil {
 		return nil, err
 	}
+	if req.Share != "" {
+		s.shared.Store(req.Share, m)
+	}
+	req.Saved()
 	if err := s.reachStore(ctx); err != nil {
 		return nil, err
 	}
@@ -93,21 +96,30 @@ func (s snapshots) Fetch(ctx context.Context, _ worker.Placement, digest string)
 	return err
 }
 
-func (s snapshots) Restore(
-	ctx context.Context, _ worker.Placement, digest string, sh shape.Shape, _ bool,
-) (worker.Restored, error) {
-	m, err := s.fetch(ctx, digest)
+func (s snapshots) open(ctx context.Context, req worker.RestoreRequest) (*snapshot.Manifest, error) {
+	if req.Digest != "" {
+		return s.fetch(ctx, req.Digest)
+	}
+	if m, ok := s.shared.Load(req.Shared); ok {
+		return m.(*snapshot.Manifest), nil
+	}
+	return nil, apierr.StartFailed.New("the worker has restarted since it shared the snapshot")
+}
+
+func (s snapshots) Restore(ctx context.Context, _ worker.Placement, req worker.RestoreRequest) (worker.Restored, error) {
+	m, err := s.open(ctx, req)
 	if err != nil {
 		return worker.Restored{}, err
 	}
-	v, err := s.startVM(ctx, sh, writesOf(m))
+	v, err := s.startVM(ctx, req.Shape, writesOf(m))
 	if err != nil {
 		return worker.Restored{}, err
 	}
 	return worker.Restored{VM: v, SandboxID: m.SandboxId, Origin: new(snapshotv1.Manifest)}, nil
 }
 
-func (snapshots) Prepare(context.Context, string) {}
+func (snapshots) Serve(worker.Placement, worker.VM) {}
+func (snapshots) Trim()                             {}
 
 func (s snapshots) Cached() []string {
 	return locked(s.fleet, func() []string { return slices.Collect(maps.Keys(s.host.cache)) })

@@ -140,6 +140,8 @@ func (h *vmHandle) save(writes *string) (err error) {
 
 func (h *vmHandle) Done() <-chan struct{}                 { return h.held.Done() }
 func (h *vmHandle) Ended() bool                           { return h.held.Err() != nil }
+func (h *vmHandle) Fault() error                          { return nil }
+func (h *vmHandle) Stall() *machine.Stall                 { return nil }
 func (h *vmHandle) Reason() string                        { return "the simulation ended it" }
 func (h *vmHandle) Console() string                       { return "" }
 func (h *vmHandle) Usage() (machine.Usage, error)         { return machine.Usage{}, nil }

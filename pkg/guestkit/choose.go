@@ -158,7 +158,7 @@ func (k *Kit) probe(ctx context.Context, name string) (err error) {
 		return err
 	}
 	dir := filepath.Join(k.config.Cache.Dir, "probe")
-	host, err := machine.OpenHost(ctx, dir, driver)
+	host, err := machine.OpenHost(ctx, filepath.Join(dir, "machines"), driver)
 	if err != nil {
 		return err
 	}

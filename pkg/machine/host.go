@@ -9,16 +9,21 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/airlock/airlock/pkg/atomicfile"
 	"github.com/airlock/airlock/pkg/cgroup"
 	"github.com/airlock/airlock/pkg/confine"
+	"github.com/airlock/airlock/pkg/layer"
+	"github.com/airlock/airlock/pkg/view"
 	"github.com/airlock/airlock/pkg/vmm"
 )
 
@@ -29,15 +34,27 @@ const reservedUsers = 16
 type Host struct {
 	// DiskRate applies to the machines that are started from then on.
 	DiskRate vmm.Rate
+	// FillLimit is how many bytes of chunks its machines may hold before no more are fetched unasked.
+	FillLimit int64
+	// StallLimit is how long a read may wait for the object store before its machine fails.
+	StallLimit time.Duration
 
 	driver  vmm.Driver
 	dir     string
 	cgroups cgroup.Group
 	lock    *os.File
 
-	mu      sync.Mutex
-	users   map[int]bool
-	lastUID int
+	layers       *layer.Store
+	views        *view.Pool
+	stopSweeping func()
+	held         atomic.Int64
+	// filling has a place for each machine that may fetch in the background at once.
+	filling chan struct{}
+
+	mu       sync.Mutex
+	machines map[string]*Machine
+	users    map[int]bool
+	lastUID  int
 }
 
 // CgroupName is the cgroup that holds the machines of the host in dir, which
@@ -59,7 +76,10 @@ func OpenHost(ctx context.Context, dir string, driver vmm.Driver) (*Host, error)
 	if err != nil {
 		return nil, err
 	}
-	h := &Host{driver: driver, dir: dir, users: map[int]bool{}}
+	h := &Host{
+		FillLimit: math.MaxInt64, StallLimit: DefaultStallLimit, driver: driver, dir: dir,
+		filling: make(chan struct{}, max(1, runtime.NumCPU()/4)), machines: map[string]*Machine{}, users: map[int]bool{},
+	}
 	if h.cgroups, err = cgroup.Top(CgroupName(dir)); err != nil {
 		return nil, err
 	}
@@ -73,6 +93,10 @@ func OpenHost(ctx context.Context, dir string, driver vmm.Driver) (*Host, error)
 		h.lock.Close()
 		return nil, err
 	}
+	if err := h.openStorage(); err != nil {
+		h.lock.Close()
+		return nil, err
+	}
 	return h, nil
 }
 
@@ -80,7 +104,11 @@ func OpenHost(ctx context.Context, dir string, driver vmm.Driver) (*Host, error)
 func (h *Host) Driver() vmm.Driver { return h.driver }
 
 // Close gives up the folder, and leaves the machines running.
-func (h *Host) Close() error { return h.lock.Close() }
+func (h *Host) Close() error {
+	h.stopSweeping()
+	h.views.Close()
+	return h.lock.Close()
+}
 
 // Clear destroys every machine, including those of earlier processes, and
 // closes the host.
@@ -89,7 +117,8 @@ func (h *Host) Clear() error {
 	for _, name := range h.names() {
 		err = errors.Join(err, h.remove(name))
 	}
-	return errors.Join(err, h.cgroups.Destroy(), h.Close())
+	h.layers.Sweep()
+	return errors.Join(err, h.views.Clear(), h.cgroups.Destroy(), h.Close())
 }
 
 // ClearUnkept destroys all machines but the living ones that were kept, and counts those.
@@ -120,6 +149,9 @@ func (h *Host) names() []string {
 
 // remove ends a machine's processes, and with them its namespaces and mounts.
 func (h *Host) remove(name string) error {
+	if err := h.detach(name); err != nil {
+		return err
+	}
 	if err := h.cgroups.Child(name).Destroy(); err != nil {
 		return err
 	}

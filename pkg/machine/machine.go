@@ -1,13 +1,17 @@
 package machine
 
 import (
+	"context"
 	"os"
 	"path/filepath"
 	"sync"
 	"sync/atomic"
+	"syscall"
 
 	"google.golang.org/grpc"
 
+	"github.com/airlock/airlock/pkg/layer"
+	"github.com/airlock/airlock/pkg/view"
 	"github.com/airlock/airlock/pkg/vmm"
 )
 
@@ -16,11 +20,21 @@ type Machine struct {
 	host *Host
 	name string
 	spec vmm.Spec
-	// baseMemory is the file that it was restored from, if it was.
+	// baseMemory is the plain file that it was restored from, if it was.
 	baseMemory string
 	console    *console
 	vm         vmm.VM
 	agent      *agentLine
+
+	// server is nil for a machine with a plain disk.
+	server *view.Server
+	source atomic.Pointer[layer.Source]
+	stalls stalls
+	// kept is set once it is someone's.
+	kept atomic.Bool
+	// life ends when the host fails it, destroys it or lets go of it.
+	life context.Context
+	end  context.CancelCauseFunc
 
 	// trusted is the digest of the roots that the guest was last given.
 	trusted atomic.Pointer[string]
@@ -35,13 +49,23 @@ type Machine struct {
 }
 
 func (h *Host) newMachine(name string, uid int) *Machine {
-	return &Machine{
+	m := &Machine{
 		host: h, name: name, done: make(chan struct{}),
 		spec: vmm.Spec{Dir: filepath.Join(h.dir, name), UID: uid, Cgroup: h.cgroups.Child(name)},
 	}
+	m.life, m.end = context.WithCancelCause(context.Background())
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.machines[name] = m
+	return m
 }
 
-func (m *Machine) diskPath() string { return filepath.Join(m.spec.Dir, DiskFile) }
+// kill ends the VM and waits for that. A VMM that waits for a view only dies once that is taken away.
+func (m *Machine) kill() {
+	m.vm.Process().Signal(syscall.SIGKILL)
+	_ = m.host.detach(m.name) // Destroy tries again, and reports.
+	m.vm.Kill()
+}
 
 func (m *Machine) attach(vm vmm.VM) (err error) {
 	m.vm = vm
@@ -112,7 +136,7 @@ func (m *Machine) Destroy() error {
 		return nil
 	}
 	if m.vm != nil {
-		m.vm.Kill()
+		m.kill()
 	}
 	if m.spec.Console != nil {
 		m.spec.Console.Close()
@@ -134,6 +158,10 @@ func (m *Machine) Destroy() error {
 
 // Release closes our handles on the machine, and leaves it running.
 func (m *Machine) Release() {
+	m.end(nil)
+	m.host.mu.Lock()
+	delete(m.host.machines, m.name)
+	m.host.mu.Unlock()
 	if m.vm != nil {
 		m.vm.Release()
 	}

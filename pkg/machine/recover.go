@@ -49,6 +49,7 @@ func (m *Machine) Keep(owner any) error {
 	if err != nil {
 		return err
 	}
+	m.kept.Store(true)
 	path := filepath.Join(m.spec.Dir, recordFile)
 	if err := os.WriteFile(path+".new", data, 0o600); err != nil {
 		return err
@@ -112,9 +113,11 @@ func (h *Host) adopt(name string, r record, pids []int) (*Machine, error) {
 	}
 	m := h.newMachine(name, r.UID)
 	m.spec.CPUs, m.spec.MemoryMiB, m.baseMemory = r.CPUs, r.MemoryMiB, r.BaseMemory
+	m.kept.Store(true)
 	err := m.reconnect(driver, process)
 	if err == nil {
 		h.setUserTaken(r.UID, true)
+		go m.fill()
 		return m, nil
 	}
 	m.Release()
@@ -139,6 +142,13 @@ func findVMM(pids []int, uid int) *confine.Process {
 }
 
 func (m *Machine) reconnect(driver vmm.Driver, process *confine.Process) (err error) {
+	if server, err := os.ReadFile(m.path(serverFile)); err == nil {
+		if m.server = m.host.views.Find(string(server)); m.server == nil {
+			m.fail(errServerEnded)
+		}
+	} else if !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
 	if m.spec.Net, err = vmnet.Of(process.PID()); err != nil {
 		return err
 	}

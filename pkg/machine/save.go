@@ -8,17 +8,29 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/airlock/airlock/pkg/layer"
+	"github.com/airlock/airlock/pkg/snapshot"
 	"github.com/airlock/airlock/pkg/sparse"
 )
 
 // The files of a saved machine.
 const (
-	StateFile  = "state"
+	StateFile = "state"
+	// DiskPin and MemoryPin keep its layers. In a machine's own folder
+	// they are its top, and its memory as it was last saved or restored.
+	DiskPin   = "disk" + layer.PinSuffix
+	MemoryPin = "memory" + layer.PinSuffix
+	// MemoryFile, if it is there, is a plain copy of the memory, which restores then map.
 	MemoryFile = "memory"
-	DiskFile   = "disk"
 
 	namesFile   = "names"
 	trustedFile = "trusted"
+)
+
+// The memory that a machine was restored from is one of these in its folder.
+const (
+	mappedPin  = "mapped" + layer.PinSuffix
+	mappedFile = "base"
 )
 
 // Notes are the files with what the host knows of a guest's memory: the names
@@ -34,38 +46,80 @@ func copyNotes(to, from string) error {
 	return nil
 }
 
-// BaseMemory is the file that the machine was restored from, or "".
+// BaseMemory is the plain file that the machine was restored from, or "".
 func (m *Machine) BaseMemory() string { return m.baseMemory }
 
-// Save writes a paused machine's devices, memory and disk into an empty folder,
-// and returns the parts of memory that differ from what it started with.
-func (m *Machine) Save(ctx context.Context, dir string) (changed []sparse.Extent, err error) {
-	if m.baseMemory != "" {
-		if err := sparse.Copy(filepath.Join(dir, MemoryFile), m.baseMemory); err != nil {
-			return nil, err
-		}
+// Settle merges what earlier saves have left unmerged, so that layers never pile up.
+func (m *Machine) Settle(ctx context.Context, space *snapshot.Space) error {
+	// A save that broke off may have left the view server writing to the layer below the top.
+	if err := m.showLayers(ctx); err != nil {
+		return err
 	}
-	return m.SaveChanges(ctx, dir)
+	merge := m.host.layers.MergeBelow
+	if m.server == nil {
+		merge = m.host.layers.Merge
+	}
+	if err := merge(ctx, m.path(DiskPin), space); err != nil {
+		return err
+	}
+	if pin := m.existing(MemoryPin); pin != "" {
+		return m.host.layers.Merge(ctx, pin, space)
+	}
+	return nil
 }
 
-// SaveChanges is Save, but writes only those parts of memory.
-func (m *Machine) SaveChanges(ctx context.Context, dir string) (changed []sparse.Extent, err error) {
-	memory, err := os.OpenFile(filepath.Join(dir, MemoryFile), os.O_RDWR|os.O_CREATE, 0o600)
+// existing gives "" for a file that the machine lacks.
+func (m *Machine) existing(name string) string {
+	if _, err := os.Stat(m.path(name)); errors.Is(err, fs.ErrNotExist) {
+		return ""
+	}
+	return m.path(name)
+}
+
+// Save writes a paused machine into an empty folder, and returns the parts of memory that it
+// had to copy. Its disk is sealed rather than copied, so the time does not depend on that.
+func (m *Machine) Save(ctx context.Context, dir string) (copied []sparse.Extent, err error) {
+	if copied, err = m.saveMemory(ctx, dir); err != nil {
+		return nil, err
+	}
+	seal := m.sealDisk
+	if m.server == nil {
+		seal = m.copyPlainDisk
+	}
+	if err := seal(ctx, filepath.Join(dir, DiskPin)); err != nil {
+		return nil, err
+	}
+	return copied, copyNotes(dir, m.spec.Dir)
+}
+
+func (m *Machine) saveMemory(ctx context.Context, dir string) (copied []sparse.Extent, err error) {
+	state := filepath.Join(dir, StateFile)
+	err = m.host.layers.Write(m.path(MemoryPin), m.existing(MemoryPin), m.spec.MemoryBytes(),
+		func(memory *os.File) ([]sparse.Extent, error) {
+			copied, err = m.vm.Snapshot(ctx, state, memory)
+			return copied, err
+		})
 	if err != nil {
-		return nil, err
-	}
-	defer func() { err = errors.Join(err, memory.Close()) }()
-	if err := memory.Truncate(m.spec.MemoryBytes()); err != nil {
-		return nil, err
-	}
-	if changed, err = m.vm.Snapshot(ctx, filepath.Join(dir, StateFile), memory); err != nil {
 		return nil, fmt.Errorf("snapshot the VM: %w", err)
 	}
+	// Only now, since a crash before this must leave those pages to the next save.
+	if err := m.vm.MarkSaved(); err != nil {
+		return nil, err
+	}
 	// Each clone's VMM is another user. It is the folders above that keep others out.
-	return changed, errors.Join(
-		memory.Chmod(0o444),
-		os.Chmod(filepath.Join(dir, StateFile), 0o444),
-		sparse.Copy(filepath.Join(dir, DiskFile), m.diskPath()),
-		copyNotes(dir, m.spec.Dir),
-	)
+	if err := os.Chmod(state, 0o444); err != nil {
+		return nil, err
+	}
+	return copied, os.Link(m.path(MemoryPin), filepath.Join(dir, MemoryPin))
+}
+
+// sealDisk gives the machine a new top, and the pin its old one.
+func (m *Machine) sealDisk(ctx context.Context, pin string) error {
+	if err := os.Link(m.path(DiskPin), pin); err != nil {
+		return err
+	}
+	if err := m.host.layers.Cover(m.path(DiskPin), pin, 0); err != nil {
+		return err
+	}
+	return m.showLayers(ctx)
 }

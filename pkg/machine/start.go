@@ -1,44 +1,58 @@
 package machine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 
+	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/cgroup"
 	"github.com/airlock/airlock/pkg/guest"
 	"github.com/airlock/airlock/pkg/image"
-	"github.com/airlock/airlock/pkg/sparse"
+	"github.com/airlock/airlock/pkg/layer"
 	"github.com/airlock/airlock/pkg/telemetry"
 	"github.com/airlock/airlock/pkg/vmm"
 	"github.com/airlock/airlock/pkg/vmnet"
 )
 
-// Hardware is a machine's size and its read-only disks.
+// Hardware is a machine's size and its read-only disks. Each of those is a plain file or a pin.
 type Hardware struct {
 	CPUs, MemoryMiB, DiskMiB int
 	// Root is the template's image, and Modules the kernel's.
 	Root, Modules string
 	// Layer, if set, lies over Root.
 	Layer string
+	// Source is where the chunks come from that the host lacks. It may be nil.
+	Source layer.Source
 }
 
 // Boot starts a machine with an empty disk, and waits for its agent.
 func (h *Host) Boot(ctx context.Context, hw Hardware, kernel vmm.Kernel) (*Machine, error) {
-	return h.boot(ctx, hw, kernel, func(disk string) error { return image.MakeDisk(ctx, disk, guest.DiskLabel, hw.DiskMiB) })
+	return h.boot(ctx, hw, kernel, func(m *Machine) error {
+		fresh := m.path("fresh")
+		defer os.Remove(fresh)
+		if err := image.MakeDisk(ctx, fresh, guest.DiskLabel, hw.DiskMiB); err != nil {
+			return err
+		}
+		return m.importDisk(fresh, "", nil)
+	})
 }
 
 // BootSaved is Boot with the disk of a saved machine.
 func (h *Host) BootSaved(ctx context.Context, hw Hardware, kernel vmm.Kernel, saved string) (*Machine, error) {
-	return h.boot(ctx, hw, kernel, func(disk string) error { return sparse.Copy(disk, filepath.Join(saved, DiskFile)) })
+	return h.boot(ctx, hw, kernel, func(m *Machine) error {
+		return h.layers.Cover(m.path(DiskPin), filepath.Join(saved, DiskPin), 0)
+	})
 }
 
-func (h *Host) boot(ctx context.Context, hw Hardware, kernel vmm.Kernel, makeDisk func(path string) error) (*Machine, error) {
-	return h.start(hw, func(m *Machine) error {
-		if err := makeDisk(m.diskPath()); err != nil {
+func (h *Host) boot(ctx context.Context, hw Hardware, kernel vmm.Kernel, makeDisk func(*Machine) error) (*Machine, error) {
+	return h.start(ctx, hw, func(ctx context.Context, m *Machine) error {
+		if err := makeDisk(m); err != nil {
 			return err
 		}
 		return m.run(ctx, "vmm.boot", func() (vmm.VM, error) { return h.driver.Boot(ctx, m.spec, kernel) })
@@ -51,22 +65,19 @@ var ErrNotLoaded = errors.New("the snapshot did not load")
 // Restore starts a machine from a folder that Save wrote, and waits for its
 // agent. A background machine yields the CPU to others until Foreground.
 func (h *Host) Restore(ctx context.Context, hw Hardware, saved string, background bool) (*Machine, error) {
-	return h.start(hw, func(m *Machine) error {
-		// A link of its own keeps the file for Save, should the folder be removed.
-		m.baseMemory = filepath.Join(m.spec.Dir, "base")
-		if os.Link(filepath.Join(saved, MemoryFile), m.baseMemory) != nil {
-			m.baseMemory = filepath.Join(saved, MemoryFile)
-		}
-		if err := sparse.Copy(m.diskPath(), filepath.Join(saved, DiskFile)); errors.Is(err, fs.ErrNotExist) {
+	return h.start(ctx, hw, func(ctx context.Context, m *Machine) error {
+		memory, err := m.takeLayers(saved)
+		if errors.Is(err, fs.ErrNotExist) {
 			return fmt.Errorf("%w: %w", ErrNotLoaded, err)
-		} else if err != nil {
+		}
+		if err != nil {
 			return err
 		}
 		if err := errors.Join(copyNotes(m.spec.Dir, saved), m.spec.Cgroup.SetBackground(background)); err != nil {
 			return err
 		}
 		return m.run(ctx, "vmm.restore", func() (vmm.VM, error) {
-			vm, err := h.driver.Restore(ctx, m.spec, vmm.Image{State: filepath.Join(saved, StateFile), Memory: m.baseMemory})
+			vm, err := h.driver.Restore(ctx, m.spec, vmm.Image{State: filepath.Join(saved, StateFile), Memory: memory})
 			if err != nil {
 				err = fmt.Errorf("%w: %w", ErrNotLoaded, err)
 			}
@@ -75,26 +86,53 @@ func (h *Host) Restore(ctx context.Context, hw Hardware, saved string, backgroun
 	})
 }
 
+// takeLayers gives a new machine the disk and the memory of a saved one, and returns the file that its VMM is to map.
+func (m *Machine) takeLayers(saved string) (memory string, err error) {
+	// First, so that the plain file tells whether the folder was replaced meanwhile.
+	plain := os.Link(filepath.Join(saved, MemoryFile), m.path(mappedFile)) == nil
+	if err := m.host.layers.Cover(m.path(DiskPin), filepath.Join(saved, DiskPin), 0); err != nil {
+		return "", err
+	}
+	if err := os.Link(filepath.Join(saved, MemoryPin), m.path(MemoryPin)); err != nil {
+		return "", err
+	}
+	if plain {
+		m.baseMemory = m.path(mappedFile)
+		return m.baseMemory, nil
+	}
+	if err := os.Link(m.path(MemoryPin), m.path(mappedPin)); err != nil {
+		return "", err
+	}
+	return m.share(m.path(mappedPin))
+}
+
 // start furnishes a machine and launches it. On failure nothing of it is left.
-func (h *Host) start(hw Hardware, launch func(*Machine) error) (*Machine, error) {
+func (h *Host) start(ctx context.Context, hw Hardware, launch func(context.Context, *Machine) error) (*Machine, error) {
 	uid, err := h.takeUser()
 	if err != nil {
 		return nil, err
 	}
 	m := h.newMachine(newName(), uid)
 	m.spec.CPUs, m.spec.MemoryMiB, m.spec.DiskRate = hw.CPUs, hw.MemoryMiB, h.DiskRate
-	m.spec.Disks = []vmm.Disk{{Path: hw.Root}, {Path: hw.Modules}, {Path: m.diskPath(), Writable: true}}
-	if hw.Layer != "" {
-		m.spec.Disks = append(m.spec.Disks, vmm.Disk{Path: hw.Layer})
+	m.OfferSource(hw.Source)
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(m.life, cancel)()
+	if err = m.furnish(hw); err == nil {
+		err = launch(ctx, m)
 	}
-	if err = m.furnish(); err == nil {
-		err = launch(m)
+	if err == nil {
+		go m.fill()
+		return m, nil
 	}
-	if err != nil {
-		cleanup := m.Destroy()
-		return nil, errors.Join(&StartError{Cause: err, Console: m.Console()}, cleanup)
+	if stall := m.Stall(); m.Fault() != nil {
+		return nil, cmp.Or(m.Destroy(), m.Fault())
+	} else if stall != nil {
+		err = apierr.StoreFailed.New("it waited for its disk or memory: %s", stall.Why)
+		return nil, cmp.Or(m.Destroy(), err)
 	}
-	return m, nil
+	cleanup := m.Destroy()
+	return nil, errors.Join(&StartError{Cause: err, Console: m.Console()}, cleanup)
 }
 
 // StartError is why a machine did not come up.
@@ -113,8 +151,31 @@ func (e *StartError) Error() string {
 
 func (e *StartError) Unwrap() error { return e.Cause }
 
-func (m *Machine) furnish() (err error) {
+// addDisks puts them in the order that the guest expects.
+func (m *Machine) addDisks(hw Hardware) error {
+	if err := m.joinServer(); err != nil {
+		return err
+	}
+	readOnly := []string{hw.Root, hw.Modules}
+	if hw.Layer != "" {
+		readOnly = append(readOnly, hw.Layer)
+	}
+	for _, disk := range readOnly {
+		path, err := m.share(disk)
+		if err != nil {
+			return err
+		}
+		m.spec.Disks = append(m.spec.Disks, vmm.Disk{Path: path})
+	}
+	m.spec.Disks = slices.Insert(m.spec.Disks, 2, vmm.Disk{Path: m.server.Path(m.name), Writable: true})
+	return nil
+}
+
+func (m *Machine) furnish(hw Hardware) (err error) {
 	if err := os.Mkdir(m.spec.Dir, 0o700); err != nil {
+		return err
+	}
+	if err := m.addDisks(hw); err != nil {
 		return err
 	}
 	// Page tables and the VMM's bookkeeping grow with the guest.
@@ -134,11 +195,18 @@ func (m *Machine) furnish() (err error) {
 }
 
 func (m *Machine) run(ctx context.Context, phase string, launch func() (vmm.VM, error)) error {
-	if err := os.Chown(m.diskPath(), m.spec.UID, m.spec.UID); err != nil {
+	if err := m.showLayers(ctx); err != nil {
 		return err
 	}
+	m.fetchAhead()
+	// A driver that gives up waits for its VMM, which cannot die while it waits for a view.
+	keepViews := context.AfterFunc(ctx, func() { _ = m.host.detach(m.name) })
 	_, end := telemetry.Phase(ctx, phase)
 	vm, err := launch()
+	if !keepViews() && err == nil {
+		vm.Kill()
+		err = ctx.Err()
+	}
 	end(err)
 	m.spec.Console.Close()
 	if err != nil {

@@ -6,13 +6,18 @@ import (
 
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
+
+	"github.com/airlock/airlock/pkg/layer"
 )
 
 // Usage is what a machine takes of its host. The guest has no say in it.
 type Usage struct {
 	CPU time.Duration
 	// MemoryBytes leaves out the clean pages that it shares with others.
-	MemoryBytes, DiskBytes int64
+	MemoryBytes int64
+	// DiskBytes is what its writable disk takes, with what it shares. UnsavedBytes
+	// is the part of that which has been written since it was last saved or restored.
+	DiskBytes, UnsavedBytes int64
 }
 
 // Usage fails once the VM has ended.
@@ -21,11 +26,28 @@ func (m *Machine) Usage() (Usage, error) {
 	if err != nil {
 		return Usage{}, err
 	}
-	var disk unix.Stat_t
-	stat, err1 := process.Stat()
-	status, err2 := process.NewStatus()
-	if err = errors.Join(err1, err2, unix.Stat(m.diskPath(), &disk)); m.Ended() {
-		err = errors.New("the VM has ended") // Its number may be another's by now.
+	stat, err := process.Stat()
+	if err != nil {
+		return Usage{}, err
 	}
-	return Usage{CPU: time.Duration(stat.CPUTime() * float64(time.Second)), MemoryBytes: int64(status.RssAnon), DiskBytes: disk.Blocks * 512}, err
+	status, err := process.NewStatus()
+	if err != nil {
+		return Usage{}, err
+	}
+	if m.Ended() {
+		return Usage{}, errors.New("the VM has ended") // Its number may be another's by now.
+	}
+	disk := m.diskSize()
+	return Usage{
+		CPU: time.Duration(stat.CPUTime() * float64(time.Second)), MemoryBytes: int64(status.RssAnon),
+		DiskBytes: disk.Total(), UnsavedBytes: disk.Written,
+	}, nil
+}
+
+func (m *Machine) diskSize() layer.Size {
+	var plain unix.Stat_t
+	if unix.Stat(m.path(plainDisk), &plain) == nil {
+		return layer.Size{Written: plain.Blocks * 512}
+	}
+	return m.host.layers.SizeOf(m.path(DiskPin))
 }

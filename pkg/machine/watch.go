@@ -2,21 +2,38 @@ package machine
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"regexp"
 	"strings"
 	"time"
+
+	"github.com/airlock/airlock/pkg/apierr"
 )
 
 // haltPatience is how long an agent may take to disprove a halt.
 const haltPatience = 3 * time.Second
 
+var errServerEnded = errors.New("the view server, which serves its disk, has died")
+
 // watch waits for the VM's end, and works out why it came.
 func (m *Machine) watch() {
 	defer close(m.done)
 	process := m.vm.Process()
+	ended := m.life.Done()
+	var serverEnded <-chan struct{}
+	if m.server != nil {
+		serverEnded = m.server.Done()
+	}
 	for {
 		select {
+		case <-serverEnded:
+			serverEnded = nil
+			m.fail(errServerEnded)
+		case <-ended:
+			if ended = nil; m.Fault() != nil {
+				m.kill()
+			}
 		case <-m.console.halted:
 			// A halted guest does not end its VMM, and under Firecracker neither
 			// does one that powers off. The words alone prove nothing.
@@ -24,13 +41,29 @@ func (m *Machine) watch() {
 			err := m.AwaitAgent(ctx)
 			cancel()
 			if err != nil && !m.agent.closed() {
-				m.vm.Kill()
+				m.kill()
 			}
 		case <-process.Done():
 			m.console.drain()
+			m.blameServer(process.Wait())
 			m.reason = explainEnd(m.console.text(), m.spec.Cgroup.OOMKilled(), process.Wait())
+			if why := m.Fault(); why != nil {
+				m.reason = apierr.Message(why)
+			}
 			return
 		}
+	}
+}
+
+// blameServer is for a VMM that has met the death of its view server before we have heard of it.
+func (m *Machine) blameServer(exit error) {
+	if m.server == nil || exit == nil || strings.Contains(exit.Error(), "SIGKILL") {
+		return
+	}
+	select {
+	case <-m.server.Done():
+		m.fail(errServerEnded)
+	case <-time.After(250 * time.Millisecond):
 	}
 }
 

@@ -6,10 +6,14 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync"
 	"syscall"
 	"time"
 
+	"github.com/airlock/airlock/pkg/api/layerv1"
+	"github.com/airlock/airlock/pkg/api/snapshotv1"
+	"github.com/airlock/airlock/pkg/layer"
 	"github.com/airlock/airlock/pkg/snapshot"
 )
 
@@ -19,10 +23,11 @@ const (
 	spareFor = time.Minute
 )
 
-// disks are the read-only disks that have been fetched. Whatever needs one has a
+// disks are the read-only disks from the object store: pins, or files for those that are stored whole. Whatever needs one has a
 // hard link to it, so its link count says whether it is in use.
 type disks struct {
-	dir string
+	dir    string
+	layers *layer.Store
 	// own are those that this host has built, by SHA-256.
 	own map[string]string
 
@@ -30,7 +35,7 @@ type disks struct {
 	fetching map[string]chan struct{}
 }
 
-// link puts a disk at path. It is fetched once, however many ask.
+// link puts a disk at path, or its pin beside that. It is fetched once, however many ask.
 func (d *disks) link(ctx context.Context, public *snapshot.Space, sum, path string) error {
 	if own := d.own[sum]; own != "" {
 		return os.Symlink(own, path)
@@ -38,7 +43,10 @@ func (d *disks) link(ctx context.Context, public *snapshot.Space, sum, path stri
 	kept := filepath.Join(d.dir, sum)
 	for {
 		d.mu.Lock()
-		err, done := os.Link(kept, path), d.fetching[sum]
+		err, done := os.Link(kept+layer.PinSuffix, path+layer.PinSuffix), d.fetching[sum]
+		if errors.Is(err, fs.ErrNotExist) {
+			err = os.Link(kept, path)
+		}
 		mine := errors.Is(err, fs.ErrNotExist) && done == nil
 		if mine {
 			done = make(chan struct{})
@@ -52,7 +60,7 @@ func (d *disks) link(ctx context.Context, public *snapshot.Space, sum, path stri
 				delete(d.fetching, sum)
 				close(done)
 			}()
-			return fetchDisk(ctx, public, sum, path, kept)
+			return d.fetch(ctx, public, sum, path, kept)
 		}
 		if !errors.Is(err, fs.ErrNotExist) {
 			return err
@@ -65,8 +73,30 @@ func (d *disks) link(ctx context.Context, public *snapshot.Space, sum, path stri
 	}
 }
 
-// fetchDisk shares a disk only once it is whole and durable.
-func fetchDisk(ctx context.Context, public *snapshot.Space, sum, path, kept string) error {
+// fetch gets only the manifest of a disk that is cut into chunks.
+func (d *disks) fetch(ctx context.Context, public *snapshot.Space, name, path, kept string) error {
+	firstReads := make(chan []int64, 1)
+	go func() { firstReads <- public.GetFirstReads(ctx, name) }()
+	file, err := public.GetCutDisk(ctx, name)
+	if err != nil {
+		return err
+	}
+	if file == nil {
+		return fetchWhole(ctx, public, name, path, kept)
+	}
+	file.FirstReads = <-firstReads
+	if err := d.layers.FromChunks(path+layer.PinSuffix, publicPart(file)); err != nil {
+		return err
+	}
+	return os.Link(path+layer.PinSuffix, kept+layer.PinSuffix)
+}
+
+func publicPart(file *snapshotv1.File) *layerv1.Part {
+	return &layerv1.Part{KeyId: snapshot.PublicKeyID, File: file}
+}
+
+// fetchWhole shares a disk only once it is whole and durable.
+func fetchWhole(ctx context.Context, public *snapshot.Space, sum, path, kept string) error {
 	if err := public.GetDisk(ctx, sum, path); err != nil {
 		return err
 	}
@@ -85,16 +115,26 @@ func (d *disks) sweep(unusedFor time.Duration) (bytes int64) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	entries, _ := os.ReadDir(d.dir) // The next sweep tries again.
+	var pins []string
 	for _, e := range entries {
 		info, err := e.Info()
 		if err != nil {
 			continue
 		}
-		if st := info.Sys().(*syscall.Stat_t); st.Nlink > 1 || time.Since(time.Unix(st.Ctim.Unix())) < unusedFor {
+		path, st := filepath.Join(d.dir, e.Name()), info.Sys().(*syscall.Stat_t)
+		users := int(st.Nlink) - 1
+		isPin := strings.HasSuffix(path, layer.PinSuffix)
+		if isPin {
+			users-- // The layer has a link of its own.
+		}
+		switch {
+		case users <= 0 && time.Since(time.Unix(st.Ctim.Unix())) >= unusedFor:
+			os.Remove(path)
+		case isPin:
+			pins = append(pins, path)
+		default:
 			bytes += info.Size()
-		} else {
-			os.Remove(filepath.Join(d.dir, e.Name()))
 		}
 	}
-	return bytes
+	return bytes + d.layers.SizeOf(pins...).Total()
 }

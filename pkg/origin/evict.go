@@ -37,7 +37,7 @@ func (s *Store) tenantsBytes() (bytes int64) {
 	defer s.mu.Unlock()
 	for sh, o := range s.origins {
 		if o.ready && o.bytes == 0 && template.IsDigest(sh.Template) {
-			o.bytes = Folder(o.dir).ownBytes()
+			o.bytes = Folder(o.dir).ownBytes(s.host.Layers())
 		}
 		bytes += o.bytes
 	}

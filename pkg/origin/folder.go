@@ -1,22 +1,20 @@
 package origin
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 
-	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"github.com/airlock/airlock/pkg/api/snapshotv1"
 	"github.com/airlock/airlock/pkg/image"
+	"github.com/airlock/airlock/pkg/layer"
 	"github.com/airlock/airlock/pkg/machine"
 	"github.com/airlock/airlock/pkg/shape"
 	"github.com/airlock/airlock/pkg/snapshot"
-	"github.com/airlock/airlock/pkg/sparse"
 )
 
 const (
@@ -24,8 +22,8 @@ const (
 	modulesDisk  = "modules"
 )
 
-// Folder holds all of one origin: a saved machine, its read-only disks or symbolic
-// links to them, and the manifest whose digest names it. Nothing in it changes.
+// Folder holds all of one origin: a saved machine, its read-only disks (as pins,
+// files or symbolic links), and the manifest whose digest names it. Nothing in it changes.
 type Folder string
 
 // In is the origin inside the folder of a machine or a snapshot. Each has links
@@ -40,13 +38,25 @@ func (f Folder) Manifest() (*snapshot.Manifest, error) {
 	return snapshot.ReadManifest(f.Path(manifestFile))
 }
 
-// Hardware is a machine on its disks.
-func (f Folder) Hardware(sh shape.Shape) machine.Hardware {
-	hw := machine.Hardware{CPUs: int(sh.CPUs), MemoryMiB: int(sh.MemoryMiB), DiskMiB: int(sh.DiskMiB), Root: f.Path(snapshot.RootDisk), Modules: f.Path(modulesDisk)}
-	if _, err := os.Lstat(f.Path(snapshot.LayerDisk)); err == nil {
-		hw.Layer = f.Path(snapshot.LayerDisk)
+// savedFiles has the pin for each file in an origin's manifest.
+var savedFiles = map[string]string{snapshot.MemoryFile: machine.MemoryPin, snapshot.DiskFile: machine.DiskPin}
+
+// disk finds a read-only disk, in whichever form. It gives "" if there is none.
+func (f Folder) disk(name string) string {
+	for _, path := range []string{f.Path(name + layer.PinSuffix), f.Path(name)} {
+		if _, err := os.Lstat(path); err == nil {
+			return path
+		}
 	}
-	return hw
+	return ""
+}
+
+// Hardware is a machine on its disks.
+func (f Folder) Hardware(sh shape.Shape, source layer.Source) machine.Hardware {
+	return machine.Hardware{
+		CPUs: int(sh.CPUs), MemoryMiB: int(sh.MemoryMiB), DiskMiB: int(sh.DiskMiB), Source: source,
+		Root: f.disk(snapshot.RootDisk), Modules: f.disk(modulesDisk), Layer: f.disk(snapshot.LayerDisk),
+	}
 }
 
 // holdsAlone reports whether no machine or snapshot shares it.
@@ -56,13 +66,31 @@ func (f Folder) holdsAlone() bool {
 }
 
 // ownBytes is what its memory and writable disk take.
-func (f Folder) ownBytes() (bytes int64) {
-	for _, name := range []string{machine.MemoryFile, machine.DiskFile} {
-		var st unix.Stat_t
-		_ = unix.Lstat(f.Path(name), &st) // Then it takes nothing.
-		bytes += st.Blocks * 512
+func (f Folder) ownBytes(layers *layer.Store) int64 {
+	var plain unix.Stat_t
+	_ = unix.Lstat(f.Path(machine.MemoryFile), &plain) // Then it takes nothing.
+	return plain.Blocks*512 + layers.SizeOf(f.Path(machine.MemoryPin), f.Path(machine.DiskPin)).Total()
+}
+
+// whole reports whether the chunks of its memory and writable disk are all here.
+// Those of an origin that was made here may be nowhere else.
+func (f Folder) whole(layers *layer.Store) bool {
+	for _, pin := range savedFiles {
+		if _, lacking, err := layers.Lacking(f.Path(pin)); err != nil || len(lacking) > 0 {
+			return false
+		}
 	}
-	return bytes
+	return true
+}
+
+// verify finds what a crash of the host has torn, since layers are not synced.
+func (f Folder) verify(layers *layer.Store) error {
+	for _, pin := range layer.PinsIn(string(f)) {
+		if _, err := layers.Table(pin); err != nil {
+			return err
+		}
+	}
+	return errors.Join(layers.Verify(f.Path(machine.MemoryPin)), layers.Verify(f.Path(machine.DiskPin)))
 }
 
 // LinkTo makes another folder with the same files.
@@ -87,27 +115,27 @@ func (f Folder) remove() error {
 	return os.RemoveAll(string(f))
 }
 
-func (f Folder) describe(ctx context.Context, name string) (*snapshotv1.File, error) {
-	file, err := os.Open(f.Path(name))
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	data, err := sparse.Extents(file)
-	if err != nil {
-		return nil, err
-	}
-	return snapshot.Public(nil, "").Describe(ctx, file, nil, data)
-}
-
-// seal writes the manifest, with the named files added to it.
-func (f Folder) seal(ctx context.Context, m *snapshotv1.Manifest, files ...string) (err error) {
+// seal merges the layers of a machine that has been saved here, and writes the manifest with them.
+func (f Folder) seal(ctx context.Context, layers *layer.Store, m *snapshotv1.Manifest) error {
 	m.Files = map[string]*snapshotv1.File{}
-	for _, name := range files {
-		if m.Files[name], err = f.describe(ctx, name); err != nil {
+	for name, pin := range savedFiles {
+		if err := layers.Merge(ctx, f.Path(pin), snapshot.Public(nil, "")); err != nil {
 			return err
 		}
+		table, err := layers.Table(f.Path(pin))
+		if err != nil {
+			return err
+		}
+		m.Files[name] = table.Parts[0].File
 	}
+	// Pools then map a plain file, and no fault of theirs waits for the view server.
+	if err := layers.Export(f.Path(machine.MemoryPin), f.Path(machine.MemoryFile)); err != nil {
+		return err
+	}
+	return f.writeManifest(m)
+}
+
+func (f Folder) writeManifest(m *snapshotv1.Manifest) error {
 	sealed, err := snapshot.NewManifest(m)
 	if err != nil {
 		return err
@@ -115,8 +143,41 @@ func (f Folder) seal(ctx context.Context, m *snapshotv1.Manifest, files ...strin
 	return os.WriteFile(f.Path(manifestFile), sealed.Bytes, 0o400)
 }
 
-// disk checks that a link still leads to the image that it was made for.
-func (f Folder) disk(name, sum string) (string, error) {
+// pinFiles makes the layers that a manifest describes.
+func (f Folder) pinFiles(layers *layer.Store, m *snapshotv1.Manifest) error {
+	for name, pin := range savedFiles {
+		if err := layers.FromChunks(f.Path(pin), publicPart(m.Files[name])); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// GiveLayers adds pins to an origin of a release without layers, which has plain files in their place.
+func (f Folder) GiveLayers(layers *layer.Store) error {
+	m, err := f.Manifest()
+	if err != nil {
+		return err
+	}
+	if err := f.pinFiles(layers, m.Manifest); err != nil {
+		return err
+	}
+	for name, pin := range savedFiles {
+		plain, err := os.Open(f.Path(name))
+		if err != nil {
+			return err
+		}
+		err = layers.Seed(f.Path(pin), plain)
+		plain.Close()
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// wholeDisk checks that a link still leads to the image that it was made for.
+func (f Folder) wholeDisk(name, sum string) (string, error) {
 	if target, _ := os.Readlink(f.Path(name)); target != "" {
 		if now, err := image.SumOf(target); now != sum {
 			return "", errors.Join(fmt.Errorf("%s was removed or rebuilt while the sandbox ran on it", target), err)
@@ -128,62 +189,4 @@ func (f Folder) disk(name, sum string) (string, error) {
 // Disks names the images that origins on this host link to.
 func (s *Store) Disks() string {
 	return fmt.Sprint(s.kit.Base, s.kit.Kernel.Modules, s.kit.Kernel.ModulesSum)
-}
-
-// Publish puts what the object store lacks of the origin there. It looks for
-// every part each time, since any may have been collected.
-func (f Folder) Publish(ctx context.Context, public *snapshot.Space) error {
-	m, err := f.Manifest()
-	if err != nil {
-		return err
-	}
-	group, going := errgroup.WithContext(ctx)
-	for name, sum := range m.Disks {
-		group.Go(func() error { return public.PutDisk(going, sum, func() (string, error) { return f.disk(name, sum) }) })
-	}
-	for name, described := range m.Files {
-		group.Go(func() error {
-			file, err := os.Open(f.Path(name))
-			if err != nil {
-				return err
-			}
-			defer file.Close()
-			_, err = public.Upload(going, described, file)
-			return err
-		})
-	}
-	if err := group.Wait(); err != nil {
-		return err
-	}
-	return public.PutManifest(ctx, m)
-}
-
-func (s *Store) linkDisks(ctx context.Context, public *snapshot.Space, m *snapshotv1.Manifest, into Folder) error {
-	for name, sum := range m.Disks {
-		if err := s.disks.link(ctx, public, sum, into.Path(name)); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// Fetch fills an empty folder from the object store. It links the disks that this host has.
-func (s *Store) Fetch(ctx context.Context, public *snapshot.Space, digest string, into Folder) error {
-	m, err := public.GetManifest(ctx, digest)
-	if err != nil {
-		return err
-	}
-	if err := s.linkDisks(ctx, public, m.Manifest, into); err != nil {
-		return err
-	}
-	for name, described := range m.Files {
-		file, err := sparse.Create(into.Path(name), described.Size)
-		if err != nil {
-			return err
-		}
-		if err := cmp.Or(public.Download(ctx, described, file), file.Chmod(0o444), file.Close()); err != nil {
-			return err
-		}
-	}
-	return os.WriteFile(into.Path(manifestFile), m.Bytes, 0o400)
 }

@@ -6,11 +6,13 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"strings"
 
 	"github.com/airlock/airlock/pkg/api/snapshotv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/atomicfile"
+	"github.com/airlock/airlock/pkg/layer"
 	"github.com/airlock/airlock/pkg/machine"
 	"github.com/airlock/airlock/pkg/shape"
 	"github.com/airlock/airlock/pkg/snapshot"
@@ -53,7 +55,7 @@ func (s *Store) make(ctx context.Context, dir string, sh shape.Shape, t *Stored)
 		if err := telemetry.Timed(ctx, "template.fetch", func(ctx context.Context) error { return s.linkDisks(ctx, t.Public, manifest, f) }); err != nil {
 			return err
 		}
-		m, err := s.boot(ctx, f.Hardware(sh), manifest)
+		m, err := s.boot(ctx, f.Hardware(sh, t.source()), manifest)
 		if err != nil {
 			return err
 		}
@@ -70,7 +72,8 @@ func (s *Store) make(ctx context.Context, dir string, sh shape.Shape, t *Stored)
 		if _, err := m.Save(ctx, dir); err != nil {
 			return err
 		}
-		if err := f.seal(ctx, manifest, machine.MemoryFile, machine.DiskFile); err != nil {
+		f.noteFirstReads(ctx, m, t.Public, manifest.Disks)
+		if err := f.seal(ctx, s.host.Layers(), manifest); err != nil {
 			return err
 		}
 		return atomicfile.WriteJSON(f.Path(indexFile), index{Format: indexFormat, Shape: sh}, 0o400)
@@ -90,6 +93,9 @@ func (s *Store) boot(ctx context.Context, hw machine.Hardware, manifest *snapsho
 		err = Preload(ctx, m)
 	}
 	if err != nil {
+		if why := m.Fault(); why != nil {
+			return nil, cmp.Or(m.Destroy(), why)
+		}
 		// In words of our own, since the guest chose the error's kind.
 		return nil, errors.Join(fmt.Errorf("its first command failed: %s", apierr.Message(err)), m.Destroy())
 	}
@@ -98,34 +104,44 @@ func (s *Store) boot(ctx context.Context, hw machine.Hardware, manifest *snapsho
 
 // BootSaved boots this host's kernel and agent on the disks of a saved machine.
 // It gets an origin of its own, in which memory is all zeros.
-func (s *Store) BootSaved(ctx context.Context, sh shape.Shape, saved string) (*machine.Machine, error) {
-	before := In(saved)
-	manifest, err := before.Manifest()
-	if err != nil {
-		return nil, err
-	}
-	hw := before.Hardware(sh)
+func (s *Store) BootSaved(ctx context.Context, sh shape.Shape, saved string, source layer.Source) (*machine.Machine, error) {
+	hw := In(saved).Hardware(sh, source)
 	hw.Modules = s.kit.Kernel.Modules
 	m, err := s.host.BootSaved(ctx, hw, s.kernel, saved)
 	if err != nil {
 		return nil, err
 	}
-	f := In(m.Spec().Dir)
-	manifest.Platform, manifest.Disks[modulesDisk] = s.Platform(), s.kit.Kernel.ModulesSum
-	err = os.Mkdir(string(f), 0o700)
-	if hw.Layer != "" {
-		err = errors.Join(err, os.Link(hw.Layer, f.Path(snapshot.LayerDisk)))
-	}
-	if err := errors.Join(
-		err,
-		os.Link(before.Path(snapshot.RootDisk), f.Path(snapshot.RootDisk)),
-		os.Symlink(hw.Modules, f.Path(modulesDisk)),
-		os.Link(before.Path(machine.DiskFile), f.Path(machine.DiskFile)),
-		os.WriteFile(f.Path(machine.MemoryFile), nil, 0o444),
-		os.Truncate(f.Path(machine.MemoryFile), m.Spec().MemoryBytes()),
-		f.seal(ctx, manifest.Manifest, machine.MemoryFile, machine.DiskFile),
-	); err != nil {
+	if err := s.withoutMemory(In(saved), In(m.Spec().Dir), hw); err != nil {
 		return nil, errors.Join(err, m.Destroy())
 	}
 	return m, nil
+}
+
+// withoutMemory makes an origin with another's disks, for a machine that has booted on them.
+func (s *Store) withoutMemory(from, to Folder, hw machine.Hardware) error {
+	manifest, err := from.Manifest()
+	if err != nil {
+		return err
+	}
+	manifest.Platform = s.Platform()
+	manifest.Disks[modulesDisk] = s.kit.Kernel.ModulesSum
+	manifest.Files[snapshot.MemoryFile] = &snapshotv1.File{Size: int64(hw.MemoryMiB) << 20}
+	if err := os.Mkdir(string(to), 0o700); err != nil {
+		return err
+	}
+	for _, disk := range []string{hw.Root, hw.Layer} {
+		if disk == "" {
+			continue
+		}
+		if err := os.Link(disk, to.Path(filepath.Base(disk))); err != nil {
+			return err
+		}
+	}
+	if err := os.Symlink(hw.Modules, to.Path(modulesDisk)); err != nil {
+		return err
+	}
+	if err := to.pinFiles(s.host.Layers(), manifest.Manifest); err != nil {
+		return err
+	}
+	return to.writeManifest(manifest.Manifest)
 }

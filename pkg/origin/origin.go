@@ -17,6 +17,7 @@ import (
 	"github.com/airlock/airlock/pkg/atomicfile"
 	"github.com/airlock/airlock/pkg/guestkit"
 	"github.com/airlock/airlock/pkg/image"
+	"github.com/airlock/airlock/pkg/layer"
 	"github.com/airlock/airlock/pkg/machine"
 	"github.com/airlock/airlock/pkg/shape"
 	"github.com/airlock/airlock/pkg/snapshot"
@@ -26,7 +27,7 @@ import (
 
 const (
 	indexFile   = "origin.json"
-	indexFormat = 1
+	indexFormat = 2
 	// bootDeadline covers a boot or a restore on a busy, emulating host.
 	bootDeadline = 5 * time.Minute
 )
@@ -43,6 +44,14 @@ type Template struct {
 type Stored struct {
 	*template.Version
 	Public *snapshot.Space
+}
+
+// source is nil for the host's own templates.
+func (t *Stored) source() layer.Source {
+	if t == nil || t.Public == nil {
+		return nil
+	}
+	return layer.From(t.Public)
 }
 
 // index says what a local origin is for.
@@ -93,7 +102,7 @@ func Open(dir string, host *machine.Host, kit *guestkit.Kit) (*Store, error) {
 		templates: map[string]Template{template.Base: {Digest: kit.Base.Digest, Env: template.BaseEnv(), image: kit.Base}},
 		basis:     fmt.Sprint(kit.BootDigest, kit.Base.Path, host.Driver().Info(), hostKernel(), cpuField("model"), cpuField("flags")),
 		disks: &disks{
-			dir: filepath.Join(dir, disksDir), fetching: map[string]chan struct{}{},
+			dir: filepath.Join(dir, disksDir), layers: host.Layers(), fetching: map[string]chan struct{}{},
 			own: map[string]string{kit.Base.Sum: kit.Base.Path, kit.Kernel.ModulesSum: kit.Kernel.Modules},
 		},
 	}
@@ -107,11 +116,17 @@ func Open(dir string, host *machine.Host, kit *guestkit.Kit) (*Store, error) {
 		}
 		var m index
 		path := filepath.Join(dir, e.Name())
-		if atomicfile.ReadJSON(filepath.Join(path, indexFile), indexFormat, &m) == nil && s.newOrigin(m.Shape).dir == path {
+		wanted := atomicfile.ReadJSON(filepath.Join(path, indexFile), indexFormat, &m) == nil && s.newOrigin(m.Shape).dir == path
+		if wanted && Folder(path).verify(host.Layers()) == nil {
 			s.origins[m.Shape] = s.newOrigin(m.Shape)
 			s.origins[m.Shape].ready = true
 		} else if err := os.RemoveAll(path); err != nil {
 			return nil, err
+		}
+	}
+	for _, pin := range layer.PinsIn(s.disks.dir) {
+		if _, err := host.Layers().Table(pin); err != nil {
+			os.Remove(pin) // A crash of the host has torn it.
 		}
 	}
 	s.kernel, err = kit.Boot(dir)
@@ -172,7 +187,7 @@ func (s *Store) Prepared(sh shape.Shape, t *Stored) bool { return s.current(s.ne
 // current holds only while a started program has the roots that it will need.
 func (s *Store) current(o *origin, t *Stored) bool {
 	_, err := os.Stat(filepath.Join(o.dir, indexFile))
-	return err == nil && (t == nil || !starts(t.WarmStart) || machine.Trusts(o.dir, s.Roots()))
+	return err == nil && Folder(o.dir).whole(s.host.Layers()) && (t == nil || !starts(t.WarmStart) || machine.Trusts(o.dir, s.Roots()))
 }
 
 // CloneStored is Clone for any template, as in Prepare.
@@ -184,7 +199,7 @@ func (s *Store) CloneStored(ctx context.Context, sh shape.Shape, t *Stored, back
 	}
 	ctx, cancel := context.WithTimeout(ctx, bootDeadline)
 	defer cancel()
-	m, err := s.host.Restore(ctx, Folder(o.dir).Hardware(sh), o.dir, background)
+	m, err := s.host.Restore(ctx, Folder(o.dir).Hardware(sh, t.source()), o.dir, background)
 	if errors.Is(err, machine.ErrNotLoaded) && ctx.Err() == nil {
 		// It may be damaged, and would then fail every create of this size.
 		_ = os.Remove(filepath.Join(o.dir, indexFile))

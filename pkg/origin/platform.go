@@ -9,6 +9,7 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/snapshotv1"
 	"github.com/airlock/airlock/pkg/guest"
+	"github.com/airlock/airlock/pkg/snapshot"
 )
 
 // Platform is what the memory of this host's new VMs is bound to.
@@ -19,8 +20,8 @@ func (s *Store) Platform() *snapshotv1.Platform {
 		features = slices.DeleteFunc(strings.Fields(cpuField("flags")), func(flag string) bool { return !instructionSet.MatchString(flag) })
 	}
 	return &snapshotv1.Platform{
-		CpuFeatures: features,
-		Vmm:         info.Name, VmmVersion: info.Version, Emulated: info.Emulated, HostKernel: hostKernel(), AgentProtocol: guest.Protocol,
+		CpuFeatures: features, ManifestFormat: snapshot.ManifestFormat,
+		Vmm: info.Name, VmmVersion: info.Version, Emulated: info.Emulated, HostKernel: hostKernel(), AgentProtocol: guest.Protocol,
 		Cpu: cpuField("vendor_id") + " family " + cpuField("cpu family") + " model " + cpuField("model"),
 	}
 }

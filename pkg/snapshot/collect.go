@@ -3,7 +3,6 @@ package snapshot
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io/fs"
 	"slices"
 	"strings"
@@ -11,7 +10,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/airlock/airlock/pkg/api/snapshotv1"
-	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/objects"
 )
 
@@ -29,7 +27,8 @@ type Ledger interface {
 
 // DiskLedger is a Ledger that also has disks which no origin need name.
 type DiskLedger interface {
-	// LiveDisks lists their SHA-256. Each is listed from before it is stored.
+	// LiveDisks lists their names. One that is stored whole is listed from before it is stored.
+	// The cutting of one counts as a capture.
 	LiveDisks(ctx context.Context) ([]string, error)
 }
 
@@ -49,36 +48,29 @@ func Collect(ctx context.Context, store objects.Store, storeID string, ledger Le
 	if err != nil {
 		return err
 	}
-	needed, unread := map[string]bool{}, error(nil)
+	var liveDisks []string
 	if more, ok := ledger.(DiskLedger); ok {
-		sums, err := more.LiveDisks(ctx)
-		if err != nil {
+		if liveDisks, err = more.LiveDisks(ctx); err != nil {
 			return err
-		}
-		for _, sum := range sums {
-			needed[Public(store, storeID).path(disks, sum)] = true
-		}
-	}
-	var unsure []string
-	for _, ref := range live {
-		err := reach(ctx, &Space{store: store, storeID: storeID, keyID: ref.KeyId}, ref.Digest, needed)
-		if apierr.StoreFailed.Has(err) {
-			return err
-		}
-		if err != nil {
-			unsure, unread = append(unsure, ref.KeyId, publicName), fmt.Errorf("origins and one tenant's objects are all kept: %w", err)
 		}
 	}
 	listed, err := store.List(ctx, storeID+"/")
 	if err != nil {
 		return err
 	}
-	for _, key := range listed {
-		key = strings.Replace(key, trashed(storeID+"/"), storeID+"/", 1)
-		if slices.Contains(unsure, strings.Split(key, "/")[1]) {
-			needed[key] = true
+	found := newReach(Public(store, storeID), listed)
+	for _, name := range liveDisks {
+		if err := found.doubt(found.disk(ctx, name), PublicKeyID); err != nil {
+			return err
 		}
 	}
+	for _, ref := range live {
+		space := &Space{store: store, storeID: storeID, keyID: ref.KeyId}
+		if err := found.doubt(found.manifest(ctx, space, ref.Digest), ref.KeyId); err != nil {
+			return err
+		}
+	}
+	needed, unread := found.needed, found.unread
 
 	slices.Sort(ripe)
 	var discard, rescue, remove, wait []string
@@ -128,25 +120,4 @@ func eachKey(keys []string, do func(string) error) error {
 		})
 	}
 	return group.Wait()
-}
-
-// reach adds the keys of all that a snapshot and its origin consist of.
-func reach(ctx context.Context, space *Space, digest string, needed map[string]bool) error {
-	for ; digest != "" && !needed[space.path(manifests, digest)]; space = space.Public() {
-		m, err := space.GetManifest(ctx, digest)
-		if err != nil {
-			return err
-		}
-		needed[space.path(manifests, digest)] = true
-		for _, f := range m.Files {
-			for _, c := range f.Chunks {
-				needed[space.chunkPath(c)] = true
-			}
-		}
-		for _, sum := range m.Disks {
-			needed[space.path(disks, sum)] = true
-		}
-		digest = m.Origin
-	}
-	return nil
 }

@@ -70,7 +70,7 @@ func TestCollectSparesWhatCapturesNeed(t *testing.T) {
 		// Few contents, so that captures keep finding their parts there.
 		part := func(space *Space, origin string) (*Manifest, []func()) {
 			data := []byte{rapid.ByteMax(1).Draw(t, "content")}
-			file := &snapshotv1.File{Size: 1, Chunks: []*snapshotv1.Chunk{{Pages: append([]byte{1}, make([]byte, 31)...), Id: space.idOf(data)}}}
+			file := &snapshotv1.File{Size: 1, Chunks: []*snapshotv1.Chunk{{Pages: append([]byte{1}, make([]byte, 31)...), Id: space.ChunkID(data)}}}
 			m := must(NewManifest(&snapshotv1.Manifest{Origin: origin, Files: map[string]*snapshotv1.File{"f": file}}))(t)
 			return m, []func(){func() { must(space.Upload(ctx, file, bytes.NewReader(data)))(t) }, func() { must(0, space.PutManifest(ctx, m))(t) }}
 		}
@@ -124,7 +124,7 @@ func TestCollectSparesWhatCapturesNeed(t *testing.T) {
 func TestCollectKeepsWhatAnUnreadSnapshotMayNeed(t *testing.T) {
 	store := newMemory()
 	for _, key := range []string{"s/k/chunks/1", "s/public/chunks/2", "s/other/chunks/3"} {
-		store.data[key] = []byte{format}
+		store.data[key] = []byte{ManifestFormat}
 	}
 	lost := &snapshotv1.Ref{KeyId: "k", Digest: strings.Repeat("0", 64)}
 	r := &record{trash: map[string]int{}, live: []*snapshotv1.Ref{lost}, between: func() error { return nil }}

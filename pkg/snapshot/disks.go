@@ -70,10 +70,14 @@ func (v *verifier) Read(p []byte) (int, error) {
 	return n, err
 }
 
-// HasDisk does not count one in the trash.
-func (s *Space) HasDisk(ctx context.Context, sum string) (bool, error) {
-	has, err := s.store.Has(ctx, s.path(disks, sum))
-	return has, storeFailed(err)
+// HasDisk looks for a disk that is stored whole, or cut. It does not count one in the trash.
+func (s *Space) HasDisk(ctx context.Context, name string) (bool, error) {
+	for _, kind := range []string{disks, manifests} {
+		if has, err := s.store.Has(ctx, s.path(kind, name)); has || err != nil {
+			return has, storeFailed(err)
+		}
+	}
+	return false, nil
 }
 
 // OpenDisk leaves the checking to its caller.

@@ -1,9 +1,11 @@
 package snapshot
 
 import (
+	"bytes"
 	"context"
 	"crypto/sha256"
 	"fmt"
+	"math/bits"
 	"os"
 	"regexp"
 
@@ -18,6 +20,14 @@ const (
 	maxManifestBytes = 128 << 20
 	maxFileBytes     = 2 << 40
 	maxFiles         = 16
+	// MaxFirstReads bounds the windows that a restore fetches ahead.
+	MaxFirstReads = 512
+)
+
+// The large files of a manifest. That of a template's disk has only the second.
+const (
+	MemoryFile = "memory"
+	DiskFile   = "disk"
 )
 
 var (
@@ -37,7 +47,7 @@ type Manifest struct {
 
 // NewManifest encodes a manifest, which must not change afterwards.
 func NewManifest(m *snapshotv1.Manifest) (*Manifest, error) {
-	data, err := proto.MarshalOptions{Deterministic: true}.MarshalAppend([]byte{format}, m)
+	data, err := proto.MarshalOptions{Deterministic: true}.MarshalAppend([]byte{ManifestFormat}, m)
 	if err != nil {
 		return nil, err
 	}
@@ -57,8 +67,9 @@ func digestOf(data []byte) string { return fmt.Sprintf("%x", sha256.Sum256(data)
 
 // parseManifest lets through nothing that could lead outside a file or a folder.
 func parseManifest(data []byte) (*Manifest, error) {
-	if len(data) == 0 || data[0] != format {
-		return nil, apierr.Incompatible.New("the snapshot has the format %v, and this release reads [%d]; run a later release", data[:min(1, len(data))], format)
+	if len(data) == 0 || data[0] < 1 || data[0] > ManifestFormat {
+		return nil, apierr.Incompatible.New("the snapshot has the format %v, and this release reads up to [%d]; run a later release",
+			data[:min(1, len(data))], ManifestFormat)
 	}
 	m := &Manifest{Manifest: new(snapshotv1.Manifest), Digest: digestOf(data), Bytes: data}
 	valid := proto.Unmarshal(data[1:], m.Manifest) == nil && (m.Origin == "" || IsDigest(m.Origin)) && len(m.Files)+len(m.Disks) <= maxFiles
@@ -66,7 +77,7 @@ func parseManifest(data []byte) (*Manifest, error) {
 		valid = valid && nameForm.MatchString(name) && IsDigest(sum)
 	}
 	for name, f := range m.Files {
-		valid = valid && nameForm.MatchString(name) && validFile(f)
+		valid = valid && nameForm.MatchString(name) && ValidFile(f)
 	}
 	if !valid {
 		return nil, apierr.Damaged.New("the manifest %s is malformed", m.Digest)
@@ -74,20 +85,31 @@ func parseManifest(data []byte) (*Manifest, error) {
 	return m, nil
 }
 
-func validFile(f *snapshotv1.File) bool {
-	if f == nil || f.Size < 0 || f.Size > maxFileBytes {
+// ValidFile reports whether a file's chunks are in order, well formed and inside it.
+func ValidFile(f *snapshotv1.File) bool {
+	if f == nil || f.Size < 0 || f.Size > maxFileBytes || len(f.FirstReads) > MaxFirstReads {
 		return false
 	}
-	last := int64(-1)
+	last, inWindow := int64(0), 0
 	for _, c := range f.Chunks {
-		if c.Window <= last || c.Window > f.Size/windowBytes || len(c.Pages) != windowPages/8 || len(c.Id) != sha256.Size {
+		if c.Window < last || c.Window > f.Size/WindowBytes || c.Shift < 0 || c.Shift >= WindowPages {
 			return false
 		}
-		extents := extentsOf(c, f.Size)
-		if len(extents) == 0 || extents[len(extents)-1].Length <= 0 {
+		if c.Window > last {
+			last, inWindow = c.Window, 0
+		}
+		// Each chunk has a page of its own, so more would be useless.
+		if inWindow++; inWindow > WindowPages || len(c.Pages) != WindowPages/8 || len(c.Id) != sha256.Size {
 			return false
 		}
-		last = c.Window
+		used := bytes.TrimRight(c.Pages, "\x00")
+		if len(used) == 0 {
+			return false
+		}
+		lastPage := FirstPage(c) + int64(8*(len(used)-1)+bits.Len8(used[len(used)-1])-1)
+		if lastPage*page >= f.Size {
+			return false
+		}
 	}
 	return true
 }

@@ -24,6 +24,8 @@ func CheckPlatform(saved, here *snapshotv1.Platform) error {
 		why = "it needs CPU features that the worker lacks: " + strings.Join(lacking, ", ")
 	case saved.GetAgentProtocol() > here.GetAgentProtocol():
 		why = fmt.Sprintf("its agent speaks protocol %d, and the worker only %d", saved.GetAgentProtocol(), here.GetAgentProtocol())
+	case saved.GetManifestFormat() > max(1, here.GetManifestFormat()):
+		return apierr.Incompatible.New("the snapshot is of a later release than the worker; upgrade the worker")
 	default:
 		return nil
 	}

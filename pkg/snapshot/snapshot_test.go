@@ -7,7 +7,6 @@ import (
 	"io"
 	"io/fs"
 	"maps"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -85,67 +84,54 @@ func must[T any](v T, err error) func(failer) T {
 	}
 }
 
-func fileWith(t failer, path string, data []byte) *os.File {
-	must(0, os.WriteFile(path, data, 0o600))(t)
-	return must(os.OpenFile(path, os.O_RDWR, 0))(t)
-}
-
 type buffer []byte
 
 func (b buffer) WriteAt(p []byte, at int64) (int, error) { return copy(b[at:], p), nil }
 
 var testKey = bytes.Repeat([]byte{7}, 32)
 
-func TestOnlyWhatDiffersIsStoredAndItComesBack(t *testing.T) {
-	dir, ctx := t.TempDir(), t.Context()
+func TestOnlyPagesWithDataAreStoredAndTheyComeBack(t *testing.T) {
+	ctx := t.Context()
 	rapid.Check(t, func(t *rapid.T) {
-		size := rapid.SampledFrom([]int{1, page, windowBytes, 2*windowBytes + 5000}).Draw(t, "size")
-		before := bytes.Repeat([]byte{1}, size)
-		now, differing := slices.Clone(before), map[int]bool{}
-		var suspect []sparse.Extent
+		size := rapid.SampledFrom([]int{1, page, WindowBytes, 2*WindowBytes + 5000}).Draw(t, "size")
+		data := make([]byte, size)
 		for range rapid.IntRange(0, 6).Draw(t, "writes") {
 			at := rapid.IntRange(0, size-1).Draw(t, "at")
-			n := copy(now[at:], bytes.Repeat([]byte{rapid.ByteMax(2).Draw(t, "byte")}, rapid.IntRange(1, windowBytes+1).Draw(t, "length")))
-			suspect = append(suspect, sparse.Extent{Offset: int64(at), Length: int64(n)})
+			copy(data[at:], bytes.Repeat([]byte{rapid.ByteMax(2).Draw(t, "byte")}, rapid.IntRange(1, WindowBytes+1).Draw(t, "length")))
 		}
-		for i := 0; i < size; i += page {
-			if end := min(size, i+page); !bytes.Equal(now[i:end], before[i:end]) {
-				differing[i] = true
-			}
+		withData := 0
+		for p := range slices.Chunk(data, page) {
+			withData += min(1, int(slices.Max(p)))
 		}
-		file, base := fileWith(t, filepath.Join(dir, "now"), now), fileWith(t, filepath.Join(dir, "before"), before)
-		defer file.Close()
-		defer base.Close()
-
 		space := Private(newMemory(), "s", "k", testKey)
-		described := must(space.Describe(ctx, file, base, suspect))(t)
+		described := space.Describe(data)
 		must(NewManifest(&snapshotv1.Manifest{Files: map[string]*snapshotv1.File{"f": described}}))(t)
-		if pages := sparse.Total(sparse.Pages(Extents(described))) / page; int(pages) != len(differing) {
-			t.Fatalf("%d pages are stored, and %d differ", pages, len(differing))
+		if pages := sparse.Total(Extents(described)) / page; int(pages) != withData {
+			t.Fatalf("%d pages are stored, and %d have data", pages, withData)
 		}
-		must(space.Upload(ctx, described, file))(t)
-		if again := must(space.Upload(ctx, described, file))(t); again != 0 {
+		must(space.Upload(ctx, described, bytes.NewReader(data)))(t)
+		if again := must(space.Upload(ctx, described, bytes.NewReader(data)))(t); again != 0 {
 			t.Fatalf("the same again added %d bytes", again)
 		}
-		must(0, space.Download(ctx, described, buffer(before)))(t)
-		if !bytes.Equal(before, now) {
+		got := make(buffer, size)
+		must(0, space.Download(ctx, described, got))(t)
+		if !bytes.Equal(got, data) {
 			t.Fatal("it came back changed")
 		}
 	})
 }
 
 func TestNoWrongChunkIsTaken(t *testing.T) {
-	ctx, data := t.Context(), append(bytes.Repeat([]byte("a"), windowBytes), "b"...)
-	file := fileWith(t, filepath.Join(t.TempDir(), "file"), data)
-	defer file.Close()
+	ctx, data := t.Context(), append(bytes.Repeat([]byte("a"), WindowBytes), "b"...)
+	file := bytes.NewReader(data)
 	store, names := newMemory(), map[string]bool{}
 	for _, space := range []*Space{Public(store, "s"), Private(store, "s", "k", testKey), Private(store, "s", "l", make([]byte, 32))} {
-		described := must(space.Describe(ctx, file, nil, []sparse.Extent{{Length: int64(len(data))}}))(t)
+		described := space.Describe(data)
 		must(space.Upload(ctx, described, file))(t)
-		key := space.chunkPath(described.Chunks[0])
+		key := space.chunkPath(described.Chunks[0].Id)
 		names[filepath.Base(key)] = true
 		whole := store.data[key]
-		for _, wrong := range [][]byte{nil, {}, whole[:len(whole)-1], append(slices.Clone(whole), 0), store.data[space.chunkPath(described.Chunks[1])]} {
+		for _, wrong := range [][]byte{nil, {}, whole[:len(whole)-1], append(slices.Clone(whole), 0), store.data[space.chunkPath(described.Chunks[1].Id)]} {
 			store.data[key] = wrong
 			if err := space.Download(ctx, described, make(buffer, len(data))); !apierr.Damaged.Has(err) || !strings.Contains(err.Error(), key) {
 				t.Errorf("%.20q in place of %s gave %v", wrong, key, err)
@@ -166,7 +152,7 @@ func TestFormat1(t *testing.T) {
 	got := make(buffer, m.Files["memory"].Size)
 	must(0, space.Public().Download(t.Context(), origin.Files["memory"], got))(t)
 	must(0, space.Download(t.Context(), m.Files["memory"], got))(t)
-	if want := strings.Repeat("o", windowBytes) + strings.Repeat("s", page) + "end"; string(got) != want {
+	if want := strings.Repeat("o", WindowBytes) + strings.Repeat("s", page) + "end"; string(got) != want {
 		t.Errorf("got %d bytes that end %q", len(got), got[len(got)-8:])
 	}
 }
@@ -177,13 +163,15 @@ func FuzzManifest(f *testing.F) {
 	for _, bad := range []*snapshotv1.Manifest{
 		{Origin: "../x"}, {Disks: map[string]string{"root": "../x"}}, {Files: map[string]*snapshotv1.File{"../x": {}}},
 		{Files: map[string]*snapshotv1.File{"f": {Size: 1<<20 + page, Chunks: []*snapshotv1.Chunk{chunk}}}},
-		{Files: map[string]*snapshotv1.File{"f": {Size: 2 << 20, Chunks: []*snapshotv1.Chunk{chunk, chunk}}}},
+		{Files: map[string]*snapshotv1.File{"f": {Size: 2 << 20, Chunks: slices.Repeat([]*snapshotv1.Chunk{chunk}, WindowPages+1)}}},
+		{Files: map[string]*snapshotv1.File{"f": {Size: 2 << 20, Chunks: []*snapshotv1.Chunk{chunk, {Pages: chunk.Pages, Id: testKey}}}}},
+		{Files: map[string]*snapshotv1.File{"f": {Size: 1 << 20, Chunks: []*snapshotv1.Chunk{{Shift: 254, Pages: chunk.Pages, Id: testKey}}}}},
 	} {
 		if _, err := NewManifest(bad); err == nil {
 			f.Errorf("%v was taken", bad)
 		}
 	}
-	if _, err := parseManifest([]byte{format + 1}); !apierr.Incompatible.Has(err) {
+	if _, err := parseManifest([]byte{ManifestFormat + 1}); !apierr.Incompatible.Has(err) {
 		f.Errorf("a later format gave %v", err)
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
@@ -193,7 +181,7 @@ func FuzzManifest(f *testing.F) {
 		}
 		for name, file := range m.Files {
 			for _, e := range Extents(file) {
-				if e.Offset < 0 || e.Length <= 0 || e.End() > file.Size || !filepath.IsLocal(name) {
+				if e.Offset < 0 || e.Length <= 0 || e.End() >= file.Size+page || !filepath.IsLocal(name) {
 					t.Fatalf("%q of %d bytes has %v", name, file.Size, e)
 				}
 			}
@@ -203,7 +191,7 @@ func FuzzManifest(f *testing.F) {
 
 func FuzzChunk(f *testing.F) {
 	space := Public(nil, "")
-	id := space.idOf([]byte("data"))
+	id := space.ChunkID([]byte("data"))
 	f.Add(space.seal(id, []byte("data")))
 	f.Fuzz(func(t *testing.T, object []byte) {
 		if data, err := space.unseal(id, object); err == nil && string(data) != "data" {

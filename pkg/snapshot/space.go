@@ -17,26 +17,33 @@ import (
 	"strings"
 	"sync"
 
+	"google.golang.org/grpc/status"
+
 	"github.com/klauspost/compress/zstd"
 
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/objects"
 )
 
-// format is the first byte of every manifest and chunk.
-const format = 1
+const (
+	// ManifestFormat is the first byte of a new manifest. Format 1 had one chunk to a window, and no shift.
+	ManifestFormat = 2
+	// chunkFormat is the first byte of every chunk and hint.
+	chunkFormat = 1
+)
 
 // The kinds of object in a space.
 const (
 	manifests = "manifests"
 	chunks    = "chunks"
 	disks     = "disks"
+	hints     = "hints"
 )
 
-const (
-	publicName = "public"
-	trashName  = "trash"
-)
+// PublicKeyID stands for the key of the public space, which has none.
+const PublicKeyID = "public"
+
+const trashName = "trash"
 
 // Space is the objects under one key, or those of origins, which need none.
 type Space struct {
@@ -48,7 +55,7 @@ type Space struct {
 
 // Public is the space of origins.
 func Public(store objects.Store, storeID string) *Space {
-	return &Space{store: store, storeID: storeID, keyID: publicName}
+	return &Space{store: store, storeID: storeID, keyID: PublicKeyID}
 }
 
 // Private is a tenant's space.
@@ -73,16 +80,6 @@ func (s *Space) path(kind, name string) string {
 
 func trashed(key string) string { return strings.Replace(key, "/", "/"+trashName+"/", 1) }
 
-// idOf is keyed, so that the store cannot tell what a tenant's chunks hold.
-func (s *Space) idOf(data []byte) []byte {
-	h := sha256.New()
-	if s.naming != nil {
-		h = hmac.New(sha256.New, s.naming)
-	}
-	h.Write(data)
-	return h.Sum(nil)
-}
-
 // aead has a key for each chunk, so that no key ever meets many nonces.
 func (s *Space) aead(id []byte) cipher.AEAD {
 	block, _ := aes.NewCipher(derive(s.sealing, string(id))) // The size is right.
@@ -93,24 +90,24 @@ func (s *Space) aead(id []byte) cipher.AEAD {
 // With these options neither constructor can fail.
 var (
 	encoder = sync.OnceValue(func() *zstd.Encoder {
-		e, _ := zstd.NewWriter(nil, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithWindowSize(windowBytes), zstd.WithEncoderCRC(false))
+		e, _ := zstd.NewWriter(nil, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithWindowSize(WindowBytes), zstd.WithEncoderCRC(false))
 		return e
 	})
 	decoder = sync.OnceValue(func() *zstd.Decoder {
-		d, _ := zstd.NewReader(nil, zstd.WithDecoderMaxMemory(windowBytes))
+		d, _ := zstd.NewReader(nil, zstd.WithDecoderMaxMemory(WindowBytes))
 		return d
 	})
 )
 
 func (s *Space) seal(id, data []byte) []byte {
 	if s.sealing == nil {
-		return encoder().EncodeAll(data, []byte{format})
+		return encoder().EncodeAll(data, []byte{chunkFormat})
 	}
-	return s.aead(id).Seal([]byte{format}, nil, encoder().EncodeAll(data, nil), nil)
+	return s.aead(id).Seal([]byte{chunkFormat}, nil, encoder().EncodeAll(data, nil), nil)
 }
 
 func (s *Space) unseal(id, object []byte) (data []byte, err error) {
-	if len(object) == 0 || object[0] != format {
+	if len(object) == 0 || object[0] != chunkFormat {
 		return nil, errors.New("it does not start with its format")
 	}
 	if data = object[1:]; s.sealing != nil {
@@ -118,7 +115,7 @@ func (s *Space) unseal(id, object []byte) (data []byte, err error) {
 			return nil, errors.New("it fails its authentication")
 		}
 	}
-	if data, err = decoder().DecodeAll(data, nil); err == nil && !hmac.Equal(s.idOf(data), id) {
+	if data, err = decoder().DecodeAll(data, nil); err == nil && !hmac.Equal(s.ChunkID(data), id) {
 		err = errChecksum
 	}
 	return data, err
@@ -144,8 +141,14 @@ func (s *Space) open(ctx context.Context, key string) (io.ReadCloser, error) {
 			return r, storeFailed(err)
 		}
 	}
-	return nil, apierr.Damaged.New("the object %s is missing from the store; put it back from a backup", key)
+	return nil, absent{apierr.Damaged.New("the object %s is missing from the store; put it back from a backup", key)}
 }
+
+// absent is an error that also counts as fs.ErrNotExist.
+type absent struct{ error }
+
+func (a absent) GRPCStatus() *status.Status { return status.Convert(a.error) }
+func (a absent) Is(target error) bool       { return target == fs.ErrNotExist }
 
 func (s *Space) read(ctx context.Context, key string, limit int64) ([]byte, error) {
 	r, err := s.open(ctx, key)

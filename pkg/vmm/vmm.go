@@ -41,11 +41,12 @@ type Driver interface {
 type VM interface {
 	Pause(ctx context.Context) error
 	Resume(ctx context.Context) error
-	// Snapshot writes a paused VM's device state to the new file state. It
-	// writes every page changed since Boot or Restore into memory, and lists
-	// them. So a copy of the memory that the VM started from (zeros, after
-	// Boot) becomes its present memory. Disks are the caller's to copy.
+	// Snapshot writes a paused VM's device state to the new file state. It writes at
+	// least the pages changed since Boot, Restore or MarkSaved into memory, and lists
+	// what it wrote. Disks are the caller's to keep.
 	Snapshot(ctx context.Context, state string, memory *os.File) ([]sparse.Extent, error)
+	// MarkSaved says that the caller has kept the last Snapshot, and that the VM has not run since.
+	MarkSaved() error
 	// Process is the VMM's process.
 	Process() *confine.Process
 	// Kill ends the VM and waits for that. It may be called again.

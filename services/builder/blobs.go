@@ -7,6 +7,8 @@ import (
 	"io"
 	"os"
 
+	"google.golang.org/grpc"
+
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/chunks"
@@ -32,6 +34,20 @@ func (j *job) cached(ctx context.Context, key string) (string, error) {
 
 // produce stores under a key the blob that write makes.
 func (j *job) produce(ctx context.Context, key string, write func(*os.File) error) (string, error) {
+	return j.produceWith(ctx, key, write, j.writeBlob)
+}
+
+// diskOnce is once for a template's disk.
+func (j *job) diskOnce(ctx context.Context, key string, write func(*os.File) error) (string, error) {
+	if name, err := j.cached(ctx, key); name != "" || err != nil {
+		return name, err
+	}
+	return j.produceWith(ctx, key, write, j.writeDisk)
+}
+
+func (j *job) produceWith(
+	ctx context.Context, key string, write func(*os.File) error, store func(context.Context, *os.File) (string, error),
+) (string, error) {
 	f, err := rootfs.Scratch(j.dir)
 	if err != nil {
 		return "", err
@@ -40,7 +56,7 @@ func (j *job) produce(ctx context.Context, key string, write func(*os.File) erro
 	if err := write(f); err != nil {
 		return "", err
 	}
-	sum, err := j.writeBlob(ctx, f)
+	sum, err := store(ctx, f)
 	if err == nil {
 		_, err = j.scheduler.SetCached(ctx, &fleetv1.SetCachedRequest{Claim: j.claim, Key: key, Sha256: sum})
 	}
@@ -57,20 +73,35 @@ func (j *job) once(ctx context.Context, key string, write func(*os.File) error) 
 }
 
 func (j *job) writeBlob(ctx context.Context, f *os.File) (string, error) {
+	sum, _, err := send(ctx, j.claim, f, j.scheduler.WriteBlob)
+	return sum, err
+}
+
+func (j *job) writeDisk(ctx context.Context, f *os.File) (string, error) {
+	_, resp, err := send(ctx, j.claim, f, j.scheduler.WriteDisk)
+	return resp.GetName(), err
+}
+
+// send streams a file to the scheduler, and returns its SHA-256 with the answer.
+func send[Resp any](
+	ctx context.Context, claim *fleetv1.Claim, f *os.File,
+	open func(context.Context, ...grpc.CallOption) (grpc.ClientStreamingClient[fleetv1.WriteBlobRequest, Resp], error),
+) (string, *Resp, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	h := sha256.New()
 	size, err := io.CopyBuffer(h, io.NewSectionReader(f, 0, 1<<62), make([]byte, 1<<20))
 	if err != nil {
-		return "", err
+		return "", nil, err
 	}
-	stream, err := j.scheduler.WriteBlob(ctx)
+	stream, err := open(ctx)
 	if err != nil {
-		return "", err
+		return "", nil, err
 	}
-	first := &fleetv1.WriteBlobRequest{Claim: j.claim, Sha256: fmt.Sprintf("%x", h.Sum(nil)), SizeBytes: size}
-	_, err = chunks.Upload(stream, first, io.NewSectionReader(f, 0, size), func(data []byte) *fleetv1.WriteBlobRequest { return &fleetv1.WriteBlobRequest{Data: data} }, nil)
-	return first.Sha256, err
+	first := &fleetv1.WriteBlobRequest{Claim: claim, Sha256: fmt.Sprintf("%x", h.Sum(nil)), SizeBytes: size}
+	wrap := func(data []byte) *fleetv1.WriteBlobRequest { return &fleetv1.WriteBlobRequest{Data: data} }
+	resp, err := chunks.Upload(stream, first, io.NewSectionReader(f, 0, size), wrap, nil)
+	return first.Sha256, resp, err
 }
 
 // readBlob fails, after read has had all of it, if the blob is damaged.

@@ -129,7 +129,7 @@ func (j *job) convert(ctx context.Context, key string, image *images.Image) (*st
 	if root != "" {
 		j.log.note("cached")
 	} else if err == nil {
-		root, err = j.produce(ctx, key, func(disk *os.File) error {
+		root, err = j.diskOnce(ctx, key, func(disk *os.File) error {
 			tree, err := rootfs.New(j.dir, j.maxBytes)
 			if err != nil {
 				return err

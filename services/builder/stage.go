@@ -68,7 +68,7 @@ func (j *job) settle(ctx context.Context, s *stage) (*snapshotv1.Template, error
 	if len(s.steps) == 0 {
 		return s.onDisks(s.layer), nil
 	}
-	layer, err := j.once(ctx, keyOf("disk", s.layer, s.steps), func(disk *os.File) error {
+	layer, err := j.diskOnce(ctx, keyOf("disk", s.layer, s.steps), func(disk *os.File) error {
 		blobs := s.steps
 		if s.layer != "" {
 			earlier, err := j.readLayer(ctx, s)

@@ -22,3 +22,5 @@ sql:
           image_id: StoredCaptureID
           load_id: LoadingCaptureID
           capture_id: PendingCaptureID
+          loaded_id: LoadedCaptureID
+          kept_ids: KeptCaptureIDs

@@ -3,6 +3,7 @@ package worker
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"log/slog"
 	"time"
 
@@ -20,12 +21,21 @@ type capture struct {
 	ticket int64
 	cancel context.CancelFunc
 	done   chan struct{}
+	// saved is closed once the guest carries on. If share is set, others can then start from it here.
+	saved  chan struct{}
+	share  bool
 	result *fleetv1.SandboxStatus_Captured
 	err    error
 }
 
-// capture begins a snapshot, or joins the one that has the ticket.
-func (w *Worker) capture(order context.Context, s *sandbox, ticket int64) (*fleetv1.SandboxStatus_Captured, error) {
+func sharedName(sandbox string, ticket int64) string { return fmt.Sprintf("%x-%d", sandbox, ticket) }
+
+// capture begins a snapshot, or joins the one that has the ticket. It gives nil, and no
+// error, if the order asks for an answer as soon as the snapshot is shared, and it is.
+func (w *Worker) capture(
+	order context.Context, s *sandbox, asked *fleetv1.Order_Capture,
+) (*fleetv1.SandboxStatus_Captured, error) {
+	ticket := asked.GetTicket()
 	w.mu.Lock()
 	c := s.capture
 	if c == nil || c.ticket < ticket {
@@ -33,12 +43,13 @@ func (w *Worker) capture(order context.Context, s *sandbox, ticket int64) (*flee
 			c.cancel()
 		}
 		ctx, cancel := context.WithTimeout(telemetry.WithSandbox(telemetry.Carry(s.life, order), s.ID), captureDeadline)
-		c = &capture{ticket: ticket, cancel: cancel, done: make(chan struct{})}
+		c = &capture{ticket: ticket, cancel: cancel, done: make(chan struct{}), saved: make(chan struct{})}
+		c.share = asked.GetShare()
 		s.capture = c
 		go func() {
 			defer close(c.done)
 			defer cancel()
-			if c.result, c.err = w.snapshot(ctx, s); c.err != nil && ctx.Err() == nil {
+			if c.result, c.err = w.snapshot(ctx, s, c, asked.GetKept()); c.err != nil && ctx.Err() == nil {
 				slog.ErrorContext(ctx, "a snapshot failed", "error", c.err)
 			}
 			w.reportNow.Send()
@@ -48,17 +59,30 @@ func (w *Worker) capture(order context.Context, s *sandbox, ticket int64) (*flee
 	if c.ticket != ticket {
 		return nil, apierr.WrongState.New("a later snapshot has taken its place")
 	}
+	if asked.GetAnswerWhenShared() && c.share {
+		select {
+		case <-c.saved:
+			return nil, nil
+		case <-c.done:
+		}
+	}
 	<-c.done
 	return c.result, c.err
 }
 
-func (w *Worker) snapshot(ctx context.Context, s *sandbox) (_ *fleetv1.SandboxStatus_Captured, err error) {
+func (w *Worker) snapshot(
+	ctx context.Context, s *sandbox, c *capture, kept []string,
+) (_ *fleetv1.SandboxStatus_Captured, err error) {
 	defer daemon.Recover(ctx, "capture", &err)
 	ended := apierr.NotRunning.New("sandbox %s has ended", s.ID)
 	if <-s.started; s.vm == nil {
 		return nil, ended
 	}
-	return w.snapshots.Capture(ctx, s.Placement, s.vm, func(save func() error) error {
+	req := CaptureRequest{Sandbox: s.ID, Kept: kept, Saved: func() { close(c.saved) }}
+	if c.share {
+		req.Share = sharedName(s.ID, c.ticket)
+	}
+	req.Still = func(save func() error) error {
 		phase, alive := w.control(s)
 		defer s.control.Unlock()
 		switch {
@@ -78,18 +102,6 @@ func (w *Worker) snapshot(ctx context.Context, s *sandbox) (_ *fleetv1.SandboxSt
 			return cmp.Or(err, stuck)
 		}
 		return err
-	})
-}
-
-// prepareWake readies the snapshot of a sandbox that has just been suspended.
-func (w *Worker) prepareWake(s *sandbox) {
-	w.mu.Lock()
-	c := s.capture
-	w.mu.Unlock()
-	if c == nil {
-		return
 	}
-	if <-c.done; c.err == nil {
-		w.snapshots.Prepare(w.life, c.result.Ref.Digest)
-	}
+	return w.snapshots.Capture(ctx, s.Placement, s.vm, req)
 }

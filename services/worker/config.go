@@ -10,10 +10,12 @@ import (
 	"path/filepath"
 	"runtime"
 	"strconv"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/machine"
 	"github.com/airlock/airlock/pkg/mtls"
 	"github.com/airlock/airlock/pkg/settings"
 	"github.com/airlock/airlock/pkg/shape"
@@ -52,6 +54,7 @@ type environment struct {
 	broker, blobURL            string
 	schedulers, egressIdentity string
 	diskRate                   vmm.Rate
+	stallLimit                 time.Duration
 }
 
 // Capacity reads what the worker may hand out.
@@ -70,13 +73,11 @@ func Capacity() (*fleetv1.Report_Capacity, error) {
 
 // largestDisk is the free space, or the default size if that is more: most
 // sandboxes write little. Once space is short, no sandbox is taken.
-func largestDisk(dir string) int32 {
-	const reserveMiB = 1024
-	var st unix.Statfs_t
-	if unix.Statfs(dir, &st) != nil || st.Bavail*uint64(st.Bsize)>>20 < reserveMiB {
+func largestDisk(freeBytes int64) int32 {
+	if freeBytes <= 0 {
 		return 0
 	}
-	return max(shape.Default.DiskMiB, int32(min(st.Bavail*uint64(st.Bsize)>>20-reserveMiB, math.MaxInt32)))
+	return max(shape.Default.DiskMiB, int32(min(freeBytes>>20, math.MaxInt32)))
 }
 
 // Dir is where the worker of a home keeps its VMs and origins.
@@ -87,7 +88,7 @@ func readEnvironment() (environment, error) {
 	c.Address = os.Getenv("AIRLOCK_WORKER_ADDRESS")
 	var home string
 	var cacheMiB, diskMiB, diskOps int32
-	var errs [11]error
+	var errs [12]error
 	home, errs[0] = settings.Home()
 	c.listen, errs[1] = settings.Required("AIRLOCK_WORKER_LISTEN")
 	c.natsURL, errs[2] = settings.Required("AIRLOCK_NATS_URL")
@@ -99,6 +100,7 @@ func readEnvironment() (environment, error) {
 	cacheMiB, errs[8] = settings.MiB("AIRLOCK_WORKER_CACHE", defaultCacheMiB)
 	diskMiB, errs[9] = settings.MiB("AIRLOCK_SANDBOX_DISK_RATE", defaultDiskMiBPerSecond)
 	diskOps, errs[10] = settings.Count("AIRLOCK_SANDBOX_DISK_IOPS", defaultDiskOpsPerSecond)
+	c.stallLimit, errs[11] = settings.Duration("AIRLOCK_STALL_LIMIT", machine.DefaultStallLimit)
 	c.dir, c.diskRate = Dir(home), vmm.Rate{Bytes: int64(diskMiB) << 20, Operations: int64(diskOps)}
 	c.CacheBytes = int64(cacheMiB) << 20
 	return c, errors.Join(errs[:]...)

@@ -26,7 +26,7 @@ func (w *Worker) Unfit() string {
 	switch {
 	case w.egress.lost.Load():
 		return "its egress gateway does not answer"
-	case w.host.LargestDiskMiB() == 0:
+	case w.host.Disk().Free <= 0:
 		return "its disk is nearly full"
 	}
 	return w.fitness.problem()

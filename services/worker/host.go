@@ -15,6 +15,7 @@ import (
 	"github.com/airlock/airlock/pkg/origin"
 	"github.com/airlock/airlock/pkg/shape"
 	"github.com/airlock/airlock/pkg/vmm"
+	"github.com/airlock/airlock/services/worker/internal/snapshots"
 )
 
 // Host is the machine that a worker runs on. Run gives it the real one, and the
@@ -23,12 +24,19 @@ type Host interface {
 	VMM() vmm.Info
 	// Uptime is the time since the host booted. Leases are measured in it.
 	Uptime() time.Duration
-	// LargestDiskMiB is the most that a new sandbox may have. It is zero once the host's disk is nearly full.
-	LargestDiskMiB() int32
+	// Disk says what the host's VMs hold of its disk, and what is left for new ones.
+	Disk() Disk
 	// Recover adopts the VMs that an earlier process kept, and destroys all others.
 	Recover() ([]Recovered, error)
 	// DialEgress connects to the egress gateway beside the worker.
 	DialEgress() (EgressConn, error)
+}
+
+// Disk is the state of a host's disk, in bytes.
+type Disk struct {
+	Held int64
+	// Free leaves out the reserve. It is not above zero once the disk is nearly full.
+	Free int64
 }
 
 // Recovered is a VM that an earlier process kept.
@@ -58,6 +66,8 @@ type VM interface {
 	Done() <-chan struct{}
 	Ended() bool
 	Reason() string
+	Fault() error
+	Stall() *machine.Stall
 	Console() string
 
 	Agent() grpc.ClientConnInterface
@@ -97,18 +107,31 @@ type Origins interface {
 // Snapshots moves VMs to the object store and back, through the worker's cache.
 // Each placement is the one on whose behalf the tenant's key is asked for.
 type Snapshots interface {
-	// Capture returns once the snapshot is in the store. still runs save while the VM is paused.
-	Capture(ctx context.Context, p Placement, vm VM,
-		still func(save func() error) error) (*fleetv1.SandboxStatus_Captured, error)
+	// Serve has a VM's missing chunks fetched on behalf of a placement.
+	Serve(p Placement, vm VM)
+	// Capture returns once the snapshot is in the store.
+	Capture(ctx context.Context, p Placement, vm VM, req CaptureRequest) (*fleetv1.SandboxStatus_Captured, error)
 	// Fetch makes sure that a snapshot is whole and in the cache.
 	Fetch(ctx context.Context, p Placement, digest string) error
-	// Restore gives a running VM. With fromDisk it boots the snapshot's disk, without its memory.
-	Restore(ctx context.Context, p Placement, digest string, sh shape.Shape, fromDisk bool) (Restored, error)
-	// Prepare readies a cached snapshot for its first restore.
-	Prepare(ctx context.Context, digest string)
+	// Restore gives a running VM.
+	Restore(ctx context.Context, p Placement, req RestoreRequest) (Restored, error)
+	// Trim brings the cache within its limit.
+	Trim()
 	// Cached lists the digests in the cache, and Drop removes one.
 	Cached() []string
 	Drop(digest string)
+}
+
+// CaptureRequest says how to capture a VM.
+type CaptureRequest = snapshots.Request
+
+// RestoreRequest says what to restore.
+type RestoreRequest struct {
+	// Digest names a stored snapshot. Without it, Shared is what a CaptureRequest had in Share.
+	Digest, Shared string
+	Shape          shape.Shape
+	// FromDisk boots the snapshot's disk, without its memory.
+	FromDisk bool
 }
 
 // Restored is a VM from a snapshot.

@@ -35,13 +35,16 @@ const (
 
 // linuxHost is the real Host.
 type linuxHost struct {
-	machines          *machine.Host
-	dir, egressSocket string
+	machines     *machine.Host
+	egressSocket string
 }
 
 func (h linuxHost) VMM() vmm.Info         { return h.machines.Driver().Info() }
 func (h linuxHost) Uptime() time.Duration { return lease.Now() }
-func (h linuxHost) LargestDiskMiB() int32 { return largestDisk(h.dir) }
+
+func (h linuxHost) Disk() Disk {
+	return Disk{Held: h.machines.HeldBytes(), Free: h.machines.FreeBytes()}
+}
 
 func (h linuxHost) Recover() ([]Recovered, error) {
 	found, err := h.machines.Recover()
@@ -144,7 +147,7 @@ type linuxSnapshots struct {
 	broker  fleetv1.KeyServiceClient
 }
 
-// keys asks the broker each time, so that no key outlasts a placement here.
+// keys asks the broker each time, and only a placement's VM keeps the answer. So no key outlasts a placement here.
 func (s linuxSnapshots) keys(p Placement) snapshots.Keys {
 	return func(ctx context.Context) (*snapshot.Space, error) {
 		ctx, cancel := context.WithTimeout(ctx, keyDeadline)
@@ -158,37 +161,41 @@ func (s linuxSnapshots) keys(p Placement) snapshots.Keys {
 	}
 }
 
+func (s linuxSnapshots) Serve(p Placement, vm VM) { vm.(linuxVM).OfferSource(s.keys(p).Source()) }
+
 func (s linuxSnapshots) Capture(
-	ctx context.Context, p Placement, vm VM, still func(save func() error) error,
+	ctx context.Context, p Placement, vm VM, req CaptureRequest,
 ) (*fleetv1.SandboxStatus_Captured, error) {
 	space, err := s.keys(p)(ctx)
 	if err != nil {
 		return nil, err
 	}
-	return s.Store.Capture(ctx, vm.(linuxVM).Machine, p.ID, space, still)
+	return s.Store.Capture(ctx, vm.(linuxVM).Machine, space, req)
 }
 
 func (s linuxSnapshots) Fetch(ctx context.Context, p Placement, digest string) error {
-	local, err := s.Store.Fetch(ctx, digest, s.keys(p))
+	local, err := s.Open(ctx, digest, s.keys(p).Source())
 	if err != nil {
 		return err
 	}
-	local.Release()
-	return nil
+	defer local.Release()
+	return local.Complete(ctx)
 }
 
-func (s linuxSnapshots) Restore(
-	ctx context.Context, p Placement, digest string, sh shape.Shape, fromDisk bool,
-) (Restored, error) {
+func (s linuxSnapshots) Restore(ctx context.Context, p Placement, req RestoreRequest) (Restored, error) {
+	open, name := s.Open, req.Digest
+	if name == "" {
+		open, name = s.OpenShared, req.Shared
+	}
 	fetching, end := telemetry.Phase(ctx, "snapshot.fetch")
-	local, err := s.Store.Fetch(fetching, digest, s.keys(p))
+	local, err := open(fetching, name, s.keys(p).Source())
 	end(err)
 	if err != nil {
 		return Restored{}, err
 	}
-	m, err := local.Start(ctx, sh, fromDisk)
+	m, err := local.Start(ctx, req.Shape, req.FromDisk)
 	if err != nil {
 		return Restored{}, err
 	}
-	return Restored{VM: linuxVM{m}, SandboxID: local.Manifest.SandboxId, Origin: local.Origin.Manifest}, nil
+	return Restored{VM: linuxVM{m}, SandboxID: local.SandboxID, Origin: local.Origin.Manifest}, nil
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/bus"
+	"github.com/airlock/airlock/pkg/rawtext"
 	"github.com/airlock/airlock/pkg/shape"
 	"github.com/airlock/airlock/pkg/telemetry"
 )
@@ -67,10 +68,7 @@ func (w *Worker) carryOut(ctx context.Context, order *fleetv1.Order) *fleetv1.Sa
 	case *fleetv1.Order_Start_:
 		<-s.started
 	case *fleetv1.Order_Destroy_:
-		why := endingOf(action.Destroy)
-		if w.destroy(s, why); why == suspended {
-			go w.prepareWake(s)
-		}
+		w.destroy(s, endingOf(action.Destroy))
 	case *fleetv1.Order_Measure_:
 		usage = s.measure()
 	case *fleetv1.Order_Quarantine_:
@@ -82,13 +80,14 @@ func (w *Worker) carryOut(ctx context.Context, order *fleetv1.Order) *fleetv1.Sa
 	case *fleetv1.Order_Pause_:
 		err = s.join(order, func() error { return w.pause(s, order.Step, action.Pause) })
 	case *fleetv1.Order_Capture_:
-		captured, err = w.capture(ctx, s, action.Capture.GetTicket())
+		captured, err = w.capture(ctx, s, action.Capture)
 	case *fleetv1.Order_Fetch:
 		err = s.join(order, func() error { return w.snapshots.Fetch(s.life, s.Placement, action.Fetch.GetDigest()) })
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	status := s.status()
+	status.Shared = order.GetCapture() != nil && captured == nil && err == nil
 	if status.Captured, status.Usage = captured, usage; err != nil {
 		status.Problem = apierr.ToProblem(err)
 	}
@@ -120,7 +119,13 @@ func (s *sandbox) measure() *airlockv1.Usage {
 	if err != nil {
 		return nil
 	}
-	return &airlockv1.Usage{CpuTime: durationpb.New(u.CPU), MemoryBytes: u.MemoryBytes, DiskBytes: u.DiskBytes}
+	usage := &airlockv1.Usage{
+		CpuTime: durationpb.New(u.CPU), MemoryBytes: u.MemoryBytes, DiskBytes: u.DiskBytes, UnsavedDiskBytes: u.UnsavedBytes,
+	}
+	if stall := s.vm.Stall(); stall != nil {
+		usage.Stall = &airlockv1.Stall{Duration: durationpb.New(time.Since(stall.Since)), Reason: rawtext.Encode(stall.Why)}
+	}
+	return usage
 }
 
 // join gives the repeats of a slow order the outcome of the first. Only the last

@@ -64,6 +64,9 @@ func (w *Worker) relay(ctx context.Context, call *relay.Call) error {
 	defer context.AfterFunc(term, cancel)()
 	err = call.Forward(onward, relay.Hop{Conn: s.vm.Agent(), CheckReply: checkReply, Amend: w.withRefusals(call, s.ID)})
 	if err != nil && silent.Err() != nil {
+		if stall := s.vm.Stall(); stall != nil {
+			return apierr.SandboxSilent.New("sandbox %s is waiting for its disk or memory, and carries on when it can: %s", s.ID, stall.Why)
+		}
 		return apierr.SandboxSilent.New("sandbox %s has not answered for %s; its kernel may be hung, so delete it if this lasts", s.ID, silencePatience)
 	}
 	if err != nil && term.Err() != nil {

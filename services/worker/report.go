@@ -39,7 +39,7 @@ func (w *Worker) heed(reply *fleetv1.ReportReply, made time.Time) {
 	w.setRoots(reply.Roots)
 	w.pools.setSizes(sizes)
 	w.forgetOldTombstones()
-	w.tidyOrigins(reply.UnwantedTemplates)
+	w.tidy(reply.UnwantedTemplates)
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if reply.Removed && len(w.sandboxes) == 0 {
@@ -47,12 +47,13 @@ func (w *Worker) heed(reply *fleetv1.ReportReply, made time.Time) {
 	}
 }
 
-// tidyOrigins holds up no report, since removing a large file takes time.
-func (w *Worker) tidyOrigins(gone []string) {
+// tidy holds up no report, since removing a large file takes time.
+func (w *Worker) tidy(gone []string) {
 	if w.tidying.TryLock() {
 		go func() {
 			defer w.tidying.Unlock()
 			w.origins.Tidy(gone, w.config.CacheBytes)
+			w.snapshots.Trim()
 		}()
 	}
 }
@@ -73,7 +74,10 @@ var errRemoved = errors.New("the operator has removed this worker for good")
 func (w *Worker) describe(whole bool) *fleetv1.Report {
 	info := w.host.VMM()
 	capacity := proto.CloneOf(w.config.Capacity)
-	capacity.DiskMib = w.host.LargestDiskMiB()
+	disk := w.host.Disk()
+	capacity.DiskMib = largestDisk(disk.Free)
+	capacity.DiskHeldMib = disk.Held >> 20
+	capacity.DiskFreeMib = max(0, disk.Free>>20)
 	r := &fleetv1.Report{
 		Worker:            w.config.Name,
 		Machine:           w.config.Machine,

@@ -18,6 +18,7 @@ import (
 	"github.com/airlock/airlock/pkg/objects"
 	"github.com/airlock/airlock/pkg/origin"
 	"github.com/airlock/airlock/pkg/relay"
+	"github.com/airlock/airlock/pkg/view"
 	"github.com/airlock/airlock/services/worker/internal/snapshots"
 )
 
@@ -83,6 +84,9 @@ func Run(ctx context.Context) error {
 func openHost(
 	ctx context.Context, env environment, store objects.Store, broker fleetv1.KeyServiceClient,
 ) (Parts, *machine.Host, error) {
+	if err := view.Check(); err != nil {
+		return Parts{}, nil, err
+	}
 	kitConfig, err := guestkit.FromEnv(os.Stderr)
 	if err != nil {
 		return Parts{}, nil, err
@@ -97,6 +101,8 @@ func openHost(
 		return Parts{}, nil, fmt.Errorf("take the worker's folder: %w", err)
 	}
 	host.DiskRate = env.diskRate
+	host.FillLimit = env.CacheBytes
+	host.StallLimit = env.stallLimit
 	origins, err := origin.Open(filepath.Join(env.dir, "origins"), host, kit)
 	if err != nil {
 		return Parts{}, nil, errors.Join(err, host.Close())
@@ -106,7 +112,7 @@ func openHost(
 		return Parts{}, nil, errors.Join(err, host.Close())
 	}
 	return Parts{
-		Host:      linuxHost{machines: host, dir: env.dir, egressSocket: env.egressSocket},
+		Host:      linuxHost{machines: host, egressSocket: env.egressSocket},
 		Origins:   &linuxOrigins{Store: origins, objects: store},
 		Snapshots: linuxSnapshots{Store: cached, objects: store, broker: broker},
 	}, host, nil

@@ -222,6 +222,7 @@ func (w *Worker) adopt() error {
 			s.phase = fleetv1.SandboxStatus_QUARANTINED
 		}
 		w.pools.reserve(s.Shape.MemoryMiB)
+		w.snapshots.Serve(s.Placement, s.vm)
 		s.vm.ChargeRepliesTo(w.arriving.Account(s.Tenant, s.ID))
 		w.egress.want(s.Placement, s.vm, s.Policy.load(), s.Held)
 		s.inForce.Store(s.Policy.load())

@@ -1,6 +1,7 @@
 package worker
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -65,7 +66,7 @@ func (w *Worker) obtainVM(
 	switch {
 	case w.egress.hung.Load():
 		return nil, errEgressHung
-	case start.Snapshot != nil:
+	case start.Snapshot != nil || start.Shared != nil:
 		return w.fromSnapshot(ctx, s, record, start)
 	}
 	return w.fromTemplate(ctx, s, record, start)
@@ -133,7 +134,12 @@ func (w *Worker) configure(ctx context.Context, vm VM, identity machine.Identity
 func (w *Worker) fromSnapshot(
 	ctx context.Context, s *sandbox, record *sandboxRecord, start *fleetv1.Order_Start,
 ) (VM, error) {
-	restored, err := w.snapshots.Restore(ctx, record.Placement, start.Snapshot.Digest, record.Shape, start.FromDisk)
+	restored, err := w.snapshots.Restore(ctx, record.Placement, RestoreRequest{
+		Digest:   start.Snapshot.GetDigest(),
+		Shared:   sharedName(start.Shared.GetSandboxId(), start.Shared.GetTicket()),
+		Shape:    record.Shape,
+		FromDisk: start.FromDisk,
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -160,6 +166,7 @@ func (w *Worker) handOver(
 ) error {
 	ctx, cancel := context.WithTimeout(ctx, deadline)
 	defer cancel()
+	w.snapshots.Serve(record.Placement, vm)
 	vm.ChargeRepliesTo(w.arriving.Account(record.Tenant, record.ID))
 	served := make(chan error, 1)
 	go func() {
@@ -173,6 +180,9 @@ func (w *Worker) handOver(
 	}
 	if err != nil {
 		w.egress.drop(record.Placement)
+		if fault := vm.Fault(); fault != nil {
+			return cmp.Or(vm.Destroy(), fault)
+		}
 		return errors.Join(err, vm.Destroy())
 	}
 	return nil

@@ -2,6 +2,8 @@ package main
 
 import (
 	"context"
+	"fmt"
+	"os"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -23,8 +25,14 @@ func usageCommand() *cobra.Command {
 			if inJSON {
 				return printJSON(asJSON{u})
 			}
-			return printList([]*airlockv1.Usage{u}, false, "CPU MEMORY DISK STORED", func(u *airlockv1.Usage) []any {
-				return []any{u.CpuTime.AsDuration().Round(time.Millisecond), showBytes(u.MemoryBytes), showBytes(u.DiskBytes), showBytes(u.StoredBytes)}
+			if stall := u.Stall; stall != nil {
+				fmt.Fprintf(os.Stderr, "It has been waiting for %s: %q\n", stall.Duration.AsDuration().Round(time.Second), stall.Reason)
+			}
+			return printList([]*airlockv1.Usage{u}, false, "CPU MEMORY DISK STORED UNSAVED", func(u *airlockv1.Usage) []any {
+				return []any{
+					u.CpuTime.AsDuration().Round(time.Millisecond), showBytes(u.MemoryBytes),
+					showBytes(u.DiskBytes), showBytes(u.StoredBytes), showBytes(u.UnsavedDiskBytes),
+				}
 			})
 		}),
 	}

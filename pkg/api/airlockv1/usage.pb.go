@@ -102,7 +102,7 @@ func (x Event_Kind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Event_Kind.Descriptor instead.
 func (Event_Kind) EnumDescriptor() ([]byte, []int) {
-	return file_airlock_v1_usage_proto_rawDescGZIP(), []int{1, 0}
+	return file_airlock_v1_usage_proto_rawDescGZIP(), []int{2, 0}
 }
 
 // All but `stored_bytes` are zero while a sandbox has no VM.
@@ -112,10 +112,14 @@ type Usage struct {
 	CpuTime *durationpb.Duration `protobuf:"bytes,1,opt,name=cpu_time,json=cpuTime,proto3" json:"cpu_time,omitempty"`
 	// The host's memory that it shares with no other sandbox.
 	MemoryBytes int64 `protobuf:"varint,2,opt,name=memory_bytes,json=memoryBytes,proto3" json:"memory_bytes,omitempty"`
-	// What its writable disk takes on the worker.
+	// What its writable disk takes on the worker, with what it shares with snapshots and forks.
 	DiskBytes int64 `protobuf:"varint,3,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
 	// The size of the snapshot that it would resume or recover from.
-	StoredBytes   int64 `protobuf:"varint,4,opt,name=stored_bytes,json=storedBytes,proto3" json:"stored_bytes,omitempty"`
+	StoredBytes int64 `protobuf:"varint,4,opt,name=stored_bytes,json=storedBytes,proto3" json:"stored_bytes,omitempty"`
+	// The part of `disk_bytes` that it has written since it started or was last snapshotted.
+	UnsavedDiskBytes int64 `protobuf:"varint,5,opt,name=unsaved_disk_bytes,json=unsavedDiskBytes,proto3" json:"unsaved_disk_bytes,omitempty"`
+	// Set while it waits for the object store, or for room on its worker's disk.
+	Stall         *Stall `protobuf:"bytes,6,opt,name=stall,proto3" json:"stall,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -178,6 +182,73 @@ func (x *Usage) GetStoredBytes() int64 {
 	return 0
 }
 
+func (x *Usage) GetUnsavedDiskBytes() int64 {
+	if x != nil {
+		return x.UnsavedDiskBytes
+	}
+	return 0
+}
+
+func (x *Usage) GetStall() *Stall {
+	if x != nil {
+		return x.Stall
+	}
+	return nil
+}
+
+// A sandbox's wait for its own disk or memory. It carries on when the cause is gone.
+type Stall struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Duration      *durationpb.Duration   `protobuf:"bytes,1,opt,name=duration,proto3" json:"duration,omitempty"`
+	Reason        string                 `protobuf:"bytes,2,opt,name=reason,proto3" json:"reason,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Stall) Reset() {
+	*x = Stall{}
+	mi := &file_airlock_v1_usage_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Stall) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Stall) ProtoMessage() {}
+
+func (x *Stall) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_usage_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Stall.ProtoReflect.Descriptor instead.
+func (*Stall) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_usage_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Stall) GetDuration() *durationpb.Duration {
+	if x != nil {
+		return x.Duration
+	}
+	return nil
+}
+
+func (x *Stall) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
 type Event struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Time   *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=time,proto3" json:"time,omitempty"`
@@ -191,7 +262,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_airlock_v1_usage_proto_msgTypes[1]
+	mi := &file_airlock_v1_usage_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -203,7 +274,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_usage_proto_msgTypes[1]
+	mi := &file_airlock_v1_usage_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -216,7 +287,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_usage_proto_rawDescGZIP(), []int{1}
+	return file_airlock_v1_usage_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Event) GetTime() *timestamppb.Timestamp {
@@ -256,7 +327,7 @@ type GetUsageRequest struct {
 
 func (x *GetUsageRequest) Reset() {
 	*x = GetUsageRequest{}
-	mi := &file_airlock_v1_usage_proto_msgTypes[2]
+	mi := &file_airlock_v1_usage_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -268,7 +339,7 @@ func (x *GetUsageRequest) String() string {
 func (*GetUsageRequest) ProtoMessage() {}
 
 func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_usage_proto_msgTypes[2]
+	mi := &file_airlock_v1_usage_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -281,7 +352,7 @@ func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetUsageRequest.ProtoReflect.Descriptor instead.
 func (*GetUsageRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_usage_proto_rawDescGZIP(), []int{2}
+	return file_airlock_v1_usage_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *GetUsageRequest) GetSandboxId() string {
@@ -300,7 +371,7 @@ type ListEventsRequest struct {
 
 func (x *ListEventsRequest) Reset() {
 	*x = ListEventsRequest{}
-	mi := &file_airlock_v1_usage_proto_msgTypes[3]
+	mi := &file_airlock_v1_usage_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -312,7 +383,7 @@ func (x *ListEventsRequest) String() string {
 func (*ListEventsRequest) ProtoMessage() {}
 
 func (x *ListEventsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_usage_proto_msgTypes[3]
+	mi := &file_airlock_v1_usage_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -325,7 +396,7 @@ func (x *ListEventsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListEventsRequest.ProtoReflect.Descriptor instead.
 func (*ListEventsRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_usage_proto_rawDescGZIP(), []int{3}
+	return file_airlock_v1_usage_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *ListEventsRequest) GetSandboxId() string {
@@ -344,7 +415,7 @@ type ListEventsResponse struct {
 
 func (x *ListEventsResponse) Reset() {
 	*x = ListEventsResponse{}
-	mi := &file_airlock_v1_usage_proto_msgTypes[4]
+	mi := &file_airlock_v1_usage_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -356,7 +427,7 @@ func (x *ListEventsResponse) String() string {
 func (*ListEventsResponse) ProtoMessage() {}
 
 func (x *ListEventsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_usage_proto_msgTypes[4]
+	mi := &file_airlock_v1_usage_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -369,7 +440,7 @@ func (x *ListEventsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListEventsResponse.ProtoReflect.Descriptor instead.
 func (*ListEventsResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_usage_proto_rawDescGZIP(), []int{4}
+	return file_airlock_v1_usage_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *ListEventsResponse) GetEvents() []*Event {
@@ -384,13 +455,18 @@ var File_airlock_v1_usage_proto protoreflect.FileDescriptor
 const file_airlock_v1_usage_proto_rawDesc = "" +
 	"\n" +
 	"\x16airlock/v1/usage.proto\x12\n" +
-	"airlock.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa2\x01\n" +
+	"airlock.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf9\x01\n" +
 	"\x05Usage\x124\n" +
 	"\bcpu_time\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\acpuTime\x12!\n" +
 	"\fmemory_bytes\x18\x02 \x01(\x03R\vmemoryBytes\x12\x1d\n" +
 	"\n" +
 	"disk_bytes\x18\x03 \x01(\x03R\tdiskBytes\x12!\n" +
-	"\fstored_bytes\x18\x04 \x01(\x03R\vstoredBytes\"\xc8\x02\n" +
+	"\fstored_bytes\x18\x04 \x01(\x03R\vstoredBytes\x12,\n" +
+	"\x12unsaved_disk_bytes\x18\x05 \x01(\x03R\x10unsavedDiskBytes\x12'\n" +
+	"\x05stall\x18\x06 \x01(\v2\x11.airlock.v1.StallR\x05stall\"V\n" +
+	"\x05Stall\x125\n" +
+	"\bduration\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\bduration\x12\x16\n" +
+	"\x06reason\x18\x02 \x01(\tR\x06reason\"\xc8\x02\n" +
 	"\x05Event\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12*\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x16.airlock.v1.Event.KindR\x04kind\x12\x16\n" +
@@ -438,31 +514,34 @@ func file_airlock_v1_usage_proto_rawDescGZIP() []byte {
 }
 
 var file_airlock_v1_usage_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_airlock_v1_usage_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_airlock_v1_usage_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_airlock_v1_usage_proto_goTypes = []any{
 	(Event_Kind)(0),               // 0: airlock.v1.Event.Kind
 	(*Usage)(nil),                 // 1: airlock.v1.Usage
-	(*Event)(nil),                 // 2: airlock.v1.Event
-	(*GetUsageRequest)(nil),       // 3: airlock.v1.GetUsageRequest
-	(*ListEventsRequest)(nil),     // 4: airlock.v1.ListEventsRequest
-	(*ListEventsResponse)(nil),    // 5: airlock.v1.ListEventsResponse
-	(*durationpb.Duration)(nil),   // 6: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 7: google.protobuf.Timestamp
+	(*Stall)(nil),                 // 2: airlock.v1.Stall
+	(*Event)(nil),                 // 3: airlock.v1.Event
+	(*GetUsageRequest)(nil),       // 4: airlock.v1.GetUsageRequest
+	(*ListEventsRequest)(nil),     // 5: airlock.v1.ListEventsRequest
+	(*ListEventsResponse)(nil),    // 6: airlock.v1.ListEventsResponse
+	(*durationpb.Duration)(nil),   // 7: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 8: google.protobuf.Timestamp
 }
 var file_airlock_v1_usage_proto_depIdxs = []int32{
-	6, // 0: airlock.v1.Usage.cpu_time:type_name -> google.protobuf.Duration
-	7, // 1: airlock.v1.Event.time:type_name -> google.protobuf.Timestamp
-	0, // 2: airlock.v1.Event.kind:type_name -> airlock.v1.Event.Kind
-	2, // 3: airlock.v1.ListEventsResponse.events:type_name -> airlock.v1.Event
-	3, // 4: airlock.v1.UsageService.GetUsage:input_type -> airlock.v1.GetUsageRequest
-	4, // 5: airlock.v1.UsageService.ListEvents:input_type -> airlock.v1.ListEventsRequest
-	1, // 6: airlock.v1.UsageService.GetUsage:output_type -> airlock.v1.Usage
-	5, // 7: airlock.v1.UsageService.ListEvents:output_type -> airlock.v1.ListEventsResponse
-	6, // [6:8] is the sub-list for method output_type
-	4, // [4:6] is the sub-list for method input_type
-	4, // [4:4] is the sub-list for extension type_name
-	4, // [4:4] is the sub-list for extension extendee
-	0, // [0:4] is the sub-list for field type_name
+	7, // 0: airlock.v1.Usage.cpu_time:type_name -> google.protobuf.Duration
+	2, // 1: airlock.v1.Usage.stall:type_name -> airlock.v1.Stall
+	7, // 2: airlock.v1.Stall.duration:type_name -> google.protobuf.Duration
+	8, // 3: airlock.v1.Event.time:type_name -> google.protobuf.Timestamp
+	0, // 4: airlock.v1.Event.kind:type_name -> airlock.v1.Event.Kind
+	3, // 5: airlock.v1.ListEventsResponse.events:type_name -> airlock.v1.Event
+	4, // 6: airlock.v1.UsageService.GetUsage:input_type -> airlock.v1.GetUsageRequest
+	5, // 7: airlock.v1.UsageService.ListEvents:input_type -> airlock.v1.ListEventsRequest
+	1, // 8: airlock.v1.UsageService.GetUsage:output_type -> airlock.v1.Usage
+	6, // 9: airlock.v1.UsageService.ListEvents:output_type -> airlock.v1.ListEventsResponse
+	8, // [8:10] is the sub-list for method output_type
+	6, // [6:8] is the sub-list for method input_type
+	6, // [6:6] is the sub-list for extension type_name
+	6, // [6:6] is the sub-list for extension extendee
+	0, // [0:6] is the sub-list for field type_name
 }
 
 func init() { file_airlock_v1_usage_proto_init() }
@@ -476,7 +555,7 @@ func file_airlock_v1_usage_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_v1_usage_proto_rawDesc), len(file_airlock_v1_usage_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   5,
+			NumMessages:   6,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

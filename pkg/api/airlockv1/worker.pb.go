@@ -106,7 +106,10 @@ type Worker struct {
 	// database. They are kept, paused, until they are adopted or discarded.
 	UnknownSandboxes []string `protobuf:"bytes,14,rep,name=unknown_sandboxes,json=unknownSandboxes,proto3" json:"unknown_sandboxes,omitempty"`
 	// Why it is UNFIT.
-	Problem       string `protobuf:"bytes,15,opt,name=problem,proto3" json:"problem,omitempty"`
+	Problem string `protobuf:"bytes,15,opt,name=problem,proto3" json:"problem,omitempty"`
+	// What its VMs hold of its disk, with what they share counted once, and what is left for them.
+	DiskHeldBytes int64 `protobuf:"varint,16,opt,name=disk_held_bytes,json=diskHeldBytes,proto3" json:"disk_held_bytes,omitempty"`
+	DiskFreeBytes int64 `protobuf:"varint,17,opt,name=disk_free_bytes,json=diskFreeBytes,proto3" json:"disk_free_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -244,6 +247,20 @@ func (x *Worker) GetProblem() string {
 		return x.Problem
 	}
 	return ""
+}
+
+func (x *Worker) GetDiskHeldBytes() int64 {
+	if x != nil {
+		return x.DiskHeldBytes
+	}
+	return 0
+}
+
+func (x *Worker) GetDiskFreeBytes() int64 {
+	if x != nil {
+		return x.DiskFreeBytes
+	}
+	return 0
 }
 
 type ListWorkersRequest struct {
@@ -866,7 +883,7 @@ var File_airlock_v1_worker_proto protoreflect.FileDescriptor
 const file_airlock_v1_worker_proto_rawDesc = "" +
 	"\n" +
 	"\x17airlock/v1/worker.proto\x12\n" +
-	"airlock.v1\x1a\x18airlock/v1/sandbox.proto\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xcf\x05\n" +
+	"airlock.v1\x1a\x18airlock/v1/sandbox.proto\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9f\x06\n" +
 	"\x06Worker\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12.\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x18.airlock.v1.Worker.StateR\x05state\x12\x1a\n" +
@@ -885,7 +902,9 @@ const file_airlock_v1_worker_proto_rawDesc = "" +
 	"\bwarm_vms\x18\f \x01(\x05R\awarmVms\x12)\n" +
 	"\x10cached_snapshots\x18\r \x01(\x05R\x0fcachedSnapshots\x12+\n" +
 	"\x11unknown_sandboxes\x18\x0e \x03(\tR\x10unknownSandboxes\x12\x18\n" +
-	"\aproblem\x18\x0f \x01(\tR\aproblem\x1a\\\n" +
+	"\aproblem\x18\x0f \x01(\tR\aproblem\x12&\n" +
+	"\x0fdisk_held_bytes\x18\x10 \x01(\x03R\rdiskHeldBytes\x12&\n" +
+	"\x0fdisk_free_bytes\x18\x11 \x01(\x03R\rdiskFreeBytes\x1a\\\n" +
 	"\tResources\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\x05R\x04cpus\x12\x1d\n" +
 	"\n" +

@@ -907,6 +907,51 @@ func (x *WriteBlobRequest) GetData() []byte {
 	return nil
 }
 
+type WriteDiskResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// It serves wherever a blob's SHA-256 does.
+	Name          string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WriteDiskResponse) Reset() {
+	*x = WriteDiskResponse{}
+	mi := &file_airlock_fleet_v1_builder_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WriteDiskResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WriteDiskResponse) ProtoMessage() {}
+
+func (x *WriteDiskResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_builder_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WriteDiskResponse.ProtoReflect.Descriptor instead.
+func (*WriteDiskResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_builder_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *WriteDiskResponse) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
 var File_airlock_fleet_v1_builder_proto protoreflect.FileDescriptor
 
 const file_airlock_fleet_v1_builder_proto_rawDesc = "" +
@@ -969,7 +1014,9 @@ const file_airlock_fleet_v1_builder_proto_rawDesc = "" +
 	"\x06sha256\x18\x02 \x01(\tR\x06sha256\x12\x1d\n" +
 	"\n" +
 	"size_bytes\x18\x03 \x01(\x03R\tsizeBytes\x12\x12\n" +
-	"\x04data\x18\x04 \x01(\fR\x04data2\xc3\x06\n" +
+	"\x04data\x18\x04 \x01(\fR\x04data\"'\n" +
+	"\x11WriteDiskResponse\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name2\x9b\a\n" +
 	"\x0eBuilderService\x12T\n" +
 	"\tTakeBuild\x12\".airlock.fleet.v1.TakeBuildRequest\x1a#.airlock.fleet.v1.TakeBuildResponse\x12K\n" +
 	"\vReportBuild\x12$.airlock.fleet.v1.ReportBuildRequest\x1a\x16.google.protobuf.Empty\x12K\n" +
@@ -981,7 +1028,8 @@ const file_airlock_fleet_v1_builder_proto_rawDesc = "" +
 	"\tGetCached\x12\".airlock.fleet.v1.GetCachedRequest\x1a#.airlock.fleet.v1.GetCachedResponse\x12G\n" +
 	"\tSetCached\x12\".airlock.fleet.v1.SetCachedRequest\x1a\x16.google.protobuf.Empty\x12S\n" +
 	"\bReadBlob\x12!.airlock.fleet.v1.ReadBlobRequest\x1a\".airlock.fleet.v1.ReadBlobResponse0\x01\x12I\n" +
-	"\tWriteBlob\x12\".airlock.fleet.v1.WriteBlobRequest\x1a\x16.google.protobuf.Empty(\x01B2Z0github.com/airlock/airlock/pkg/api/fleetv1b\x06proto3"
+	"\tWriteBlob\x12\".airlock.fleet.v1.WriteBlobRequest\x1a\x16.google.protobuf.Empty(\x01\x12V\n" +
+	"\tWriteDisk\x12\".airlock.fleet.v1.WriteBlobRequest\x1a#.airlock.fleet.v1.WriteDiskResponse(\x01B2Z0github.com/airlock/airlock/pkg/api/fleetv1b\x06proto3"
 
 var (
 	file_airlock_fleet_v1_builder_proto_rawDescOnce sync.Once
@@ -995,7 +1043,7 @@ func file_airlock_fleet_v1_builder_proto_rawDescGZIP() []byte {
 	return file_airlock_fleet_v1_builder_proto_rawDescData
 }
 
-var file_airlock_fleet_v1_builder_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_airlock_fleet_v1_builder_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_airlock_fleet_v1_builder_proto_goTypes = []any{
 	(*Claim)(nil),                        // 0: airlock.fleet.v1.Claim
 	(*TakeBuildRequest)(nil),             // 1: airlock.fleet.v1.TakeBuildRequest
@@ -1013,24 +1061,25 @@ var file_airlock_fleet_v1_builder_proto_goTypes = []any{
 	(*ReadBlobRequest)(nil),              // 13: airlock.fleet.v1.ReadBlobRequest
 	(*ReadBlobResponse)(nil),             // 14: airlock.fleet.v1.ReadBlobResponse
 	(*WriteBlobRequest)(nil),             // 15: airlock.fleet.v1.WriteBlobRequest
-	(*airlockv1.CreateBuildRequest)(nil), // 16: airlock.v1.CreateBuildRequest
-	(*airlockv1.BuildLogEntry)(nil),      // 17: airlock.v1.BuildLogEntry
-	(*snapshotv1.Template)(nil),          // 18: airlock.snapshot.v1.Template
-	(*airlockv1.BuildFailure)(nil),       // 19: airlock.v1.BuildFailure
-	(*emptypb.Empty)(nil),                // 20: google.protobuf.Empty
+	(*WriteDiskResponse)(nil),            // 16: airlock.fleet.v1.WriteDiskResponse
+	(*airlockv1.CreateBuildRequest)(nil), // 17: airlock.v1.CreateBuildRequest
+	(*airlockv1.BuildLogEntry)(nil),      // 18: airlock.v1.BuildLogEntry
+	(*snapshotv1.Template)(nil),          // 19: airlock.snapshot.v1.Template
+	(*airlockv1.BuildFailure)(nil),       // 20: airlock.v1.BuildFailure
+	(*emptypb.Empty)(nil),                // 21: google.protobuf.Empty
 }
 var file_airlock_fleet_v1_builder_proto_depIdxs = []int32{
 	0,  // 0: airlock.fleet.v1.TakeBuildResponse.claim:type_name -> airlock.fleet.v1.Claim
-	16, // 1: airlock.fleet.v1.TakeBuildResponse.request:type_name -> airlock.v1.CreateBuildRequest
+	17, // 1: airlock.fleet.v1.TakeBuildResponse.request:type_name -> airlock.v1.CreateBuildRequest
 	0,  // 2: airlock.fleet.v1.ReportBuildRequest.claim:type_name -> airlock.fleet.v1.Claim
-	17, // 3: airlock.fleet.v1.ReportBuildRequest.entries:type_name -> airlock.v1.BuildLogEntry
+	18, // 3: airlock.fleet.v1.ReportBuildRequest.entries:type_name -> airlock.v1.BuildLogEntry
 	0,  // 4: airlock.fleet.v1.FinishBuildRequest.claim:type_name -> airlock.fleet.v1.Claim
-	18, // 5: airlock.fleet.v1.FinishBuildRequest.template:type_name -> airlock.snapshot.v1.Template
-	19, // 6: airlock.fleet.v1.FinishBuildRequest.failure:type_name -> airlock.v1.BuildFailure
+	19, // 5: airlock.fleet.v1.FinishBuildRequest.template:type_name -> airlock.snapshot.v1.Template
+	20, // 6: airlock.fleet.v1.FinishBuildRequest.failure:type_name -> airlock.v1.BuildFailure
 	0,  // 7: airlock.fleet.v1.FindSourceRequest.claim:type_name -> airlock.fleet.v1.Claim
-	18, // 8: airlock.fleet.v1.FindSourceResponse.template:type_name -> airlock.snapshot.v1.Template
+	19, // 8: airlock.fleet.v1.FindSourceResponse.template:type_name -> airlock.snapshot.v1.Template
 	0,  // 9: airlock.fleet.v1.OpenSandboxRequest.claim:type_name -> airlock.fleet.v1.Claim
-	18, // 10: airlock.fleet.v1.OpenSandboxRequest.template:type_name -> airlock.snapshot.v1.Template
+	19, // 10: airlock.fleet.v1.OpenSandboxRequest.template:type_name -> airlock.snapshot.v1.Template
 	0,  // 11: airlock.fleet.v1.CloseSandboxRequest.claim:type_name -> airlock.fleet.v1.Claim
 	0,  // 12: airlock.fleet.v1.GetCachedRequest.claim:type_name -> airlock.fleet.v1.Claim
 	0,  // 13: airlock.fleet.v1.SetCachedRequest.claim:type_name -> airlock.fleet.v1.Claim
@@ -1046,18 +1095,20 @@ var file_airlock_fleet_v1_builder_proto_depIdxs = []int32{
 	12, // 23: airlock.fleet.v1.BuilderService.SetCached:input_type -> airlock.fleet.v1.SetCachedRequest
 	13, // 24: airlock.fleet.v1.BuilderService.ReadBlob:input_type -> airlock.fleet.v1.ReadBlobRequest
 	15, // 25: airlock.fleet.v1.BuilderService.WriteBlob:input_type -> airlock.fleet.v1.WriteBlobRequest
-	2,  // 26: airlock.fleet.v1.BuilderService.TakeBuild:output_type -> airlock.fleet.v1.TakeBuildResponse
-	20, // 27: airlock.fleet.v1.BuilderService.ReportBuild:output_type -> google.protobuf.Empty
-	20, // 28: airlock.fleet.v1.BuilderService.FinishBuild:output_type -> google.protobuf.Empty
-	6,  // 29: airlock.fleet.v1.BuilderService.FindSource:output_type -> airlock.fleet.v1.FindSourceResponse
-	8,  // 30: airlock.fleet.v1.BuilderService.OpenSandbox:output_type -> airlock.fleet.v1.OpenSandboxResponse
-	20, // 31: airlock.fleet.v1.BuilderService.CloseSandbox:output_type -> google.protobuf.Empty
-	11, // 32: airlock.fleet.v1.BuilderService.GetCached:output_type -> airlock.fleet.v1.GetCachedResponse
-	20, // 33: airlock.fleet.v1.BuilderService.SetCached:output_type -> google.protobuf.Empty
-	14, // 34: airlock.fleet.v1.BuilderService.ReadBlob:output_type -> airlock.fleet.v1.ReadBlobResponse
-	20, // 35: airlock.fleet.v1.BuilderService.WriteBlob:output_type -> google.protobuf.Empty
-	26, // [26:36] is the sub-list for method output_type
-	16, // [16:26] is the sub-list for method input_type
+	15, // 26: airlock.fleet.v1.BuilderService.WriteDisk:input_type -> airlock.fleet.v1.WriteBlobRequest
+	2,  // 27: airlock.fleet.v1.BuilderService.TakeBuild:output_type -> airlock.fleet.v1.TakeBuildResponse
+	21, // 28: airlock.fleet.v1.BuilderService.ReportBuild:output_type -> google.protobuf.Empty
+	21, // 29: airlock.fleet.v1.BuilderService.FinishBuild:output_type -> google.protobuf.Empty
+	6,  // 30: airlock.fleet.v1.BuilderService.FindSource:output_type -> airlock.fleet.v1.FindSourceResponse
+	8,  // 31: airlock.fleet.v1.BuilderService.OpenSandbox:output_type -> airlock.fleet.v1.OpenSandboxResponse
+	21, // 32: airlock.fleet.v1.BuilderService.CloseSandbox:output_type -> google.protobuf.Empty
+	11, // 33: airlock.fleet.v1.BuilderService.GetCached:output_type -> airlock.fleet.v1.GetCachedResponse
+	21, // 34: airlock.fleet.v1.BuilderService.SetCached:output_type -> google.protobuf.Empty
+	14, // 35: airlock.fleet.v1.BuilderService.ReadBlob:output_type -> airlock.fleet.v1.ReadBlobResponse
+	21, // 36: airlock.fleet.v1.BuilderService.WriteBlob:output_type -> google.protobuf.Empty
+	16, // 37: airlock.fleet.v1.BuilderService.WriteDisk:output_type -> airlock.fleet.v1.WriteDiskResponse
+	27, // [27:38] is the sub-list for method output_type
+	16, // [16:27] is the sub-list for method input_type
 	16, // [16:16] is the sub-list for extension type_name
 	16, // [16:16] is the sub-list for extension extendee
 	0,  // [0:16] is the sub-list for field type_name
@@ -1074,7 +1125,7 @@ func file_airlock_fleet_v1_builder_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_fleet_v1_builder_proto_rawDesc), len(file_airlock_fleet_v1_builder_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   16,
+			NumMessages:   17,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

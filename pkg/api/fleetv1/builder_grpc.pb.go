@@ -30,6 +30,7 @@ const (
 	BuilderService_SetCached_FullMethodName    = "/airlock.fleet.v1.BuilderService/SetCached"
 	BuilderService_ReadBlob_FullMethodName     = "/airlock.fleet.v1.BuilderService/ReadBlob"
 	BuilderService_WriteBlob_FullMethodName    = "/airlock.fleet.v1.BuilderService/WriteBlob"
+	BuilderService_WriteDisk_FullMethodName    = "/airlock.fleet.v1.BuilderService/WriteDisk"
 )
 
 // BuilderServiceClient is the client API for BuilderService service.
@@ -59,6 +60,8 @@ type BuilderServiceClient interface {
 	ReadBlob(ctx context.Context, in *ReadBlobRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ReadBlobResponse], error)
 	// Stores one.
 	WriteBlob(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[WriteBlobRequest, emptypb.Empty], error)
+	// Stores a blob that is a template's disk, as chunks that its other versions share. It cannot be read back.
+	WriteDisk(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[WriteBlobRequest, WriteDiskResponse], error)
 }
 
 type builderServiceClient struct {
@@ -181,6 +184,19 @@ func (c *builderServiceClient) WriteBlob(ctx context.Context, opts ...grpc.CallO
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type BuilderService_WriteBlobClient = grpc.ClientStreamingClient[WriteBlobRequest, emptypb.Empty]
 
+func (c *builderServiceClient) WriteDisk(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[WriteBlobRequest, WriteDiskResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &BuilderService_ServiceDesc.Streams[2], BuilderService_WriteDisk_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[WriteBlobRequest, WriteDiskResponse]{ClientStream: stream}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type BuilderService_WriteDiskClient = grpc.ClientStreamingClient[WriteBlobRequest, WriteDiskResponse]
+
 // BuilderServiceServer is the server API for BuilderService service.
 // All implementations must embed UnimplementedBuilderServiceServer
 // for forward compatibility.
@@ -208,6 +224,8 @@ type BuilderServiceServer interface {
 	ReadBlob(*ReadBlobRequest, grpc.ServerStreamingServer[ReadBlobResponse]) error
 	// Stores one.
 	WriteBlob(grpc.ClientStreamingServer[WriteBlobRequest, emptypb.Empty]) error
+	// Stores a blob that is a template's disk, as chunks that its other versions share. It cannot be read back.
+	WriteDisk(grpc.ClientStreamingServer[WriteBlobRequest, WriteDiskResponse]) error
 	mustEmbedUnimplementedBuilderServiceServer()
 }
 
@@ -247,6 +265,9 @@ func (UnimplementedBuilderServiceServer) ReadBlob(*ReadBlobRequest, grpc.ServerS
 }
 func (UnimplementedBuilderServiceServer) WriteBlob(grpc.ClientStreamingServer[WriteBlobRequest, emptypb.Empty]) error {
 	return status.Error(codes.Unimplemented, "method WriteBlob not implemented")
+}
+func (UnimplementedBuilderServiceServer) WriteDisk(grpc.ClientStreamingServer[WriteBlobRequest, WriteDiskResponse]) error {
+	return status.Error(codes.Unimplemented, "method WriteDisk not implemented")
 }
 func (UnimplementedBuilderServiceServer) mustEmbedUnimplementedBuilderServiceServer() {}
 func (UnimplementedBuilderServiceServer) testEmbeddedByValue()                        {}
@@ -431,6 +452,13 @@ func _BuilderService_WriteBlob_Handler(srv interface{}, stream grpc.ServerStream
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type BuilderService_WriteBlobServer = grpc.ClientStreamingServer[WriteBlobRequest, emptypb.Empty]
 
+func _BuilderService_WriteDisk_Handler(srv interface{}, stream grpc.ServerStream) error {
+	return srv.(BuilderServiceServer).WriteDisk(&grpc.GenericServerStream[WriteBlobRequest, WriteDiskResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type BuilderService_WriteDiskServer = grpc.ClientStreamingServer[WriteBlobRequest, WriteDiskResponse]
+
 // BuilderService_ServiceDesc is the grpc.ServiceDesc for BuilderService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -480,6 +508,11 @@ var BuilderService_ServiceDesc = grpc.ServiceDesc{
 		{
 			StreamName:    "WriteBlob",
 			Handler:       _BuilderService_WriteBlob_Handler,
+			ClientStreams: true,
+		},
+		{
+			StreamName:    "WriteDisk",
+			Handler:       _BuilderService_WriteDisk_Handler,
 			ClientStreams: true,
 		},
 	},

@@ -492,7 +492,9 @@ type SandboxStatus struct {
 	Captured *SandboxStatus_Captured `protobuf:"bytes,11,opt,name=captured,proto3" json:"captured,omitempty"`
 	Usage    *airlockv1.Usage        `protobuf:"bytes,14,opt,name=usage,proto3" json:"usage,omitempty"`
 	// The worker's own, in place of all else, if an order to start was meant for another.
-	Incarnation   string `protobuf:"bytes,17,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
+	Incarnation string `protobuf:"bytes,17,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
+	// See Order.Capture.
+	Shared        bool `protobuf:"varint,18,opt,name=shared,proto3" json:"shared,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -644,6 +646,13 @@ func (x *SandboxStatus) GetIncarnation() string {
 		return x.Incarnation
 	}
 	return ""
+}
+
+func (x *SandboxStatus) GetShared() bool {
+	if x != nil {
+		return x.Shared
+	}
+	return false
 }
 
 // All that a worker holds. One scheduler compares it with the record, and answers
@@ -960,7 +969,9 @@ type Order_Start struct {
 	ForBuild bool `protobuf:"varint,11,opt,name=for_build,json=forBuild,proto3" json:"for_build,omitempty"`
 	// The run of the worker that this is meant for. Another starts nothing, since it does
 	// not know which placements are over. Earlier releases leave it out, and any run obeys.
-	Incarnation   string `protobuf:"bytes,12,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
+	Incarnation string `protobuf:"bytes,12,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
+	// In place of a snapshot: a capture that this worker has shared, and may not have stored yet.
+	Shared        *Order_SharedCapture `protobuf:"bytes,13,opt,name=shared,proto3" json:"shared,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1077,6 +1088,13 @@ func (x *Order_Start) GetIncarnation() string {
 		return x.Incarnation
 	}
 	return ""
+}
+
+func (x *Order_Start) GetShared() *Order_SharedCapture {
+	if x != nil {
+		return x.Shared
+	}
+	return nil
 }
 
 // Removes the sandbox and all that it holds, and waits for any earlier generation to go.
@@ -1230,9 +1248,15 @@ func (x *Order_Pause) GetSync() bool {
 type Order_Capture struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Tells a repeat from a later capture, and is greater for that.
-	Ticket        int64 `protobuf:"varint,1,opt,name=ticket,proto3" json:"ticket,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Ticket int64 `protobuf:"varint,1,opt,name=ticket,proto3" json:"ticket,omitempty"`
+	// The digests of the snapshots that the record keeps for the sandbox.
+	Kept []string `protobuf:"bytes,2,rep,name=kept,proto3" json:"kept,omitempty"`
+	// Lets sandboxes on this worker start from it before it is stored.
+	Share bool `protobuf:"varint,3,opt,name=share,proto3" json:"share,omitempty"`
+	// Answers as soon as they can, with `shared` set and nothing in `captured`.
+	AnswerWhenShared bool `protobuf:"varint,4,opt,name=answer_when_shared,json=answerWhenShared,proto3" json:"answer_when_shared,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *Order_Capture) Reset() {
@@ -1272,6 +1296,80 @@ func (x *Order_Capture) GetTicket() int64 {
 	return 0
 }
 
+func (x *Order_Capture) GetKept() []string {
+	if x != nil {
+		return x.Kept
+	}
+	return nil
+}
+
+func (x *Order_Capture) GetShare() bool {
+	if x != nil {
+		return x.Share
+	}
+	return false
+}
+
+func (x *Order_Capture) GetAnswerWhenShared() bool {
+	if x != nil {
+		return x.AnswerWhenShared
+	}
+	return false
+}
+
+// Names a capture by its order.
+type Order_SharedCapture struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	SandboxId     string                 `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
+	Ticket        int64                  `protobuf:"varint,2,opt,name=ticket,proto3" json:"ticket,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Order_SharedCapture) Reset() {
+	*x = Order_SharedCapture{}
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Order_SharedCapture) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Order_SharedCapture) ProtoMessage() {}
+
+func (x *Order_SharedCapture) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Order_SharedCapture.ProtoReflect.Descriptor instead.
+func (*Order_SharedCapture) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 5}
+}
+
+func (x *Order_SharedCapture) GetSandboxId() string {
+	if x != nil {
+		return x.SandboxId
+	}
+	return ""
+}
+
+func (x *Order_SharedCapture) GetTicket() int64 {
+	if x != nil {
+		return x.Ticket
+	}
+	return 0
+}
+
 // Pauses a VM that the record does not know.
 type Order_Quarantine struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1281,7 +1379,7 @@ type Order_Quarantine struct {
 
 func (x *Order_Quarantine) Reset() {
 	*x = Order_Quarantine{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[11]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1293,7 +1391,7 @@ func (x *Order_Quarantine) String() string {
 func (*Order_Quarantine) ProtoMessage() {}
 
 func (x *Order_Quarantine) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[11]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1306,7 +1404,7 @@ func (x *Order_Quarantine) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_Quarantine.ProtoReflect.Descriptor instead.
 func (*Order_Quarantine) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 5}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 6}
 }
 
 // Asks for its usage.
@@ -1318,7 +1416,7 @@ type Order_Measure struct {
 
 func (x *Order_Measure) Reset() {
 	*x = Order_Measure{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[12]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1330,7 +1428,7 @@ func (x *Order_Measure) String() string {
 func (*Order_Measure) ProtoMessage() {}
 
 func (x *Order_Measure) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[12]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1343,7 +1441,7 @@ func (x *Order_Measure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_Measure.ProtoReflect.Descriptor instead.
 func (*Order_Measure) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 6}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 7}
 }
 
 // Puts the image of the worker's "base" into the object store. It is for no sandbox.
@@ -1356,7 +1454,7 @@ type Order_PublishBase struct {
 
 func (x *Order_PublishBase) Reset() {
 	*x = Order_PublishBase{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[13]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1368,7 +1466,7 @@ func (x *Order_PublishBase) String() string {
 func (*Order_PublishBase) ProtoMessage() {}
 
 func (x *Order_PublishBase) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[13]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1381,7 +1479,7 @@ func (x *Order_PublishBase) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_PublishBase.ProtoReflect.Descriptor instead.
 func (*Order_PublishBase) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 7}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 8}
 }
 
 func (x *Order_PublishBase) GetStoreId() string {
@@ -1403,7 +1501,7 @@ type SandboxStatus_Captured struct {
 
 func (x *SandboxStatus_Captured) Reset() {
 	*x = SandboxStatus_Captured{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[15]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1415,7 +1513,7 @@ func (x *SandboxStatus_Captured) String() string {
 func (*SandboxStatus_Captured) ProtoMessage() {}
 
 func (x *SandboxStatus_Captured) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[15]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1466,14 +1564,17 @@ type Report_Capacity struct {
 	Sandboxes int32                  `protobuf:"varint,3,opt,name=sandboxes,proto3" json:"sandboxes,omitempty"`
 	// The largest disk that a new sandbox may have. Disks are sparse, so they
 	// are not added up.
-	DiskMib       int32 `protobuf:"varint,4,opt,name=disk_mib,json=diskMib,proto3" json:"disk_mib,omitempty"`
+	DiskMib int32 `protobuf:"varint,4,opt,name=disk_mib,json=diskMib,proto3" json:"disk_mib,omitempty"`
+	// What its VMs hold of its disk, and what is free there beyond the reserve.
+	DiskHeldMib   int64 `protobuf:"varint,5,opt,name=disk_held_mib,json=diskHeldMib,proto3" json:"disk_held_mib,omitempty"`
+	DiskFreeMib   int64 `protobuf:"varint,6,opt,name=disk_free_mib,json=diskFreeMib,proto3" json:"disk_free_mib,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Report_Capacity) Reset() {
 	*x = Report_Capacity{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[16]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1485,7 +1586,7 @@ func (x *Report_Capacity) String() string {
 func (*Report_Capacity) ProtoMessage() {}
 
 func (x *Report_Capacity) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[16]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1529,6 +1630,20 @@ func (x *Report_Capacity) GetDiskMib() int32 {
 	return 0
 }
 
+func (x *Report_Capacity) GetDiskHeldMib() int64 {
+	if x != nil {
+		return x.DiskHeldMib
+	}
+	return 0
+}
+
+func (x *Report_Capacity) GetDiskFreeMib() int64 {
+	if x != nil {
+		return x.DiskFreeMib
+	}
+	return 0
+}
+
 type Report_Pool struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Shape         *Shape                 `protobuf:"bytes,1,opt,name=shape,proto3" json:"shape,omitempty"`
@@ -1540,7 +1655,7 @@ type Report_Pool struct {
 
 func (x *Report_Pool) Reset() {
 	*x = Report_Pool{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[17]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1552,7 +1667,7 @@ func (x *Report_Pool) String() string {
 func (*Report_Pool) ProtoMessage() {}
 
 func (x *Report_Pool) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[17]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1602,7 +1717,7 @@ type ReportReply_Pool struct {
 
 func (x *ReportReply_Pool) Reset() {
 	*x = ReportReply_Pool{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[18]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1614,7 +1729,7 @@ func (x *ReportReply_Pool) String() string {
 func (*ReportReply_Pool) ProtoMessage() {}
 
 func (x *ReportReply_Pool) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[18]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1671,7 +1786,7 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\bdisk_mib\x18\x04 \x01(\x05R\adiskMib\"E\n" +
 	"\x0eStoredTemplate\x12\x18\n" +
 	"\aencoded\x18\x01 \x01(\fR\aencoded\x12\x19\n" +
-	"\bstore_id\x18\x02 \x01(\tR\astoreId\"\xdf\v\n" +
+	"\bstore_id\x18\x02 \x01(\tR\astoreId\"\xbe\r\n" +
 	"\x05Order\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1e\n" +
@@ -1693,7 +1808,7 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\ameasure\x18\r \x01(\v2\x1f.airlock.fleet.v1.Order.MeasureH\x00R\ameasure\x12H\n" +
 	"\fpublish_base\x18\x0e \x01(\v2#.airlock.fleet.v1.Order.PublishBaseH\x00R\vpublishBase\x12\x12\n" +
 	"\x04step\x18\b \x01(\x03R\x04step\x12 \n" +
-	"\vtraceparent\x18\f \x01(\tR\vtraceparent\x1a\x88\x04\n" +
+	"\vtraceparent\x18\f \x01(\tR\vtraceparent\x1a\xc7\x04\n" +
 	"\x05Start\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12-\n" +
 	"\x05shape\x18\x02 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x128\n" +
@@ -1707,7 +1822,8 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\btemplate\x18\n" +
 	" \x01(\v2 .airlock.fleet.v1.StoredTemplateR\btemplate\x12\x1b\n" +
 	"\tfor_build\x18\v \x01(\bR\bforBuild\x12 \n" +
-	"\vincarnation\x18\f \x01(\tR\vincarnation\x1a6\n" +
+	"\vincarnation\x18\f \x01(\tR\vincarnation\x12=\n" +
+	"\x06shared\x18\r \x01(\v2%.airlock.fleet.v1.Order.SharedCaptureR\x06shared\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1aI\n" +
@@ -1717,15 +1833,22 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\x03Run\x1aA\n" +
 	"\x05Pause\x12$\n" +
 	"\x0eif_idle_millis\x18\x01 \x01(\x03R\fifIdleMillis\x12\x12\n" +
-	"\x04sync\x18\x02 \x01(\bR\x04sync\x1a!\n" +
+	"\x04sync\x18\x02 \x01(\bR\x04sync\x1ay\n" +
 	"\aCapture\x12\x16\n" +
-	"\x06ticket\x18\x01 \x01(\x03R\x06ticket\x1a\f\n" +
+	"\x06ticket\x18\x01 \x01(\x03R\x06ticket\x12\x12\n" +
+	"\x04kept\x18\x02 \x03(\tR\x04kept\x12\x14\n" +
+	"\x05share\x18\x03 \x01(\bR\x05share\x12,\n" +
+	"\x12answer_when_shared\x18\x04 \x01(\bR\x10answerWhenShared\x1aF\n" +
+	"\rSharedCapture\x12\x1d\n" +
+	"\n" +
+	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x16\n" +
+	"\x06ticket\x18\x02 \x01(\x03R\x06ticket\x1a\f\n" +
 	"\n" +
 	"Quarantine\x1a\t\n" +
 	"\aMeasure\x1a(\n" +
 	"\vPublishBase\x12\x19\n" +
 	"\bstore_id\x18\x01 \x01(\tR\astoreIdB\b\n" +
-	"\x06action\"\xd2\a\n" +
+	"\x06action\"\xea\a\n" +
 	"\rSandboxStatus\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1e\n" +
@@ -1748,7 +1871,8 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	" \x01(\v2\x13.airlock.v1.ProblemR\aproblem\x12D\n" +
 	"\bcaptured\x18\v \x01(\v2(.airlock.fleet.v1.SandboxStatus.CapturedR\bcaptured\x12'\n" +
 	"\x05usage\x18\x0e \x01(\v2\x11.airlock.v1.UsageR\x05usage\x12 \n" +
-	"\vincarnation\x18\x11 \x01(\tR\vincarnation\x1a\xb1\x01\n" +
+	"\vincarnation\x18\x11 \x01(\tR\vincarnation\x12\x16\n" +
+	"\x06shared\x18\x12 \x01(\bR\x06shared\x1a\xb1\x01\n" +
 	"\bCaptured\x12*\n" +
 	"\x03ref\x18\x01 \x01(\v2\x18.airlock.snapshot.v1.RefR\x03ref\x129\n" +
 	"\bplatform\x18\x02 \x01(\v2\x1d.airlock.snapshot.v1.PlatformR\bplatform\x12\x1d\n" +
@@ -1768,7 +1892,7 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\vQUARANTINED\x10\x06\x12\f\n" +
 	"\bSTOPPING\x10\a\x12\n" +
 	"\n" +
-	"\x06PAUSED\x10\b\"\xe6\x06\n" +
+	"\x06PAUSED\x10\b\"\xaf\a\n" +
 	"\x06Report\x12\x16\n" +
 	"\x06worker\x18\x01 \x01(\tR\x06worker\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x10\n" +
@@ -1787,13 +1911,15 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\amachine\x18\x0e \x01(\tR\amachine\x12\x19\n" +
 	"\bbase_sum\x18\x0f \x01(\tR\abaseSum\x12\x14\n" +
 	"\x05unfit\x18\x10 \x01(\tR\x05unfit\x12 \n" +
-	"\vincarnation\x18\x11 \x01(\tR\vincarnation\x1av\n" +
+	"\vincarnation\x18\x11 \x01(\tR\vincarnation\x1a\xbe\x01\n" +
 	"\bCapacity\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\x05R\x04cpus\x12\x1d\n" +
 	"\n" +
 	"memory_mib\x18\x02 \x01(\x05R\tmemoryMib\x12\x1c\n" +
 	"\tsandboxes\x18\x03 \x01(\x05R\tsandboxes\x12\x19\n" +
-	"\bdisk_mib\x18\x04 \x01(\x05R\adiskMib\x1ae\n" +
+	"\bdisk_mib\x18\x04 \x01(\x05R\adiskMib\x12\"\n" +
+	"\rdisk_held_mib\x18\x05 \x01(\x03R\vdiskHeldMib\x12\"\n" +
+	"\rdisk_free_mib\x18\x06 \x01(\x03R\vdiskFreeMib\x1ae\n" +
 	"\x04Pool\x12-\n" +
 	"\x05shape\x18\x01 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x12\x14\n" +
 	"\x05ready\x18\x02 \x01(\x05R\x05ready\x12\x18\n" +
@@ -1827,7 +1953,7 @@ func file_airlock_fleet_v1_worker_proto_rawDescGZIP() []byte {
 }
 
 var file_airlock_fleet_v1_worker_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_airlock_fleet_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
+var file_airlock_fleet_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_airlock_fleet_v1_worker_proto_goTypes = []any{
 	(SandboxStatus_Phase)(0),       // 0: airlock.fleet.v1.SandboxStatus.Phase
 	(*Shape)(nil),                  // 1: airlock.fleet.v1.Shape
@@ -1841,59 +1967,61 @@ var file_airlock_fleet_v1_worker_proto_goTypes = []any{
 	(*Order_Run)(nil),              // 9: airlock.fleet.v1.Order.Run
 	(*Order_Pause)(nil),            // 10: airlock.fleet.v1.Order.Pause
 	(*Order_Capture)(nil),          // 11: airlock.fleet.v1.Order.Capture
-	(*Order_Quarantine)(nil),       // 12: airlock.fleet.v1.Order.Quarantine
-	(*Order_Measure)(nil),          // 13: airlock.fleet.v1.Order.Measure
-	(*Order_PublishBase)(nil),      // 14: airlock.fleet.v1.Order.PublishBase
-	nil,                            // 15: airlock.fleet.v1.Order.Start.EnvEntry
-	(*SandboxStatus_Captured)(nil), // 16: airlock.fleet.v1.SandboxStatus.Captured
-	(*Report_Capacity)(nil),        // 17: airlock.fleet.v1.Report.Capacity
-	(*Report_Pool)(nil),            // 18: airlock.fleet.v1.Report.Pool
-	(*ReportReply_Pool)(nil),       // 19: airlock.fleet.v1.ReportReply.Pool
-	(*Policy)(nil),                 // 20: airlock.fleet.v1.Policy
-	(*snapshotv1.Ref)(nil),         // 21: airlock.snapshot.v1.Ref
-	(*airlockv1.Failure)(nil),      // 22: airlock.v1.Failure
-	(*airlockv1.Problem)(nil),      // 23: airlock.v1.Problem
-	(*airlockv1.Usage)(nil),        // 24: airlock.v1.Usage
-	(*snapshotv1.Platform)(nil),    // 25: airlock.snapshot.v1.Platform
+	(*Order_SharedCapture)(nil),    // 12: airlock.fleet.v1.Order.SharedCapture
+	(*Order_Quarantine)(nil),       // 13: airlock.fleet.v1.Order.Quarantine
+	(*Order_Measure)(nil),          // 14: airlock.fleet.v1.Order.Measure
+	(*Order_PublishBase)(nil),      // 15: airlock.fleet.v1.Order.PublishBase
+	nil,                            // 16: airlock.fleet.v1.Order.Start.EnvEntry
+	(*SandboxStatus_Captured)(nil), // 17: airlock.fleet.v1.SandboxStatus.Captured
+	(*Report_Capacity)(nil),        // 18: airlock.fleet.v1.Report.Capacity
+	(*Report_Pool)(nil),            // 19: airlock.fleet.v1.Report.Pool
+	(*ReportReply_Pool)(nil),       // 20: airlock.fleet.v1.ReportReply.Pool
+	(*Policy)(nil),                 // 21: airlock.fleet.v1.Policy
+	(*snapshotv1.Ref)(nil),         // 22: airlock.snapshot.v1.Ref
+	(*airlockv1.Failure)(nil),      // 23: airlock.v1.Failure
+	(*airlockv1.Problem)(nil),      // 24: airlock.v1.Problem
+	(*airlockv1.Usage)(nil),        // 25: airlock.v1.Usage
+	(*snapshotv1.Platform)(nil),    // 26: airlock.snapshot.v1.Platform
 }
 var file_airlock_fleet_v1_worker_proto_depIdxs = []int32{
 	7,  // 0: airlock.fleet.v1.Order.start:type_name -> airlock.fleet.v1.Order.Start
 	8,  // 1: airlock.fleet.v1.Order.destroy:type_name -> airlock.fleet.v1.Order.Destroy
 	9,  // 2: airlock.fleet.v1.Order.run:type_name -> airlock.fleet.v1.Order.Run
-	12, // 3: airlock.fleet.v1.Order.quarantine:type_name -> airlock.fleet.v1.Order.Quarantine
-	20, // 4: airlock.fleet.v1.Order.set_policy:type_name -> airlock.fleet.v1.Policy
+	13, // 3: airlock.fleet.v1.Order.quarantine:type_name -> airlock.fleet.v1.Order.Quarantine
+	21, // 4: airlock.fleet.v1.Order.set_policy:type_name -> airlock.fleet.v1.Policy
 	10, // 5: airlock.fleet.v1.Order.pause:type_name -> airlock.fleet.v1.Order.Pause
 	11, // 6: airlock.fleet.v1.Order.capture:type_name -> airlock.fleet.v1.Order.Capture
-	21, // 7: airlock.fleet.v1.Order.fetch:type_name -> airlock.snapshot.v1.Ref
-	13, // 8: airlock.fleet.v1.Order.measure:type_name -> airlock.fleet.v1.Order.Measure
-	14, // 9: airlock.fleet.v1.Order.publish_base:type_name -> airlock.fleet.v1.Order.PublishBase
+	22, // 7: airlock.fleet.v1.Order.fetch:type_name -> airlock.snapshot.v1.Ref
+	14, // 8: airlock.fleet.v1.Order.measure:type_name -> airlock.fleet.v1.Order.Measure
+	15, // 9: airlock.fleet.v1.Order.publish_base:type_name -> airlock.fleet.v1.Order.PublishBase
 	0,  // 10: airlock.fleet.v1.SandboxStatus.phase:type_name -> airlock.fleet.v1.SandboxStatus.Phase
 	1,  // 11: airlock.fleet.v1.SandboxStatus.shape:type_name -> airlock.fleet.v1.Shape
-	22, // 12: airlock.fleet.v1.SandboxStatus.failure:type_name -> airlock.v1.Failure
-	23, // 13: airlock.fleet.v1.SandboxStatus.problem:type_name -> airlock.v1.Problem
-	16, // 14: airlock.fleet.v1.SandboxStatus.captured:type_name -> airlock.fleet.v1.SandboxStatus.Captured
-	24, // 15: airlock.fleet.v1.SandboxStatus.usage:type_name -> airlock.v1.Usage
-	17, // 16: airlock.fleet.v1.Report.capacity:type_name -> airlock.fleet.v1.Report.Capacity
+	23, // 12: airlock.fleet.v1.SandboxStatus.failure:type_name -> airlock.v1.Failure
+	24, // 13: airlock.fleet.v1.SandboxStatus.problem:type_name -> airlock.v1.Problem
+	17, // 14: airlock.fleet.v1.SandboxStatus.captured:type_name -> airlock.fleet.v1.SandboxStatus.Captured
+	25, // 15: airlock.fleet.v1.SandboxStatus.usage:type_name -> airlock.v1.Usage
+	18, // 16: airlock.fleet.v1.Report.capacity:type_name -> airlock.fleet.v1.Report.Capacity
 	1,  // 17: airlock.fleet.v1.Report.origins:type_name -> airlock.fleet.v1.Shape
-	18, // 18: airlock.fleet.v1.Report.pools:type_name -> airlock.fleet.v1.Report.Pool
+	19, // 18: airlock.fleet.v1.Report.pools:type_name -> airlock.fleet.v1.Report.Pool
 	4,  // 19: airlock.fleet.v1.Report.sandboxes:type_name -> airlock.fleet.v1.SandboxStatus
-	25, // 20: airlock.fleet.v1.Report.platform:type_name -> airlock.snapshot.v1.Platform
-	19, // 21: airlock.fleet.v1.ReportReply.pools:type_name -> airlock.fleet.v1.ReportReply.Pool
+	26, // 20: airlock.fleet.v1.Report.platform:type_name -> airlock.snapshot.v1.Platform
+	20, // 21: airlock.fleet.v1.ReportReply.pools:type_name -> airlock.fleet.v1.ReportReply.Pool
 	1,  // 22: airlock.fleet.v1.Order.Start.shape:type_name -> airlock.fleet.v1.Shape
-	15, // 23: airlock.fleet.v1.Order.Start.env:type_name -> airlock.fleet.v1.Order.Start.EnvEntry
-	20, // 24: airlock.fleet.v1.Order.Start.policy:type_name -> airlock.fleet.v1.Policy
-	21, // 25: airlock.fleet.v1.Order.Start.snapshot:type_name -> airlock.snapshot.v1.Ref
+	16, // 23: airlock.fleet.v1.Order.Start.env:type_name -> airlock.fleet.v1.Order.Start.EnvEntry
+	21, // 24: airlock.fleet.v1.Order.Start.policy:type_name -> airlock.fleet.v1.Policy
+	22, // 25: airlock.fleet.v1.Order.Start.snapshot:type_name -> airlock.snapshot.v1.Ref
 	2,  // 26: airlock.fleet.v1.Order.Start.template:type_name -> airlock.fleet.v1.StoredTemplate
-	21, // 27: airlock.fleet.v1.SandboxStatus.Captured.ref:type_name -> airlock.snapshot.v1.Ref
-	25, // 28: airlock.fleet.v1.SandboxStatus.Captured.platform:type_name -> airlock.snapshot.v1.Platform
-	1,  // 29: airlock.fleet.v1.Report.Pool.shape:type_name -> airlock.fleet.v1.Shape
-	1,  // 30: airlock.fleet.v1.ReportReply.Pool.shape:type_name -> airlock.fleet.v1.Shape
-	2,  // 31: airlock.fleet.v1.ReportReply.Pool.template:type_name -> airlock.fleet.v1.StoredTemplate
-	32, // [32:32] is the sub-list for method output_type
-	32, // [32:32] is the sub-list for method input_type
-	32, // [32:32] is the sub-list for extension type_name
-	32, // [32:32] is the sub-list for extension extendee
-	0,  // [0:32] is the sub-list for field type_name
+	12, // 27: airlock.fleet.v1.Order.Start.shared:type_name -> airlock.fleet.v1.Order.SharedCapture
+	22, // 28: airlock.fleet.v1.SandboxStatus.Captured.ref:type_name -> airlock.snapshot.v1.Ref
+	26, // 29: airlock.fleet.v1.SandboxStatus.Captured.platform:type_name -> airlock.snapshot.v1.Platform
+	1,  // 30: airlock.fleet.v1.Report.Pool.shape:type_name -> airlock.fleet.v1.Shape
+	1,  // 31: airlock.fleet.v1.ReportReply.Pool.shape:type_name -> airlock.fleet.v1.Shape
+	2,  // 32: airlock.fleet.v1.ReportReply.Pool.template:type_name -> airlock.fleet.v1.StoredTemplate
+	33, // [33:33] is the sub-list for method output_type
+	33, // [33:33] is the sub-list for method input_type
+	33, // [33:33] is the sub-list for extension type_name
+	33, // [33:33] is the sub-list for extension extendee
+	0,  // [0:33] is the sub-list for field type_name
 }
 
 func init() { file_airlock_fleet_v1_worker_proto_init() }
@@ -1920,7 +2048,7 @@ func file_airlock_fleet_v1_worker_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_fleet_v1_worker_proto_rawDesc), len(file_airlock_fleet_v1_worker_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   19,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

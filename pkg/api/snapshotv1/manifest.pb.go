@@ -23,7 +23,7 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// Describes a snapshot or an origin. It is named by the SHA-256 of its bytes.
+// Describes a snapshot, an origin or a template's disk. It is named by the SHA-256 of its bytes.
 type Manifest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The origin that a snapshot's files differ from. Empty in an origin.
@@ -34,7 +34,8 @@ type Manifest struct {
 	// The sandbox that it was taken of.
 	SandboxId string           `protobuf:"bytes,4,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
 	Files     map[string]*File `protobuf:"bytes,5,rep,name=files,proto3" json:"files,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// An origin's read-only disks, from name to SHA-256.
+	// An origin's read-only disks, from name to the digest of a manifest, or
+	// for a disk that is stored whole to its SHA-256.
 	Disks map[string]string `protobuf:"bytes,6,rep,name=disks,proto3" json:"disks,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// An origin's template.
 	TemplateDigest  string            `protobuf:"bytes,7,opt,name=template_digest,json=templateDigest,proto3" json:"template_digest,omitempty"`
@@ -157,9 +158,11 @@ type Platform struct {
 	HostKernel    string `protobuf:"bytes,5,opt,name=host_kernel,json=hostKernel,proto3" json:"host_kernel,omitempty"`
 	AgentProtocol int32  `protobuf:"varint,6,opt,name=agent_protocol,json=agentProtocol,proto3" json:"agent_protocol,omitempty"`
 	// The instruction sets that the guest may have come to rely on.
-	CpuFeatures   []string `protobuf:"bytes,7,rep,name=cpu_features,json=cpuFeatures,proto3" json:"cpu_features,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	CpuFeatures []string `protobuf:"bytes,7,rep,name=cpu_features,json=cpuFeatures,proto3" json:"cpu_features,omitempty"`
+	// The format of the manifest, or the latest that a worker reads. Zero stands for 1.
+	ManifestFormat int32 `protobuf:"varint,8,opt,name=manifest_format,json=manifestFormat,proto3" json:"manifest_format,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Platform) Reset() {
@@ -241,12 +244,21 @@ func (x *Platform) GetCpuFeatures() []string {
 	return nil
 }
 
+func (x *Platform) GetManifestFormat() int32 {
+	if x != nil {
+		return x.ManifestFormat
+	}
+	return 0
+}
+
 // The pages of a file that differ from the origin's file of that name, or from zeros.
 type File struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Size  int64                  `protobuf:"varint,1,opt,name=size,proto3" json:"size,omitempty"`
-	// In order of their windows.
-	Chunks        []*Chunk `protobuf:"bytes,2,rep,name=chunks,proto3" json:"chunks,omitempty"`
+	// In order of their windows. Of two chunks that have a page, the later counts.
+	Chunks []*Chunk `protobuf:"bytes,2,rep,name=chunks,proto3" json:"chunks,omitempty"`
+	// The windows that a restore is likely to read first, in that order.
+	FirstReads    []int64 `protobuf:"varint,3,rep,packed,name=first_reads,json=firstReads,proto3" json:"first_reads,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -295,14 +307,24 @@ func (x *File) GetChunks() []*Chunk {
 	return nil
 }
 
-// The differing pages of one MiB of a file.
+func (x *File) GetFirstReads() []int64 {
+	if x != nil {
+		return x.FirstReads
+	}
+	return nil
+}
+
+// Some pages out of one MiB of a file.
 type Chunk struct {
-	state  protoimpl.MessageState `protogen:"open.v1"`
-	Window int64                  `protobuf:"varint,1,opt,name=window,proto3" json:"window,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The MiB in which it starts.
+	Window int64 `protobuf:"varint,1,opt,name=window,proto3" json:"window,omitempty"`
 	// 32 bytes, with a bit for each 4 KiB page, lowest first.
 	Pages []byte `protobuf:"bytes,2,opt,name=pages,proto3" json:"pages,omitempty"`
 	// The SHA-256 of those pages, or under a key their HMAC.
-	Id            []byte `protobuf:"bytes,3,opt,name=id,proto3" json:"id,omitempty"`
+	Id []byte `protobuf:"bytes,3,opt,name=id,proto3" json:"id,omitempty"`
+	// How many pages into the window it starts. Only templates' disks use it.
+	Shift         int32 `protobuf:"varint,4,opt,name=shift,proto3" json:"shift,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -356,6 +378,13 @@ func (x *Chunk) GetId() []byte {
 		return x.Id
 	}
 	return nil
+}
+
+func (x *Chunk) GetShift() int32 {
+	if x != nil {
+		return x.Shift
+	}
+	return 0
 }
 
 // Finds a snapshot's manifest.
@@ -439,7 +468,7 @@ const file_airlock_snapshot_v1_manifest_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
 	"\x10TemplateEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xd6\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xff\x01\n" +
 	"\bPlatform\x12\x10\n" +
 	"\x03vmm\x18\x01 \x01(\tR\x03vmm\x12\x1f\n" +
 	"\vvmm_version\x18\x02 \x01(\tR\n" +
@@ -449,14 +478,18 @@ const file_airlock_snapshot_v1_manifest_proto_rawDesc = "" +
 	"\vhost_kernel\x18\x05 \x01(\tR\n" +
 	"hostKernel\x12%\n" +
 	"\x0eagent_protocol\x18\x06 \x01(\x05R\ragentProtocol\x12!\n" +
-	"\fcpu_features\x18\a \x03(\tR\vcpuFeatures\"N\n" +
+	"\fcpu_features\x18\a \x03(\tR\vcpuFeatures\x12'\n" +
+	"\x0fmanifest_format\x18\b \x01(\x05R\x0emanifestFormat\"o\n" +
 	"\x04File\x12\x12\n" +
 	"\x04size\x18\x01 \x01(\x03R\x04size\x122\n" +
-	"\x06chunks\x18\x02 \x03(\v2\x1a.airlock.snapshot.v1.ChunkR\x06chunks\"E\n" +
+	"\x06chunks\x18\x02 \x03(\v2\x1a.airlock.snapshot.v1.ChunkR\x06chunks\x12\x1f\n" +
+	"\vfirst_reads\x18\x03 \x03(\x03R\n" +
+	"firstReads\"[\n" +
 	"\x05Chunk\x12\x16\n" +
 	"\x06window\x18\x01 \x01(\x03R\x06window\x12\x14\n" +
 	"\x05pages\x18\x02 \x01(\fR\x05pages\x12\x0e\n" +
-	"\x02id\x18\x03 \x01(\fR\x02id\"4\n" +
+	"\x02id\x18\x03 \x01(\fR\x02id\x12\x14\n" +
+	"\x05shift\x18\x04 \x01(\x05R\x05shift\"4\n" +
 	"\x03Ref\x12\x15\n" +
 	"\x06key_id\x18\x01 \x01(\tR\x05keyId\x12\x16\n" +
 	"\x06digest\x18\x02 \x01(\tR\x06digestB5Z3github.com/airlock/airlock/pkg/api/snapshotv1b\x06proto3"

@@ -27,7 +27,7 @@ type Template struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// So that no two tenants' sandboxes start from the same memory.
 	Tenant string `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
-	// The SHA-256 of its image, and of the disk with what a Dockerfile changed, if any.
+	// The names of its image, and of the disk with what a Dockerfile changed, if any. See Manifest.disks.
 	Root      string                 `protobuf:"bytes,2,opt,name=root,proto3" json:"root,omitempty"`
 	Layer     string                 `protobuf:"bytes,3,opt,name=layer,proto3" json:"layer,omitempty"`
 	Config    *airlockv1.ImageConfig `protobuf:"bytes,4,opt,name=config,proto3" json:"config,omitempty"`

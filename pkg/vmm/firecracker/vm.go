@@ -36,7 +36,7 @@ func (v *vm) Kill() {
 func (v *vm) Release() { v.api.http.CloseIdleConnections() }
 
 // Snapshot has Firecracker write each diff over the ones before. It resets its
-// tracking every time, so that file is the union since the load.
+// tracking every time, so that file is the union since the load or MarkSaved.
 func (v *vm) Snapshot(ctx context.Context, state string, memory *os.File) ([]sparse.Extent, error) {
 	paused, err := v.api.paused(ctx)
 	if err != nil {
@@ -85,4 +85,13 @@ func (v *vm) Snapshot(ctx context.Context, state string, memory *os.File) ([]spa
 		}
 	}
 	return changed, sparse.CopyExtents(memory, union, changed)
+}
+
+// MarkSaved empties the union of the diffs.
+func (v *vm) MarkSaved() error {
+	union := filepath.Join(v.spec.Dir, vmm.JailCaptureMemory)
+	if err := os.Truncate(union, 0); err != nil {
+		return err
+	}
+	return os.Truncate(union, v.spec.MemoryBytes())
 }

@@ -130,9 +130,9 @@ func (d *Driver) args(spec vmm.Spec) []string {
 	for i, disk := range spec.Disks {
 		access := "readonly=on"
 		if disk.Writable {
-			access = fmt.Sprintf("throttling.bps-total=%d,throttling.iops-total=%d", spec.DiskRate.Bytes, spec.DiskRate.Operations)
+			access = fmt.Sprintf("discard=unmap,throttling.bps-total=%d,throttling.iops-total=%d", spec.DiskRate.Bytes, spec.DiskRate.Operations)
 		}
-		// A disk lasts no longer than its VM, so flushing it would buy nothing.
+		// A view has each write with the host's kernel at once, and a flush adds nothing to that.
 		args = append(args,
 			"-drive", fmt.Sprintf("id=disk%d,file=%s,format=raw,if=none,cache=unsafe,werror=report,file.locking=off,%s", i, vmm.JailDisk(i), access),
 			"-device", fmt.Sprintf("virtio-blk-device,drive=disk%d", i))

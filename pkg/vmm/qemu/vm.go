@@ -50,3 +50,6 @@ func (v *vm) Snapshot(ctx context.Context, state string, memory *os.File) ([]spa
 	}
 	return copyChangedPages(v.process.PID(), v.spec.MemoryBytes(), memory)
 }
+
+// MarkSaved has nothing to do: the kernel's record of changed pages cannot be reset.
+func (v *vm) MarkSaved() error { return nil }

@@ -53,7 +53,7 @@ func (s *suite) confinement(t *testing.T) {
 			t.Errorf("opening the VMM's %s to write: got %v, want EROFS", name, err)
 		}
 	}
-	memory := must(os.Stat(filepath.Join(s.origin, "memory")))(t)
+	memory := must(os.Stat(proc + "/root" + vmm.JailMemory))(t)
 	for _, fd := range must(os.ReadDir(proc + "/fd"))(t) {
 		if info, err := os.Stat(proc + "/fd/" + fd.Name()); err == nil && os.SameFile(info, memory) {
 			if link := must(fd.Info())(t); link.Mode()&0o200 != 0 {

@@ -16,7 +16,7 @@ import (
 )
 
 func (s *suite) bootAndSave(t *testing.T) {
-	host, _ := s.newHost(t)
+	host := s.host
 	// The VM must outlive the context of its start.
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	m, err := host.Boot(ctx, s.hw, must(s.kit.Boot(s.dir))(t))
@@ -51,7 +51,7 @@ func (s *suite) pauseAndResume(t *testing.T) {
 }
 
 func (s *suite) adoption(t *testing.T) {
-	first, dir := s.newHost(t)
+	first, dir := s.host, s.hostDir
 	start := func(owner string) *machine.Machine {
 		m := must(first.Restore(bounded(t), s.hw, s.origin, false))(t)
 		if owner != "" {
@@ -67,10 +67,9 @@ func (s *suite) adoption(t *testing.T) {
 	}
 	check(t, first.Close())
 
-	second := must(machine.OpenHost(t.Context(), dir, s.kit.Driver))(t)
-	defer second.Close()
+	s.openHost(t)
 	found := map[string]*machine.Machine{}
-	for _, r := range must(second.Recover())(t) {
+	for _, r := range must(s.host.Recover())(t) {
 		found[string(r.Owner)] = r.Machine
 	}
 	m := found[`"kept"`]
@@ -78,12 +77,13 @@ func (s *suite) adoption(t *testing.T) {
 		t.Fatalf("recovered %v, want one live and one ended machine", found)
 	}
 	awaitEnd(t, stray)
+	sh(t, m, "echo adopted >/root/mark; sync")
 	want(t, m, "cat /dev/shm/mark", "before")
 	saved := t.TempDir()
 	save(t, m, saved)
 	check(t, m.Destroy())
 	wantNothingLeft(t, dir)
-	want(t, s.restore(t, saved), "cat /dev/shm/mark", "before")
+	want(t, s.restore(t, saved), dropCaches+"cat /dev/shm/mark /root/mark", "before\nadopted")
 }
 
 func (s *suite) endings(t *testing.T) {
@@ -116,10 +116,10 @@ func (s *suite) endings(t *testing.T) {
 }
 
 func (s *suite) failedStart(t *testing.T) {
-	host, dir := s.newHost(t)
+	host, dir := s.host, s.hostDir
 	damaged := t.TempDir()
-	for _, name := range []string{"memory", "disk"} {
-		check(t, os.Symlink(filepath.Join(s.origin, name), filepath.Join(damaged, name)))
+	for _, name := range []string{machine.MemoryPin, machine.DiskPin} {
+		check(t, os.Link(filepath.Join(s.origin, name), filepath.Join(damaged, name)))
 	}
 	garbage := filepath.Join(damaged, "state")
 	check(t, os.WriteFile(garbage, []byte("neither a kernel nor a state"), 0o444))

@@ -12,7 +12,7 @@ func (s *suite) freedMemory(t *testing.T) {
 	}
 	large := &suite{kit: s.kit, hw: s.kit.Hardware(1, 512, 128), dir: t.TempDir()}
 	large.bootAndSave(t)
-	before, m := hashData(t, large.origin), large.restore(t, large.origin)
+	before, m := s.hashData(t, large.origin), large.restore(t, large.origin)
 	used := func() int64 { return must(m.Usage())(t).MemoryBytes >> 20 }
 	const sum = "md5sum /dev/shm/kept"
 	expected, idle := sh(t, m, fill+"/dev/shm/kept; "+sum), used()
@@ -33,7 +33,7 @@ func (s *suite) freedMemory(t *testing.T) {
 	saved := t.TempDir()
 	save(t, m, saved)
 	want(t, large.restore(t, saved), "cmp /tmp/new /dev/shm/new && "+again, expected)
-	if hashData(t, large.origin) != before {
+	if s.hashData(t, large.origin) != before {
 		t.Error("freeing memory changed the origin")
 	}
 }

@@ -1,45 +1,40 @@
 package vmmtest
 
 import (
-	"bytes"
 	"context"
 	"crypto/sha256"
 	"io"
 	"os"
 	"path/filepath"
-	"slices"
 	"testing"
 	"time"
 
+	"github.com/airlock/airlock/pkg/layer"
+	"github.com/airlock/airlock/pkg/machine"
 	"github.com/airlock/airlock/pkg/sparse"
 )
 
-func hashData(t *testing.T, dir string) string {
+const dropCaches = "echo 3 >/proc/sys/vm/drop_caches; "
+
+func (s *suite) hashData(t *testing.T, dir string) string {
 	t.Helper()
 	h := sha256.New()
-	for _, e := range must(os.ReadDir(dir))(t) {
-		f := must(os.Open(filepath.Join(dir, e.Name())))(t)
-		defer f.Close()
-		for _, x := range must(sparse.Extents(f))(t) {
-			data := must(io.ReadAll(io.NewSectionReader(f, x.Offset, x.Length)))(t)
-			// Reading a hole can make it look like data, so zeros do not count.
-			for page := range slices.Chunk(data, sparse.PageSize) {
-				if len(bytes.TrimLeft(page, "\x00")) > 0 {
-					h.Write(page)
-				}
-			}
-		}
+	h.Write(must(os.ReadFile(filepath.Join(dir, machine.StateFile)))(t))
+	for _, pin := range layer.PinsIn(dir) {
+		l := must(s.host.Layers().Read(pin))(t)
+		defer l.Close()
+		must(io.Copy(h, io.NewSectionReader(l, 0, l.Size())))(t)
 	}
 	return string(h.Sum(nil))
 }
 
 func (s *suite) clonesAreApart(t *testing.T) {
-	before := hashData(t, s.origin)
+	before := s.hashData(t, s.origin)
 	a, b := s.restore(t, s.origin), s.restore(t, s.origin)
 	sh(t, a, "echo a >/root/origin; echo a >/dev/shm/own; sync")
 	want(t, b, "echo 3 >/proc/sys/vm/drop_caches; cat /root/origin; ls /dev/shm", "saved")
 	want(t, a, "echo 3 >/proc/sys/vm/drop_caches; cat /root/origin /dev/shm/own", "a\na")
-	if hashData(t, s.origin) != before {
+	if s.hashData(t, s.origin) != before {
 		t.Error("a clone changed its origin")
 	}
 }
@@ -54,8 +49,8 @@ func (s *suite) snapshotsAccumulate(t *testing.T) {
 	expected := sh(t, m, fill+"/dev/shm/second; "+fill+"/root/unsynced; "+sums)
 	second := t.TempDir()
 	changed := save(t, m, second)
-	if exact := must(sparse.ExactHoles(second))(t); changed < 6<<20 || exact && changed > int64(s.hw.MemoryMiB)<<20/4 {
-		t.Errorf("%d bytes changed, want the 6 MiB that were written and far less than all memory", changed)
+	if exact := must(sparse.ExactHoles(second))(t); changed < 4<<20 || exact && changed > int64(s.hw.MemoryMiB)<<20/4 {
+		t.Errorf("%d bytes changed, want the 4 MiB written since the last save and far less than all memory", changed)
 	}
 	check(t, m.Destroy())
 

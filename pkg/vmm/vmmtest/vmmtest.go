@@ -24,22 +24,31 @@ type suite struct {
 	dir string
 	// origin is a saved machine with the file /root/origin.
 	origin string
+	// host is in hostDir, and has the layers of all that is saved.
+	host    *machine.Host
+	hostDir string
 }
 
 // Run tests the kit's driver.
 func Run(t *testing.T, kit *guestkit.Kit) {
 	s := &suite{kit: kit, hw: kit.Hardware(1, 256, 128), dir: t.TempDir()}
+	// The path has a comma and a space, which VMMs' options trip over.
+	s.hostDir = filepath.Join(s.dir, "machines, here")
+	s.openHost(t)
+	t.Cleanup(func() { check(t, s.host.Clear()) })
 	if !t.Run("BootAndSave", s.bootAndSave) {
 		return
 	}
 	t.Run("PauseAndResume", s.pauseAndResume)
 	t.Run("ClonesAreApart", s.clonesAreApart)
-	t.Run("SnapshotsHoldEveryChangeSinceTheLoad", s.snapshotsAccumulate)
+	t.Run("SnapshotsBuildOnEachOther", s.snapshotsAccumulate)
 	t.Run("InterruptedSnapshotSpoilsNothing", s.interruptedSnapshot)
 	t.Run("FreedMemoryGoesBack", s.freedMemory)
 	t.Run("Confinement", s.confinement)
 	t.Run("ControlLinkIsOneWay", s.controlLink)
 	t.Run("Adoption", s.adoption)
+	t.Run("MemoryAndDiskComeWhenRead", s.lazyRestore)
+	t.Run("SyncedBytesOutliveTheViewServer", s.serverDeath)
 	t.Run("Endings", s.endings)
 	t.Run("FailedStartLeavesNothing", s.failedStart)
 }
@@ -65,22 +74,14 @@ func bounded(t *testing.T) context.Context {
 	return ctx
 }
 
-// newHost has a comma and a space in its path, which VMMs' options trip over.
-func (s *suite) newHost(t *testing.T) (*machine.Host, string) {
+func (s *suite) openHost(t *testing.T) {
 	t.Helper()
-	dir := filepath.Join(t.TempDir(), "machines, here")
-	host := must(machine.OpenHost(t.Context(), dir, s.kit.Driver))(t)
-	t.Cleanup(func() {
-		host.Close()
-		check(t, must(machine.OpenHost(context.Background(), dir, nil))(t).Clear())
-	})
-	return host, dir
+	s.host = must(machine.OpenHost(t.Context(), s.hostDir, s.kit.Driver))(t)
 }
 
 func (s *suite) restore(t *testing.T, saved string) *machine.Machine {
 	t.Helper()
-	host, _ := s.newHost(t)
-	m := must(host.Restore(bounded(t), s.hw, saved, false))(t)
+	m := must(s.host.Restore(bounded(t), s.hw, saved, false))(t)
 	t.Cleanup(func() { check(t, m.Destroy()) })
 	return m
 }

@@ -63,27 +63,47 @@ func (b *blobs) find(ctx context.Context, tenant, sum string) (size int64, err e
 	return size, nil
 }
 
+// put stores a blob whole, under its checksum.
 func (b *blobs) put(ctx context.Context, tenant, sum string, size int64, r io.Reader) error {
+	_, err := b.write(ctx, tenant, sum, size, func(space *snapshot.Space) (string, error) {
+		return sum, space.WriteDisk(ctx, sum, size, r)
+	})
+	return err
+}
+
+// cut stores a disk as chunks, and returns its name.
+func (b *blobs) cut(ctx context.Context, tenant, sum string, size int64, r io.Reader) (string, error) {
+	return b.write(ctx, tenant, sum, size, func(space *snapshot.Space) (string, error) {
+		return space.CutDisk(ctx, sum, size, r)
+	})
+}
+
+// write reserves room for a blob, has store store it, and records it under the name that store gives.
+func (b *blobs) write(
+	ctx context.Context, tenant, sum string, size int64, store func(*snapshot.Space) (string, error),
+) (name string, err error) {
 	if !snapshot.IsDigest(sum) || size < 0 {
-		return apierr.Invalid.New("give the SHA-256 of the bytes in 64 lower-case hex digits, and their size")
+		return "", apierr.Invalid.New("give the SHA-256 of the bytes in 64 lower-case hex digits, and their size")
 	}
 	space, err := b.space(ctx)
 	if err != nil {
-		return err
+		return "", err
 	}
 	p := db.BlobPutParams{TenantID: tenant, Sha256: sum, SizeBytes: size}
 	if err := b.db.Transact(ctx, func(q *db.Queries) error { return b.reserve(ctx, q, p) }); err != nil {
-		return err
+		return "", err
 	}
-	if err := space.WriteDisk(ctx, sum, size, r); err != nil {
-		// The reservation would otherwise take room until it is pruned.
+	defer func() {
+		// A reservation that has not become the blob would otherwise take room until it is pruned.
 		tidy, cancel := context.WithTimeout(context.WithoutCancel(ctx), database.QueryDeadline)
 		defer cancel()
 		_ = b.db.BlobAbandon(tidy, db.BlobAbandonParams{TenantID: tenant, Sha256: sum})
-		return err
+	}()
+	if p.Sha256, err = store(space); err != nil {
+		return "", err
 	}
 	p.Stored = true
-	return b.db.BlobPut(ctx, p)
+	return p.Sha256, b.db.BlobPut(ctx, p)
 }
 
 // reserve makes room for a blob in its tenant's cache.

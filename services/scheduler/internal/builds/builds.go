@@ -80,7 +80,7 @@ func New(c Config) *Builds {
 				perTenant: c.PerTenant,
 				tagsMoved: c.TagsMoved,
 			},
-			cache:     &cache{blobs: stored},
+			cache:     &cache{blobs: stored, view: c.View},
 			sources:   &sources{db: c.DB, store: c.Store, view: c.View, orders: c.Orders},
 			Sandboxes: forSteps,
 		},

@@ -11,11 +11,16 @@ import (
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/chunks"
+	"github.com/airlock/airlock/pkg/snapshot"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
+	"github.com/airlock/airlock/services/scheduler/internal/fleet"
 )
 
 // cache lets a builder read and write the blobs of the tenant whose build it holds.
-type cache struct{ blobs *blobs }
+type cache struct {
+	blobs *blobs
+	view  *fleet.View
+}
 
 func (c *cache) WriteBlob(stream grpc.ClientStreamingServer[fleetv1.WriteBlobRequest, emptypb.Empty]) error {
 	ctx := stream.Context()
@@ -32,6 +37,29 @@ func (c *cache) WriteBlob(stream grpc.ClientStreamingServer[fleetv1.WriteBlobReq
 		return err
 	}
 	return stream.SendAndClose(&emptypb.Empty{})
+}
+
+func (c *cache) WriteDisk(stream grpc.ClientStreamingServer[fleetv1.WriteBlobRequest, fleetv1.WriteDiskResponse]) error {
+	ctx := stream.Context()
+	first, err := stream.Recv()
+	if err != nil {
+		return err
+	}
+	b, err := claimed(ctx, c.blobs.db, first.Claim)
+	if err != nil {
+		return err
+	}
+	name, r := first.Sha256, chunks.NewReader(first, stream.Recv)
+	// During an upgrade it is stored whole, so that every worker can start it.
+	if c.view.AllReadFormat(snapshot.ManifestFormat) {
+		name, err = c.blobs.cut(ctx, b.TenantID, first.Sha256, first.SizeBytes, r)
+	} else {
+		err = c.blobs.put(ctx, b.TenantID, first.Sha256, first.SizeBytes, r)
+	}
+	if err != nil {
+		return err
+	}
+	return stream.SendAndClose(&fleetv1.WriteDiskResponse{Name: name})
 }
 
 func (c *cache) ReadBlob(

@@ -317,6 +317,8 @@ type Sandbox struct {
 	MinTtlMillis      int64
 	DiskOnly          bool
 	ExpireDiskOnly    bool
+	LoadedCaptureID   *int64
+	KeptCaptureIDs    []int64
 }
 
 type Snapshot struct {

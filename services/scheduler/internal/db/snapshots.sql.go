@@ -11,7 +11,7 @@ import (
 )
 
 const captureFail = `-- name: CaptureFail :exec
-WITH dropped AS (DELETE FROM snapshots n WHERE n.image_id = $2)
+WITH dropped AS (DELETE FROM snapshots n WHERE n.image_id = $2 AND n.kind <> 'fork')
 UPDATE images i SET problem = $1 WHERE i.id = $2
 `
 
@@ -20,6 +20,7 @@ type CaptureFailParams struct {
 	ID      int64
 }
 
+// A fork removes its own snapshot, since its children may start whether or not that is stored.
 func (q *Queries) CaptureFail(ctx context.Context, arg CaptureFailParams) error {
 	_, err := q.db.Exec(ctx, captureFail, arg.Problem, arg.ID)
 	return err
@@ -80,8 +81,44 @@ func (q *Queries) CaptureInsert(ctx context.Context, arg CaptureInsertParams) (i
 	return id, err
 }
 
+const captureIsForFork = `-- name: CaptureIsForFork :one
+SELECT EXISTS (SELECT FROM snapshots WHERE image_id = $1 AND kind = 'fork')
+`
+
+func (q *Queries) CaptureIsForFork(ctx context.Context, id int64) (bool, error) {
+	row := q.db.QueryRow(ctx, captureIsForFork, id)
+	var exists bool
+	err := row.Scan(&exists)
+	return exists, err
+}
+
+const captureListDigests = `-- name: CaptureListDigests :many
+SELECT digest FROM images WHERE id = ANY ($1::bigint[]) AND digest <> ''
+`
+
+func (q *Queries) CaptureListDigests(ctx context.Context, ids []int64) ([]string, error) {
+	rows, err := q.db.Query(ctx, captureListDigests, ids)
+	if err != nil {
+		return nil, err
+	}
+	defer rows.Close()
+	var items []string
+	for rows.Next() {
+		var digest string
+		if err := rows.Scan(&digest); err != nil {
+			return nil, err
+		}
+		items = append(items, digest)
+	}
+	if err := rows.Err(); err != nil {
+		return nil, err
+	}
+	return items, nil
+}
+
 const captureListLive = `-- name: CaptureListLive :many
-SELECT DISTINCT key_id, digest FROM live_images WHERE digest <> ''
+SELECT key_id, digest FROM live_images WHERE digest <> ''
+UNION SELECT i.key_id, i.digest FROM kept_images k JOIN images i ON i.id = k.id WHERE i.digest <> ''
 `
 
 type CaptureListLiveRow struct {
@@ -136,7 +173,9 @@ func (q *Queries) CaptureListUnwanted(ctx context.Context, digests []string) ([]
 
 const capturePrune = `-- name: CapturePrune :exec
 DELETE FROM images i
-WHERE NOT EXISTS (SELECT FROM live_images l WHERE l.id = i.id) AND (i.digest <> '' OR i.create_time < now() - interval '1 day')
+WHERE NOT EXISTS (SELECT FROM live_images l WHERE l.id = i.id)
+    AND NOT EXISTS (SELECT FROM kept_images k WHERE k.id = i.id)
+    AND (i.digest <> '' OR i.create_time < now() - interval '1 day')
 `
 
 // One that failed is kept for those who will ask why.
@@ -384,11 +423,12 @@ func (q *Queries) TrashForget(ctx context.Context, keys []string) error {
 const trashListRipe = `-- name: TrashListRipe :many
 SELECT t.key FROM trash t WHERE t.trash_time < least(
     clock_timestamp() - make_interval(secs => $1::float8),
-    (SELECT min(i.create_time) FROM sandboxes s JOIN images i ON i.id = s.capture_id)
+    (SELECT min(i.create_time) FROM sandboxes s JOIN images i ON i.id = s.capture_id),
+    (SELECT min(b.create_time) FROM builds b WHERE b.end_time IS NULL)
 )
 `
 
-// A capture that began before an object was trashed may be counting on it.
+// A capture that began before an object was trashed may be counting on it, and so may a build.
 func (q *Queries) TrashListRipe(ctx context.Context, graceSeconds float64) ([]string, error) {
 	rows, err := q.db.Query(ctx, trashListRipe, graceSeconds)
 	if err != nil {

@@ -220,10 +220,11 @@ const templatePrune = `-- name: TemplatePrune :exec
 DELETE FROM templates t
 WHERE t.use_time < now() - make_interval(secs => $1::float8)
     AND NOT EXISTS (SELECT FROM template_versions v WHERE v.digest = t.digest)
-    AND NOT EXISTS (SELECT FROM sandboxes s WHERE s.state = 'creating' AND s.template_digest = t.digest)
+    AND NOT EXISTS (SELECT FROM sandboxes s WHERE placed(s.state) AND s.template_digest = t.digest)
     AND NOT EXISTS (SELECT FROM builds b WHERE b.end_time IS NULL AND b.tenant_id = t.tenant_id AND b.create_time < t.use_time)
 `
 
+// A sandbox fetches its template's disks as it reads them.
 func (q *Queries) TemplatePrune(ctx context.Context, graceSeconds float64) error {
 	_, err := q.db.Exec(ctx, templatePrune, graceSeconds)
 	return err

@@ -49,6 +49,8 @@ type Need struct {
 	FromDisk bool
 	// StaysOn is the worker on which the sandbox has room already.
 	StaysOn string
+	// SharedOn is the only worker that has the capture, which is not stored yet.
+	SharedOn string
 	// Avoid lists the workers on which this start has failed.
 	Avoid []string
 
@@ -122,7 +124,7 @@ func (v *View) sample(n Need) []*member {
 	var some []*member
 	if n.Capture != nil {
 		for _, m := range v.all {
-			if m.name == n.StaysOn || len(some) < sampleSize && m.snapshots[n.Capture.Digest] {
+			if m.name == n.StaysOn || m.name == n.SharedOn || len(some) < sampleSize && m.snapshots[n.Capture.Digest] {
 				some = append(some, m)
 			}
 		}
@@ -145,6 +147,9 @@ func (n Need) mayUse(m *member) bool {
 	if !m.known() || m.beat.Unfit != "" && !n.evenUnfit || slices.Contains(n.Avoid, m.name) {
 		return false
 	}
+	if n.SharedOn != "" && m.name != n.SharedOn {
+		return false
+	}
 	return !m.closed || m.name == n.StaysOn
 }
 
@@ -165,6 +170,8 @@ func (n Need) rank(members []*member) (ranked []Candidate, incompatible error) {
 			Capacity:       m.capacity(),
 			Used:           m.used,
 			LargestDiskMiB: m.beat.Capacity.GetDiskMib(),
+			DiskHeldMiB:    m.beat.Capacity.GetDiskHeldMib(),
+			DiskFreeMiB:    m.beat.Capacity.GetDiskFreeMib(),
 			Holds:          m.name == n.StaysOn,
 			Suspect:        m.missed || time.Since(m.heard) > 2*bus.BeatInterval,
 			HasOrigin: slices.ContainsFunc(m.beat.Origins, func(origin *fleetv1.Shape) bool {
@@ -174,7 +181,7 @@ func (n Need) rank(members []*member) (ranked []Candidate, incompatible error) {
 		if n.Capture == nil {
 			w.CanStart = m.canStart(n.Shape.Template)
 			w.HasWarmVM = m.warm[n.Shape] > 0
-		} else if err := snapshot.CheckPlatform(saved, m.beat.Platform); err != nil && !n.FromDisk {
+		} else if err := snapshot.CheckPlatform(saved, m.beat.Platform); err != nil && !n.FromDisk && n.SharedOn == "" {
 			incompatible = err
 		} else {
 			w.CanStart = true
@@ -188,6 +195,13 @@ func (n Need) rank(members []*member) (ranked []Candidate, incompatible error) {
 		ranked = append(ranked, Candidate{Name: w.Name, VMM: beat.Vmm, Emulated: beat.Emulated, HasRoom: w.HasRoom(n.Shape)})
 	}
 	return ranked, incompatible
+}
+
+// AllReadFormat reports whether every worker that is heard reads manifests of a format.
+func (v *View) AllReadFormat(format int32) bool {
+	all := true
+	v.eachLive(func(m *member) { all = all && m.beat.GetPlatform().GetManifestFormat() >= format })
+	return all
 }
 
 // CheckRoom fails unless some worker seems to have room now, and the fleet as a

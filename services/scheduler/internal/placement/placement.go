@@ -33,6 +33,8 @@ type Worker struct {
 	Capacity, Used Resources
 	// LargestDiskMiB is the most that one more sandbox may have.
 	LargestDiskMiB int32
+	// DiskHeldMiB is what its sandboxes really hold of its disk, and DiskFreeMiB what is left for them.
+	DiskHeldMiB, DiskFreeMiB int64
 	// CanStart says that it has the template, or can run the snapshot.
 	CanStart               bool
 	HasOrigin              bool
@@ -53,26 +55,40 @@ func (w Worker) HasRoom(s shape.Shape) bool {
 	return w.CouldHold(s) && (w.Holds || w.Used.With(s).within(w.Capacity))
 }
 
+// crowded is the share of a worker's disk from which it comes after others, whatever it has at hand.
+const crowded = 0.9
+
+func (w Worker) diskLoad() float64 {
+	return float64(w.DiskHeldMiB) / float64(max(1, w.DiskHeldMiB+w.DiskFreeMiB))
+}
+
+// load is that of memory or of the disk, whichever is fuller.
+func (w Worker) load() float64 {
+	return max(float64(w.Used.MemoryMiB)/float64(w.Capacity.MemoryMiB), w.diskLoad())
+}
+
 // Rank lists the workers that could hold the shape, best first: the one that holds
-// it, then with room, then with its snapshot or a warm VM, then with an origin, then
-// the least loaded. Those that seem full or away come last, since that may have changed.
+// it, then with room, then with a disk that is not crowded, then with its snapshot or a warm VM,
+// then with an origin, then the least loaded. Those that seem full or away come last,
+// since that may have changed.
 func Rank(fleet []Worker, s shape.Shape) []Worker {
 	ranked := slices.DeleteFunc(slices.Clone(fleet), func(w Worker) bool { return !w.CouldHold(s) })
-	load := func(w Worker) float64 { return float64(w.Used.MemoryMiB) / float64(w.Capacity.MemoryMiB) }
 	slices.SortFunc(ranked, func(a, b Worker) int {
 		return cmp.Or(
 			trueFirst(a.Holds, b.Holds),
 			trueFirst(!a.Suspect, !b.Suspect),
 			trueFirst(a.HasRoom(s), b.HasRoom(s)),
+			trueFirst(a.diskLoad() < crowded, b.diskLoad() < crowded),
 			trueFirst(a.HasSnapshot, b.HasSnapshot),
 			trueFirst(a.HasWarmVM, b.HasWarmVM),
 			trueFirst(a.HasOrigin, b.HasOrigin),
-			cmp.Compare(load(a), load(b)),
+			cmp.Compare(a.load(), b.load()),
 			cmp.Compare(a.Name, b.Name),
 		)
 	})
 	// One try is cheap beside a download, and a suspend has just made room there.
-	if i := slices.IndexFunc(ranked, func(w Worker) bool { return w.HasSnapshot && !w.Suspect || w.Holds }); i > 0 {
+	worthATry := func(w Worker) bool { return w.HasSnapshot && !w.Suspect && w.diskLoad() < crowded || w.Holds }
+	if i := slices.IndexFunc(ranked, worthATry); i > 0 {
 		best := ranked[i]
 		ranked = slices.Insert(slices.Delete(ranked, i, i+1), 0, best)
 	}

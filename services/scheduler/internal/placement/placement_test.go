@@ -38,3 +38,19 @@ func TestRank(t *testing.T) {
 		t.Errorf("%q comes before the worker that holds it", best.Name)
 	}
 }
+
+func TestWhatSandboxesHoldOfADiskCounts(t *testing.T) {
+	worker := func(name string, held, free int64, warm bool) Worker {
+		return Worker{
+			Name: name, Capacity: Resources{64, 64 << 10, 100}, LargestDiskMiB: 1 << 20, CanStart: true,
+			DiskHeldMiB: held, DiskFreeMiB: free, HasWarmVM: warm, HasSnapshot: warm,
+		}
+	}
+	var order []string
+	for _, w := range Rank([]Worker{worker("crowded", 95, 5, true), worker("half", 50, 50, false), worker("light", 5, 95, false)}, shape.Default) {
+		order = append(order, w.Name)
+	}
+	if want := []string{"light", "half", "crowded"}; !slices.Equal(order, want) {
+		t.Errorf("got %v, want %v", order, want)
+	}
+}

@@ -3,6 +3,7 @@ package sandboxes
 import (
 	"context"
 	"errors"
+	"slices"
 
 	"google.golang.org/protobuf/proto"
 
@@ -17,6 +18,16 @@ import (
 
 func refOf(capture db.Capture) *snapshotv1.Ref {
 	return &snapshotv1.Ref{KeyId: capture.KeyID, Digest: capture.Digest}
+}
+
+func ticketOf(capture db.Capture) int64 { return capture.CreateTime.UnixMicro() }
+
+// keptFor lists the captures that stay in the store while a sandbox's VM runs.
+func keptFor(row db.Sandbox) []int64 {
+	if row.LoadedCaptureID == nil {
+		return row.KeptCaptureIDs
+	}
+	return append(slices.Clone(row.KeptCaptureIDs), *row.LoadedCaptureID)
 }
 
 // beginCapture records a capture before any order, which holds the collector back.
@@ -51,6 +62,7 @@ func (c *change) storeCapture(ctx context.Context, view *fleet.View, captured *f
 	countSnapshotBytes("added", captured.AddedBytes)
 	id := *c.PendingCaptureID
 	c.PendingCaptureID = nil
+	c.KeptCaptureIDs = []int64{id}
 	c.dirty = true
 	c.clearProblem()
 	return c.q.CaptureStore(ctx, db.CaptureStoreParams{
@@ -87,12 +99,39 @@ func isCapturing(row db.Sandbox, id int64) bool {
 
 // sendCapture orders the pending capture, and waits until it is in the object store.
 func (d *Driver) sendCapture(ctx context.Context, row db.Sandbox) (*fleetv1.SandboxStatus, error) {
+	order, err := d.captureOrder(ctx, row)
+	if err != nil {
+		return nil, err
+	}
+	return d.send(ctx, row, &fleetv1.Order{Action: &fleetv1.Order_Capture_{Capture: order}})
+}
+
+func (d *Driver) captureOrder(ctx context.Context, row db.Sandbox) (*fleetv1.Order_Capture, error) {
+	ctx, cancel := context.WithTimeout(ctx, database.QueryDeadline)
+	defer cancel()
 	capture, err := d.capture(ctx, *row.PendingCaptureID)
 	if err != nil {
 		return nil, err
 	}
-	order := &fleetv1.Order_Capture{Ticket: capture.CreateTime.UnixMicro()}
-	return d.send(ctx, row, &fleetv1.Order{Action: &fleetv1.Order_Capture_{Capture: order}})
+	order := &fleetv1.Order_Capture{Ticket: ticketOf(capture)}
+	if order.Kept, err = d.db.CaptureListDigests(ctx, keptFor(row)); err != nil {
+		return nil, err
+	}
+	order.Share, err = d.db.CaptureIsForFork(ctx, capture.ID)
+	return order, err
+}
+
+// awaitShared reports whether sandboxes on a parent's worker can start from its pending capture, once they can.
+// If not, awaitCapture says why.
+func (d *Driver) awaitShared(ctx context.Context, parent db.Sandbox) bool {
+	order, err := d.captureOrder(ctx, parent)
+	if err != nil || !order.Share {
+		return false
+	}
+	d.driveCapture(ctx, parent)
+	order.AnswerWhenShared = true
+	status, err := d.send(ctx, parent, &fleetv1.Order{Action: &fleetv1.Order_Capture_{Capture: order}})
+	return err == nil && status.Shared
 }
 
 // driveCapture sees through the capture of a sandbox that carries on.

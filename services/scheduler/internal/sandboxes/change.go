@@ -69,6 +69,10 @@ func (c *change) apply(ctx context.Context, event lifecycle.Event, why error) er
 			return err
 		}
 	}
+	if !lifecycle.Placed(next) && next != lifecycle.Lost {
+		c.LoadedCaptureID = nil
+		c.KeptCaptureIDs = nil
+	}
 	if lifecycle.Gone(next) && c.DeleteTime == nil {
 		return c.dropContent(ctx, event)
 	}
@@ -184,6 +188,8 @@ func (c *change) save(ctx context.Context) error {
 		MinTtlMillis:     c.MinTtlMillis,
 		DiskOnly:         c.DiskOnly,
 		PolicyVersion:    c.PolicyVersion,
+		LoadedCaptureID:  c.LoadedCaptureID,
+		KeptCaptureIDs:   c.KeptCaptureIDs,
 	})
 	if err != nil {
 		return err

@@ -55,7 +55,7 @@ func (f *forker) ForkSandbox(
 	}
 	resp, err := jobs.Start(ctx, f.jobs, ticket.SnapshotId,
 		func(ctx context.Context) (*airlockv1.ForkSandboxResponse, error) {
-			return f.fork(AsTenant(ctx, parent.TenantID), req, ticket)
+			return f.fork(AsTenant(ctx, parent.TenantID), req, ticket, parent)
 		}).Wait(ctx)
 	if apierr.Refused(err) || apierr.Internal.Has(err) {
 		f.transitions.freeKey(ctx)
@@ -67,18 +67,32 @@ func (f *forker) ForkSandbox(
 type forkSource struct {
 	row  db.SandboxInsertParams
 	need fleet.Need
+	// sharedOn is the worker that can start children from the capture, if that is not stored yet.
+	sharedOn string
 }
 
 func (f *forker) fork(
-	ctx context.Context, req *airlockv1.ForkSandboxRequest, ticket *fleetv1.Ticket,
+	ctx context.Context, req *airlockv1.ForkSandboxRequest, ticket *fleetv1.Ticket, parent db.Sandbox,
 ) (*airlockv1.ForkSandboxResponse, error) {
-	// The capture is pruned once an earlier call with this key is through with it.
-	if _, err := f.driver.awaitCapture(ctx, req.Id, ticket.ImageId); err != nil && !errors.Is(err, pgx.ErrNoRows) {
-		return nil, err
+	// A child with checkpoints must be recoverable from its start, so it waits for the store.
+	shared := isCapturing(parent, ticket.ImageId) && parent.CheckpointMillis == 0 && f.driver.awaitShared(ctx, parent)
+	if !shared {
+		// The capture is pruned once an earlier call with this key is through with it.
+		if _, err := f.driver.awaitCapture(ctx, req.Id, ticket.ImageId); err != nil && !errors.Is(err, pgx.ErrNoRows) {
+			if _, public := apierr.KindOf(err); public && apierr.Refused(err) {
+				_ = f.db.SnapshotDelete(ctx, ticket.SnapshotId) // If this fails, the collector prunes it.
+			}
+			return nil, err
+		}
 	}
 	from, err := f.sourceOf(ctx, req, ticket.SnapshotId)
 	if err != nil {
 		return nil, apierr.Partly(err)
+	}
+	if from != nil && from.need.Capture.Digest == "" {
+		from.sharedOn = parent.Worker
+		// The capture builds on these, and may never be stored.
+		from.row.KeptCaptureIDs = keptFor(parent)
 	}
 	children := make([]*airlockv1.ForkSandboxResponse_Child, max(1, req.GetCount()))
 	var all sync.WaitGroup
@@ -139,11 +153,30 @@ func (f *forker) recordChild(ctx context.Context, id string, from *forkSource) (
 	}
 	p := from.row
 	p.ID = id
-	row, err = f.placeChild(ctx, p, from.need)
+	row, err = f.placeNear(ctx, p, from)
 	if database.Violates(err, "sandboxes_pkey") {
 		return f.db.SandboxGet(ctx, key)
 	}
 	return row, err
+}
+
+// placeNear puts a child beside its parent if the snapshot is only there, and otherwise waits for the store.
+func (f *forker) placeNear(ctx context.Context, p db.SandboxInsertParams, from *forkSource) (db.Sandbox, error) {
+	if from.sharedOn == "" {
+		return f.placeChild(ctx, p, from.need)
+	}
+	beside := from.need
+	beside.SharedOn = from.sharedOn
+	row, err := f.placeChild(ctx, p, beside)
+	if !errors.Is(err, errNotBeside) {
+		return row, err
+	}
+	stored, err := f.driver.awaitCapture(ctx, p.ParentID, from.need.Capture.ID)
+	if err != nil {
+		return row, err
+	}
+	p.KeptCaptureIDs = nil
+	return f.placeChild(ctx, p, fleet.Need{Shape: from.need.Shape, Capture: &stored})
 }
 
 // placeChild leaves out the secrets that have been deleted since the parent was read.

@@ -26,6 +26,9 @@ var roomWaits = []time.Duration{
 // errMustLeave means that a sandbox must be suspended first, so that there are never two VMs.
 var errMustLeave = errors.New("the sandbox's worker cannot load the snapshot")
 
+// errNotBeside means that the one worker that has a capture cannot take a sandbox.
+var errNotBeside = errors.New("the parent's worker cannot take the child")
+
 func workerIsFull(err error) bool { return database.Violates(err, "worker_capacity") }
 
 // awaitRoom reports whether it is worth trying again, once it is.
@@ -45,6 +48,9 @@ func (c *Creator) place(ctx context.Context, p db.SandboxInsertParams, n fleet.N
 		row, err = c.placeOnce(ctx, p, n)
 		if quota := record.OverQuota(err); quota != nil {
 			return row, quota
+		}
+		if n.SharedOn != "" && (apierr.NoCapacity.Has(err) || apierr.Invalid.Has(err)) {
+			return row, errNotBeside
 		}
 		// A caller whose start has failed once has an error to hear, and need not wait for room.
 		if len(n.Avoid) > 0 || !awaitRoom(ctx, err, try) {

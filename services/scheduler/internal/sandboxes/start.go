@@ -126,7 +126,11 @@ func (d *Driver) startOrder(ctx context.Context, row db.Sandbox) (*fleetv1.Order
 	}
 	if row.LoadingCaptureID != nil {
 		capture, err := d.db.CaptureGet(ctx, *row.LoadingCaptureID)
-		start.Snapshot = refOf(capture)
+		if capture.Digest == "" {
+			start.Shared = &fleetv1.Order_SharedCapture{SandboxId: row.ParentID, Ticket: ticketOf(capture)}
+		} else {
+			start.Snapshot = refOf(capture)
+		}
 		return order, &capture, err
 	}
 	if row.TemplateDigest != "" {
@@ -157,8 +161,12 @@ func (d *Driver) finishLoad(
 				c.TemplateDigest = capture.TemplateDigest
 			}
 		}
+		c.LoadedCaptureID = c.LoadingCaptureID
+		if c.State != lifecycle.Creating {
+			c.KeptCaptureIDs = nil
+		}
 		c.StoredCaptureID = nil
-		if c.fencedBy(status) {
+		if c.fencedBy(status) && (capture == nil || capture.Digest != "") {
 			c.StoredCaptureID = c.LoadingCaptureID
 		}
 		c.clearFailure()
@@ -226,6 +234,13 @@ func (d *Driver) startFailed(
 	if replacesVM(row) {
 		// Its old VM is gone, so it rests at the snapshot, and can be resumed on any worker.
 		return d.update(ctx, row, applying(lifecycle.GiveUp, apierr.Partly(why)))
+	}
+	if capture != nil && capture.Digest == "" && mayWorkElsewhere(why) {
+		// Only the store can take a fork's snapshot to another worker.
+		stored, err := d.awaitCapture(ctx, row.ParentID, capture.ID)
+		if capture = nil; err == nil {
+			capture = &stored
+		}
 	}
 	if capture != nil && len(tried) < maxStartAttempts && mayWorkElsewhere(why) {
 		n := fleet.Need{Shape: shapeOfRow(row), Capture: capture, FromDisk: row.FromDisk, Avoid: tried}

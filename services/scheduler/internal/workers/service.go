@@ -84,6 +84,8 @@ func (s *Service) describe(row db.Worker) *airlockv1.Worker {
 	w.Vmm = beat.Vmm
 	w.VmmVersion = beat.Platform.GetVmmVersion()
 	w.Emulated = beat.Emulated
+	w.DiskHeldBytes = beat.Capacity.GetDiskHeldMib() << 20
+	w.DiskFreeBytes = beat.Capacity.GetDiskFreeMib() << 20
 	w.Templates = beat.Templates
 	w.CachedSnapshots = int32(snapshots)
 	for _, pool := range beat.Pools {

@@ -6,11 +6,11 @@ WITH remembered AS (
 )
 INSERT INTO sandboxes (id, tenant_id, template, cpus, memory_mib, disk_mib, env, labels, worker, vmm, emulated, wake_on_use, expire_time,
     allow_rules, deny_rules, secrets, load_id, from_disk, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
-    expire_suspends, from_snapshot, parent_id, template_digest, public_ports, expire_disk_only)
+    expire_suspends, from_snapshot, parent_id, template_digest, public_ports, expire_disk_only, kept_ids)
 VALUES (@id, @tenant_id, @template, @cpus, @memory_mib, @disk_mib, @env, @labels, @worker, @vmm, @emulated, @wake_on_use, @expire_time,
     @allow_rules, @deny_rules, @secrets, @load_id, @from_disk, @checkpoint_millis, @checkpoints_kept, @idle_pause_millis, @idle_suspend_millis,
     @expire_suspends, @from_snapshot, @parent_id, @template_digest, coalesce(sqlc.arg(public_ports)::text[], '{}'),
-    @expire_disk_only)
+    @expire_disk_only, coalesce(sqlc.arg(kept_ids)::bigint[], '{}'))
 RETURNING *;
 
 -- name: SandboxInsertAdopted :exec
@@ -44,7 +44,7 @@ SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, d
     step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk,
     recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
     expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports,
-    held_expire_time, min_ttl_millis, disk_only, expire_disk_only
+    held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids
 FROM sandboxes
 WHERE id = ANY (ARRAY(SELECT a.id FROM matching a WHERE NOT sqlc.arg(newest_first)::boolean AND a.seq > sqlc.arg(after)::bigint ORDER BY a.seq LIMIT sqlc.arg(page_size)::integer)
     || ARRAY(SELECT d.id FROM matching d WHERE sqlc.arg(newest_first)::boolean AND d.seq < sqlc.arg(after)::bigint ORDER BY d.seq DESC LIMIT sqlc.arg(page_size)::integer))
@@ -119,7 +119,7 @@ UPDATE sandboxes SET state = @state, prior_state = @prior_state, step = @step, f
     checkpoint_time = @checkpoint_time, checkpoint_step = @checkpoint_step, expire_time = @expire_time, delete_time = @delete_time,
     failure_reason = @failure_reason, failure_console = @failure_console, wants_resume = @wants_resume, past_generations = @past_generations,
     held_expire_time = @held_expire_time, min_ttl_millis = @min_ttl_millis, disk_only = @disk_only,
-    policy_version = @policy_version,
+    policy_version = @policy_version, loaded_id = @loaded_id, kept_ids = coalesce(sqlc.arg(kept_ids)::bigint[], '{}'),
     env = CASE WHEN sqlc.narg(delete_time)::timestamptz IS NULL THEN coalesce(nullif(env, ''), '{}') ELSE '' END
 WHERE id = @id
 RETURNING expire_time, held_expire_time, min_ttl_millis, disk_only;

@@ -11,11 +11,19 @@ UPDATE images SET key_id = @key_id, digest = @digest, platform = @platform, size
 WHERE id = @id;
 
 -- name: CaptureFail :exec
-WITH dropped AS (DELETE FROM snapshots n WHERE n.image_id = @id)
+-- A fork removes its own snapshot, since its children may start whether or not that is stored.
+WITH dropped AS (DELETE FROM snapshots n WHERE n.image_id = @id AND n.kind <> 'fork')
 UPDATE images i SET problem = @problem WHERE i.id = @id;
 
 -- name: CaptureListLive :many
-SELECT DISTINCT key_id, digest FROM live_images WHERE digest <> '';
+SELECT key_id, digest FROM live_images WHERE digest <> ''
+UNION SELECT i.key_id, i.digest FROM kept_images k JOIN images i ON i.id = k.id WHERE i.digest <> '';
+
+-- name: CaptureListDigests :many
+SELECT digest FROM images WHERE id = ANY (sqlc.arg(ids)::bigint[]) AND digest <> '';
+
+-- name: CaptureIsForFork :one
+SELECT EXISTS (SELECT FROM snapshots WHERE image_id = @id AND kind = 'fork');
 
 -- name: CaptureListUnwanted :many
 SELECT d.digest::text FROM unnest(sqlc.arg(digests)::text[]) AS d (digest)
@@ -24,7 +32,9 @@ WHERE NOT EXISTS (SELECT FROM live_images l WHERE l.digest = d.digest);
 -- name: CapturePrune :exec
 -- One that failed is kept for those who will ask why.
 DELETE FROM images i
-WHERE NOT EXISTS (SELECT FROM live_images l WHERE l.id = i.id) AND (i.digest <> '' OR i.create_time < now() - interval '1 day');
+WHERE NOT EXISTS (SELECT FROM live_images l WHERE l.id = i.id)
+    AND NOT EXISTS (SELECT FROM kept_images k WHERE k.id = i.id)
+    AND (i.digest <> '' OR i.create_time < now() - interval '1 day');
 
 -- name: SnapshotInsert :exec
 INSERT INTO snapshots (id, tenant_id, name, kind, sandbox_id, image_id, env)
@@ -62,10 +72,11 @@ SELECT id FROM store;
 SELECT pg_try_advisory_lock(7700002);
 
 -- name: TrashListRipe :many
--- A capture that began before an object was trashed may be counting on it.
+-- A capture that began before an object was trashed may be counting on it, and so may a build.
 SELECT t.key FROM trash t WHERE t.trash_time < least(
     clock_timestamp() - make_interval(secs => sqlc.arg(grace_seconds)::float8),
-    (SELECT min(i.create_time) FROM sandboxes s JOIN images i ON i.id = s.capture_id)
+    (SELECT min(i.create_time) FROM sandboxes s JOIN images i ON i.id = s.capture_id),
+    (SELECT min(b.create_time) FROM builds b WHERE b.end_time IS NULL)
 );
 
 -- name: TrashNote :exec

@@ -14,10 +14,11 @@ SELECT t.encoded, (SELECT id FROM store)::text AS store_id FROM templates t WHER
 SELECT d.digest::text FROM unnest(sqlc.arg(digests)::text[]) AS d (digest) WHERE NOT EXISTS (SELECT FROM templates t WHERE t.digest = d.digest);
 
 -- name: TemplatePrune :exec
+-- A sandbox fetches its template's disks as it reads them.
 DELETE FROM templates t
 WHERE t.use_time < now() - make_interval(secs => sqlc.arg(grace_seconds)::float8)
     AND NOT EXISTS (SELECT FROM template_versions v WHERE v.digest = t.digest)
-    AND NOT EXISTS (SELECT FROM sandboxes s WHERE s.state = 'creating' AND s.template_digest = t.digest)
+    AND NOT EXISTS (SELECT FROM sandboxes s WHERE placed(s.state) AND s.template_digest = t.digest)
     AND NOT EXISTS (SELECT FROM builds b WHERE b.end_time IS NULL AND b.tenant_id = t.tenant_id AND b.create_time < t.use_time);
 
 -- name: VersionFind :one

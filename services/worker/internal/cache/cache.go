@@ -20,17 +20,21 @@ const (
 	// maxEntries keeps a worker's report small.
 	maxEntries = 256
 	// layout changes with what a folder holds.
-	layout = "1"
+	layout = "2"
 )
 
 // Cache is a folder of entries.
 type Cache struct {
-	dir   string
-	limit int64
+	dir    string
+	limit  int64
+	beyond Beyond
 
 	mu      sync.Mutex
 	entries map[string]*Entry
 }
+
+// Beyond says how many bytes the entries in dirs keep elsewhere. If those are not over enough, it may say any number that is not.
+type Beyond func(dirs []string, enough int64) int64
 
 // Entry is a folder that stays until it is released.
 type Entry struct {
@@ -48,12 +52,12 @@ type Entry struct {
 
 // Open takes over dir, with what it holds from this boot of the host. basis
 // names what entries rely on outside the cache; they are dropped when it changes.
-func Open(dir, basis string, limit int64) (*Cache, error) {
+func Open(dir, basis string, limit int64, beyond Beyond) (*Cache, error) {
 	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	if err != nil {
 		return nil, err
 	}
-	c := &Cache{dir: filepath.Join(dir, fmt.Sprintf("%s-%.8x", layout, sha256.Sum256(append(boot, basis...)))), limit: limit, entries: map[string]*Entry{}}
+	c := &Cache{dir: filepath.Join(dir, fmt.Sprintf("%s-%.8x", layout, sha256.Sum256(append(boot, basis...)))), limit: limit, beyond: beyond, entries: map[string]*Entry{}}
 	if err := os.MkdirAll(c.dir, 0o700); err != nil {
 		return nil, err
 	}
@@ -80,6 +84,9 @@ func Open(dir, basis string, limit int64) (*Cache, error) {
 // Scratch makes a folder that can be renamed into an entry. Its caller removes it.
 func (c *Cache) Scratch() (string, error) { return os.MkdirTemp(c.dir, ".") }
 
+// Path is where an entry is, if it is there. It may go at any time.
+func (c *Cache) Path(name string) string { return filepath.Join(c.dir, name) }
+
 func (c *Cache) hold(name string) *Entry {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -96,7 +103,7 @@ func (c *Cache) hold(name string) *Entry {
 // however many ask.
 func (c *Cache) Get(ctx context.Context, name string, fill func(dir string) error) (*Entry, error) {
 	e := c.hold(name)
-	err := e.Change(ctx, func() error {
+	err := e.change(ctx, func() error {
 		if _, err := os.Stat(e.Dir); err == nil {
 			return nil
 		}
@@ -117,8 +124,8 @@ func (c *Cache) Get(ctx context.Context, name string, fill func(dir string) erro
 	return e, nil
 }
 
-// Change runs a change of the folder, while no other runs.
-func (e *Entry) Change(ctx context.Context, change func() error) error {
+// change runs a change of the folder, while no other runs.
+func (e *Entry) change(ctx context.Context, change func() error) error {
 	select {
 	case e.turn <- struct{}{}:
 		defer func() { <-e.turn }()
@@ -156,6 +163,17 @@ func (e *Entry) Release() {
 	if e.users, e.lastUsed = e.users-1, time.Now(); e.users == 0 && e.files == nil {
 		delete(c.entries, e.name)
 	}
+	c.trim()
+}
+
+// Trim is for when what entries keep elsewhere has grown.
+func (c *Cache) Trim() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.trim()
+}
+
+func (c *Cache) trim() {
 	for len(c.entries) > maxEntries || c.size() > c.limit {
 		var oldest *Entry
 		for _, other := range c.entries {
@@ -172,14 +190,16 @@ func (e *Entry) Release() {
 // size counts once the files that entries share.
 func (c *Cache) size() (bytes int64) {
 	seen := map[uint64]bool{}
+	var dirs []string
 	for _, e := range c.entries {
+		dirs = append(dirs, e.Dir)
 		for inode, size := range e.files {
 			if !seen[inode] {
 				seen[inode], bytes = true, bytes+size
 			}
 		}
 	}
-	return bytes
+	return bytes + c.beyond(dirs, c.limit-bytes)
 }
 
 // drop renames first, so that no crash leaves half an entry.

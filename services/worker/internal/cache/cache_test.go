@@ -12,8 +12,10 @@ import (
 
 func TestCache(t *testing.T) {
 	dir := t.TempDir()
+	var perEntry int64
+	beyond := func(dirs []string, _ int64) int64 { return perEntry * int64(len(dirs)) }
 	stale := filepath.Join(dir, "1-an-earlier-boot", "x")
-	c, err := Open(dir, "", 5<<19)
+	c, err := Open(dir, "", 5<<19, beyond)
 	if err = errors.Join(err, os.MkdirAll(stale, 0o700)); err != nil {
 		t.Fatal(err)
 	}
@@ -49,14 +51,17 @@ func TestCache(t *testing.T) {
 	if _, err := c.Get(t.Context(), "e", func(string) error { return os.ErrInvalid }); err == nil {
 		t.Error("a failed fill made an entry")
 	}
-	if c, err = Open(dir, "", 5<<19); err != nil {
+	if c, err = Open(dir, "", 5<<19, beyond); err != nil {
 		t.Fatal(err)
 	}
 	want("[a d] 4")
 	if _, err := os.Stat(stale); err == nil {
 		t.Error("what an earlier boot left is still there")
 	}
-	if c, err = Open(dir, "a rebuilt image", 5<<19); err != nil {
+	perEntry = 1 << 20
+	c.Trim()
+	want("[d] 4")
+	if c, err = Open(dir, "a rebuilt image", 5<<19, beyond); err != nil {
 		t.Fatal(err)
 	}
 	want("[] 4")

@@ -1,85 +1,150 @@
 package snapshots
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
-	"sync"
-
-	"golang.org/x/sync/errgroup"
+	"time"
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
-	"github.com/airlock/airlock/pkg/api/snapshotv1"
 	"github.com/airlock/airlock/pkg/machine"
 	"github.com/airlock/airlock/pkg/origin"
 	"github.com/airlock/airlock/pkg/snapshot"
-	"github.com/airlock/airlock/pkg/sparse"
+	"github.com/airlock/airlock/services/worker/internal/cache"
 )
 
-// Still runs save while a machine is paused.
-type Still func(save func() error) error
+// sharedFor outlasts the starts of a fork's children that were ordered before its snapshot was stored.
+const sharedFor = time.Minute
+
+// Request says what to capture, and how.
+type Request struct {
+	Sandbox string
+	// Kept lists the snapshots that the record keeps in the store for the sandbox. Their chunks are not looked for again.
+	Kept []string
+	// Still runs save while the machine is paused.
+	Still func(save func() error) error
+	// Share, if set, is a name under which the snapshot can be restored on this worker before it is stored.
+	Share string
+	// Saved is called once that is so.
+	Saved func()
+}
 
 // Capture snapshots a machine, and returns once all of that is in the store.
 func (s *Store) Capture(
-	ctx context.Context, m *machine.Machine, sandbox string, space *snapshot.Space, still Still,
+	ctx context.Context, m *machine.Machine, space *snapshot.Space, req Request,
 ) (_ *fleetv1.SandboxStatus_Captured, err error) {
 	defer func() { err = explain(err) }()
-	if err := s.uploads.Acquire(ctx, 1); err != nil {
-		return nil, err
-	}
-	defer s.uploads.Release(1)
 	dir, err := s.cache.Scratch()
 	if err != nil {
 		return nil, err
 	}
 	defer os.RemoveAll(dir)
-	// The machine's folder outlasts its VM, so if saving works, these were all there.
-	// After that, the machine may go.
-	loaded, err := snapshot.ReadManifest(filepath.Join(m.Spec().Dir, manifestFile))
-	var base *os.File
-	if errors.Is(err, fs.ErrNotExist) {
-		err = nil
-	} else if err == nil {
-		if base, err = os.Open(m.BaseMemory()); err == nil {
-			defer base.Close()
-		}
-	}
-	if err = cmp.Or(err, origin.In(m.Spec().Dir).LinkTo(origin.In(dir))); err != nil {
+	if err := s.save(ctx, m, space, req, dir); err != nil {
 		return nil, err
 	}
-	var changed, inherited []sparse.Extent
-	if err := still(func() (err error) {
-		changed, err = m.SaveChanges(ctx, dir)
-		return err
-	}); err != nil {
-		return nil, err
-	}
-	// With the pages that differed already when it was restored, no snapshot depends on another.
-	if loaded != nil {
-		inherited = sparse.Without(snapshot.Extents(loaded.Files[machine.MemoryFile]), changed)
-		if err := addMemory(dir, base, inherited); err != nil {
+	u := &upload{layers: s.host.Layers(), space: space, dir: dir, firstReads: map[string][]int64{
+		snapshot.MemoryFile: m.FirstReadsOf(ctx, machine.MemoryPin),
+		snapshot.DiskFile:   m.FirstReadsOf(ctx, machine.DiskPin),
+	}}
+	// From here on the machine may go.
+	if req.Share != "" {
+		shared, err := s.share(ctx, dir, req.Share)
+		if err != nil {
 			return nil, err
 		}
+		defer time.AfterFunc(sharedFor, func() {
+			shared.Release()
+			s.cache.Drop(sharedPrefix+req.Share, 0)
+		})
 	}
-	manifest, captured, err := upload(ctx, dir, append(changed, inherited...), space)
+	req.Saved()
+
+	if err := s.uploads.Acquire(ctx, 1); err != nil {
+		return nil, err
+	}
+	defer s.uploads.Release(1)
+	for _, digest := range req.Kept {
+		// Without it, each of its chunks is looked for in the store.
+		if kept, err := s.manifest(ctx, space, digest); err == nil {
+			u.kept = append(u.kept, kept)
+		}
+	}
+	manifest, captured, err := u.run(ctx, req.Sandbox)
 	if err != nil {
 		return nil, err
 	}
-	manifest.SandboxId = sandbox
-	sealed, err := snapshot.NewManifest(manifest)
-	if err == nil {
-		err = space.PutManifest(ctx, sealed)
-	}
-	if err != nil {
-		return nil, err
-	}
-	s.keep(ctx, dir, sealed)
-	captured.Ref, captured.Platform = &snapshotv1.Ref{KeyId: space.KeyID(), Digest: sealed.Digest}, manifest.Platform
+	s.keep(ctx, dir, manifest)
 	return captured, nil
+}
+
+// save leaves a saved machine with its origin in dir.
+func (s *Store) save(ctx context.Context, m *machine.Machine, space *snapshot.Space, req Request, dir string) error {
+	if !m.HasLayers() {
+		if err := s.giveLayers(m); err != nil {
+			return err
+		}
+	}
+	if err := m.Settle(ctx, space); err != nil {
+		return err
+	}
+	if err := origin.In(m.Spec().Dir).LinkTo(origin.In(dir)); err != nil {
+		return err
+	}
+	if err := os.WriteFile(filepath.Join(dir, sandboxFile), []byte(req.Sandbox), 0o400); err != nil {
+		return err
+	}
+	return req.Still(func() error {
+		_, err := m.Save(ctx, dir)
+		return err
+	})
+}
+
+// giveLayers readies a VM that a release without layers has started.
+func (s *Store) giveLayers(m *machine.Machine) error {
+	base := origin.In(m.Spec().Dir)
+	if err := base.GiveLayers(s.host.Layers()); err != nil {
+		return err
+	}
+	loaded, err := snapshot.ReadManifest(filepath.Join(m.Spec().Dir, manifestFile))
+	if errors.Is(err, fs.ErrNotExist) {
+		return m.GiveLayers(string(base), nil)
+	}
+	if err != nil {
+		return err
+	}
+	return m.GiveLayers(string(base), snapshot.Extents(loaded.Files[snapshot.MemoryFile]))
+}
+
+// share puts a saved machine into the cache under a name that is no digest.
+func (s *Store) share(ctx context.Context, dir, name string) (*cache.Entry, error) {
+	return s.cache.Get(ctx, sharedPrefix+name, func(empty string) error {
+		files, err := os.ReadDir(dir)
+		if err != nil {
+			return err
+		}
+		for _, f := range files {
+			if f.IsDir() {
+				continue
+			}
+			if err := os.Link(filepath.Join(dir, f.Name()), filepath.Join(empty, f.Name())); err != nil {
+				return err
+			}
+		}
+		return origin.In(dir).LinkTo(origin.In(empty))
+	})
+}
+
+// manifest reads a snapshot's manifest from the cache, or else from the store.
+func (s *Store) manifest(ctx context.Context, space *snapshot.Space, digest string) (*snapshot.Manifest, error) {
+	if !snapshot.IsDigest(digest) {
+		return nil, errNoDigest(digest)
+	}
+	if m, err := snapshot.ReadManifest(filepath.Join(s.cache.Path(digest), manifestFile)); err == nil && m.Digest == digest {
+		return m, nil
+	}
+	return space.GetManifest(ctx, digest)
 }
 
 // keep may fail, since the store has the snapshot.
@@ -93,64 +158,4 @@ func (s *Store) keep(ctx context.Context, dir string, m *snapshot.Manifest) {
 	if err == nil {
 		entry.Release()
 	}
-}
-
-// addMemory copies parts of another memory file into that of a saved machine.
-func addMemory(dir string, from *os.File, parts []sparse.Extent) error {
-	memory, err := os.OpenFile(filepath.Join(dir, machine.MemoryFile), os.O_WRONLY, 0)
-	if err != nil {
-		return err
-	}
-	return errors.Join(sparse.CopyExtents(memory, from, parts), memory.Close())
-}
-
-// upload stores the origin, and all that differs from it.
-func upload(ctx context.Context, dir string, memory []sparse.Extent, space *snapshot.Space) (*snapshotv1.Manifest, *fleetv1.SandboxStatus_Captured, error) {
-	base, err := origin.In(dir).Manifest()
-	if err != nil {
-		return nil, nil, err
-	}
-	// The origin's platform, since an adopted VM need not run on the one that new VMs get.
-	manifest := &snapshotv1.Manifest{Origin: base.Digest, Platform: base.Platform, KeyId: space.KeyID(), Files: map[string]*snapshotv1.File{}}
-	captured := new(fleetv1.SandboxStatus_Captured)
-	var mu sync.Mutex
-	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return origin.In(dir).Publish(ctx, space.Public()) })
-	for _, name := range append([]string{machine.MemoryFile, machine.DiskFile, machine.StateFile}, machine.Notes...) {
-		group.Go(func() error {
-			file, err := os.Open(filepath.Join(dir, name))
-			if errors.Is(err, fs.ErrNotExist) && slices.Contains(machine.Notes, name) {
-				return nil
-			} else if err != nil {
-				return err
-			}
-			defer file.Close()
-			var before *os.File
-			if base.Files[name] != nil {
-				if before, err = os.Open(origin.In(dir).Path(name)); err != nil {
-					return err
-				}
-				defer before.Close()
-			}
-			suspect := memory
-			if name != machine.MemoryFile {
-				if suspect, err = sparse.Extents(file); err != nil {
-					return err
-				}
-				suspect = append(suspect, snapshot.Extents(base.Files[name])...) // They may be holes now.
-			}
-			described, err := space.Describe(ctx, file, before, suspect)
-			if err != nil {
-				return err
-			}
-			added, err := space.Upload(ctx, described, file)
-			mu.Lock()
-			defer mu.Unlock()
-			manifest.Files[name] = described
-			captured.SizeBytes += sparse.Total(snapshot.Extents(described))
-			captured.AddedBytes += added
-			return err
-		})
-	}
-	return manifest, captured, group.Wait()
 }

@@ -5,13 +5,17 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"sync"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
+	"github.com/airlock/airlock/pkg/api/layerv1"
+	"github.com/airlock/airlock/pkg/api/snapshotv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/layer"
 	"github.com/airlock/airlock/pkg/machine"
 	"github.com/airlock/airlock/pkg/origin"
 	"github.com/airlock/airlock/pkg/shape"
@@ -28,37 +32,71 @@ const (
 
 // Local is a snapshot that is at hand, until it is released.
 type Local struct {
-	// Manifest is the snapshot's, and Origin its origin's.
-	Manifest, Origin *snapshot.Manifest
+	// SandboxID is that of the sandbox that was captured.
+	SandboxID string
+	Origin    *snapshot.Manifest
 
 	*cache.Entry
-	store *Store
+	store  *Store
+	source layer.Source
 }
 
-// Fetch gets a snapshot from the cache, or else from the store, checking every part.
-func (s *Store) Fetch(ctx context.Context, digest string, keys Keys) (*Local, error) {
+func errNoDigest(text string) error {
+	return apierr.Damaged.New("%q is not the name of a snapshot", text)
+}
+
+// Open gets a snapshot from the cache, or else its manifests and small files from the store.
+func (s *Store) Open(ctx context.Context, digest string, source layer.Source) (*Local, error) {
 	if !snapshot.IsDigest(digest) {
-		return nil, apierr.Damaged.New("%q is not the name of a snapshot", digest)
+		return nil, errNoDigest(digest)
 	}
-	entry, err := s.cache.Get(ctx, digest, func(dir string) error {
-		space, err := keys(ctx)
+	return s.open(ctx, digest, source, func(dir string) error {
+		space, err := source(ctx, "")
 		if err != nil {
 			return err
 		}
 		return s.download(ctx, space, digest, dir)
 	})
+}
+
+// OpenShared gets a snapshot that Capture has been told to share.
+func (s *Store) OpenShared(ctx context.Context, name string, source layer.Source) (*Local, error) {
+	return s.open(ctx, sharedPrefix+name, source, func(string) error {
+		return apierr.StartFailed.New("the worker restarted before it had stored the parent's snapshot; fork again")
+	})
+}
+
+func (s *Store) open(ctx context.Context, name string, source layer.Source, fill func(dir string) error) (*Local, error) {
+	entry, err := s.cache.Get(ctx, name, fill)
 	if err != nil {
 		return nil, explain(err)
 	}
-	l := &Local{Entry: entry, store: s}
-	var errs [2]error
-	l.Manifest, errs[0] = snapshot.ReadManifest(filepath.Join(entry.Dir, manifestFile))
-	l.Origin, errs[1] = origin.In(entry.Dir).Manifest()
-	if err := errors.Join(errs[:]...); err != nil {
+	l := &Local{Entry: entry, store: s, source: source}
+	id, err := os.ReadFile(filepath.Join(entry.Dir, sandboxFile))
+	if err == nil {
+		l.Origin, err = origin.In(entry.Dir).Manifest()
+	}
+	if err != nil {
 		l.discard()
 		return nil, err
 	}
+	l.SandboxID = string(id)
 	return l, nil
+}
+
+// Complete fetches and checks all the chunks of its disk and memory that are not here.
+func (l *Local) Complete(ctx context.Context) error {
+	layers := l.store.host.Layers()
+	for _, pin := range layer.PinsIn(l.Dir) {
+		first, rest, err := layers.Lacking(pin)
+		if err != nil {
+			return err
+		}
+		if err := layers.FetchAll(ctx, l.source, append(first, rest...), layer.Transfers); err != nil {
+			return explain(err)
+		}
+	}
+	return nil
 }
 
 // discard releases a copy that may be damaged, so that the next try reads the store.
@@ -72,23 +110,44 @@ func (s *Store) download(ctx context.Context, space *snapshot.Space, digest, dir
 	if err != nil {
 		return err
 	}
-	base := origin.In(dir)
-	if err := s.linkOrigin(ctx, space.Public(), m.Origin, base); err != nil {
+	group, going := errgroup.WithContext(ctx)
+	group.Go(func() error { return s.linkOrigin(going, space.Public(), m.Origin, origin.In(dir)) })
+	for name, file := range m.Files {
+		if _, large := layerPins[name]; !large {
+			group.Go(func() error { return downloadSmall(going, space, file, filepath.Join(dir, name)) })
+		}
+	}
+	if err := group.Wait(); err != nil {
 		return err
 	}
-	for name, described := range m.Files {
-		file, err := sparse.Create(filepath.Join(dir, name), described.Size)
+	base, err := origin.In(dir).Manifest()
+	if err != nil {
+		return err
+	}
+	for name, pin := range layerPins {
+		err := s.host.Layers().FromChunks(filepath.Join(dir, pin),
+			&layerv1.Part{KeyId: snapshot.PublicKeyID, File: base.Files[name]},
+			&layerv1.Part{KeyId: space.KeyID(), File: m.Files[name]})
 		if err != nil {
 			return err
 		}
-		if name == machine.DiskFile {
-			err = sparse.CopyInto(file, base.Path(name))
-		}
-		if err := cmp.Or(err, space.Download(ctx, described, file), file.Chmod(0o444), file.Close()); err != nil {
-			return err
-		}
+	}
+	if err := os.WriteFile(filepath.Join(dir, sandboxFile), []byte(m.SandboxId), 0o400); err != nil {
+		return err
 	}
 	return os.WriteFile(filepath.Join(dir, manifestFile), m.Bytes, 0o400)
+}
+
+func downloadSmall(ctx context.Context, space *snapshot.Space, described *snapshotv1.File, path string) error {
+	file, err := sparse.Create(path, described.Size)
+	if err != nil {
+		return err
+	}
+	if err := space.Download(ctx, described, file); err != nil {
+		file.Close()
+		return err
+	}
+	return errors.Join(file.Chmod(0o444), file.Close())
 }
 
 func (s *Store) linkOrigin(ctx context.Context, public *snapshot.Space, digest string, to origin.Folder) error {
@@ -101,38 +160,6 @@ func (s *Store) linkOrigin(ctx context.Context, public *snapshot.Space, digest s
 	}
 	defer entry.Release()
 	return cmp.Or(os.RemoveAll(string(to)), origin.Folder(entry.Dir).LinkTo(to))
-}
-
-// fillMemory makes the one file that all machines from the snapshot map and share.
-func (l *Local) fillMemory() error {
-	if _, err := os.Stat(filepath.Join(l.Dir, wholeFile)); err == nil {
-		return nil
-	}
-	base, err := os.Open(origin.In(l.Dir).Path(machine.MemoryFile))
-	if err != nil {
-		return err
-	}
-	defer base.Close()
-	unchanged := sparse.Without(snapshot.Extents(l.Origin.Files[machine.MemoryFile]),
-		snapshot.Extents(l.Manifest.Files[machine.MemoryFile]))
-	if err := addMemory(l.Dir, base, unchanged); err != nil {
-		return err
-	}
-	return os.WriteFile(filepath.Join(l.Dir, wholeFile), nil, 0o400)
-}
-
-// Prepare spares a cached snapshot's first restore the filling of its memory. In a
-// burst it does nothing.
-func (s *Store) Prepare(ctx context.Context, digest string) {
-	if !s.preparing.TryLock() {
-		return
-	}
-	defer s.preparing.Unlock()
-	local, err := s.Fetch(ctx, digest, func(context.Context) (*snapshot.Space, error) { return nil, fs.ErrNotExist })
-	if err == nil {
-		_ = local.Change(ctx, local.fillMemory) // The restore tries again.
-		local.Release()
-	}
 }
 
 // Start runs a machine from the snapshot, or only from its disk, and releases this copy.
@@ -149,7 +176,7 @@ func (l *Local) Start(ctx context.Context, sh shape.Shape, fromDisk bool) (m *ma
 	bounded, cancel := context.WithTimeout(ctx, answerDeadline)
 	defer cancel()
 	if fromDisk {
-		m, err = s.origins.BootSaved(bounded, sh, l.Dir)
+		m, err = s.origins.BootSaved(bounded, sh, l.Dir, l.source)
 	} else {
 		m, err = l.restore(bounded, sh)
 	}
@@ -162,19 +189,14 @@ func (l *Local) Start(ctx context.Context, sh shape.Shape, fromDisk bool) (m *ma
 }
 
 func (l *Local) restore(ctx context.Context, sh shape.Shape) (*machine.Machine, error) {
-	if err := snapshot.CheckPlatform(l.Manifest.Platform, l.store.origins.Platform()); err != nil {
+	if err := snapshot.CheckPlatform(l.Origin.Platform, l.store.origins.Platform()); err != nil {
 		return nil, err
 	}
-	if err := l.Change(ctx, l.fillMemory); err != nil {
-		return nil, err
-	}
-	m, err := l.store.host.Restore(ctx, origin.In(l.Dir).Hardware(sh), l.Dir, false)
+	m, err := l.store.host.Restore(ctx, origin.In(l.Dir).Hardware(sh, l.source), l.Dir, false)
 	if err != nil {
 		return nil, err
 	}
-	dir := m.Spec().Dir
-	if err := errors.Join(origin.In(l.Dir).LinkTo(origin.In(dir)),
-		os.Link(filepath.Join(l.Dir, manifestFile), filepath.Join(dir, manifestFile))); err != nil {
+	if err := origin.In(l.Dir).LinkTo(origin.In(m.Spec().Dir)); err != nil {
 		return nil, errors.Join(err, m.Destroy())
 	}
 	return m, nil

@@ -1,8 +1,8 @@
 // Package snapshots turns machines into snapshots in the object store, and snapshots
 // back into machines, through the worker's cache.
 //
-// A cached snapshot is a saved machine with its manifest and its origin. Its memory
-// holds only the manifest's pages until it is prepared or first restored.
+// A cached snapshot is a saved machine with its manifest and its origin. The chunks
+// of its disk and memory need not be here: they come when they are read.
 package snapshots
 
 import (
@@ -10,13 +10,15 @@ import (
 	"runtime"
 	"slices"
 	"strings"
-	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
 	"golang.org/x/sync/semaphore"
+	"golang.org/x/sync/singleflight"
 
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/layer"
 	"github.com/airlock/airlock/pkg/machine"
 	"github.com/airlock/airlock/pkg/origin"
 	"github.com/airlock/airlock/pkg/snapshot"
@@ -24,13 +26,19 @@ import (
 )
 
 const (
-	// manifestFile is in a cached snapshot, and in each machine restored from it.
+	// manifestFile is in a cached snapshot that has been stored. It is
+	// also in a machine that a release without layers has restored.
 	manifestFile = "manifest"
-	// wholeFile marks a snapshot whose memory has been filled in from its origin.
-	wholeFile = "whole"
+	// sandboxFile has the id of the sandbox that was captured.
+	sandboxFile = "sandbox"
+	// sharedPrefix starts the cache's name for a snapshot that may not be stored yet.
+	sharedPrefix = "shared-"
 	// freshFor covers the time between a capture and the record's learning of it.
 	freshFor = 10 * time.Second
 )
+
+// layerPins has the pin for each file of a manifest that is a layer.
+var layerPins = map[string]string{snapshot.MemoryFile: machine.MemoryPin, snapshot.DiskFile: machine.DiskPin}
 
 // Store is a worker's snapshots.
 type Store struct {
@@ -39,15 +47,52 @@ type Store struct {
 	cache   *cache.Cache
 	// So that a burst takes turns: captures need disk, and restores have a deadline.
 	uploads, restores *semaphore.Weighted
-	preparing         sync.Mutex
 }
 
 // Open keeps up to limit bytes in dir.
 func Open(dir string, limit int64, host *machine.Host, origins *origin.Store) (*Store, error) {
-	c, err := cache.Open(dir, origins.Disks(), limit)
 	cores := int64(runtime.NumCPU())
-	return &Store{host: host, origins: origins, cache: c, uploads: semaphore.NewWeighted(2 * cores),
-		restores: semaphore.NewWeighted(8 * cores)}, err
+	s := &Store{
+		host: host, origins: origins,
+		uploads: semaphore.NewWeighted(2 * cores), restores: semaphore.NewWeighted(8 * cores),
+	}
+	var err error
+	if s.cache, err = cache.Open(dir, origins.Disks(), limit, s.chunkBytes); err != nil {
+		return nil, err
+	}
+	for _, name := range s.cache.Names() {
+		if strings.HasPrefix(name, sharedPrefix) {
+			s.cache.Drop(name, 0)
+		}
+	}
+	return s, nil
+}
+
+// chunkBytes is what cached folders hold in layers, less what machines hold anyway.
+// Any figure up to enough will do, if the true one is below that.
+func (s *Store) chunkBytes(dirs []string, enough int64) int64 {
+	layers := s.host.Layers()
+	if all := layers.ChunkBytes(); all <= enough {
+		return all
+	}
+	running := s.host.Pins()
+	pins := slices.Clone(running)
+	for _, dir := range dirs {
+		pins = append(pins, layer.PinsIn(dir)...)
+	}
+	return layers.SizeOf(pins...).Chunks - layers.SizeOf(running...).Chunks
+}
+
+// Trim brings the cache within its limit, which machines that have gone may have left it over.
+// Once the host's disk is nearly full it drops all that is not in use.
+func (s *Store) Trim() {
+	s.cache.Trim()
+	if s.host.FreeBytes() > 0 {
+		return
+	}
+	for _, name := range s.cache.Names() {
+		s.cache.Drop(name, freshFor)
+	}
 }
 
 // Cached lists the digests of the snapshots at hand.
@@ -60,6 +105,22 @@ func (s *Store) Drop(digest string) { s.cache.Drop(digest, freshFor) }
 
 // Keys gets a tenant's space. It is only called if the store is needed.
 type Keys func(context.Context) (*snapshot.Space, error)
+
+// Source asks for the tenant's key when a chunk is first needed, and keeps it for as long as it is itself kept.
+func (k Keys) Source() layer.Source {
+	var known atomic.Pointer[snapshot.Space]
+	var asking singleflight.Group
+	return func(ctx context.Context, keyID string) (*snapshot.Space, error) {
+		if known.Load() == nil {
+			space, err, _ := asking.Do("", func() (any, error) { return k(context.WithoutCancel(ctx)) })
+			if err != nil {
+				return nil, err
+			}
+			known.Store(space.(*snapshot.Space))
+		}
+		return layer.From(known.Load())(ctx, keyID)
+	}
+}
 
 // explain gives a kind to the failures that a caller can do something about.
 func explain(err error) error {

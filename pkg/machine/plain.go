@@ -1,0 +1,78 @@
+package machine
+
+import (
+	"context"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/airlock/airlock/pkg/api/layerv1"
+	"github.com/airlock/airlock/pkg/layer"
+	"github.com/airlock/airlock/pkg/snapshot"
+	"github.com/airlock/airlock/pkg/sparse"
+)
+
+// plainDisk is the writable disk of a VM that a release without layers has started.
+// Such a machine has no view server. It gets layers when it is next restored.
+const plainDisk = "disk"
+
+// HasLayers is false for a machine with a plain disk, until GiveLayers.
+func (m *Machine) HasLayers() bool { return m.existing(DiskPin) != "" }
+
+// GiveLayers readies a machine with a plain disk for Save. origin is the saved machine that it
+// descends from, and inherited is where the memory that it was restored from differs from that.
+func (m *Machine) GiveLayers(origin string, inherited []sparse.Extent) error {
+	err := m.host.layers.Write(m.path(MemoryPin), filepath.Join(origin, MemoryPin), m.spec.MemoryBytes(),
+		func(memory *os.File) ([]sparse.Extent, error) {
+			if len(inherited) == 0 {
+				return nil, nil
+			}
+			base, err := os.Open(m.baseMemory)
+			if err != nil {
+				return nil, err
+			}
+			defer base.Close()
+			return inherited, sparse.CopyExtents(memory, base, inherited)
+		})
+	if err != nil {
+		return err
+	}
+	return layer.Repin(m.path(DiskPin), filepath.Join(origin, DiskPin))
+}
+
+// copyPlainDisk is sealDisk for a plain disk, whose changes no one has kept track of.
+func (m *Machine) copyPlainDisk(_ context.Context, pin string) error {
+	before, err := m.host.layers.Table(m.path(DiskPin))
+	if err != nil {
+		return err
+	}
+	if err := m.importDisk(m.path(plainDisk), m.path(DiskPin), before); err != nil {
+		return err
+	}
+	return os.Link(m.path(DiskPin), pin)
+}
+
+// importDisk points DiskPin at a copy of a file. It lies over the pin below, whose table is given, if any.
+func (m *Machine) importDisk(path, below string, table *layerv1.Table) error {
+	disk, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer disk.Close()
+	info, err := disk.Stat()
+	if err != nil {
+		return err
+	}
+	data, err := sparse.Extents(disk)
+	if err != nil {
+		return err
+	}
+	// What had data before may be a hole now, and must then read as zeros.
+	written := slices.Clone(data)
+	for _, part := range table.GetParts() {
+		written = append(written, snapshot.Extents(part.File)...)
+	}
+	return m.host.layers.Write(m.path(DiskPin), below, info.Size(), func(to *os.File) ([]sparse.Extent, error) {
+		return written, sparse.CopyExtents(to, disk, data)
+	})
+}

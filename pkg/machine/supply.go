@@ -1,0 +1,131 @@
+package machine
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/airlock/airlock/pkg/api/layerv1"
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/layer"
+	"github.com/airlock/airlock/pkg/snapshot"
+)
+
+const (
+	// DefaultStallLimit is how long a read waits for the object store before its machine fails.
+	DefaultStallLimit = time.Hour
+	// A wait shows as a stall once it has lasted stallAfter. The view server repeats a want well within stallLife.
+	stallAfter = time.Second
+	stallLife  = 3 * time.Second
+)
+
+// Stall is a guest's wait for the host.
+type Stall struct {
+	Since time.Time
+	Why   string
+}
+
+// stalls keeps the longest of a machine's waits.
+type stalls struct {
+	mu          sync.Mutex
+	since, seen time.Time
+	why         error
+}
+
+// note takes a nil why for a wait whose cause has not changed.
+func (s *stalls) note(since time.Time, why error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if time.Since(s.seen) > stallLife {
+		s.since, s.why = since, errors.New("the object store is slow to answer")
+	}
+	s.seen = time.Now()
+	if why != nil {
+		s.why = why
+	}
+}
+
+// Stall is nil unless the guest has been waiting for a chunk, or for room on the host's disk.
+func (m *Machine) Stall() *Stall {
+	m.stalls.mu.Lock()
+	defer m.stalls.mu.Unlock()
+	if time.Since(m.stalls.seen) > stallLife {
+		return nil
+	}
+	return &Stall{Since: m.stalls.since, Why: apierr.Message(m.stalls.why)}
+}
+
+// OfferSource says where the chunks come from that the machine lacks, unless its Hardware has said so.
+func (m *Machine) OfferSource(source layer.Source) {
+	if source != nil {
+		m.source.CompareAndSwap(nil, &source)
+	}
+}
+
+func (m *Machine) currentSource() layer.Source {
+	if source := m.source.Load(); source != nil {
+		return *source
+	}
+	return nil
+}
+
+// supply answers the view server, and reports whether the chunk is now here.
+func (h *Host) supply(want *layerv1.Want) bool {
+	h.mu.Lock()
+	m := h.machines[want.Machine]
+	h.mu.Unlock()
+	if m == nil {
+		return false
+	}
+	since := time.Now().Add(-time.Duration(want.WaitedMillis) * time.Millisecond)
+	if len(want.ChunkId) != len(layer.ChunkID{}) || want.Pages < 1 || want.Pages > snapshot.WindowPages {
+		m.stalls.note(since, errNoRoom)
+		return false
+	}
+	if time.Since(since) >= stallAfter {
+		m.stalls.note(since, nil)
+	}
+	chunk := layer.Chunk{ID: layer.ChunkID(want.ChunkId), KeyID: want.KeyId, Pages: int(want.Pages)}
+	err := h.layers.Fetch(m.life, m.currentSource(), chunk)
+	if err != nil && m.life.Err() == nil {
+		m.fetchFailed(since, err)
+	}
+	return err == nil
+}
+
+var errNoRoom = apierr.DiskFull.New("the worker's disk is full")
+
+func (m *Machine) fetchFailed(since time.Time, why error) {
+	if errors.Is(why, unix.ENOSPC) {
+		m.stalls.note(since, errNoRoom) // For as long as it takes, since ending it would lose its work.
+		return
+	}
+	if m.Stall() == nil {
+		slog.Warn("a VM waits for a chunk", "machine", m.name, "error", why)
+	}
+	m.stalls.note(since, why)
+	switch {
+	case apierr.Damaged.Has(why) && !m.kept.Load():
+		m.fail(why) // Nothing is lost yet, and the caller learns the cause at once.
+	case time.Since(since) > m.host.StallLimit:
+		m.fail(apierr.StoreFailed.New("it waited %s for its disk or memory: %s", m.host.StallLimit, apierr.Message(why)))
+	}
+}
+
+// fail ends the machine for a fault of the host's.
+func (m *Machine) fail(why error) { m.end(&fault{why}) }
+
+// fault tells what fail was given from the other causes of a machine's end.
+type fault struct{ error }
+
+// Fault is why the host ended the machine, or nil if it has not.
+func (m *Machine) Fault() error {
+	if f, ok := errors.AsType[*fault](context.Cause(m.life)); ok {
+		return f.error
+	}
+	return nil
+}
