@@ -79,7 +79,7 @@ x-worker: &worker
   # Docker's profiles forbid pivot_root, mounts, and a namespace's own sysctls.
   security_opt: [seccomp=unconfined, apparmor=unconfined, systempaths=unconfined]
   cgroup: host
-  devices: [/dev/net/tun, "${AIRLOCK_KVM_DEVICE:-/dev/kvm}"]
+  devices: [/dev/net/tun, /dev/fuse, "${AIRLOCK_KVM_DEVICE:-/dev/kvm}"]
 
 x-worker-settings: &worker-settings
   <<: [*member, *fleet]

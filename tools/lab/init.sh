@@ -17,7 +17,7 @@ mount -o noinit_itable,nobarrier /dev/vdc /tmp
 chmod 1777 /tmp
 ip link set lo up
 hostname lab
-modprobe -a kvm-amd tun nf_tables
+modprobe -a kvm-amd fuse tun nf_tables
 sh /lab/job
 echo "lab: exit status $?"
 echo o >/proc/sysrq-trigger

@@ -19,6 +19,7 @@ import (
 	"github.com/airlock/airlock/pkg/outbound"
 	"github.com/airlock/airlock/pkg/pgserver"
 	"github.com/airlock/airlock/pkg/settings"
+	"github.com/airlock/airlock/pkg/view"
 	"github.com/airlock/airlock/pkg/vmm/qemu"
 	"github.com/airlock/airlock/pkg/vmnet"
 	"github.com/airlock/airlock/services/worker"
@@ -72,6 +73,7 @@ func prerequisites(ctx context.Context) (f findings) {
 		"mount the memory, cpu and pids controllers, writable; in a container, share the host's cgroup namespace")
 	_, err = os.Stat("/dev/net/tun")
 	f.add("tun", "/dev/net/tun", err, missing, "modprobe tun; in a container, pass --device /dev/net/tun")
+	f.add("FUSE", "/dev/fuse", view.Check(), missing, "modprobe fuse; in a container, pass --device /dev/fuse")
 	if os.Geteuid() == 0 && err == nil {
 		f.add("namespaces", "network namespaces, taps and nftables work", vmnet.Check(), missing,
 			"modprobe nf_tables nft_tproxy nft_reject_inet; in a container, add the capabilities SYS_ADMIN and NET_ADMIN")
