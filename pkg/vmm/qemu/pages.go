@@ -13,37 +13,49 @@ import (
 	"github.com/airlock/airlock/pkg/vmm"
 )
 
-// copyChangedPages copies the guest's pages that no longer belong to the file
-// that they were mapped from. The kernel has kept that record for us.
-func copyChangedPages(pid int, size int64, to *os.File) ([]sparse.Extent, error) {
+// guestMemory reads the guest's memory in QEMU's process.
+type guestMemory struct {
+	pid   int
+	start int64
+}
+
+// ReadAt takes half as long as a read of /proc/PID/mem, which copies twice.
+func (g guestMemory) ReadAt(p []byte, offset int64) (int, error) {
+	local := unix.Iovec{Base: &p[0], Len: uint64(len(p))}
+	remote := unix.RemoteIovec{Base: uintptr(g.start + offset), Len: len(p)}
+	n, err := unix.ProcessVMReadv(g.pid, []unix.Iovec{local}, []unix.RemoteIovec{remote}, 0)
+	if err != nil {
+		return 0, fmt.Errorf("read the guest's memory: %w", err)
+	}
+	if n < len(p) {
+		return n, io.ErrUnexpectedEOF
+	}
+	return n, nil
+}
+
+// writtenPages finds the guest's memory, and lists the pages that no longer belong to the
+// file that they were mapped from. The kernel has kept that record for us.
+func writtenPages(pid int, size int64) (io.ReaderAt, []sparse.Extent, error) {
 	proc := fmt.Sprintf("/proc/%d/", pid)
 	maps, err := os.ReadFile(proc + "maps")
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	var file unix.Stat_t
 	if err := unix.Stat(proc+"root"+vmm.JailMemory, &file); err != nil {
-		return nil, fmt.Errorf("find the guest's memory file: %w", err)
+		return nil, nil, fmt.Errorf("find the guest's memory file: %w", err)
 	}
 	start, err := findMapping(string(maps), file.Ino, size)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	pagemap, err := os.Open(proc + "pagemap")
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	defer pagemap.Close()
-	changed, err := privatePages(io.NewSectionReader(pagemap, start/sparse.PageSize*8, size/sparse.PageSize*8))
-	if err != nil {
-		return nil, err
-	}
-	mem, err := os.Open(proc + "mem")
-	if err != nil {
-		return nil, err
-	}
-	defer mem.Close()
-	return changed, sparse.CopyExtents(to, io.NewSectionReader(mem, start, size), changed)
+	written, err := privatePages(io.NewSectionReader(pagemap, start/sparse.PageSize*8, size/sparse.PageSize*8))
+	return guestMemory{pid, start}, written, err
 }
 
 // findMapping returns the address at which a whole file is mapped, given the

@@ -14,6 +14,8 @@ type vm struct {
 	spec    vmm.Spec
 	process *confine.Process
 	monitor *monitor
+	// taken are the sums of the last Snapshot, and saved those of the last that was kept. An adopted VM starts with none.
+	taken, saved pageSums
 }
 
 func newVM(spec vmm.Spec, process *confine.Process) *vm {
@@ -48,8 +50,16 @@ func (v *vm) Snapshot(ctx context.Context, state string, memory *os.File) ([]spa
 	if err := v.spec.CollectState(state); err != nil {
 		return nil, err
 	}
-	return copyChangedPages(v.process.PID(), v.spec.MemoryBytes(), memory)
+	from, written, err := writtenPages(v.process.PID(), v.spec.MemoryBytes())
+	if err != nil {
+		return nil, err
+	}
+	changed, sums, err := copyChanged(memory, from, written, v.saved)
+	v.taken = sums
+	return changed, err
 }
 
-// MarkSaved has nothing to do: the kernel's record of changed pages cannot be reset.
-func (v *vm) MarkSaved() error { return nil }
+func (v *vm) MarkSaved() error {
+	v.saved = v.taken
+	return nil
+}

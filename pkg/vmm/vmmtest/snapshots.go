@@ -44,13 +44,14 @@ const fill = "head -c 2M /dev/urandom >"
 func (s *suite) snapshotsAccumulate(t *testing.T) {
 	m := s.restore(t, s.origin)
 	pid := sh(t, m, fill+"/dev/shm/first; sleep 9999 >/dev/null 2>&1 & echo $!")
+	sh(t, m, "head -c 40M /dev/zero | tr '\\0' x >/dev/shm/ballast")
 	save(t, m, t.TempDir())
 	const sums = "md5sum /dev/shm/first /dev/shm/second /root/unsynced"
 	expected := sh(t, m, fill+"/dev/shm/second; "+fill+"/root/unsynced; "+sums)
 	second := t.TempDir()
 	changed := save(t, m, second)
-	if exact := must(sparse.ExactHoles(second))(t); changed < 4<<20 || exact && changed > int64(s.hw.MemoryMiB)<<20/4 {
-		t.Errorf("%d bytes changed, want the 4 MiB written since the last save and far less than all memory", changed)
+	if exact := must(sparse.ExactHoles(second))(t); changed < 4<<20 || exact && changed > 20<<20 {
+		t.Errorf("%d bytes changed, want the 4 MiB written since the last save and none of the 40 before it", changed)
 	}
 	check(t, m.Destroy())
 
