@@ -34,7 +34,8 @@ func main() {
 	asJSON := flag.Bool("json", false, "print JSON")
 	jsonFile := flag.String("save", "", "also write the JSON to this `file`")
 	samples := flag.Int("n", defaultSamples, "scales the counts of sandboxes and rounds; less is quicker, and rougher")
-	only := flag.String("only", "", "run only the parts that match: idle, create, burst, soak, commands, transfers, egress, lifecycle, snapshots, templates")
+	only := flag.String("only", "", "run only the parts that match: idle, create, burst, soak, commands, transfers, egress, lifecycle, snapshots, templates, "+
+		"workspace, cold, tree, views")
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	err := run(ctx, *samples, *only, *asJSON, *jsonFile)
@@ -90,6 +91,7 @@ func run(ctx context.Context, samples int, only string, asJSON bool, jsonFile st
 		// Idle comes first, or its sandboxes would fit into heaps that other parts have grown.
 		{"idle", b.idle}, {"create", b.creates}, {"burst", b.burst}, {"soak", b.soak}, {"commands", b.commands}, {"transfers", b.transfers},
 		{"egress", b.egress}, {"lifecycle", b.lifecycle}, {"snapshots", b.snapshots}, {"templates", b.templates},
+		{"workspace", b.workspace}, {"cold", b.cold}, {"tree", b.tree}, {"views", b.views},
 	} {
 		if wanted.MatchString(part.name) {
 			fmt.Fprintln(os.Stderr, "measuring", part.name)

@@ -55,20 +55,26 @@ func (b *bench) standstill(ctx context.Context) error {
 		step{"", func() error {
 			return failure(c.Exec(ctx, &airlockv1.ExecRequest{SandboxId: sb.Id, Command: "head -c 128M /dev/urandom >/dev/shm/data"}))
 		}},
-		step{"snapshot of 128 MiB of new data", func() (err error) {
-			done := make(chan error, 1)
-			go func() { done <- failure(c.CreateSnapshot(ctx, &airlockv1.CreateSnapshotRequest{SandboxId: sb.Id})) }()
-			longest := 0.0
-			for ; len(done) == 0 && err == nil; time.Sleep(5 * time.Millisecond) {
-				start := time.Now()
-				err = failure(c.ListProcesses(ctx, &airlockv1.ListProcessesRequest{SandboxId: sb.Id}))
-				longest = max(longest, millisSince(start))
-			}
+		step{"snapshot of 128 MiB of new data", func() error {
+			longest, err := b.longestWait(ctx, sb.Id)
 			waits = append(waits, longest)
-			return errors.Join(err, <-done)
+			return err
 		}})
 	if err == nil {
 		b.report.add("the guest's standstill in that", "ms", waits[1:])
 	}
 	return errors.Join(err, b.remove(ctx, sb))
+}
+
+// longestWait takes a snapshot, and says how many milliseconds the slowest call to the guest took meanwhile.
+func (b *bench) longestWait(ctx context.Context, sandbox string) (longest float64, err error) {
+	c := b.stack.Client
+	done := make(chan error, 1)
+	go func() { done <- failure(c.CreateSnapshot(ctx, &airlockv1.CreateSnapshotRequest{SandboxId: sandbox})) }()
+	for ; len(done) == 0 && err == nil; time.Sleep(5 * time.Millisecond) {
+		start := time.Now()
+		err = failure(c.ListProcesses(ctx, &airlockv1.ListProcessesRequest{SandboxId: sandbox}))
+		longest = max(longest, millisSince(start))
+	}
+	return longest, errors.Join(err, <-done)
 }

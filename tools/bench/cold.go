@@ -1,0 +1,138 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/johannesboyne/gofakes3"
+	"github.com/johannesboyne/gofakes3/backend/s3mem"
+	"golang.org/x/sys/unix"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/testenv"
+)
+
+// storeDelay is added to each request to the object store.
+const storeDelay = 20 * time.Millisecond
+
+// cold measures starts on a worker that has nothing, from an S3 store that is some way off.
+func (b *bench) cold(ctx context.Context) (err error) {
+	backend := s3mem.New()
+	if err := backend.CreateBucket("bench"); err != nil {
+		return err
+	}
+	api := gofakes3.New(backend).Server()
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		time.Sleep(storeDelay)
+		api.ServeHTTP(w, r)
+	}))
+	defer server.Close()
+	stack, err := testenv.NewStack(b.dir+"/cold", "AIRLOCK_BLOB_URL=s3://bench?endpoint="+server.URL,
+		"AWS_ACCESS_KEY_ID=test", "AWS_SECRET_ACCESS_KEY=test", "AWS_EC2_METADATA_DISABLED=true")
+	if err != nil {
+		return err
+	}
+	if err := stack.Up(); err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, stack.Down(), os.RemoveAll(stack.Home)) }()
+	if err := stack.FillPool(ctx, 0); err != nil {
+		return err
+	}
+	if err := b.coldResumes(ctx, stack); err != nil {
+		return err
+	}
+	return b.coldCreates(ctx, stack)
+}
+
+// chill suspends all sandboxes, and starts the stack again with nothing on its worker.
+func chill(ctx context.Context, stack *testenv.Stack) error {
+	if out, err := stack.Command(ctx, "down").CombinedOutput(); err != nil {
+		return fmt.Errorf("down: %w: %s", err, out)
+	}
+	if err := os.RemoveAll(stack.Home + "/worker"); err != nil {
+		return err
+	}
+	unix.Sync()
+	return stack.Up()
+}
+
+func (b *bench) coldResumes(ctx context.Context, stack *testenv.Stack) error {
+	ids, err := b.newWorkspaces(ctx, stack.Client)
+	if err != nil {
+		return err
+	}
+	times := map[string][]float64{}
+	for range max(3, b.samples/6) {
+		for _, name := range workspaces {
+			if err := chill(ctx, stack); err != nil {
+				return err
+			}
+			start := time.Now()
+			if err := runTrue(ctx, stack.Client, ids[name]); err != nil {
+				return err
+			}
+			times[name] = append(times[name], millisSince(start))
+		}
+	}
+	first := times["4 GiB"][0] / times["empty"][0]
+	b.compare("cold resume to the first command", times, 2)
+	b.report.atMost("the first of those, with no reads on record", first, 2)
+	for _, id := range ids {
+		if _, err := stack.Client.DeleteSandbox(ctx, &airlockv1.DeleteSandboxRequest{Id: id}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// coldCreates uses Dockerfiles that add 48 MiB or 2 GiB to "base".
+func (b *bench) coldCreates(ctx context.Context, stack *testenv.Stack) error {
+	scripts := map[string]string{
+		"small": "head -c 48M /dev/urandom >/root/work",
+		"large": strings.ReplaceAll(fillScript(2048), "\n", ";"),
+	}
+	for name, script := range scripts {
+		dir := filepath.Join(b.dir, "template-"+name)
+		if err := os.Mkdir(dir, 0o700); err != nil {
+			return err
+		}
+		if err := os.WriteFile(dir+"/Dockerfile", []byte("FROM base\nRUN "+script+"\n"), 0o600); err != nil {
+			return err
+		}
+		if out, err := stack.Command(ctx, "template", "build", name, "--dockerfile", dir, "--disk", "8G").CombinedOutput(); err != nil {
+			return fmt.Errorf("build %s: %w: %s", name, err, out)
+		}
+	}
+	times := map[string][]float64{}
+	for range max(3, b.samples/6) {
+		for name := range scripts {
+			if err := chill(ctx, stack); err != nil {
+				return err
+			}
+			start := time.Now()
+			sb, err := stack.Client.CreateSandbox(ctx, &airlockv1.CreateSandboxRequest{Template: name})
+			if err != nil {
+				return err
+			}
+			if err := runTrue(ctx, stack.Client, sb.Id); err != nil {
+				return err
+			}
+			times[name] = append(times[name], millisSince(start))
+			if _, err := stack.Client.DeleteSandbox(ctx, &airlockv1.DeleteSandboxRequest{Id: sb.Id}); err != nil {
+				return err
+			}
+		}
+	}
+	small := b.report.add("first create on a cold worker, 50 MB template", "ms", times["small"])
+	large := b.report.add("first create on a cold worker, 2 GiB template", "ms", times["large"])
+	b.report.atMost("first create on a cold worker: 2 GiB / 50 MB", large/small, 2)
+	return nil
+}

@@ -1,0 +1,198 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"io/fs"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/client"
+)
+
+// workspaces are the two sandboxes that each figure compares.
+var workspaces = []string{"empty", "4 GiB"}
+
+func (b *bench) shell(ctx context.Context, c *client.Client, sandbox, script string) error {
+	resp, err := c.Exec(ctx, &airlockv1.ExecRequest{SandboxId: sandbox, Command: script, Timeout: durationpb.New(time.Hour)})
+	if err == nil && resp.ExitCode != 0 {
+		return fmt.Errorf("%s exited with %d: %s", script, resp.ExitCode, resp.Stderr)
+	}
+	return err
+}
+
+// fillScript writes files of 64 MiB. Each starts at another offset, so that no two have a page in common.
+func fillScript(mebibytes int) string {
+	return fmt.Sprintf(`head -c 64M /dev/urandom >/dev/shm/seed; mkdir -p /root/work
+		for i in $(seq %d); do (head -c $i /dev/urandom; cat /dev/shm/seed) >/root/work/$i; done
+		rm /dev/shm/seed; sync`, mebibytes/64)
+}
+
+const changeScript = "head -c 1M /dev/urandom >/root/change; sync"
+
+// newWorkspaces gives the ids of the two, by name.
+func (b *bench) newWorkspaces(ctx context.Context, c *client.Client) (map[string]string, error) {
+	ids := map[string]string{}
+	for _, name := range workspaces {
+		sb, err := c.CreateSandbox(ctx, &airlockv1.CreateSandboxRequest{DiskMib: new(int32(8192)), IdlePause: durationpb.New(0)})
+		if err != nil {
+			return nil, err
+		}
+		ids[name] = sb.Id
+	}
+	return ids, b.shell(ctx, c, ids["4 GiB"], fillScript(4096))
+}
+
+// compare sets the median of a series for the full workspace against that for the empty one.
+func (b *bench) compare(what string, samples map[string][]float64, bound float64) {
+	empty := b.report.add(what+", empty", "ms", samples["empty"])
+	full := b.report.add(what+", 4 GiB", "ms", samples["4 GiB"])
+	b.report.atMost(what+": 4 GiB / empty", full/empty, bound)
+}
+
+// workspace measures whether state costs what changed, or what is stored.
+func (b *bench) workspace(ctx context.Context) error {
+	if err := b.stack.FillPool(ctx, 0); err != nil {
+		return err
+	}
+	ids, err := b.newWorkspaces(ctx, b.stack.Client)
+	if err != nil {
+		return err
+	}
+	for _, measure := range []func(context.Context, map[string]string) error{b.firstStandstill, b.smallChanges, b.forksOfTen} {
+		if err := measure(ctx, ids); err != nil {
+			return err
+		}
+	}
+	for _, id := range ids {
+		if err := b.remove(ctx, &airlockv1.Sandbox{Id: id}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// firstStandstill has the empty guest dirty as much memory as the writing of the files has in the other.
+func (b *bench) firstStandstill(ctx context.Context, ids map[string]string) error {
+	c := b.stack.Client
+	dirty := map[string]float64{}
+	twin, err := c.CreateSandbox(ctx, &airlockv1.CreateSandboxRequest{DiskMib: new(int32(8192))})
+	if err != nil {
+		return err
+	}
+	const dirtyAll = `python3 -c 'import os; kib = int(next(l for l in open("/proc/meminfo") if "MemAvailable" in l).split()[1])
+x = os.urandom(1 << 20) * (kib // 1024 - 16)'`
+	if err := b.shell(ctx, c, twin.Id, dirtyAll); err != nil {
+		return err
+	}
+	waits := map[string][]float64{}
+	for name, id := range map[string]string{"empty": twin.Id, "4 GiB": ids["4 GiB"]} {
+		usage, err := c.GetUsage(ctx, &airlockv1.GetUsageRequest{SandboxId: id})
+		if err != nil {
+			return err
+		}
+		dirty[name] = float64(usage.MemoryBytes) / mib
+		unix.Sync()
+		start := time.Now()
+		wait, err := b.longestWait(ctx, id)
+		if err != nil {
+			return err
+		}
+		waits[name] = []float64{wait}
+		b.report.add("first snapshot, "+name, "ms", []float64{millisSince(start)})
+		b.report.add("its dirty memory, "+name, "MiB", []float64{dirty[name]})
+	}
+	b.compare("standstill in the first snapshot", waits, 1.5)
+	return b.remove(ctx, twin)
+}
+
+// smallChanges times snapshots and suspends. The first round only settles what came before.
+func (b *bench) smallChanges(ctx context.Context, ids map[string]string) error {
+	c := b.stack.Client
+	for _, what := range []string{"snapshot", "suspend"} {
+		times, stored := map[string][]float64{}, map[string][]float64{}
+		for round := range max(3, b.samples/3) + 1 {
+			for _, name := range workspaces {
+				if err := b.shell(ctx, c, ids[name], changeScript); err != nil {
+					return err
+				}
+				before := bytesUnder(b.stack.Home + "/objects")
+				unix.Sync()
+				start := time.Now()
+				var err error
+				if what == "snapshot" {
+					_, err = c.CreateSnapshot(ctx, &airlockv1.CreateSnapshotRequest{SandboxId: ids[name]})
+				} else {
+					_, err = c.SuspendSandbox(ctx, &airlockv1.SuspendSandboxRequest{Id: ids[name]})
+				}
+				if err != nil {
+					return err
+				}
+				if round > 0 {
+					times[name] = append(times[name], millisSince(start))
+					stored[name] = append(stored[name], (bytesUnder(b.stack.Home+"/objects")-before)/mib)
+				}
+			}
+		}
+		b.compare(what+" after a change of 1 MiB", times, 1.5)
+		b.report.atMost("stored by that "+what+", MiB", b.report.add("stored by that "+what+", 4 GiB", "MiB", stored["4 GiB"]), 8)
+	}
+	return nil
+}
+
+func (b *bench) forksOfTen(ctx context.Context, ids map[string]string) error {
+	const count = 10
+	c := b.stack.Client
+	times, taken := map[string][]float64{}, map[string][]float64{}
+	for range max(3, b.samples/6) {
+		for _, name := range workspaces {
+			if err := b.shell(ctx, c, ids[name], changeScript); err != nil {
+				return err
+			}
+			before := bytesUnder(b.stack.Home + "/worker")
+			unix.Sync()
+			start := time.Now()
+			resp, err := c.ForkSandbox(ctx, &airlockv1.ForkSandboxRequest{Id: ids[name], Count: new(int32(count))})
+			if err != nil {
+				return err
+			}
+			var children []*airlockv1.Sandbox
+			for _, child := range resp.Children {
+				if child.GetProblem() != nil {
+					return apierr.FromProblem(child.GetProblem())
+				}
+				children = append(children, child.GetSandbox())
+			}
+			if err := atOnce(count, func(i int) error { return runTrue(ctx, c, children[i].Id) }); err != nil {
+				return err
+			}
+			times[name] = append(times[name], millisSince(start))
+			taken[name] = append(taken[name], (bytesUnder(b.stack.Home+"/worker")-before)/mib/count)
+			if err := each(children, func(sb *airlockv1.Sandbox) error { return b.remove(ctx, sb) }); err != nil {
+				return err
+			}
+		}
+	}
+	b.compare("fork of ten, until each has run true", times, 1.5)
+	b.report.atMost("worker's disk for a child, MiB", b.report.add("worker's disk for a child, 4 GiB", "MiB", taken["4 GiB"]), 32)
+	return nil
+}
+
+// bytesUnder counts each file's blocks once.
+func bytesUnder(dir string) (total float64) {
+	seen := map[uint64]bool{}
+	_ = filepath.WalkDir(dir, func(path string, _ fs.DirEntry, _ error) error {
+		var st unix.Stat_t
+		if unix.Lstat(path, &st) == nil && !seen[st.Ino] {
+			seen[st.Ino] = true
+			total += float64(st.Blocks * 512)
+		}
+		return nil
+	})
+	return total
+}
