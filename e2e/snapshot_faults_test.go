@@ -3,11 +3,13 @@ package e2e
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -77,40 +79,56 @@ func TestFaultsOfSnapshots(t *testing.T) {
 		wantError(t, err, apierr.DiskFull, "free space")
 		equal(t, "after a failed suspend", b.state(), airlockv1.Sandbox_PAUSED)
 		goesOn(b, "D")
+
+		// New work is refused, and a write waits rather than fails.
+		check(t, b.DropCaches())
+		check(t, syscall.Statfs(disk, &st))
+		check(t, syscall.Mount("", disk, "", syscall.MS_REMOUNT, fmt.Sprint("nr_blocks=", st.Blocks-st.Bfree+64)))
+		const write = "head -c 8M /dev/urandom | tee /root/big | cksum >/dev/shm/sum; sync; " +
+			"echo 1 >/proc/sys/vm/drop_caches; cksum </root/big | cmp - /dev/shm/sum && echo whole"
+		got := b.stalls(write, "disk is full", func() {
+			eventually(t, "the worker is unfit", func() bool { return strings.Contains(b.ok("worker", "ls"), "nearly full") })
+			contains(t, "create", b.cli("create").stderr, "no worker")
+			check(t, syscall.Mount("", disk, "", syscall.MS_REMOUNT, "size=5g"))
+		})
+		equal(t, "once there is room", got, "whole")
 	})
 
 	t.Run("a chunk is damaged or missing", func(t *testing.T) {
 		b := b.in(t)
-		for _, harm := range []func(string) error{
-			os.Remove,
-			func(path string) error {
-				data := must(os.ReadFile(path))(t)
-				data[len(data)/2] ^= 1
-				return os.WriteFile(path, data, 0o444)
-			},
-		} {
-			old := fmt.Sprint(filesUnder(store))
+		for _, harm := range []func(string) error{os.Remove, flipAByte} {
+			old := b.chunksOf("key-*", "memory")
 			b.suspend()
 			snapshot := b.snapshot()
-			var chunk string
-			for _, path := range filesUnder(store) {
-				if strings.Contains(path, "/chunks/") && !strings.Contains(old, path) {
-					chunk = path
+			// The guest cannot run without the memory that it has just been using.
+			whole := map[string][]byte{}
+			for _, chunk := range b.chunksOf("key-*", "memory") {
+				if !slices.Contains(old, chunk) {
+					whole[chunk] = must(os.ReadFile(chunk))(t)
+					check(t, harm(chunk))
 				}
 			}
-			whole := must(os.ReadFile(chunk))(t)
-			check(t, harm(chunk))
+			namesOne := func(what, message string) {
+				t.Helper()
+				named := regexp.MustCompile(`chunks/[0-9a-f]{64}`).FindString(message)
+				if named == "" || !strings.Contains(fmt.Sprint(slices.Collect(maps.Keys(whole))), named) {
+					t.Errorf("%s: %q names no harmed chunk", what, message)
+				}
+			}
 			check(t, b.DropCaches())
 			_, err := b.try(&airlockv1.ExecRequest{Command: "true"})
-			wantError(t, err, apierr.Damaged, filepath.Base(chunk))
+			wantError(t, err, apierr.Damaged, "backup")
+			namesOne("wake", err.Error())
 			equal(t, "after a failed wake", b.state(), airlockv1.Sandbox_SUSPENDED)
-			contains(t, "create", b.cli("create", "--from", snapshot.Id).stderr, filepath.Base(chunk))
+			namesOne("create", b.cli("create", "--from", snapshot.Id).stderr)
 			other := b.from("retried")
-			contains(t, "rollback", b.cli("rollback", other.Id, snapshot.Id).stderr, filepath.Base(chunk))
+			namesOne("rollback", b.cli("rollback", other.Id, snapshot.Id).stderr)
 			other.tell("y", "aby")
 			b.ok("rm", other.Id)
 
-			check(t, os.WriteFile(chunk, whole, 0o444))
+			for chunk, content := range whole {
+				check(t, os.WriteFile(chunk, content, 0o444))
+			}
 			goesOn(b, "e")
 		}
 	})

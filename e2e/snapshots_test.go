@@ -128,7 +128,7 @@ func TestFork(t *testing.T) {
 		b.tell(fmt.Sprint(i), fmt.Sprint("p", i))
 		if b != parent {
 			maps := must(os.ReadFile(fmt.Sprintf("/proc/%d/maps", must(b.VMM(b.Id))(t).PID())))(t)
-			memory[string(regexp.MustCompile(`(?m)(\d+) +\S*/(memory|base)$`).FindSubmatch(maps)[1])] = true
+			memory[string(regexp.MustCompile(`(?m)(\d+) +\S*/(memory|base|[a-z2-7]{26})$`).FindSubmatch(maps)[1])] = true
 		}
 	}
 	equal(t, "files that the children map as their memory", len(memory), 1)

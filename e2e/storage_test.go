@@ -37,7 +37,7 @@ func TestStorageFollowsWhatChanged(t *testing.T) {
 	const data = 32 << 20
 	b.fillDisk(data)
 	first, second := b.snapshot(), b.snapshot()
-	if first.AddedBytes < data || second.AddedBytes > data/2 || second.SizeBytes < data {
+	if first.AddedBytes < data || second.AddedBytes > 4<<20 || second.SizeBytes < data {
 		t.Errorf("the first snapshot added %d bytes, and the second %d of its %d", first.AddedBytes, second.AddedBytes, second.SizeBytes)
 	}
 }
@@ -85,7 +85,13 @@ func TestStorageIsSealedAndCollected(t *testing.T) {
 	heir := s.from(second.Id)
 	heir.want("cksum /root/data", sum)
 	s.ok("snapshot", "rm", second.Id)
-	eventually(t, "the store is empty, origins and all", func() bool { return len(filesUnder(s.Home+"/objects")) == 1 })
 	heir.suspend()
 	heir.want("cksum /root/data", sum)
+
+	// A sandbox that has never been captured keeps nothing in the store, and puts its origin back.
+	fresh := s.create(&airlockv1.CreateSandboxRequest{}).withMind()
+	s.ok("rm", heir.Id)
+	eventually(t, "the store is empty, origins and all", func() bool { return len(filesUnder(s.Home+"/objects")) == 1 })
+	fresh.suspend()
+	fresh.tell("a", "a")
 }

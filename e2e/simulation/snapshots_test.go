@@ -91,7 +91,7 @@ func (s snapshots) fetch(ctx context.Context, digest string) (*snapshot.Manifest
 	return m, nil
 }
 
-func (s snapshots) Fetch(ctx context.Context, _ worker.Placement, digest string) error {
+func (s snapshots) Fetch(ctx context.Context, _ worker.Placement, _ worker.VM, digest string) error {
 	_, err := s.fetch(ctx, digest)
 	return err
 }

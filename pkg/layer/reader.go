@@ -122,7 +122,7 @@ func (l *Layer) openUnmerged(writable bool) error {
 // closeUnmerged needs the reader's lock.
 func (l *Layer) closeUnmerged() {
 	if l.data != nil {
-		l.data.Close()
+		go l.data.Close() // The last close of a removed file frees its blocks, which takes long.
 	}
 	if l.marks != nil {
 		l.marks.file.Close()

@@ -169,14 +169,16 @@ func (s *Store) removeUnpinned(e *entry) bool {
 	default:
 		return false
 	}
+	s.mu.Lock()
+	held := e.chunks
+	e.chunks = nil
+	s.mu.Unlock()
+	s.chunks.release(held...)
 	if os.RemoveAll(s.dir.file(e.id, "")) != nil {
 		return false
 	}
 	s.mu.Lock()
-	held := e.chunks
-	e.chunks = nil
+	defer s.mu.Unlock()
 	delete(s.layers, e.id)
-	s.mu.Unlock()
-	s.chunks.release(held...)
 	return true
 }

@@ -45,9 +45,6 @@ func (s *Store) fetch(ctx context.Context, source Source, c Chunk) ([]byte, erro
 			return data, nil
 		}
 	}
-	if source == nil {
-		return nil, apierr.Damaged.New("%v", &MissingError{c})
-	}
 	space, err := source(ctx, c.KeyID)
 	if err != nil {
 		return nil, err

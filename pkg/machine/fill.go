@@ -28,7 +28,7 @@ func (m *Machine) fetchAhead() {
 		go func() {
 			if first, _, err := m.host.layers.Lacking(pin); err == nil {
 				// A read that needs one of them finds out what is wrong.
-				_ = m.host.layers.FetchAll(m.life, m.currentSource(), first, layer.Transfers)
+				_ = m.host.layers.FetchAll(m.life, m.source, first, layer.Transfers)
 			}
 		}()
 	}
@@ -89,5 +89,17 @@ func (m *Machine) fillWith(batch []layer.Chunk) error {
 	if full || h.FreeBytes() <= 0 {
 		return errNoRoom
 	}
-	return h.layers.FetchAll(m.life, m.currentSource(), batch, fillTransfers)
+	return h.layers.FetchAll(m.life, m.source, batch, fillTransfers)
+}
+
+// Lacking lists the chunks of its disk and memory that are not on the host.
+func (m *Machine) Lacking() map[layer.ChunkID]bool {
+	lacking := map[layer.ChunkID]bool{}
+	for _, name := range []string{DiskPin, MemoryPin} {
+		first, rest, _ := m.host.layers.Lacking(m.path(name)) // Then it has ended, or has a plain disk.
+		for _, c := range append(first, rest...) {
+			lacking[c.ID] = true
+		}
+	}
+	return lacking
 }

@@ -27,9 +27,10 @@ type Machine struct {
 	agent      *agentLine
 
 	// server is nil for a machine with a plain disk.
-	server *view.Server
-	source atomic.Pointer[layer.Source]
-	stalls stalls
+	server      *view.Server
+	firstSource layer.Source
+	offered     atomic.Pointer[layer.Source]
+	stalls      stalls
 	// kept is set once it is someone's.
 	kept atomic.Bool
 	// life ends when the host fails it, destroys it or lets go of it.

@@ -114,7 +114,7 @@ func (h *Host) start(ctx context.Context, hw Hardware, launch func(context.Conte
 	}
 	m := h.newMachine(newName(), uid)
 	m.spec.CPUs, m.spec.MemoryMiB, m.spec.DiskRate = hw.CPUs, hw.MemoryMiB, h.DiskRate
-	m.OfferSource(hw.Source)
+	m.firstSource = hw.Source
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(m.life, cancel)()

@@ -34,6 +34,8 @@ type stalls struct {
 	mu          sync.Mutex
 	since, seen time.Time
 	why         error
+	// failing is when a fetch first failed. Time without a worker, or without room, is not the store's fault.
+	failing time.Time
 }
 
 // note takes a nil why for a wait whose cause has not changed.
@@ -42,11 +44,22 @@ func (s *stalls) note(since time.Time, why error) {
 	defer s.mu.Unlock()
 	if time.Since(s.seen) > stallLife {
 		s.since, s.why = since, errors.New("the object store is slow to answer")
+		s.failing = time.Time{}
 	}
 	s.seen = time.Now()
 	if why != nil {
 		s.why = why
 	}
+}
+
+// failingFor notes that a fetch has failed, and says for how long they have.
+func (s *stalls) failingFor() time.Duration {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.failing.IsZero() {
+		s.failing = time.Now()
+	}
+	return time.Since(s.failing)
 }
 
 // Stall is nil unless the guest has been waiting for a chunk, or for room on the host's disk.
@@ -59,18 +72,23 @@ func (m *Machine) Stall() *Stall {
 	return &Stall{Since: m.stalls.since, Why: apierr.Message(m.stalls.why)}
 }
 
-// OfferSource says where the chunks come from that the machine lacks, unless its Hardware has said so.
-func (m *Machine) OfferSource(source layer.Source) {
-	if source != nil {
-		m.source.CompareAndSwap(nil, &source)
-	}
-}
+// OfferSource says where those chunks come from that the source in its Hardware has no key for.
+func (m *Machine) OfferSource(source layer.Source) { m.offered.Store(&source) }
 
-func (m *Machine) currentSource() layer.Source {
-	if source := m.source.Load(); source != nil {
-		return *source
+// errNoSource is for a machine whose owner has not said where its chunks are.
+var errNoSource = errors.New("there is nowhere to fetch it from")
+
+// source implements layer.Source.
+func (m *Machine) source(ctx context.Context, keyID string) (*snapshot.Space, error) {
+	if m.firstSource != nil {
+		if space, err := m.firstSource(ctx, keyID); err != nil || space.KeyID() == keyID {
+			return space, err
+		}
 	}
-	return nil
+	if offered := m.offered.Load(); offered != nil {
+		return (*offered)(ctx, keyID)
+	}
+	return nil, errNoSource
 }
 
 // supply answers the view server, and reports whether the chunk is now here.
@@ -90,7 +108,10 @@ func (h *Host) supply(want *layerv1.Want) bool {
 		m.stalls.note(since, nil)
 	}
 	chunk := layer.Chunk{ID: layer.ChunkID(want.ChunkId), KeyID: want.KeyId, Pages: int(want.Pages)}
-	err := h.layers.Fetch(m.life, m.currentSource(), chunk)
+	err := h.layers.Fetch(m.life, m.source, chunk)
+	if errors.Is(err, errNoSource) {
+		err = apierr.Damaged.New("%v, and %v", &layer.MissingError{Chunk: chunk}, err)
+	}
 	if err != nil && m.life.Err() == nil {
 		m.fetchFailed(since, err)
 	}
@@ -111,7 +132,7 @@ func (m *Machine) fetchFailed(since time.Time, why error) {
 	switch {
 	case apierr.Damaged.Has(why) && !m.kept.Load():
 		m.fail(why) // Nothing is lost yet, and the caller learns the cause at once.
-	case time.Since(since) > m.host.StallLimit:
+	case m.stalls.failingFor() > m.host.StallLimit:
 		m.fail(apierr.StoreFailed.New("it waited %s for its disk or memory: %s", m.host.StallLimit, apierr.Message(why)))
 	}
 }

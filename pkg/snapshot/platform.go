@@ -24,12 +24,18 @@ func CheckPlatform(saved, here *snapshotv1.Platform) error {
 		why = "it needs CPU features that the worker lacks: " + strings.Join(lacking, ", ")
 	case saved.GetAgentProtocol() > here.GetAgentProtocol():
 		why = fmt.Sprintf("its agent speaks protocol %d, and the worker only %d", saved.GetAgentProtocol(), here.GetAgentProtocol())
-	case saved.GetManifestFormat() > max(1, here.GetManifestFormat()):
-		return apierr.Incompatible.New("the snapshot is of a later release than the worker; upgrade the worker")
 	default:
 		return nil
 	}
 	return CannotRestore(why)
+}
+
+// CheckFormat fails if a worker cannot read a snapshot's manifest, and so not even boot its disk.
+func CheckFormat(saved, here *snapshotv1.Platform) error {
+	if saved.GetManifestFormat() > max(1, here.GetManifestFormat()) {
+		return apierr.Incompatible.New("the snapshot is of a later release than the worker; upgrade the worker")
+	}
+	return nil
 }
 
 // CannotRestore is the error for memory that will not run, with the way out.

@@ -196,7 +196,23 @@ func (s *Stack) DropCaches() error {
 			err = errors.Join(err, os.RemoveAll(gone))
 		}
 	}
-	return err
+	return errors.Join(err, s.awaitSweep())
+}
+
+// awaitSweep waits until the worker has removed the layers that nothing keeps, and so their chunks.
+func (s *Stack) awaitSweep() error {
+	const patience = time.Minute
+	unkept := func(pin string) bool {
+		var st syscall.Stat_t
+		return syscall.Stat(pin, &st) == nil && st.Nlink == 1
+	}
+	for start := time.Now(); time.Since(start) < patience; time.Sleep(50 * time.Millisecond) {
+		pins, err := filepath.Glob(filepath.Join(machine.StorageDir(s.MachinesDir()), "layers/*/pin"))
+		if err != nil || !slices.ContainsFunc(pins, unkept) {
+			return err
+		}
+	}
+	return fmt.Errorf("the worker has not removed unused layers within %s", patience)
 }
 
 // FillPool sets the size of the default pool, and waits until it is reached.

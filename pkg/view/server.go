@@ -64,7 +64,7 @@ func (v *view) replace(with *layer.Layer) {
 	v.layer = with
 	v.mu.Unlock()
 	if before != nil {
-		before.Close()
+		go before.Close() // It may have to wait while another's table is read.
 	}
 }
 

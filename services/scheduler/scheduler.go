@@ -139,7 +139,7 @@ func (s *Scheduler) assemble(config Config, to Connections, runner *jobs.Runner)
 // startChores starts the work that no call and no report leads to.
 func (s *Scheduler) startChores(config Config, to Connections, runner *jobs.Runner) {
 	rows := &collector.Rows{DB: s.db.Storage, AuditLife: config.AuditLife}
-	store := &collector.Objects{DB: s.db.Storage, Store: to.Store, Grace: config.Grace,
+	store := &collector.Objects{DB: s.db.Storage, Store: to.Store, View: s.view, Grace: config.Grace,
 		BuildCacheLife: config.BuildCacheLife}
 	runner.Every(time.Second, "lost workers", s.workers.Losses.Check)
 	runner.Every(time.Second, "deadlines", s.core.Deadlines.Expire)

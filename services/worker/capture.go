@@ -39,8 +39,9 @@ func (w *Worker) capture(
 	w.mu.Lock()
 	c := s.capture
 	if c == nil || c.ticket < ticket {
-		if c != nil {
-			c.cancel()
+		earlier := c
+		if earlier != nil {
+			earlier.cancel()
 		}
 		ctx, cancel := context.WithTimeout(telemetry.WithSandbox(telemetry.Carry(s.life, order), s.ID), captureDeadline)
 		c = &capture{ticket: ticket, cancel: cancel, done: make(chan struct{}), saved: make(chan struct{})}
@@ -49,6 +50,9 @@ func (w *Worker) capture(
 		go func() {
 			defer close(c.done)
 			defer cancel()
+			if earlier != nil {
+				<-earlier.done // Two at once could merge a layer that the guest still writes to.
+			}
 			if c.result, c.err = w.snapshot(ctx, s, c, asked.GetKept()); c.err != nil && ctx.Err() == nil {
 				slog.ErrorContext(ctx, "a snapshot failed", "error", c.err)
 			}
@@ -85,6 +89,9 @@ func (w *Worker) snapshot(
 	req.Still = func(save func() error) error {
 		phase, alive := w.control(s)
 		defer s.control.Unlock()
+		if c.share {
+			save = s.sharingOnce(c.ticket, save)
+		}
 		switch {
 		case !alive:
 			return ended
@@ -104,4 +111,19 @@ func (w *Worker) snapshot(
 		return err
 	}
 	return w.snapshots.Capture(ctx, s.Placement, s.vm, req)
+}
+
+// sharingOnce keeps the next worker process from taking a shared snapshot again, at
+// a later instant than some children have started from. It needs s.control.
+func (s *sandbox) sharingOnce(ticket int64, save func() error) func() error {
+	return func() error {
+		if s.SharedTicket == ticket {
+			return apierr.StartFailed.New("the worker restarted before it had stored the fork's snapshot; fork again")
+		}
+		if err := save(); err != nil {
+			return err
+		}
+		s.SharedTicket = ticket
+		return s.vm.Keep(s.sandboxRecord)
+	}
 }

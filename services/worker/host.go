@@ -111,8 +111,8 @@ type Snapshots interface {
 	Serve(p Placement, vm VM)
 	// Capture returns once the snapshot is in the store.
 	Capture(ctx context.Context, p Placement, vm VM, req CaptureRequest) (*fleetv1.SandboxStatus_Captured, error)
-	// Fetch makes sure that a snapshot is whole and in the cache.
-	Fetch(ctx context.Context, p Placement, digest string) error
+	// Fetch makes sure that the cache has all in which a snapshot differs from a VM, which may be nil.
+	Fetch(ctx context.Context, p Placement, vm VM, digest string) error
 	// Restore gives a running VM.
 	Restore(ctx context.Context, p Placement, req RestoreRequest) (Restored, error)
 	// Trim brings the cache within its limit.

@@ -173,13 +173,17 @@ func (s linuxSnapshots) Capture(
 	return s.Store.Capture(ctx, vm.(linuxVM).Machine, space, req)
 }
 
-func (s linuxSnapshots) Fetch(ctx context.Context, p Placement, digest string) error {
+func (s linuxSnapshots) Fetch(ctx context.Context, p Placement, vm VM, digest string) error {
 	local, err := s.Open(ctx, digest, s.keys(p).Source())
 	if err != nil {
 		return err
 	}
 	defer local.Release()
-	return local.Complete(ctx)
+	if vm == nil {
+		return local.Complete(ctx, nil)
+	}
+	// Damage to a chunk that the VM has too would cost it no more after a rollback than before.
+	return local.Complete(ctx, vm.(linuxVM).Lacking())
 }
 
 func (s linuxSnapshots) Restore(ctx context.Context, p Placement, req RestoreRequest) (Restored, error) {

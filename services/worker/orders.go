@@ -82,7 +82,10 @@ func (w *Worker) carryOut(ctx context.Context, order *fleetv1.Order) *fleetv1.Sa
 	case *fleetv1.Order_Capture_:
 		captured, err = w.capture(ctx, s, action.Capture)
 	case *fleetv1.Order_Fetch:
-		err = s.join(order, func() error { return w.snapshots.Fetch(s.life, s.Placement, action.Fetch.GetDigest()) })
+		err = s.join(order, func() error {
+			<-s.started
+			return w.snapshots.Fetch(s.life, s.Placement, s.vm, action.Fetch.GetDigest())
+		})
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()

@@ -52,6 +52,8 @@ type sandboxRecord struct {
 	// Held is as in the order to start, until one to run.
 	Held        bool `json:"held"`
 	Quarantined bool `json:"quarantined"`
+	// SharedTicket is that of the last capture that children could start from before it was stored.
+	SharedTicket int64 `json:"shared_ticket"`
 }
 
 type sandbox struct {

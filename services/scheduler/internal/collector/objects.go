@@ -20,6 +20,7 @@ const forkLife = 3 * fleet.OrderDeadline
 type Objects struct {
 	DB    *database.DB
 	Store objects.Store
+	View  *fleet.View
 	// Grace is how long an object stays once nothing needs it.
 	Grace          time.Duration
 	BuildCacheLife time.Duration
@@ -44,7 +45,7 @@ func (o *Objects) Collect(ctx context.Context) error {
 		if err := o.pruneReferences(ctx, q); err != nil {
 			return err
 		}
-		return snapshot.Collect(ctx, o.Store, storeID, ledger{q, o.Grace})
+		return snapshot.Collect(ctx, o.Store, storeID, ledger{q, o.View, o.Grace})
 	})
 }
 
@@ -65,10 +66,15 @@ func (o *Objects) pruneReferences(ctx context.Context, q *db.Queries) error {
 // ledger implements snapshot.Ledger and snapshot.DiskLedger.
 type ledger struct {
 	q     *db.Queries
+	view  *fleet.View
 	grace time.Duration
 }
 
 func (l ledger) Ripe(ctx context.Context) ([]string, error) {
+	// No one knows what a VM that the record lacks has yet to fetch, and it finds that in the trash.
+	if l.view.HasQuarantined() {
+		return nil, nil
+	}
 	return l.q.TrashListRipe(ctx, l.grace.Seconds())
 }
 

@@ -609,9 +609,9 @@ func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (S
 
 const sandboxInsertAdopted = `-- name: SandboxInsertAdopted :exec
 INSERT INTO sandboxes (id, tenant_id, state, prior_state, template, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated,
-    wake_on_use, step, policy_version)
+    wake_on_use, step, policy_version, kept_ids)
 VALUES ($1, $2, 'paused', 'running', $3, $4, $5, $6, '{}', '{}', $7, $8, $9, $10,
-    true, next_version(0), next_version(0))
+    true, next_version(0), next_version(0), '{0}')
 `
 
 type SandboxInsertAdoptedParams struct {

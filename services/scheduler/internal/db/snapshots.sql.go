@@ -425,7 +425,7 @@ SELECT t.key FROM trash t WHERE t.trash_time < least(
     clock_timestamp() - make_interval(secs => $1::float8),
     (SELECT min(i.create_time) FROM sandboxes s JOIN images i ON i.id = s.capture_id),
     (SELECT min(b.create_time) FROM builds b WHERE b.end_time IS NULL)
-)
+) AND NOT EXISTS (SELECT FROM kept_images WHERE id = 0)
 `
 
 // A capture that began before an object was trashed may be counting on it, and so may a build.

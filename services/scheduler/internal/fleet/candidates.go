@@ -181,6 +181,8 @@ func (n Need) rank(members []*member) (ranked []Candidate, incompatible error) {
 		if n.Capture == nil {
 			w.CanStart = m.canStart(n.Shape.Template)
 			w.HasWarmVM = m.warm[n.Shape] > 0
+		} else if err := snapshot.CheckFormat(saved, m.beat.Platform); err != nil {
+			incompatible = err
 		} else if err := snapshot.CheckPlatform(saved, m.beat.Platform); err != nil && !n.FromDisk && n.SharedOn == "" {
 			incompatible = err
 		} else {
@@ -202,6 +204,13 @@ func (v *View) AllReadFormat(format int32) bool {
 	all := true
 	v.eachLive(func(m *member) { all = all && m.beat.GetPlatform().GetManifestFormat() >= format })
 	return all
+}
+
+// HasQuarantined reports whether a worker that is heard has a VM that the record does not know.
+func (v *View) HasQuarantined() (has bool) {
+	quarantined := func(s *fleetv1.SandboxStatus) bool { return s.Phase == fleetv1.SandboxStatus_QUARANTINED }
+	v.eachLive(func(m *member) { has = has || slices.ContainsFunc(m.beat.GetSandboxes(), quarantined) })
+	return has
 }
 
 // CheckRoom fails unless some worker seems to have room now, and the fleet as a

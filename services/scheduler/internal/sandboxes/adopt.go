@@ -129,6 +129,7 @@ func adopt(ctx context.Context, q *db.Queries, beat *fleetv1.Report, status *fle
 	c.Vmm = beat.Vmm
 	c.Emulated = beat.Emulated
 	c.StoredCaptureID = nil
+	c.KeptCaptureIDs = []int64{unknownCaptures}
 	c.ExpireTime = nil
 	c.clearFailure()
 	if err := c.apply(ctx, lifecycle.Adopt, nil); err != nil {

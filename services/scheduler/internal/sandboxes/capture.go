@@ -22,6 +22,9 @@ func refOf(capture db.Capture) *snapshotv1.Ref {
 
 func ticketOf(capture db.Capture) int64 { return capture.CreateTime.UnixMicro() }
 
+// unknownCaptures stands among the kept ones for those that a restored record has lost.
+const unknownCaptures = 0
+
 // keptFor lists the captures that stay in the store while a sandbox's VM runs.
 func keptFor(row db.Sandbox) []int64 {
 	if row.LoadedCaptureID == nil {

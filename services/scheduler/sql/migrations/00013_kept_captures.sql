@@ -5,6 +5,7 @@ ALTER TABLE sandboxes
     -- The capture that its VM was restored from.
     ADD COLUMN loaded_id bigint,
     -- Its VM's latest capture. A fork's child that has none yet may have its parent's here.
+    -- Zero stands for captures that the record has lost, and keeps all of the trash.
     ADD COLUMN kept_ids bigint[] NOT NULL DEFAULT '{}';
 
 -- No quota counts these, since their tenant cannot delete them.

@@ -15,9 +15,9 @@ RETURNING *;
 
 -- name: SandboxInsertAdopted :exec
 INSERT INTO sandboxes (id, tenant_id, state, prior_state, template, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated,
-    wake_on_use, step, policy_version)
+    wake_on_use, step, policy_version, kept_ids)
 VALUES (@id, @tenant_id, 'paused', 'running', @template, @cpus, @memory_mib, @disk_mib, '{}', '{}', @worker, @generation, @vmm, @emulated,
-    true, next_version(0), next_version(0));
+    true, next_version(0), next_version(0), '{0}');
 
 -- name: SandboxGet :one
 SELECT * FROM sandboxes WHERE id = @id AND tenant_id = @tenant_id;

@@ -77,7 +77,7 @@ SELECT t.key FROM trash t WHERE t.trash_time < least(
     clock_timestamp() - make_interval(secs => sqlc.arg(grace_seconds)::float8),
     (SELECT min(i.create_time) FROM sandboxes s JOIN images i ON i.id = s.capture_id),
     (SELECT min(b.create_time) FROM builds b WHERE b.end_time IS NULL)
-);
+) AND NOT EXISTS (SELECT FROM kept_images WHERE id = 0);
 
 -- name: TrashNote :exec
 INSERT INTO trash (key) SELECT unnest(sqlc.arg(keys)::text[]) ON CONFLICT DO NOTHING;

@@ -7,7 +7,9 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -84,19 +86,26 @@ func (s *Store) open(ctx context.Context, name string, source layer.Source, fill
 	return l, nil
 }
 
-// Complete fetches and checks all the chunks of its disk and memory that are not here.
-func (l *Local) Complete(ctx context.Context) error {
-	layers := l.store.host.Layers()
+// Complete fetches the chunks of its disk and memory that are not here, but for those in spared.
+func (l *Local) Complete(ctx context.Context, spared map[layer.ChunkID]bool) error {
+	host := l.store.host
+	var wanted []layer.Chunk
 	for _, pin := range layer.PinsIn(l.Dir) {
-		first, rest, err := layers.Lacking(pin)
+		first, rest, err := host.Layers().Lacking(pin)
 		if err != nil {
 			return err
 		}
-		if err := layers.FetchAll(ctx, l.source, append(first, rest...), layer.Transfers); err != nil {
-			return explain(err)
-		}
+		wanted = slices.Concat(wanted, first, rest)
 	}
-	return nil
+	wanted = slices.DeleteFunc(wanted, func(c layer.Chunk) bool { return spared[c.ID] })
+	var bytes int64
+	for _, c := range wanted {
+		bytes += int64(c.Pages) * sparse.PageSize
+	}
+	if bytes > max(0, host.FreeBytes()) {
+		return explain(syscall.ENOSPC)
+	}
+	return explain(host.Layers().FetchAll(ctx, l.source, wanted, layer.Transfers))
 }
 
 // discard releases a copy that may be damaged, so that the next try reads the store.
