@@ -132,7 +132,8 @@ func TestStateComesWhenItIsRead(t *testing.T) {
 
 	t.Run("its next snapshot fetches nothing, and outlives the worker", func(t *testing.T) {
 		b := b.in(t)
-		b.sh(fresh + "head -c 1M /dev/urandom >/root/new")
+		b.ok("snapshot", "rm", b.snapshot().Id) // That has what it has read into its memory.
+		b.sh("head -c 1M /dev/urandom >/root/new; sync")
 		next := b.snapshot()
 		if held := b.usage().DiskBytes; next.AddedBytes > 8<<20 || held > 2*size {
 			t.Errorf("a change of 1 MiB stored %d bytes, and left %d on the worker", next.AddedBytes, held)

@@ -88,7 +88,7 @@ func TestFaultsOfSnapshots(t *testing.T) {
 			"echo 1 >/proc/sys/vm/drop_caches; cksum </root/big | cmp - /dev/shm/sum && echo whole"
 		got := b.stalls(write, "disk is full", func() {
 			eventually(t, "the worker is unfit", func() bool { return strings.Contains(b.ok("worker", "ls"), "nearly full") })
-			contains(t, "create", b.cli("create").stderr, "no worker")
+			contains(t, "create", b.cli("create").stderr, "nearly full")
 			check(t, syscall.Mount("", disk, "", syscall.MS_REMOUNT, "size=5g"))
 		})
 		equal(t, "once there is room", got, "whole")
