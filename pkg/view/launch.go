@@ -83,11 +83,11 @@ func launch(dir string, layers layer.Dir, uid int) error {
 	options := fmt.Sprintf("fd=%d,rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions,max_read=%d",
 		channel.Fd(), maxRequestBytes)
 	const flags = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC | unix.MS_NOATIME
-	if err := unix.Mount(serverName, filepath.Join(dir, mountPoint), "fuse.airlock", flags, options); err != nil {
+	if err := unix.Mount(ServerName, filepath.Join(dir, mountPoint), "fuse.airlock", flags, options); err != nil {
 		return fmt.Errorf("mount the views: %w", err)
 	}
 	_, err = confine.Start(confine.Command{
-		Path: "/proc/self/exe", Args: []string{serverName}, Files: []*os.File{nil, log, log, channel, socket},
+		Path: "/proc/self/exe", Args: []string{ServerName}, Files: []*os.File{nil, log, log, channel, socket},
 		UID: uid, Net: nowhere, View: jail, Isolate: true,
 	})
 	return err

@@ -20,8 +20,8 @@ import (
 )
 
 const (
-	// serverName as its first argument makes a program the server.
-	serverName = "airlock-views"
+	// ServerName as its first argument makes a program the server.
+	ServerName = "airlock-views"
 	// The descriptors that it inherits.
 	fuseFD     = 3
 	listenerFD = 4
@@ -35,7 +35,7 @@ const (
 )
 
 func init() {
-	if os.Args[0] != serverName {
+	if os.Args[0] != ServerName {
 		return
 	}
 	if err := serve(); err != nil {

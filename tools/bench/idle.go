@@ -54,6 +54,11 @@ func (b *bench) idle(ctx context.Context) (err error) {
 			return err
 		}
 	}
+	views, err := b.stack.ViewServer()
+	if err != nil {
+		return err
+	}
+	ours = append(ours, views)
 	err = b.stack.FillPool(ctx, 0)
 	empty, err1 := load(ctx, ours)
 	before, _, err2 := use(ours)

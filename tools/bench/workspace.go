@@ -64,7 +64,10 @@ func (b *bench) workspace(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	for _, measure := range []func(context.Context, map[string]string) error{b.firstStandstill, b.smallChanges, b.forksOfTen} {
+	measures := []func(context.Context, map[string]string) error{
+		b.firstStandstill, b.laterStandstills, b.smallChanges, b.forksOfTen,
+	}
+	for _, measure := range measures {
 		if err := measure(ctx, ids); err != nil {
 			return err
 		}
@@ -109,6 +112,28 @@ x = os.urandom(1 << 20) * (kib // 1024 - 16)'`
 	}
 	b.compare("standstill in the first snapshot", waits, 1.5)
 	return b.remove(ctx, twin)
+}
+
+// laterStandstills begins with a round that is not counted, after which both guests have equally little dirty memory.
+func (b *bench) laterStandstills(ctx context.Context, ids map[string]string) error {
+	waits := map[string][]float64{}
+	for round := range max(3, b.samples/3) + 1 {
+		for _, name := range workspaces {
+			if err := b.shell(ctx, b.stack.Client, ids[name], changeScript); err != nil {
+				return err
+			}
+			unix.Sync()
+			wait, err := b.longestWait(ctx, ids[name])
+			if err != nil {
+				return err
+			}
+			if round > 0 {
+				waits[name] = append(waits[name], wait)
+			}
+		}
+	}
+	b.compare("standstill in a later snapshot", waits, 1.5)
+	return nil
 }
 
 // smallChanges times snapshots and suspends. The first round only settles what came before.

@@ -6,23 +6,21 @@ import (
 	"math"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
 
-	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/layerv1"
-	"github.com/airlock/airlock/pkg/confine"
 	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/layer"
 	"github.com/airlock/airlock/pkg/machine"
 	"github.com/airlock/airlock/pkg/objects"
 	"github.com/airlock/airlock/pkg/snapshot"
+	"github.com/airlock/airlock/pkg/testenv"
 )
 
 // storeAndForget gives a saved machine whose chunks are in a store, and not on the host.
@@ -103,7 +101,8 @@ func (s *suite) serverDeath(t *testing.T) {
 		_, _ = m.Exec(bounded(t), &airlockv1.ExecRequest{Command: "while :; do " + fill + "/root/more; sync; done"})
 	}()
 	sh(t, m, "until [ -s /root/more ]; do sleep 0.1; done")
-	check(t, unix.Kill(viewServerOf(t, m), unix.SIGKILL))
+	server := must(testenv.ViewServer(os.Getpid(), filepath.Dir(m.Spec().Dir)))(t)
+	check(t, unix.Kill(server.PID(), unix.SIGKILL))
 	awaitEnd(t, m)
 	if !strings.Contains(m.Reason(), "view server") {
 		t.Errorf("the reason %q does not name the view server", m.Reason())
@@ -112,20 +111,4 @@ func (s *suite) serverDeath(t *testing.T) {
 	defer func() { check(t, booted.Destroy()) }()
 	check(t, booted.Configure(bounded(t), machine.Identity{Hostname: "again"}))
 	want(t, booted, "md5sum /root/data", expected)
-}
-
-// viewServerOf finds the process by its user, which is this host's alone, and by its parent, which is us.
-func viewServerOf(t *testing.T, m *machine.Machine) int {
-	uid := confine.UserBlock(filepath.Dir(m.Spec().Dir))
-	for _, p := range must(procfs.AllProcs())(t) {
-		stat, _ := p.Stat()
-		status, _ := p.NewStatus()
-		args, _ := p.CmdLine()
-		ours := stat.PPID == os.Getpid() && int(status.UIDs[0])/confine.UsersPerBlock == uid/confine.UsersPerBlock
-		if ours && slices.Equal(args, []string{"airlock-views"}) {
-			return p.PID
-		}
-	}
-	t.Fatal("there is no view server")
-	return 0
 }
