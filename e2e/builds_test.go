@@ -173,9 +173,12 @@ func TestRegistriesAndTheBuildQueue(t *testing.T) {
 		s := s.in(t)
 		b := s.of("slow")
 		s.ok("template", "rm", "app", "slow")
-		eventually(t, "the store is empty", func() bool { return len(filesUnder(s.Home+"/objects")) == 1 })
+		s.awaitCollection()
 		b.suspend()
 		b.want("cat /platform", "amd64")
+		// A sandbox fetches its template as it reads, so that goes only with the last of them.
+		s.ok("rm", b.Id)
+		eventually(t, "the store is empty", func() bool { return len(filesUnder(s.Home+"/objects")) == 1 })
 		eventually(t, "the workers have only base", func() bool {
 			return s.origins()+len(must(filepath.Glob(s.Home+"/workers/b/worker/origins/*/origin.json"))(t)) <= 2
 		})

@@ -206,7 +206,7 @@ func TestStateComesWhenItIsRead(t *testing.T) {
 		check(t, os.Rename(store, store+".away"))
 		defer func() { check(t, os.Rename(store+".away", store)) }()
 		_, err := children[0].try(&airlockv1.ExecRequest{Command: "cksum /root/d"})
-		wantError(t, err, apierr.NotRunning, "waited 20s")
+		wantError(t, err, apierr.SandboxEnded, "waited 20s")
 	})
 
 	t.Run("templates share", func(t *testing.T) {
