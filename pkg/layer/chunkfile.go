@@ -75,6 +75,14 @@ func (d Dir) readChunk(c Chunk, index int, p []byte) error {
 	return nil
 }
 
+// preloadChunk does not wait for the host's disk. It is only a hint, so it does not fail.
+func (d Dir) preloadChunk(id ChunkID) {
+	if fd, err := unix.Open(d.chunkFile(id), unix.O_RDONLY|unix.O_CLOEXEC, 0); err == nil {
+		_ = unix.Fadvise(fd, 0, 0, unix.FADV_WILLNEED)
+		unix.Close(fd)
+	}
+}
+
 func (d Dir) readWholeChunk(c Chunk) ([]byte, error) {
 	data := make([]byte, c.bytes())
 	return data, d.readChunk(c, 0, data)

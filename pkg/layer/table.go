@@ -96,6 +96,7 @@ func (x index) find(n int64) *piece {
 
 // read fills p with whole pages.
 func (x index) read(d Dir, p []byte, first int64) error {
+	x.readAhead(d, first, len(p)/page)
 	for len(p) > 0 {
 		from := x.find(first)
 		pages := 1
@@ -111,4 +112,20 @@ func (x index) read(d Dir, p []byte, first int64) error {
 		first += int64(pages)
 	}
 	return nil
+}
+
+// readAhead takes a long read that enters a window for part of a scan, and has the host load a later window.
+// The host's kernel would not, since each chunk is a file of its own.
+func (x index) readAhead(d Dir, first int64, pages int) {
+	const (
+		longReadPages = 64
+		windowsAhead  = 4
+	)
+	last := (first + int64(pages) - 1) / windowPages
+	if pages < longReadPages || last*windowPages < first {
+		return
+	}
+	for _, p := range x[last+windowsAhead] {
+		d.preloadChunk(p.ID)
+	}
 }
