@@ -88,8 +88,8 @@ func (b *bench) firstStandstill(ctx context.Context, ids map[string]string) erro
 	if err != nil {
 		return err
 	}
-	const dirtyAll = `python3 -c 'import os; kib = int(next(l for l in open("/proc/meminfo") if "MemAvailable" in l).split()[1])
-x = os.urandom(1 << 20) * (kib // 1024 - 16)'`
+	// It fills its page cache as the other has, but by reading, which leaves its disk empty.
+	const dirtyAll = `python3 -c 'import os; x = os.urandom(1 << 20) * 256'; tar -c /usr 2>/dev/null | wc -c`
 	if err := b.shell(ctx, c, twin.Id, dirtyAll); err != nil {
 		return err
 	}
