@@ -83,7 +83,7 @@ func (b *bench) coldResumes(ctx context.Context, stack *testenv.Stack) error {
 		}
 	}
 	first := times["4 GiB"][0] / times["empty"][0]
-	b.compare("cold resume to the first command", times, 2)
+	b.compare("cold resume to the first command", "empty", times, 2)
 	b.report.atMost("the first of those, with no reads on record", first, 2)
 	for _, id := range ids {
 		if _, err := stack.Client.DeleteSandbox(ctx, &airlockv1.DeleteSandboxRequest{Id: id}); err != nil {

@@ -4,7 +4,9 @@ import (
 	"context"
 	"fmt"
 	"io/fs"
+	"maps"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -17,6 +19,11 @@ import (
 
 // workspaces are the two sandboxes that each figure compares.
 var workspaces = []string{"empty", "4 GiB"}
+
+// twin has an empty disk, and as much dirty memory as the writing of the files has left in the full one.
+const twin = "empty with as much dirty memory"
+
+var withTwin = append([]string{twin}, workspaces...)
 
 func (b *bench) shell(ctx context.Context, c *client.Client, sandbox, script string) error {
 	resp, err := c.Exec(ctx, &airlockv1.ExecRequest{SandboxId: sandbox, Command: script, Timeout: durationpb.New(time.Hour)})
@@ -35,24 +42,29 @@ func fillScript(mebibytes int) string {
 
 const changeScript = "head -c 1M /dev/urandom >/root/change; sync"
 
+func newWorkspace(ctx context.Context, c *client.Client) (string, error) {
+	sb, err := c.CreateSandbox(ctx, &airlockv1.CreateSandboxRequest{DiskMib: new(int32(8192)), IdlePause: durationpb.New(0)})
+	return sb.GetId(), err
+}
+
 // newWorkspaces gives the ids of the two, by name.
-func (b *bench) newWorkspaces(ctx context.Context, c *client.Client) (map[string]string, error) {
-	ids := map[string]string{}
+func (b *bench) newWorkspaces(ctx context.Context, c *client.Client) (ids map[string]string, err error) {
+	ids = map[string]string{}
 	for _, name := range workspaces {
-		sb, err := c.CreateSandbox(ctx, &airlockv1.CreateSandboxRequest{DiskMib: new(int32(8192)), IdlePause: durationpb.New(0)})
-		if err != nil {
+		if ids[name], err = newWorkspace(ctx, c); err != nil {
 			return nil, err
 		}
-		ids[name] = sb.Id
 	}
 	return ids, b.shell(ctx, c, ids["4 GiB"], fillScript(4096))
 }
 
-// compare sets the median of a series for the full workspace against that for the empty one.
-func (b *bench) compare(what string, samples map[string][]float64, bound float64) {
-	empty := b.report.add(what+", empty", "ms", samples["empty"])
-	full := b.report.add(what+", 4 GiB", "ms", samples["4 GiB"])
-	b.report.atMost(what+": 4 GiB / empty", full/empty, bound)
+// compare sets the median of a series for the full workspace against that for another.
+func (b *bench) compare(what, other string, samples map[string][]float64, bound float64) {
+	medians := map[string]float64{}
+	for _, name := range slices.Sorted(maps.Keys(samples)) {
+		medians[name] = b.report.add(what+", "+name, "ms", samples[name])
+	}
+	b.report.atMost(what+": 4 GiB / "+other, medians["4 GiB"]/medians[other], bound)
 }
 
 // workspace measures whether state costs what changed, or what is stored.
@@ -60,18 +72,20 @@ func (b *bench) workspace(ctx context.Context) error {
 	if err := b.stack.FillPool(ctx, 0); err != nil {
 		return err
 	}
-	ids, err := b.newWorkspaces(ctx, b.stack.Client)
+	ids, err := b.firstSnapshots(ctx)
 	if err != nil {
 		return err
 	}
-	measures := []func(context.Context, map[string]string) error{
-		b.firstStandstill, b.laterStandstills, b.smallChanges, b.forksOfTen,
-	}
+	measures := []func(context.Context, map[string]string) error{b.laterStandstills, b.smallChanges, b.forksOfTen}
 	for _, measure := range measures {
 		if err := measure(ctx, ids); err != nil {
 			return err
 		}
 	}
+	return b.removeAll(ctx, ids)
+}
+
+func (b *bench) removeAll(ctx context.Context, ids map[string]string) error {
 	for _, id := range ids {
 		if err := b.remove(ctx, &airlockv1.Sandbox{Id: id}); err != nil {
 			return err
@@ -80,45 +94,59 @@ func (b *bench) workspace(ctx context.Context) error {
 	return nil
 }
 
-// firstStandstill has the empty guest dirty as much memory as the writing of the files has in the other.
-func (b *bench) firstStandstill(ctx context.Context, ids map[string]string) error {
-	c := b.stack.Client
-	dirty := map[string]float64{}
-	twin, err := c.CreateSandbox(ctx, &airlockv1.CreateSandboxRequest{DiskMib: new(int32(8192))})
+// newTwin fills the guest's page cache by reading, which leaves its disk empty.
+func (b *bench) newTwin(ctx context.Context) (string, error) {
+	id, err := newWorkspace(ctx, b.stack.Client)
 	if err != nil {
-		return err
+		return "", err
 	}
-	// It fills its page cache as the other has, but by reading, which leaves its disk empty.
-	const dirtyAll = `python3 -c 'import os; x = os.urandom(1 << 20) * 256'; tar -c /usr 2>/dev/null | wc -c`
-	if err := b.shell(ctx, c, twin.Id, dirtyAll); err != nil {
-		return err
-	}
-	waits := map[string][]float64{}
-	for name, id := range map[string]string{"empty": twin.Id, "4 GiB": ids["4 GiB"]} {
-		usage, err := c.GetUsage(ctx, &airlockv1.GetUsageRequest{SandboxId: id})
-		if err != nil {
-			return err
-		}
-		dirty[name] = float64(usage.MemoryBytes) / mib
-		unix.Sync()
-		start := time.Now()
-		wait, err := b.longestWait(ctx, id)
-		if err != nil {
-			return err
-		}
-		waits[name] = []float64{wait}
-		b.report.add("first snapshot, "+name, "ms", []float64{millisSince(start)})
-		b.report.add("its dirty memory, "+name, "MiB", []float64{dirty[name]})
-	}
-	b.compare("standstill in the first snapshot", waits, 1.5)
-	return b.remove(ctx, twin)
+	const script = `python3 -c 'import os; x = os.urandom(1 << 20) * 256'; tar -c /usr 2>/dev/null | wc -c`
+	return id, b.shell(ctx, b.stack.Client, id, script)
 }
 
-// laterStandstills begins with a round that is not counted, after which both guests have equally little dirty memory.
+// firstSnapshots needs new sandboxes for each round, and gives the ids of the last.
+func (b *bench) firstSnapshots(ctx context.Context) (ids map[string]string, err error) {
+	names := []string{twin, "4 GiB"}
+	waits, times, dirty := map[string][]float64{}, map[string][]float64{}, map[string][]float64{}
+	for range max(1, b.samples/10) {
+		if err := b.removeAll(ctx, ids); err != nil {
+			return nil, err
+		}
+		if ids, err = b.newWorkspaces(ctx, b.stack.Client); err != nil {
+			return nil, err
+		}
+		if ids[twin], err = b.newTwin(ctx); err != nil {
+			return nil, err
+		}
+		for _, name := range names {
+			usage, err := b.stack.Client.GetUsage(ctx, &airlockv1.GetUsageRequest{SandboxId: ids[name]})
+			if err != nil {
+				return nil, err
+			}
+			unix.Sync()
+			start := time.Now()
+			wait, err := b.longestWait(ctx, ids[name])
+			if err != nil {
+				return nil, err
+			}
+			times[name] = append(times[name], millisSince(start))
+			waits[name] = append(waits[name], wait)
+			dirty[name] = append(dirty[name], float64(usage.MemoryBytes)/mib)
+		}
+	}
+	for _, name := range names {
+		b.report.add("first snapshot, "+name, "ms", times[name])
+		b.report.add("its dirty memory, "+name, "MiB", dirty[name])
+	}
+	b.compare("standstill in the first snapshot", twin, waits, 1.5)
+	return ids, nil
+}
+
+// laterStandstills begins with a round that is not counted, since the empty one has had no snapshot yet.
 func (b *bench) laterStandstills(ctx context.Context, ids map[string]string) error {
 	waits := map[string][]float64{}
 	for round := range max(3, b.samples/3) + 1 {
-		for _, name := range workspaces {
+		for _, name := range withTwin {
 			if err := b.shell(ctx, b.stack.Client, ids[name], changeScript); err != nil {
 				return err
 			}
@@ -132,7 +160,7 @@ func (b *bench) laterStandstills(ctx context.Context, ids map[string]string) err
 			}
 		}
 	}
-	b.compare("standstill in a later snapshot", waits, 1.5)
+	b.compare("standstill in a later snapshot", twin, waits, 1.5)
 	return nil
 }
 
@@ -142,7 +170,7 @@ func (b *bench) smallChanges(ctx context.Context, ids map[string]string) error {
 	for _, what := range []string{"snapshot", "suspend"} {
 		times, stored := map[string][]float64{}, map[string][]float64{}
 		for round := range max(3, b.samples/3) + 1 {
-			for _, name := range workspaces {
+			for _, name := range withTwin {
 				if err := b.shell(ctx, c, ids[name], changeScript); err != nil {
 					return err
 				}
@@ -164,8 +192,10 @@ func (b *bench) smallChanges(ctx context.Context, ids map[string]string) error {
 				}
 			}
 		}
-		b.compare(what+" after a change of 1 MiB", times, 1.5)
-		b.report.atMost("stored by that "+what+", MiB", b.report.add("stored by that "+what+", 4 GiB", "MiB", stored["4 GiB"]), 8)
+		b.compare(what+" after a change of 1 MiB", "empty", times, 1.5)
+		b.report.add("stored by that "+what+", empty", "MiB", stored["empty"])
+		full := b.report.add("stored by that "+what+", 4 GiB", "MiB", stored["4 GiB"])
+		b.report.atMost("stored by that "+what+", MiB", full, 8)
 	}
 	return nil
 }
@@ -203,7 +233,7 @@ func (b *bench) forksOfTen(ctx context.Context, ids map[string]string) error {
 			}
 		}
 	}
-	b.compare("fork of ten, until each has run true", times, 1.5)
+	b.compare("fork of ten, until each has run true", "empty", times, 1.5)
 	b.report.atMost("worker's disk for a child, MiB", b.report.add("worker's disk for a child, 4 GiB", "MiB", taken["4 GiB"]), 32)
 	return nil
 }
