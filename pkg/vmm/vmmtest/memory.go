@@ -10,7 +10,7 @@ func (s *suite) freedMemory(t *testing.T) {
 	if s.kit.Driver.Info().Name == "qemu" {
 		t.Skip("QEMU's balloon would punch holes into the memory that clones share, so it has none")
 	}
-	large := &suite{kit: s.kit, hw: s.kit.Hardware(1, 512, 128), dir: t.TempDir()}
+	large := &suite{kit: s.kit, hw: s.kit.Hardware(1, 512, 128), dir: t.TempDir(), host: s.host}
 	large.bootAndSave(t)
 	before, m := s.hashData(t, large.origin), large.restore(t, large.origin)
 	used := func() int64 { return must(m.Usage())(t).MemoryBytes >> 20 }
