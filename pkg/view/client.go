@@ -109,7 +109,7 @@ func (s *Server) answerWants(ctx context.Context, supply Supplier) {
 			}
 			sending.Lock()
 			defer sending.Unlock()
-			return stream.Send(&layerv1.Arrival{ChunkId: want.ChunkId})
+			return stream.Send(&layerv1.SupplyRequest{ChunkId: want.ChunkId})
 		})
 	}
 }

@@ -74,7 +74,7 @@ func (w *waits) arrived(id layer.ChunkID) {
 	}
 }
 
-func (s *server) Supply(stream grpc.BidiStreamingServer[layerv1.Arrival, layerv1.Want]) error {
+func (s *server) Supply(stream grpc.BidiStreamingServer[layerv1.SupplyRequest, layerv1.Want]) error {
 	go func() {
 		for {
 			a, err := stream.Recv()

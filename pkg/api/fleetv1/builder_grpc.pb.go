@@ -61,6 +61,8 @@ type BuilderServiceClient interface {
 	// Stores one.
 	WriteBlob(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[WriteBlobRequest, emptypb.Empty], error)
 	// Stores a blob that is a template's disk, as chunks that its other versions share. It cannot be read back.
+	// It is sent just as any other blob is.
+	// buf:lint:ignore RPC_REQUEST_STANDARD_NAME
 	WriteDisk(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[WriteBlobRequest, WriteDiskResponse], error)
 }
 
@@ -225,6 +227,8 @@ type BuilderServiceServer interface {
 	// Stores one.
 	WriteBlob(grpc.ClientStreamingServer[WriteBlobRequest, emptypb.Empty]) error
 	// Stores a blob that is a template's disk, as chunks that its other versions share. It cannot be read back.
+	// It is sent just as any other blob is.
+	// buf:lint:ignore RPC_REQUEST_STANDARD_NAME
 	WriteDisk(grpc.ClientStreamingServer[WriteBlobRequest, WriteDiskResponse]) error
 	mustEmbedUnimplementedBuilderServiceServer()
 }

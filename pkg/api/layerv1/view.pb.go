@@ -304,27 +304,27 @@ func (x *Want) GetPages() int32 {
 	return 0
 }
 
-type Arrival struct {
+type SupplyRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	ChunkId       []byte                 `protobuf:"bytes,1,opt,name=chunk_id,json=chunkId,proto3" json:"chunk_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *Arrival) Reset() {
-	*x = Arrival{}
+func (x *SupplyRequest) Reset() {
+	*x = SupplyRequest{}
 	mi := &file_airlock_layer_v1_view_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *Arrival) String() string {
+func (x *SupplyRequest) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*Arrival) ProtoMessage() {}
+func (*SupplyRequest) ProtoMessage() {}
 
-func (x *Arrival) ProtoReflect() protoreflect.Message {
+func (x *SupplyRequest) ProtoReflect() protoreflect.Message {
 	mi := &file_airlock_layer_v1_view_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -336,12 +336,12 @@ func (x *Arrival) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use Arrival.ProtoReflect.Descriptor instead.
-func (*Arrival) Descriptor() ([]byte, []int) {
+// Deprecated: Use SupplyRequest.ProtoReflect.Descriptor instead.
+func (*SupplyRequest) Descriptor() ([]byte, []int) {
 	return file_airlock_layer_v1_view_proto_rawDescGZIP(), []int{5}
 }
 
-func (x *Arrival) GetChunkId() []byte {
+func (x *SupplyRequest) GetChunkId() []byte {
 	if x != nil {
 		return x.ChunkId
 	}
@@ -369,14 +369,14 @@ const file_airlock_layer_v1_view_proto_rawDesc = "" +
 	"\rwaited_millis\x18\x02 \x01(\x03R\fwaitedMillis\x12\x19\n" +
 	"\bchunk_id\x18\x03 \x01(\fR\achunkId\x12\x15\n" +
 	"\x06key_id\x18\x04 \x01(\tR\x05keyId\x12\x14\n" +
-	"\x05pages\x18\x05 \x01(\x05R\x05pages\"$\n" +
-	"\aArrival\x12\x19\n" +
-	"\bchunk_id\x18\x01 \x01(\fR\achunkId2\xb6\x02\n" +
+	"\x05pages\x18\x05 \x01(\x05R\x05pages\"*\n" +
+	"\rSupplyRequest\x12\x19\n" +
+	"\bchunk_id\x18\x01 \x01(\fR\achunkId2\xbc\x02\n" +
 	"\vViewService\x12A\n" +
 	"\x06Attach\x12\x1f.airlock.layer.v1.AttachRequest\x1a\x16.google.protobuf.Empty\x12A\n" +
 	"\x06Detach\x12\x1f.airlock.layer.v1.DetachRequest\x1a\x16.google.protobuf.Empty\x12`\n" +
-	"\rGetFirstReads\x12&.airlock.layer.v1.GetFirstReadsRequest\x1a'.airlock.layer.v1.GetFirstReadsResponse\x12?\n" +
-	"\x06Supply\x12\x19.airlock.layer.v1.Arrival\x1a\x16.airlock.layer.v1.Want(\x010\x01B2Z0github.com/airlock/airlock/pkg/api/layerv1b\x06proto3"
+	"\rGetFirstReads\x12&.airlock.layer.v1.GetFirstReadsRequest\x1a'.airlock.layer.v1.GetFirstReadsResponse\x12E\n" +
+	"\x06Supply\x12\x1f.airlock.layer.v1.SupplyRequest\x1a\x16.airlock.layer.v1.Want(\x010\x01B2Z0github.com/airlock/airlock/pkg/api/layerv1b\x06proto3"
 
 var (
 	file_airlock_layer_v1_view_proto_rawDescOnce sync.Once
@@ -397,14 +397,14 @@ var file_airlock_layer_v1_view_proto_goTypes = []any{
 	(*GetFirstReadsRequest)(nil),  // 2: airlock.layer.v1.GetFirstReadsRequest
 	(*GetFirstReadsResponse)(nil), // 3: airlock.layer.v1.GetFirstReadsResponse
 	(*Want)(nil),                  // 4: airlock.layer.v1.Want
-	(*Arrival)(nil),               // 5: airlock.layer.v1.Arrival
+	(*SupplyRequest)(nil),         // 5: airlock.layer.v1.SupplyRequest
 	(*emptypb.Empty)(nil),         // 6: google.protobuf.Empty
 }
 var file_airlock_layer_v1_view_proto_depIdxs = []int32{
 	0, // 0: airlock.layer.v1.ViewService.Attach:input_type -> airlock.layer.v1.AttachRequest
 	1, // 1: airlock.layer.v1.ViewService.Detach:input_type -> airlock.layer.v1.DetachRequest
 	2, // 2: airlock.layer.v1.ViewService.GetFirstReads:input_type -> airlock.layer.v1.GetFirstReadsRequest
-	5, // 3: airlock.layer.v1.ViewService.Supply:input_type -> airlock.layer.v1.Arrival
+	5, // 3: airlock.layer.v1.ViewService.Supply:input_type -> airlock.layer.v1.SupplyRequest
 	6, // 4: airlock.layer.v1.ViewService.Attach:output_type -> google.protobuf.Empty
 	6, // 5: airlock.layer.v1.ViewService.Detach:output_type -> google.protobuf.Empty
 	3, // 6: airlock.layer.v1.ViewService.GetFirstReads:output_type -> airlock.layer.v1.GetFirstReadsResponse

@@ -39,7 +39,7 @@ type ViewServiceClient interface {
 	// Says what the first reads of a view were for.
 	GetFirstReads(ctx context.Context, in *GetFirstReadsRequest, opts ...grpc.CallOption) (*GetFirstReadsResponse, error)
 	// Tells the worker what requests wait for, and the server what has come.
-	Supply(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[Arrival, Want], error)
+	Supply(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[SupplyRequest, Want], error)
 }
 
 type viewServiceClient struct {
@@ -80,18 +80,18 @@ func (c *viewServiceClient) GetFirstReads(ctx context.Context, in *GetFirstReads
 	return out, nil
 }
 
-func (c *viewServiceClient) Supply(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[Arrival, Want], error) {
+func (c *viewServiceClient) Supply(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[SupplyRequest, Want], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	stream, err := c.cc.NewStream(ctx, &ViewService_ServiceDesc.Streams[0], ViewService_Supply_FullMethodName, cOpts...)
 	if err != nil {
 		return nil, err
 	}
-	x := &grpc.GenericClientStream[Arrival, Want]{ClientStream: stream}
+	x := &grpc.GenericClientStream[SupplyRequest, Want]{ClientStream: stream}
 	return x, nil
 }
 
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
-type ViewService_SupplyClient = grpc.BidiStreamingClient[Arrival, Want]
+type ViewService_SupplyClient = grpc.BidiStreamingClient[SupplyRequest, Want]
 
 // ViewServiceServer is the server API for ViewService service.
 // All implementations must embed UnimplementedViewServiceServer
@@ -106,7 +106,7 @@ type ViewServiceServer interface {
 	// Says what the first reads of a view were for.
 	GetFirstReads(context.Context, *GetFirstReadsRequest) (*GetFirstReadsResponse, error)
 	// Tells the worker what requests wait for, and the server what has come.
-	Supply(grpc.BidiStreamingServer[Arrival, Want]) error
+	Supply(grpc.BidiStreamingServer[SupplyRequest, Want]) error
 	mustEmbedUnimplementedViewServiceServer()
 }
 
@@ -126,7 +126,7 @@ func (UnimplementedViewServiceServer) Detach(context.Context, *DetachRequest) (*
 func (UnimplementedViewServiceServer) GetFirstReads(context.Context, *GetFirstReadsRequest) (*GetFirstReadsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetFirstReads not implemented")
 }
-func (UnimplementedViewServiceServer) Supply(grpc.BidiStreamingServer[Arrival, Want]) error {
+func (UnimplementedViewServiceServer) Supply(grpc.BidiStreamingServer[SupplyRequest, Want]) error {
 	return status.Error(codes.Unimplemented, "method Supply not implemented")
 }
 func (UnimplementedViewServiceServer) mustEmbedUnimplementedViewServiceServer() {}
@@ -205,11 +205,11 @@ func _ViewService_GetFirstReads_Handler(srv interface{}, ctx context.Context, de
 }
 
 func _ViewService_Supply_Handler(srv interface{}, stream grpc.ServerStream) error {
-	return srv.(ViewServiceServer).Supply(&grpc.GenericServerStream[Arrival, Want]{ServerStream: stream})
+	return srv.(ViewServiceServer).Supply(&grpc.GenericServerStream[SupplyRequest, Want]{ServerStream: stream})
 }
 
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
-type ViewService_SupplyServer = grpc.BidiStreamingServer[Arrival, Want]
+type ViewService_SupplyServer = grpc.BidiStreamingServer[SupplyRequest, Want]
 
 // ViewService_ServiceDesc is the grpc.ServiceDesc for ViewService service.
 // It's only intended for direct use with grpc.RegisterService,
