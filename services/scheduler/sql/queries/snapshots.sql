@@ -17,7 +17,9 @@ UPDATE images i SET problem = @problem WHERE i.id = @id;
 
 -- name: CaptureListLive :many
 SELECT key_id, digest FROM live_images WHERE digest <> ''
-UNION SELECT i.key_id, i.digest FROM kept_images k JOIN images i ON i.id = k.id WHERE i.digest <> '';
+UNION SELECT i.key_id, i.digest FROM images i WHERE i.digest <> '' AND i.id IN (
+    SELECT unnest(array_append(vm.kept_ids, vm.loaded_id)) FROM sandboxes vm WHERE placed(vm.state)
+);
 
 -- name: CaptureListDigests :many
 SELECT digest FROM images WHERE id = ANY (sqlc.arg(ids)::bigint[]) AND digest <> '';
@@ -33,7 +35,11 @@ WHERE NOT EXISTS (SELECT FROM live_images l WHERE l.digest = d.digest);
 -- One that failed is kept for those who will ask why.
 DELETE FROM images i
 WHERE NOT EXISTS (SELECT FROM live_images l WHERE l.id = i.id)
-    AND NOT EXISTS (SELECT FROM kept_images k WHERE k.id = i.id)
+    AND NOT EXISTS (
+        SELECT FROM (
+            SELECT unnest(array_append(vm.kept_ids, vm.loaded_id)) AS id FROM sandboxes vm WHERE placed(vm.state)
+        ) kept WHERE kept.id = i.id
+    )
     AND (i.digest <> '' OR i.create_time < now() - interval '1 day');
 
 -- name: SnapshotInsert :exec
@@ -77,7 +83,7 @@ SELECT t.key FROM trash t WHERE t.trash_time < least(
     clock_timestamp() - make_interval(secs => sqlc.arg(grace_seconds)::float8),
     (SELECT min(i.create_time) FROM sandboxes s JOIN images i ON i.id = s.capture_id),
     (SELECT min(b.create_time) FROM builds b WHERE b.end_time IS NULL)
-) AND NOT EXISTS (SELECT FROM kept_images WHERE id = 0);
+) AND NOT EXISTS (SELECT FROM sandboxes vm WHERE placed(vm.state) AND 0 = ANY (array_append(vm.kept_ids, vm.loaded_id)));
 
 -- name: TrashNote :exec
 INSERT INTO trash (key) SELECT unnest(sqlc.arg(keys)::text[]) ON CONFLICT DO NOTHING;
