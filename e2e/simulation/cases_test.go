@@ -299,3 +299,27 @@ func TestALateOrderToPauseOrRunIsVoid(t *testing.T) {
 		equal(f.t, "after a late resume", obey(run).Phase, fleetv1.SandboxStatus_PAUSED)
 	})
 }
+
+// Whoever still waits for its create would be told that it runs.
+func TestALostSandboxWithoutAVMIsNeverFoundRunning(t *testing.T) {
+	simulate(t, 1, func(f *fleet) {
+		f.withoutPools()
+		h := f.hosts[0]
+		f.with(func() {
+			h.process.onOrder = func(*fleetv1.Order) *fleetv1.SandboxStatus { return nil }
+		})
+		f.calls.Go(func() { _, _ = f.client.CreateSandbox(as("default"), &airlockv1.CreateSandboxRequest{}) })
+		time.Sleep(time.Second)
+		f.with(func() {
+			h.killWorker()
+			for _, c := range f.schedulers {
+				c.kill()
+			}
+		})
+		f.schedulers[0].start()
+		arrivals := func() string { return fmt.Sprint(column[string](f, "SELECT state::text FROM events ORDER BY number")) }
+		f.await("it is lost", func() string { return strings.TrimPrefix(arrivals(), "[lost]") })
+		f.settle()
+		equal(f.t, "its states", arrivals(), "[lost failed]")
+	})
+}

@@ -170,6 +170,15 @@ func ended(status *fleetv1.SandboxStatus) bool {
 	return false
 }
 
+// alive reports whether a worker has a VM that has started and not ended.
+func alive(status *fleetv1.SandboxStatus) bool {
+	switch status.GetPhase() {
+	case fleetv1.SandboxStatus_RUNNING, fleetv1.SandboxStatus_PAUSED, fleetv1.SandboxStatus_QUARANTINED:
+		return true
+	}
+	return false
+}
+
 // agrees reports whether a VM is as a state at rest says.
 func agrees(state lifecycle.State, status *fleetv1.SandboxStatus) bool {
 	switch state {
@@ -196,6 +205,22 @@ func (d *Driver) align(ctx context.Context, row db.Sandbox) job {
 			c.nextStep()
 			return nil
 		})
+	})
+}
+
+// find asks a worker that has returned after a lost sandbox that its report did not show alive.
+// The sandbox stays lost meanwhile, since its VM may never have started.
+func (d *Driver) find(ctx context.Context, row db.Sandbox) {
+	d.runOnce(ctx, "find", placementOf(row), row.Step, func(ctx context.Context) (db.Sandbox, error) {
+		order := &fleetv1.Order{Action: &fleetv1.Order_Measure_{Measure: &fleetv1.Order_Measure{}}}
+		status, err := d.orders.SendUntilAnswered(ctx, placementOf(row), order)
+		if err != nil {
+			return row, err
+		}
+		if ended(status) {
+			return d.noteEnd(ctx, row, status)
+		}
+		return d.update(ctx, row, applying(lifecycle.Find, nil))
 	})
 }
 

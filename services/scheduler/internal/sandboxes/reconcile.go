@@ -129,6 +129,10 @@ func (r *Reconciler) repair(
 	if placementOf(full) != p {
 		return recheck, nil
 	}
+	if full.State == lifecycle.Lost && !alive(status) {
+		r.driver.find(ctx, full)
+		return recheck, nil
+	}
 	if full.State == lifecycle.Lost {
 		if full, err = r.driver.update(ctx, full, applying(lifecycle.Find, nil)); err != nil {
 			return 0, err
