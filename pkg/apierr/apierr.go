@@ -47,6 +47,7 @@ var (
 	NoRoute          = kind("ROUTE_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
 	WrongMethod      = kind("METHOD_NOT_ALLOWED", codes.Unimplemented, http.StatusMethodNotAllowed, outcomeRefused)
 	NoSandbox        = kind("SANDBOX_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
+	NameTaken        = kind("SANDBOX_EXISTS", codes.AlreadyExists, http.StatusConflict, outcomeRefused)
 	NoTemplate       = kind("TEMPLATE_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
 	NoBuild          = kind("BUILD_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
 	NoUpload         = kind("UPLOAD_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)

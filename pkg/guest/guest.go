@@ -29,6 +29,12 @@ const (
 	DefaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 	// AgentPath is the agent's program, for guests that may have no other.
 	AgentPath = "/proc/1/exe"
+	// AgentProgram is the same for any user, and also where systemd is process 1. The first release has none.
+	AgentProgram = "/dev/.airlock-agent"
+	// SFTPCommand has that program serve SFTP on its standard streams.
+	SFTPCommand = "sftp"
+	// DialCommand has it connect those to HOST:PORT. It first writes one byte, once that is open.
+	DialCommand = "dial"
 	// ProbeCommand has that program succeed if a port of the loopback takes a connection.
 	ProbeCommand = "probe"
 	// StepCommand has it carry out the airlock.agent.v1.Step in a file.

@@ -7,11 +7,12 @@
 package agentv1
 
 import (
-	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
-	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
+
+	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
+	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 )
 
 const (
@@ -380,9 +381,11 @@ func (*TrustResponse) Descriptor() ([]byte, []int) {
 }
 
 type ChangeEnvRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Set           map[string]string      `protobuf:"bytes,1,rep,name=set,proto3" json:"set,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	Unset         []string               `protobuf:"bytes,2,rep,name=unset,proto3" json:"unset,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Set   map[string]string      `protobuf:"bytes,1,rep,name=set,proto3" json:"set,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Unset []string               `protobuf:"bytes,2,rep,name=unset,proto3" json:"unset,omitempty"`
+	// As `set`, for names and values with bytes that are not UTF-8. The first release's agent would not decode them.
+	SetEncoded    map[string]string `protobuf:"bytes,3,rep,name=set_encoded,json=setEncoded,proto3" json:"set_encoded,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -431,6 +434,13 @@ func (x *ChangeEnvRequest) GetUnset() []string {
 	return nil
 }
 
+func (x *ChangeEnvRequest) GetSetEncoded() map[string]string {
+	if x != nil {
+		return x.SetEncoded
+	}
+	return nil
+}
+
 type ChangeEnvResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -468,7 +478,9 @@ func (*ChangeEnvResponse) Descriptor() ([]byte, []int) {
 }
 
 type SyncRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Leaves out other filesystems, any of which may hang.
+	OwnDiskOnly   bool `protobuf:"varint,1,opt,name=own_disk_only,json=ownDiskOnly,proto3" json:"own_disk_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -501,6 +513,13 @@ func (x *SyncRequest) ProtoReflect() protoreflect.Message {
 // Deprecated: Use SyncRequest.ProtoReflect.Descriptor instead.
 func (*SyncRequest) Descriptor() ([]byte, []int) {
 	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *SyncRequest) GetOwnDiskOnly() bool {
+	if x != nil {
+		return x.OwnDiskOnly
+	}
+	return false
 }
 
 type SyncResponse struct {
@@ -717,6 +736,231 @@ func (x *GetActivityResponse) GetNetworkBytes() int64 {
 	return 0
 }
 
+type StartSystemdRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StartSystemdRequest) Reset() {
+	*x = StartSystemdRequest{}
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StartSystemdRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StartSystemdRequest) ProtoMessage() {}
+
+func (x *StartSystemdRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StartSystemdRequest.ProtoReflect.Descriptor instead.
+func (*StartSystemdRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{15}
+}
+
+type StartSystemdResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StartSystemdResponse) Reset() {
+	*x = StartSystemdResponse{}
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StartSystemdResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StartSystemdResponse) ProtoMessage() {}
+
+func (x *StartSystemdResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StartSystemdResponse.ProtoReflect.Descriptor instead.
+func (*StartSystemdResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{16}
+}
+
+type ShutDownRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ShutDownRequest) Reset() {
+	*x = ShutDownRequest{}
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ShutDownRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ShutDownRequest) ProtoMessage() {}
+
+func (x *ShutDownRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ShutDownRequest.ProtoReflect.Descriptor instead.
+func (*ShutDownRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{17}
+}
+
+type ShutDownResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ShutDownResponse) Reset() {
+	*x = ShutDownResponse{}
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ShutDownResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ShutDownResponse) ProtoMessage() {}
+
+func (x *ShutDownResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ShutDownResponse.ProtoReflect.Descriptor instead.
+func (*ShutDownResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{18}
+}
+
+type GrowDiskRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Zero only asks whether it could.
+	SizeBytes     int64 `protobuf:"varint,1,opt,name=size_bytes,json=sizeBytes,proto3" json:"size_bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GrowDiskRequest) Reset() {
+	*x = GrowDiskRequest{}
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GrowDiskRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GrowDiskRequest) ProtoMessage() {}
+
+func (x *GrowDiskRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GrowDiskRequest.ProtoReflect.Descriptor instead.
+func (*GrowDiskRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *GrowDiskRequest) GetSizeBytes() int64 {
+	if x != nil {
+		return x.SizeBytes
+	}
+	return 0
+}
+
+type GrowDiskResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GrowDiskResponse) Reset() {
+	*x = GrowDiskResponse{}
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GrowDiskResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GrowDiskResponse) ProtoMessage() {}
+
+func (x *GrowDiskResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GrowDiskResponse.ProtoReflect.Descriptor instead.
+func (*GrowDiskResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{20}
+}
+
 // For a guest that is now in another VM.
 type ResumeRequest_Moved struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -733,7 +977,7 @@ type ResumeRequest_Moved struct {
 
 func (x *ResumeRequest_Moved) Reset() {
 	*x = ResumeRequest_Moved{}
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[17]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -745,7 +989,7 @@ func (x *ResumeRequest_Moved) String() string {
 func (*ResumeRequest_Moved) ProtoMessage() {}
 
 func (x *ResumeRequest_Moved) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[17]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -831,15 +1075,21 @@ const file_airlock_agent_v1_agent_proto_rawDesc = "" +
 	"\x11ConfigureResponse\"$\n" +
 	"\fTrustRequest\x12\x14\n" +
 	"\x05roots\x18\x01 \x03(\fR\x05roots\"\x0f\n" +
-	"\rTrustResponse\"\x9f\x01\n" +
+	"\rTrustResponse\"\xb3\x02\n" +
 	"\x10ChangeEnvRequest\x12=\n" +
 	"\x03set\x18\x01 \x03(\v2+.airlock.agent.v1.ChangeEnvRequest.SetEntryR\x03set\x12\x14\n" +
-	"\x05unset\x18\x02 \x03(\tR\x05unset\x1a6\n" +
+	"\x05unset\x18\x02 \x03(\tR\x05unset\x12S\n" +
+	"\vset_encoded\x18\x03 \x03(\v22.airlock.agent.v1.ChangeEnvRequest.SetEncodedEntryR\n" +
+	"setEncoded\x1a6\n" +
 	"\bSetEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a=\n" +
+	"\x0fSetEncodedEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x13\n" +
-	"\x11ChangeEnvResponse\"\r\n" +
-	"\vSyncRequest\"\x0e\n" +
+	"\x11ChangeEnvResponse\"1\n" +
+	"\vSyncRequest\x12\"\n" +
+	"\rown_disk_only\x18\x01 \x01(\bR\vownDiskOnly\"\x0e\n" +
 	"\fSyncResponse\"\x92\x03\n" +
 	"\rResumeRequest\x12\x1d\n" +
 	"\n" +
@@ -861,7 +1111,15 @@ const file_airlock_agent_v1_agent_proto_rawDesc = "" +
 	"\x13GetActivityResponse\x12\x1d\n" +
 	"\n" +
 	"cpu_micros\x18\x01 \x01(\x03R\tcpuMicros\x12#\n" +
-	"\rnetwork_bytes\x18\x02 \x01(\x03R\fnetworkBytes2\xbb\x04\n" +
+	"\rnetwork_bytes\x18\x02 \x01(\x03R\fnetworkBytes\"\x15\n" +
+	"\x13StartSystemdRequest\"\x16\n" +
+	"\x14StartSystemdResponse\"\x11\n" +
+	"\x0fShutDownRequest\"\x12\n" +
+	"\x10ShutDownResponse\"0\n" +
+	"\x0fGrowDiskRequest\x12\x1d\n" +
+	"\n" +
+	"size_bytes\x18\x01 \x01(\x03R\tsizeBytes\"\x12\n" +
+	"\x10GrowDiskResponse2\xc0\x06\n" +
 	"\fAgentService\x12E\n" +
 	"\x04Ping\x12\x1d.airlock.agent.v1.PingRequest\x1a\x1e.airlock.agent.v1.PingResponse\x12T\n" +
 	"\tConfigure\x12\".airlock.agent.v1.ConfigureRequest\x1a#.airlock.agent.v1.ConfigureResponse\x12H\n" +
@@ -869,7 +1127,10 @@ const file_airlock_agent_v1_agent_proto_rawDesc = "" +
 	"\tChangeEnv\x12\".airlock.agent.v1.ChangeEnvRequest\x1a#.airlock.agent.v1.ChangeEnvResponse\x12E\n" +
 	"\x04Sync\x12\x1d.airlock.agent.v1.SyncRequest\x1a\x1e.airlock.agent.v1.SyncResponse\x12K\n" +
 	"\x06Resume\x12\x1f.airlock.agent.v1.ResumeRequest\x1a .airlock.agent.v1.ResumeResponse\x12Z\n" +
-	"\vGetActivity\x12$.airlock.agent.v1.GetActivityRequest\x1a%.airlock.agent.v1.GetActivityResponseB2Z0github.com/airlock/airlock/pkg/api/agentv1b\x06proto3"
+	"\vGetActivity\x12$.airlock.agent.v1.GetActivityRequest\x1a%.airlock.agent.v1.GetActivityResponse\x12]\n" +
+	"\fStartSystemd\x12%.airlock.agent.v1.StartSystemdRequest\x1a&.airlock.agent.v1.StartSystemdResponse\x12Q\n" +
+	"\bShutDown\x12!.airlock.agent.v1.ShutDownRequest\x1a\".airlock.agent.v1.ShutDownResponse\x12Q\n" +
+	"\bGrowDisk\x12!.airlock.agent.v1.GrowDiskRequest\x1a\".airlock.agent.v1.GrowDiskResponseB2Z0github.com/airlock/airlock/pkg/api/agentv1b\x06proto3"
 
 var (
 	file_airlock_agent_v1_agent_proto_rawDescOnce sync.Once
@@ -883,54 +1144,68 @@ func file_airlock_agent_v1_agent_proto_rawDescGZIP() []byte {
 	return file_airlock_agent_v1_agent_proto_rawDescData
 }
 
-var file_airlock_agent_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
+var file_airlock_agent_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 26)
 var file_airlock_agent_v1_agent_proto_goTypes = []any{
-	(*PingRequest)(nil),         // 0: airlock.agent.v1.PingRequest
-	(*PingResponse)(nil),        // 1: airlock.agent.v1.PingResponse
-	(*ConfigureRequest)(nil),    // 2: airlock.agent.v1.ConfigureRequest
-	(*Defaults)(nil),            // 3: airlock.agent.v1.Defaults
-	(*ConfigureResponse)(nil),   // 4: airlock.agent.v1.ConfigureResponse
-	(*TrustRequest)(nil),        // 5: airlock.agent.v1.TrustRequest
-	(*TrustResponse)(nil),       // 6: airlock.agent.v1.TrustResponse
-	(*ChangeEnvRequest)(nil),    // 7: airlock.agent.v1.ChangeEnvRequest
-	(*ChangeEnvResponse)(nil),   // 8: airlock.agent.v1.ChangeEnvResponse
-	(*SyncRequest)(nil),         // 9: airlock.agent.v1.SyncRequest
-	(*SyncResponse)(nil),        // 10: airlock.agent.v1.SyncResponse
-	(*ResumeRequest)(nil),       // 11: airlock.agent.v1.ResumeRequest
-	(*ResumeResponse)(nil),      // 12: airlock.agent.v1.ResumeResponse
-	(*GetActivityRequest)(nil),  // 13: airlock.agent.v1.GetActivityRequest
-	(*GetActivityResponse)(nil), // 14: airlock.agent.v1.GetActivityResponse
-	nil,                         // 15: airlock.agent.v1.ConfigureRequest.EnvEntry
-	nil,                         // 16: airlock.agent.v1.ChangeEnvRequest.SetEntry
-	(*ResumeRequest_Moved)(nil), // 17: airlock.agent.v1.ResumeRequest.Moved
-	nil,                         // 18: airlock.agent.v1.ResumeRequest.Moved.EnvEntry
+	(*PingRequest)(nil),          // 0: airlock.agent.v1.PingRequest
+	(*PingResponse)(nil),         // 1: airlock.agent.v1.PingResponse
+	(*ConfigureRequest)(nil),     // 2: airlock.agent.v1.ConfigureRequest
+	(*Defaults)(nil),             // 3: airlock.agent.v1.Defaults
+	(*ConfigureResponse)(nil),    // 4: airlock.agent.v1.ConfigureResponse
+	(*TrustRequest)(nil),         // 5: airlock.agent.v1.TrustRequest
+	(*TrustResponse)(nil),        // 6: airlock.agent.v1.TrustResponse
+	(*ChangeEnvRequest)(nil),     // 7: airlock.agent.v1.ChangeEnvRequest
+	(*ChangeEnvResponse)(nil),    // 8: airlock.agent.v1.ChangeEnvResponse
+	(*SyncRequest)(nil),          // 9: airlock.agent.v1.SyncRequest
+	(*SyncResponse)(nil),         // 10: airlock.agent.v1.SyncResponse
+	(*ResumeRequest)(nil),        // 11: airlock.agent.v1.ResumeRequest
+	(*ResumeResponse)(nil),       // 12: airlock.agent.v1.ResumeResponse
+	(*GetActivityRequest)(nil),   // 13: airlock.agent.v1.GetActivityRequest
+	(*GetActivityResponse)(nil),  // 14: airlock.agent.v1.GetActivityResponse
+	(*StartSystemdRequest)(nil),  // 15: airlock.agent.v1.StartSystemdRequest
+	(*StartSystemdResponse)(nil), // 16: airlock.agent.v1.StartSystemdResponse
+	(*ShutDownRequest)(nil),      // 17: airlock.agent.v1.ShutDownRequest
+	(*ShutDownResponse)(nil),     // 18: airlock.agent.v1.ShutDownResponse
+	(*GrowDiskRequest)(nil),      // 19: airlock.agent.v1.GrowDiskRequest
+	(*GrowDiskResponse)(nil),     // 20: airlock.agent.v1.GrowDiskResponse
+	nil,                          // 21: airlock.agent.v1.ConfigureRequest.EnvEntry
+	nil,                          // 22: airlock.agent.v1.ChangeEnvRequest.SetEntry
+	nil,                          // 23: airlock.agent.v1.ChangeEnvRequest.SetEncodedEntry
+	(*ResumeRequest_Moved)(nil),  // 24: airlock.agent.v1.ResumeRequest.Moved
+	nil,                          // 25: airlock.agent.v1.ResumeRequest.Moved.EnvEntry
 }
 var file_airlock_agent_v1_agent_proto_depIdxs = []int32{
-	15, // 0: airlock.agent.v1.ConfigureRequest.env:type_name -> airlock.agent.v1.ConfigureRequest.EnvEntry
+	21, // 0: airlock.agent.v1.ConfigureRequest.env:type_name -> airlock.agent.v1.ConfigureRequest.EnvEntry
 	3,  // 1: airlock.agent.v1.ConfigureRequest.defaults:type_name -> airlock.agent.v1.Defaults
-	16, // 2: airlock.agent.v1.ChangeEnvRequest.set:type_name -> airlock.agent.v1.ChangeEnvRequest.SetEntry
-	17, // 3: airlock.agent.v1.ResumeRequest.moved:type_name -> airlock.agent.v1.ResumeRequest.Moved
-	18, // 4: airlock.agent.v1.ResumeRequest.Moved.env:type_name -> airlock.agent.v1.ResumeRequest.Moved.EnvEntry
-	3,  // 5: airlock.agent.v1.ResumeRequest.Moved.defaults:type_name -> airlock.agent.v1.Defaults
-	0,  // 6: airlock.agent.v1.AgentService.Ping:input_type -> airlock.agent.v1.PingRequest
-	2,  // 7: airlock.agent.v1.AgentService.Configure:input_type -> airlock.agent.v1.ConfigureRequest
-	5,  // 8: airlock.agent.v1.AgentService.Trust:input_type -> airlock.agent.v1.TrustRequest
-	7,  // 9: airlock.agent.v1.AgentService.ChangeEnv:input_type -> airlock.agent.v1.ChangeEnvRequest
-	9,  // 10: airlock.agent.v1.AgentService.Sync:input_type -> airlock.agent.v1.SyncRequest
-	11, // 11: airlock.agent.v1.AgentService.Resume:input_type -> airlock.agent.v1.ResumeRequest
-	13, // 12: airlock.agent.v1.AgentService.GetActivity:input_type -> airlock.agent.v1.GetActivityRequest
-	1,  // 13: airlock.agent.v1.AgentService.Ping:output_type -> airlock.agent.v1.PingResponse
-	4,  // 14: airlock.agent.v1.AgentService.Configure:output_type -> airlock.agent.v1.ConfigureResponse
-	6,  // 15: airlock.agent.v1.AgentService.Trust:output_type -> airlock.agent.v1.TrustResponse
-	8,  // 16: airlock.agent.v1.AgentService.ChangeEnv:output_type -> airlock.agent.v1.ChangeEnvResponse
-	10, // 17: airlock.agent.v1.AgentService.Sync:output_type -> airlock.agent.v1.SyncResponse
-	12, // 18: airlock.agent.v1.AgentService.Resume:output_type -> airlock.agent.v1.ResumeResponse
-	14, // 19: airlock.agent.v1.AgentService.GetActivity:output_type -> airlock.agent.v1.GetActivityResponse
-	13, // [13:20] is the sub-list for method output_type
-	6,  // [6:13] is the sub-list for method input_type
-	6,  // [6:6] is the sub-list for extension type_name
-	6,  // [6:6] is the sub-list for extension extendee
-	0,  // [0:6] is the sub-list for field type_name
+	22, // 2: airlock.agent.v1.ChangeEnvRequest.set:type_name -> airlock.agent.v1.ChangeEnvRequest.SetEntry
+	23, // 3: airlock.agent.v1.ChangeEnvRequest.set_encoded:type_name -> airlock.agent.v1.ChangeEnvRequest.SetEncodedEntry
+	24, // 4: airlock.agent.v1.ResumeRequest.moved:type_name -> airlock.agent.v1.ResumeRequest.Moved
+	25, // 5: airlock.agent.v1.ResumeRequest.Moved.env:type_name -> airlock.agent.v1.ResumeRequest.Moved.EnvEntry
+	3,  // 6: airlock.agent.v1.ResumeRequest.Moved.defaults:type_name -> airlock.agent.v1.Defaults
+	0,  // 7: airlock.agent.v1.AgentService.Ping:input_type -> airlock.agent.v1.PingRequest
+	2,  // 8: airlock.agent.v1.AgentService.Configure:input_type -> airlock.agent.v1.ConfigureRequest
+	5,  // 9: airlock.agent.v1.AgentService.Trust:input_type -> airlock.agent.v1.TrustRequest
+	7,  // 10: airlock.agent.v1.AgentService.ChangeEnv:input_type -> airlock.agent.v1.ChangeEnvRequest
+	9,  // 11: airlock.agent.v1.AgentService.Sync:input_type -> airlock.agent.v1.SyncRequest
+	11, // 12: airlock.agent.v1.AgentService.Resume:input_type -> airlock.agent.v1.ResumeRequest
+	13, // 13: airlock.agent.v1.AgentService.GetActivity:input_type -> airlock.agent.v1.GetActivityRequest
+	15, // 14: airlock.agent.v1.AgentService.StartSystemd:input_type -> airlock.agent.v1.StartSystemdRequest
+	17, // 15: airlock.agent.v1.AgentService.ShutDown:input_type -> airlock.agent.v1.ShutDownRequest
+	19, // 16: airlock.agent.v1.AgentService.GrowDisk:input_type -> airlock.agent.v1.GrowDiskRequest
+	1,  // 17: airlock.agent.v1.AgentService.Ping:output_type -> airlock.agent.v1.PingResponse
+	4,  // 18: airlock.agent.v1.AgentService.Configure:output_type -> airlock.agent.v1.ConfigureResponse
+	6,  // 19: airlock.agent.v1.AgentService.Trust:output_type -> airlock.agent.v1.TrustResponse
+	8,  // 20: airlock.agent.v1.AgentService.ChangeEnv:output_type -> airlock.agent.v1.ChangeEnvResponse
+	10, // 21: airlock.agent.v1.AgentService.Sync:output_type -> airlock.agent.v1.SyncResponse
+	12, // 22: airlock.agent.v1.AgentService.Resume:output_type -> airlock.agent.v1.ResumeResponse
+	14, // 23: airlock.agent.v1.AgentService.GetActivity:output_type -> airlock.agent.v1.GetActivityResponse
+	16, // 24: airlock.agent.v1.AgentService.StartSystemd:output_type -> airlock.agent.v1.StartSystemdResponse
+	18, // 25: airlock.agent.v1.AgentService.ShutDown:output_type -> airlock.agent.v1.ShutDownResponse
+	20, // 26: airlock.agent.v1.AgentService.GrowDisk:output_type -> airlock.agent.v1.GrowDiskResponse
+	17, // [17:27] is the sub-list for method output_type
+	7,  // [7:17] is the sub-list for method input_type
+	7,  // [7:7] is the sub-list for extension type_name
+	7,  // [7:7] is the sub-list for extension extendee
+	0,  // [0:7] is the sub-list for field type_name
 }
 
 func init() { file_airlock_agent_v1_agent_proto_init() }
@@ -944,7 +1219,7 @@ func file_airlock_agent_v1_agent_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_agent_v1_agent_proto_rawDesc), len(file_airlock_agent_v1_agent_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   19,
+			NumMessages:   26,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

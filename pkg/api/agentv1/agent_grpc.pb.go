@@ -8,6 +8,7 @@ package agentv1
 
 import (
 	context "context"
+
 	grpc "google.golang.org/grpc"
 	codes "google.golang.org/grpc/codes"
 	status "google.golang.org/grpc/status"
@@ -19,13 +20,16 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	AgentService_Ping_FullMethodName        = "/airlock.agent.v1.AgentService/Ping"
-	AgentService_Configure_FullMethodName   = "/airlock.agent.v1.AgentService/Configure"
-	AgentService_Trust_FullMethodName       = "/airlock.agent.v1.AgentService/Trust"
-	AgentService_ChangeEnv_FullMethodName   = "/airlock.agent.v1.AgentService/ChangeEnv"
-	AgentService_Sync_FullMethodName        = "/airlock.agent.v1.AgentService/Sync"
-	AgentService_Resume_FullMethodName      = "/airlock.agent.v1.AgentService/Resume"
-	AgentService_GetActivity_FullMethodName = "/airlock.agent.v1.AgentService/GetActivity"
+	AgentService_Ping_FullMethodName         = "/airlock.agent.v1.AgentService/Ping"
+	AgentService_Configure_FullMethodName    = "/airlock.agent.v1.AgentService/Configure"
+	AgentService_Trust_FullMethodName        = "/airlock.agent.v1.AgentService/Trust"
+	AgentService_ChangeEnv_FullMethodName    = "/airlock.agent.v1.AgentService/ChangeEnv"
+	AgentService_Sync_FullMethodName         = "/airlock.agent.v1.AgentService/Sync"
+	AgentService_Resume_FullMethodName       = "/airlock.agent.v1.AgentService/Resume"
+	AgentService_GetActivity_FullMethodName  = "/airlock.agent.v1.AgentService/GetActivity"
+	AgentService_StartSystemd_FullMethodName = "/airlock.agent.v1.AgentService/StartSystemd"
+	AgentService_ShutDown_FullMethodName     = "/airlock.agent.v1.AgentService/ShutDown"
+	AgentService_GrowDisk_FullMethodName     = "/airlock.agent.v1.AgentService/GrowDisk"
 )
 
 // AgentServiceClient is the client API for AgentService service.
@@ -50,6 +54,12 @@ type AgentServiceClient interface {
 	Resume(ctx context.Context, in *ResumeRequest, opts ...grpc.CallOption) (*ResumeResponse, error)
 	// Reads the counters by which a guest is found idle.
 	GetActivity(ctx context.Context, in *GetActivityRequest, opts ...grpc.CallOption) (*GetActivityResponse, error)
+	// Starts systemd, once after a boot. Later commands run among its processes.
+	StartSystemd(ctx context.Context, in *StartSystemdRequest, opts ...grpc.CallOption) (*StartSystemdResponse, error)
+	// Ends all processes in good order, and writes the disk. The guest takes no command after it.
+	ShutDown(ctx context.Context, in *ShutDownRequest, opts ...grpc.CallOption) (*ShutDownResponse, error)
+	// Grows the filesystem, after the disk under it.
+	GrowDisk(ctx context.Context, in *GrowDiskRequest, opts ...grpc.CallOption) (*GrowDiskResponse, error)
 }
 
 type agentServiceClient struct {
@@ -130,6 +140,36 @@ func (c *agentServiceClient) GetActivity(ctx context.Context, in *GetActivityReq
 	return out, nil
 }
 
+func (c *agentServiceClient) StartSystemd(ctx context.Context, in *StartSystemdRequest, opts ...grpc.CallOption) (*StartSystemdResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(StartSystemdResponse)
+	err := c.cc.Invoke(ctx, AgentService_StartSystemd_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *agentServiceClient) ShutDown(ctx context.Context, in *ShutDownRequest, opts ...grpc.CallOption) (*ShutDownResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ShutDownResponse)
+	err := c.cc.Invoke(ctx, AgentService_ShutDown_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *agentServiceClient) GrowDisk(ctx context.Context, in *GrowDiskRequest, opts ...grpc.CallOption) (*GrowDiskResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GrowDiskResponse)
+	err := c.cc.Invoke(ctx, AgentService_GrowDisk_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // AgentServiceServer is the server API for AgentService service.
 // All implementations must embed UnimplementedAgentServiceServer
 // for forward compatibility.
@@ -152,6 +192,12 @@ type AgentServiceServer interface {
 	Resume(context.Context, *ResumeRequest) (*ResumeResponse, error)
 	// Reads the counters by which a guest is found idle.
 	GetActivity(context.Context, *GetActivityRequest) (*GetActivityResponse, error)
+	// Starts systemd, once after a boot. Later commands run among its processes.
+	StartSystemd(context.Context, *StartSystemdRequest) (*StartSystemdResponse, error)
+	// Ends all processes in good order, and writes the disk. The guest takes no command after it.
+	ShutDown(context.Context, *ShutDownRequest) (*ShutDownResponse, error)
+	// Grows the filesystem, after the disk under it.
+	GrowDisk(context.Context, *GrowDiskRequest) (*GrowDiskResponse, error)
 	mustEmbedUnimplementedAgentServiceServer()
 }
 
@@ -182,6 +228,15 @@ func (UnimplementedAgentServiceServer) Resume(context.Context, *ResumeRequest) (
 }
 func (UnimplementedAgentServiceServer) GetActivity(context.Context, *GetActivityRequest) (*GetActivityResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetActivity not implemented")
+}
+func (UnimplementedAgentServiceServer) StartSystemd(context.Context, *StartSystemdRequest) (*StartSystemdResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method StartSystemd not implemented")
+}
+func (UnimplementedAgentServiceServer) ShutDown(context.Context, *ShutDownRequest) (*ShutDownResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ShutDown not implemented")
+}
+func (UnimplementedAgentServiceServer) GrowDisk(context.Context, *GrowDiskRequest) (*GrowDiskResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GrowDisk not implemented")
 }
 func (UnimplementedAgentServiceServer) mustEmbedUnimplementedAgentServiceServer() {}
 func (UnimplementedAgentServiceServer) testEmbeddedByValue()                      {}
@@ -330,6 +385,60 @@ func _AgentService_GetActivity_Handler(srv interface{}, ctx context.Context, dec
 	return interceptor(ctx, in, info, handler)
 }
 
+func _AgentService_StartSystemd_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(StartSystemdRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AgentServiceServer).StartSystemd(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AgentService_StartSystemd_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AgentServiceServer).StartSystemd(ctx, req.(*StartSystemdRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _AgentService_ShutDown_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ShutDownRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AgentServiceServer).ShutDown(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AgentService_ShutDown_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AgentServiceServer).ShutDown(ctx, req.(*ShutDownRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _AgentService_GrowDisk_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GrowDiskRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AgentServiceServer).GrowDisk(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AgentService_GrowDisk_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AgentServiceServer).GrowDisk(ctx, req.(*GrowDiskRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // AgentService_ServiceDesc is the grpc.ServiceDesc for AgentService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -364,6 +473,18 @@ var AgentService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "GetActivity",
 			Handler:    _AgentService_GetActivity_Handler,
+		},
+		{
+			MethodName: "StartSystemd",
+			Handler:    _AgentService_StartSystemd_Handler,
+		},
+		{
+			MethodName: "ShutDown",
+			Handler:    _AgentService_ShutDown_Handler,
+		},
+		{
+			MethodName: "GrowDisk",
+			Handler:    _AgentService_GrowDisk_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

@@ -7,11 +7,12 @@
 package agentv1
 
 import (
-	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
-	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
+
+	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
+	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 )
 
 const (
@@ -539,8 +540,10 @@ type Step_Copy struct {
 	// Absolute. It ends in "/" if it must be a folder.
 	Destination string `protobuf:"bytes,4,opt,name=destination,proto3" json:"destination,omitempty"`
 	// Unset, these are as in the parcel.
-	Owner         string  `protobuf:"bytes,5,opt,name=owner,proto3" json:"owner,omitempty"`
-	Mode          *uint32 `protobuf:"varint,6,opt,name=mode,proto3,oneof" json:"mode,omitempty"`
+	Owner string  `protobuf:"bytes,5,opt,name=owner,proto3" json:"owner,omitempty"`
+	Mode  *uint32 `protobuf:"varint,6,opt,name=mode,proto3,oneof" json:"mode,omitempty"`
+	// In place of that: a mode as chmod takes it, such as "u+x".
+	SymbolicMode  string `protobuf:"bytes,7,opt,name=symbolic_mode,json=symbolicMode,proto3" json:"symbolic_mode,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -615,6 +618,13 @@ func (x *Step_Copy) GetMode() uint32 {
 		return *x.Mode
 	}
 	return 0
+}
+
+func (x *Step_Copy) GetSymbolicMode() string {
+	if x != nil {
+		return x.SymbolicMode
+	}
+	return ""
 }
 
 type Step_MakeFolder struct {
@@ -718,7 +728,7 @@ var File_airlock_agent_v1_step_proto protoreflect.FileDescriptor
 
 const file_airlock_agent_v1_step_proto_rawDesc = "" +
 	"\n" +
-	"\x1bairlock/agent/v1/step.proto\x12\x10airlock.agent.v1\"\xcf\n" +
+	"\x1bairlock/agent/v1/step.proto\x12\x10airlock.agent.v1\"\xf4\n" +
 	"\n" +
 	"\x04Step\x12.\n" +
 	"\x03run\x18\x01 \x01(\v2\x1a.airlock.agent.v1.Step.RunH\x00R\x03run\x121\n" +
@@ -759,14 +769,15 @@ const file_airlock_agent_v1_step_proto_rawDesc = "" +
 	"\aoffline\x18\a \x01(\bR\aoffline\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a\xc1\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a\xe6\x01\n" +
 	"\x04Copy\x125\n" +
 	"\x06parcel\x18\x01 \x01(\v2\x1d.airlock.agent.v1.Step.ParcelR\x06parcel\x12\x10\n" +
 	"\x03url\x18\x02 \x01(\tR\x03url\x12\x16\n" +
 	"\x06sha256\x18\x03 \x01(\tR\x06sha256\x12 \n" +
 	"\vdestination\x18\x04 \x01(\tR\vdestination\x12\x14\n" +
 	"\x05owner\x18\x05 \x01(\tR\x05owner\x12\x17\n" +
-	"\x04mode\x18\x06 \x01(\rH\x00R\x04mode\x88\x01\x01B\a\n" +
+	"\x04mode\x18\x06 \x01(\rH\x00R\x04mode\x88\x01\x01\x12#\n" +
+	"\rsymbolic_mode\x18\a \x01(\tR\fsymbolicModeB\a\n" +
 	"\x05_mode\x1a6\n" +
 	"\n" +
 	"MakeFolder\x12\x12\n" +

@@ -7,15 +7,16 @@
 package airlockv1
 
 import (
+	reflect "reflect"
+	sync "sync"
+	unsafe "unsafe"
+
 	_ "buf.build/gen/go/bufbuild/protovalidate/protocolbuffers/go/buf/validate"
 	_ "google.golang.org/genproto/googleapis/api/annotations"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	emptypb "google.golang.org/protobuf/types/known/emptypb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
-	reflect "reflect"
-	sync "sync"
-	unsafe "unsafe"
 )
 
 const (
@@ -148,6 +149,60 @@ func (x FileEvent_Type) Number() protoreflect.EnumNumber {
 // Deprecated: Use FileEvent_Type.Descriptor instead.
 func (FileEvent_Type) EnumDescriptor() ([]byte, []int) {
 	return file_airlock_v1_file_proto_rawDescGZIP(), []int{11, 0}
+}
+
+type Change_Kind int32
+
+const (
+	Change_KIND_UNSPECIFIED Change_Kind = 0
+	Change_ADDED            Change_Kind = 1
+	// For a folder: it, or something in it.
+	Change_CHANGED Change_Kind = 2
+	// What was in a deleted folder is not listed.
+	Change_DELETED Change_Kind = 3
+)
+
+// Enum value maps for Change_Kind.
+var (
+	Change_Kind_name = map[int32]string{
+		0: "KIND_UNSPECIFIED",
+		1: "ADDED",
+		2: "CHANGED",
+		3: "DELETED",
+	}
+	Change_Kind_value = map[string]int32{
+		"KIND_UNSPECIFIED": 0,
+		"ADDED":            1,
+		"CHANGED":          2,
+		"DELETED":          3,
+	}
+)
+
+func (x Change_Kind) Enum() *Change_Kind {
+	p := new(Change_Kind)
+	*p = x
+	return p
+}
+
+func (x Change_Kind) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Change_Kind) Descriptor() protoreflect.EnumDescriptor {
+	return file_airlock_v1_file_proto_enumTypes[2].Descriptor()
+}
+
+func (Change_Kind) Type() protoreflect.EnumType {
+	return &file_airlock_v1_file_proto_enumTypes[2]
+}
+
+func (x Change_Kind) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Change_Kind.Descriptor instead.
+func (Change_Kind) EnumDescriptor() ([]byte, []int) {
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{18, 0}
 }
 
 // An entry of a folder.
@@ -1366,6 +1421,174 @@ func (x *WriteArchiveResponse) GetSkipped() []string {
 	return nil
 }
 
+type ListChangesRequest struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	SandboxId string                 `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
+	// The default, and the most, is 1000.
+	PageSize int32 `protobuf:"varint,2,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
+	// The `next_page_token` of the page before.
+	PageToken     string `protobuf:"bytes,3,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListChangesRequest) Reset() {
+	*x = ListChangesRequest{}
+	mi := &file_airlock_v1_file_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListChangesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListChangesRequest) ProtoMessage() {}
+
+func (x *ListChangesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_file_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListChangesRequest.ProtoReflect.Descriptor instead.
+func (*ListChangesRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *ListChangesRequest) GetSandboxId() string {
+	if x != nil {
+		return x.SandboxId
+	}
+	return ""
+}
+
+func (x *ListChangesRequest) GetPageSize() int32 {
+	if x != nil {
+		return x.PageSize
+	}
+	return 0
+}
+
+func (x *ListChangesRequest) GetPageToken() string {
+	if x != nil {
+		return x.PageToken
+	}
+	return ""
+}
+
+type ListChangesResponse struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Changes []*Change              `protobuf:"bytes,1,rep,name=changes,proto3" json:"changes,omitempty"`
+	// Empty on the last page.
+	NextPageToken string `protobuf:"bytes,2,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListChangesResponse) Reset() {
+	*x = ListChangesResponse{}
+	mi := &file_airlock_v1_file_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListChangesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListChangesResponse) ProtoMessage() {}
+
+func (x *ListChangesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_file_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListChangesResponse.ProtoReflect.Descriptor instead.
+func (*ListChangesResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *ListChangesResponse) GetChanges() []*Change {
+	if x != nil {
+		return x.Changes
+	}
+	return nil
+}
+
+func (x *ListChangesResponse) GetNextPageToken() string {
+	if x != nil {
+		return x.NextPageToken
+	}
+	return ""
+}
+
+// A difference between a sandbox's files and its template's.
+type Change struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Kind          Change_Kind            `protobuf:"varint,1,opt,name=kind,proto3,enum=airlock.v1.Change_Kind" json:"kind,omitempty"`
+	Path          string                 `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Change) Reset() {
+	*x = Change{}
+	mi := &file_airlock_v1_file_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Change) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Change) ProtoMessage() {}
+
+func (x *Change) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_file_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Change.ProtoReflect.Descriptor instead.
+func (*Change) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *Change) GetKind() Change_Kind {
+	if x != nil {
+		return x.Kind
+	}
+	return Change_KIND_UNSPECIFIED
+}
+
+func (x *Change) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
 var File_airlock_v1_file_proto protoreflect.FileDescriptor
 
 const file_airlock_v1_file_proto_rawDesc = "" +
@@ -1503,7 +1726,24 @@ const file_airlock_v1_file_proto_rawDesc = "" +
 	"\x04user\x18\x03 \x01(\tR\x04user\x12\x12\n" +
 	"\x04data\x18\x04 \x01(\fR\x04data\"0\n" +
 	"\x14WriteArchiveResponse\x12\x18\n" +
-	"\askipped\x18\x01 \x03(\tR\askipped2\xc3\a\n" +
+	"\askipped\x18\x01 \x03(\tR\askipped\"\x80\x01\n" +
+	"\x12ListChangesRequest\x12%\n" +
+	"\n" +
+	"sandbox_id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\tsandboxId\x12$\n" +
+	"\tpage_size\x18\x02 \x01(\x05B\a\xbaH\x04\x1a\x02(\x00R\bpageSize\x12\x1d\n" +
+	"\n" +
+	"page_token\x18\x03 \x01(\tR\tpageToken\"k\n" +
+	"\x13ListChangesResponse\x12,\n" +
+	"\achanges\x18\x01 \x03(\v2\x12.airlock.v1.ChangeR\achanges\x12&\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\x8c\x01\n" +
+	"\x06Change\x12+\n" +
+	"\x04kind\x18\x01 \x01(\x0e2\x17.airlock.v1.Change.KindR\x04kind\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\tR\x04path\"A\n" +
+	"\x04Kind\x12\x14\n" +
+	"\x10KIND_UNSPECIFIED\x10\x00\x12\t\n" +
+	"\x05ADDED\x10\x01\x12\v\n" +
+	"\aCHANGED\x10\x02\x12\v\n" +
+	"\aDELETED\x10\x032\xc6\b\n" +
 	"\vFileService\x12G\n" +
 	"\bReadFile\x12\x1b.airlock.v1.ReadFileRequest\x1a\x1c.airlock.v1.ReadFileResponse0\x01\x12A\n" +
 	"\tWriteFile\x12\x1c.airlock.v1.WriteFileRequest\x1a\x14.airlock.v1.FileInfo(\x01\x12l\n" +
@@ -1517,7 +1757,8 @@ const file_airlock_v1_file_proto_rawDesc = "" +
 	"\n" +
 	"WatchFiles\x12\x1d.airlock.v1.WatchFilesRequest\x1a\x15.airlock.v1.FileEvent0\x01\x12P\n" +
 	"\vReadArchive\x12\x1e.airlock.v1.ReadArchiveRequest\x1a\x1f.airlock.v1.ReadArchiveResponse0\x01\x12S\n" +
-	"\fWriteArchive\x12\x1f.airlock.v1.WriteArchiveRequest\x1a .airlock.v1.WriteArchiveResponse(\x01B4Z2github.com/airlock/airlock/pkg/api/airlockv1b\x06proto3"
+	"\fWriteArchive\x12\x1f.airlock.v1.WriteArchiveRequest\x1a .airlock.v1.WriteArchiveResponse(\x01\x12\x80\x01\n" +
+	"\vListChanges\x12\x1e.airlock.v1.ListChangesRequest\x1a\x1f.airlock.v1.ListChangesResponse\"0\x82\xd3\xe4\x93\x02*\x12(/v1/sandboxes/{sandbox_id}/files/changesB4Z2github.com/airlock/airlock/pkg/api/airlockv1b\x06proto3"
 
 var (
 	file_airlock_v1_file_proto_rawDescOnce sync.Once
@@ -1531,61 +1772,69 @@ func file_airlock_v1_file_proto_rawDescGZIP() []byte {
 	return file_airlock_v1_file_proto_rawDescData
 }
 
-var file_airlock_v1_file_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_airlock_v1_file_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_airlock_v1_file_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
+var file_airlock_v1_file_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
 var file_airlock_v1_file_proto_goTypes = []any{
 	(FileInfo_Type)(0),            // 0: airlock.v1.FileInfo.Type
 	(FileEvent_Type)(0),           // 1: airlock.v1.FileEvent.Type
-	(*FileInfo)(nil),              // 2: airlock.v1.FileInfo
-	(*ReadFileRequest)(nil),       // 3: airlock.v1.ReadFileRequest
-	(*ReadFileResponse)(nil),      // 4: airlock.v1.ReadFileResponse
-	(*WriteFileRequest)(nil),      // 5: airlock.v1.WriteFileRequest
-	(*StatFileRequest)(nil),       // 6: airlock.v1.StatFileRequest
-	(*ListFilesRequest)(nil),      // 7: airlock.v1.ListFilesRequest
-	(*ListFilesResponse)(nil),     // 8: airlock.v1.ListFilesResponse
-	(*MakeFolderRequest)(nil),     // 9: airlock.v1.MakeFolderRequest
-	(*MoveFileRequest)(nil),       // 10: airlock.v1.MoveFileRequest
-	(*RemoveFileRequest)(nil),     // 11: airlock.v1.RemoveFileRequest
-	(*WatchFilesRequest)(nil),     // 12: airlock.v1.WatchFilesRequest
-	(*FileEvent)(nil),             // 13: airlock.v1.FileEvent
-	(*ReadArchiveRequest)(nil),    // 14: airlock.v1.ReadArchiveRequest
-	(*ReadArchiveResponse)(nil),   // 15: airlock.v1.ReadArchiveResponse
-	(*WriteArchiveRequest)(nil),   // 16: airlock.v1.WriteArchiveRequest
-	(*WriteArchiveResponse)(nil),  // 17: airlock.v1.WriteArchiveResponse
-	(*timestamppb.Timestamp)(nil), // 18: google.protobuf.Timestamp
-	(*emptypb.Empty)(nil),         // 19: google.protobuf.Empty
+	(Change_Kind)(0),              // 2: airlock.v1.Change.Kind
+	(*FileInfo)(nil),              // 3: airlock.v1.FileInfo
+	(*ReadFileRequest)(nil),       // 4: airlock.v1.ReadFileRequest
+	(*ReadFileResponse)(nil),      // 5: airlock.v1.ReadFileResponse
+	(*WriteFileRequest)(nil),      // 6: airlock.v1.WriteFileRequest
+	(*StatFileRequest)(nil),       // 7: airlock.v1.StatFileRequest
+	(*ListFilesRequest)(nil),      // 8: airlock.v1.ListFilesRequest
+	(*ListFilesResponse)(nil),     // 9: airlock.v1.ListFilesResponse
+	(*MakeFolderRequest)(nil),     // 10: airlock.v1.MakeFolderRequest
+	(*MoveFileRequest)(nil),       // 11: airlock.v1.MoveFileRequest
+	(*RemoveFileRequest)(nil),     // 12: airlock.v1.RemoveFileRequest
+	(*WatchFilesRequest)(nil),     // 13: airlock.v1.WatchFilesRequest
+	(*FileEvent)(nil),             // 14: airlock.v1.FileEvent
+	(*ReadArchiveRequest)(nil),    // 15: airlock.v1.ReadArchiveRequest
+	(*ReadArchiveResponse)(nil),   // 16: airlock.v1.ReadArchiveResponse
+	(*WriteArchiveRequest)(nil),   // 17: airlock.v1.WriteArchiveRequest
+	(*WriteArchiveResponse)(nil),  // 18: airlock.v1.WriteArchiveResponse
+	(*ListChangesRequest)(nil),    // 19: airlock.v1.ListChangesRequest
+	(*ListChangesResponse)(nil),   // 20: airlock.v1.ListChangesResponse
+	(*Change)(nil),                // 21: airlock.v1.Change
+	(*timestamppb.Timestamp)(nil), // 22: google.protobuf.Timestamp
+	(*emptypb.Empty)(nil),         // 23: google.protobuf.Empty
 }
 var file_airlock_v1_file_proto_depIdxs = []int32{
 	0,  // 0: airlock.v1.FileInfo.type:type_name -> airlock.v1.FileInfo.Type
-	18, // 1: airlock.v1.FileInfo.modify_time:type_name -> google.protobuf.Timestamp
-	2,  // 2: airlock.v1.ReadFileResponse.info:type_name -> airlock.v1.FileInfo
-	2,  // 3: airlock.v1.ListFilesResponse.files:type_name -> airlock.v1.FileInfo
+	22, // 1: airlock.v1.FileInfo.modify_time:type_name -> google.protobuf.Timestamp
+	3,  // 2: airlock.v1.ReadFileResponse.info:type_name -> airlock.v1.FileInfo
+	3,  // 3: airlock.v1.ListFilesResponse.files:type_name -> airlock.v1.FileInfo
 	1,  // 4: airlock.v1.FileEvent.type:type_name -> airlock.v1.FileEvent.Type
-	3,  // 5: airlock.v1.FileService.ReadFile:input_type -> airlock.v1.ReadFileRequest
-	5,  // 6: airlock.v1.FileService.WriteFile:input_type -> airlock.v1.WriteFileRequest
-	6,  // 7: airlock.v1.FileService.StatFile:input_type -> airlock.v1.StatFileRequest
-	7,  // 8: airlock.v1.FileService.ListFiles:input_type -> airlock.v1.ListFilesRequest
-	9,  // 9: airlock.v1.FileService.MakeFolder:input_type -> airlock.v1.MakeFolderRequest
-	10, // 10: airlock.v1.FileService.MoveFile:input_type -> airlock.v1.MoveFileRequest
-	11, // 11: airlock.v1.FileService.RemoveFile:input_type -> airlock.v1.RemoveFileRequest
-	12, // 12: airlock.v1.FileService.WatchFiles:input_type -> airlock.v1.WatchFilesRequest
-	14, // 13: airlock.v1.FileService.ReadArchive:input_type -> airlock.v1.ReadArchiveRequest
-	16, // 14: airlock.v1.FileService.WriteArchive:input_type -> airlock.v1.WriteArchiveRequest
-	4,  // 15: airlock.v1.FileService.ReadFile:output_type -> airlock.v1.ReadFileResponse
-	2,  // 16: airlock.v1.FileService.WriteFile:output_type -> airlock.v1.FileInfo
-	2,  // 17: airlock.v1.FileService.StatFile:output_type -> airlock.v1.FileInfo
-	8,  // 18: airlock.v1.FileService.ListFiles:output_type -> airlock.v1.ListFilesResponse
-	2,  // 19: airlock.v1.FileService.MakeFolder:output_type -> airlock.v1.FileInfo
-	2,  // 20: airlock.v1.FileService.MoveFile:output_type -> airlock.v1.FileInfo
-	19, // 21: airlock.v1.FileService.RemoveFile:output_type -> google.protobuf.Empty
-	13, // 22: airlock.v1.FileService.WatchFiles:output_type -> airlock.v1.FileEvent
-	15, // 23: airlock.v1.FileService.ReadArchive:output_type -> airlock.v1.ReadArchiveResponse
-	17, // 24: airlock.v1.FileService.WriteArchive:output_type -> airlock.v1.WriteArchiveResponse
-	15, // [15:25] is the sub-list for method output_type
-	5,  // [5:15] is the sub-list for method input_type
-	5,  // [5:5] is the sub-list for extension type_name
-	5,  // [5:5] is the sub-list for extension extendee
-	0,  // [0:5] is the sub-list for field type_name
+	21, // 5: airlock.v1.ListChangesResponse.changes:type_name -> airlock.v1.Change
+	2,  // 6: airlock.v1.Change.kind:type_name -> airlock.v1.Change.Kind
+	4,  // 7: airlock.v1.FileService.ReadFile:input_type -> airlock.v1.ReadFileRequest
+	6,  // 8: airlock.v1.FileService.WriteFile:input_type -> airlock.v1.WriteFileRequest
+	7,  // 9: airlock.v1.FileService.StatFile:input_type -> airlock.v1.StatFileRequest
+	8,  // 10: airlock.v1.FileService.ListFiles:input_type -> airlock.v1.ListFilesRequest
+	10, // 11: airlock.v1.FileService.MakeFolder:input_type -> airlock.v1.MakeFolderRequest
+	11, // 12: airlock.v1.FileService.MoveFile:input_type -> airlock.v1.MoveFileRequest
+	12, // 13: airlock.v1.FileService.RemoveFile:input_type -> airlock.v1.RemoveFileRequest
+	13, // 14: airlock.v1.FileService.WatchFiles:input_type -> airlock.v1.WatchFilesRequest
+	15, // 15: airlock.v1.FileService.ReadArchive:input_type -> airlock.v1.ReadArchiveRequest
+	17, // 16: airlock.v1.FileService.WriteArchive:input_type -> airlock.v1.WriteArchiveRequest
+	19, // 17: airlock.v1.FileService.ListChanges:input_type -> airlock.v1.ListChangesRequest
+	5,  // 18: airlock.v1.FileService.ReadFile:output_type -> airlock.v1.ReadFileResponse
+	3,  // 19: airlock.v1.FileService.WriteFile:output_type -> airlock.v1.FileInfo
+	3,  // 20: airlock.v1.FileService.StatFile:output_type -> airlock.v1.FileInfo
+	9,  // 21: airlock.v1.FileService.ListFiles:output_type -> airlock.v1.ListFilesResponse
+	3,  // 22: airlock.v1.FileService.MakeFolder:output_type -> airlock.v1.FileInfo
+	3,  // 23: airlock.v1.FileService.MoveFile:output_type -> airlock.v1.FileInfo
+	23, // 24: airlock.v1.FileService.RemoveFile:output_type -> google.protobuf.Empty
+	14, // 25: airlock.v1.FileService.WatchFiles:output_type -> airlock.v1.FileEvent
+	16, // 26: airlock.v1.FileService.ReadArchive:output_type -> airlock.v1.ReadArchiveResponse
+	18, // 27: airlock.v1.FileService.WriteArchive:output_type -> airlock.v1.WriteArchiveResponse
+	20, // 28: airlock.v1.FileService.ListChanges:output_type -> airlock.v1.ListChangesResponse
+	18, // [18:29] is the sub-list for method output_type
+	7,  // [7:18] is the sub-list for method input_type
+	7,  // [7:7] is the sub-list for extension type_name
+	7,  // [7:7] is the sub-list for extension extendee
+	0,  // [0:7] is the sub-list for field type_name
 }
 
 func init() { file_airlock_v1_file_proto_init() }
@@ -1601,8 +1850,8 @@ func file_airlock_v1_file_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_v1_file_proto_rawDesc), len(file_airlock_v1_file_proto_rawDesc)),
-			NumEnums:      2,
-			NumMessages:   16,
+			NumEnums:      3,
+			NumMessages:   19,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

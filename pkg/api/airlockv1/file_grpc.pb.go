@@ -8,6 +8,7 @@ package airlockv1
 
 import (
 	context "context"
+
 	grpc "google.golang.org/grpc"
 	codes "google.golang.org/grpc/codes"
 	status "google.golang.org/grpc/status"
@@ -30,6 +31,7 @@ const (
 	FileService_WatchFiles_FullMethodName   = "/airlock.v1.FileService/WatchFiles"
 	FileService_ReadArchive_FullMethodName  = "/airlock.v1.FileService/ReadArchive"
 	FileService_WriteArchive_FullMethodName = "/airlock.v1.FileService/WriteArchive"
+	FileService_ListChanges_FullMethodName  = "/airlock.v1.FileService/ListChanges"
 )
 
 // FileServiceClient is the client API for FileService service.
@@ -70,6 +72,8 @@ type FileServiceClient interface {
 	// tree as a whole is not. Over HTTP, as raw bytes:
 	// PUT /v1/sandboxes/{sandbox_id}/files/archive?path=.
 	WriteArchive(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[WriteArchiveRequest, WriteArchiveResponse], error)
+	// Lists what differs from the template's files, each folder before what is in it.
+	ListChanges(ctx context.Context, in *ListChangesRequest, opts ...grpc.CallOption) (*ListChangesResponse, error)
 }
 
 type fileServiceClient struct {
@@ -213,6 +217,16 @@ func (c *fileServiceClient) WriteArchive(ctx context.Context, opts ...grpc.CallO
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type FileService_WriteArchiveClient = grpc.ClientStreamingClient[WriteArchiveRequest, WriteArchiveResponse]
 
+func (c *fileServiceClient) ListChanges(ctx context.Context, in *ListChangesRequest, opts ...grpc.CallOption) (*ListChangesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListChangesResponse)
+	err := c.cc.Invoke(ctx, FileService_ListChanges_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // FileServiceServer is the server API for FileService service.
 // All implementations must embed UnimplementedFileServiceServer
 // for forward compatibility.
@@ -251,6 +265,8 @@ type FileServiceServer interface {
 	// tree as a whole is not. Over HTTP, as raw bytes:
 	// PUT /v1/sandboxes/{sandbox_id}/files/archive?path=.
 	WriteArchive(grpc.ClientStreamingServer[WriteArchiveRequest, WriteArchiveResponse]) error
+	// Lists what differs from the template's files, each folder before what is in it.
+	ListChanges(context.Context, *ListChangesRequest) (*ListChangesResponse, error)
 	mustEmbedUnimplementedFileServiceServer()
 }
 
@@ -290,6 +306,9 @@ func (UnimplementedFileServiceServer) ReadArchive(*ReadArchiveRequest, grpc.Serv
 }
 func (UnimplementedFileServiceServer) WriteArchive(grpc.ClientStreamingServer[WriteArchiveRequest, WriteArchiveResponse]) error {
 	return status.Error(codes.Unimplemented, "method WriteArchive not implemented")
+}
+func (UnimplementedFileServiceServer) ListChanges(context.Context, *ListChangesRequest) (*ListChangesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListChanges not implemented")
 }
 func (UnimplementedFileServiceServer) mustEmbedUnimplementedFileServiceServer() {}
 func (UnimplementedFileServiceServer) testEmbeddedByValue()                     {}
@@ -449,6 +468,24 @@ func _FileService_WriteArchive_Handler(srv interface{}, stream grpc.ServerStream
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type FileService_WriteArchiveServer = grpc.ClientStreamingServer[WriteArchiveRequest, WriteArchiveResponse]
 
+func _FileService_ListChanges_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListChangesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FileServiceServer).ListChanges(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: FileService_ListChanges_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FileServiceServer).ListChanges(ctx, req.(*ListChangesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // FileService_ServiceDesc is the grpc.ServiceDesc for FileService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -475,6 +512,10 @@ var FileService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "RemoveFile",
 			Handler:    _FileService_RemoveFile_Handler,
+		},
+		{
+			MethodName: "ListChanges",
+			Handler:    _FileService_ListChanges_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

@@ -7,6 +7,10 @@
 package airlockv1
 
 import (
+	reflect "reflect"
+	sync "sync"
+	unsafe "unsafe"
+
 	_ "buf.build/gen/go/bufbuild/protovalidate/protocolbuffers/go/buf/validate"
 	_ "google.golang.org/genproto/googleapis/api/annotations"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
@@ -15,9 +19,6 @@ import (
 	emptypb "google.golang.org/protobuf/types/known/emptypb"
 	fieldmaskpb "google.golang.org/protobuf/types/known/fieldmaskpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
-	reflect "reflect"
-	sync "sync"
-	unsafe "unsafe"
 )
 
 const (
@@ -38,7 +39,7 @@ const (
 	Sandbox_RUNNING Sandbox_State = 2
 	// Being torn down.
 	Sandbox_DELETING Sandbox_State = 3
-	// The VM is gone; `failure` says why. Stays listed until it is deleted.
+	// The VM is gone; `failure` says why. It keeps its disk, which a restart boots.
 	Sandbox_FAILED  Sandbox_State = 4
 	Sandbox_PAUSING Sandbox_State = 5
 	// Its memory is on the worker, and it uses no CPU.
@@ -50,6 +51,8 @@ const (
 	Sandbox_ROLLING_BACK Sandbox_State = 10
 	// Its worker has long been silent. If that comes back with the VM, it is as before.
 	Sandbox_LOST Sandbox_State = 11
+	// Shutting down, or booting from its own disk.
+	Sandbox_RESTARTING Sandbox_State = 12
 )
 
 // Enum value maps for Sandbox_State.
@@ -67,6 +70,7 @@ var (
 		9:  "RESUMING",
 		10: "ROLLING_BACK",
 		11: "LOST",
+		12: "RESTARTING",
 	}
 	Sandbox_State_value = map[string]int32{
 		"STATE_UNSPECIFIED": 0,
@@ -81,6 +85,7 @@ var (
 		"RESUMING":          9,
 		"ROLLING_BACK":      10,
 		"LOST":              11,
+		"RESTARTING":        12,
 	}
 )
 
@@ -274,7 +279,14 @@ type Sandbox struct {
 	// Whether the suspend at `expire_time` is marked `disk_only`.
 	ExpireDiskOnly bool `protobuf:"varint,30,opt,name=expire_disk_only,json=expireDiskOnly,proto3" json:"expire_disk_only,omitempty"`
 	// Output only: whether its present suspend is marked so. See SuspendSandboxRequest.
-	DiskOnly      bool `protobuf:"varint,31,opt,name=disk_only,json=diskOnly,proto3" json:"disk_only,omitempty"`
+	DiskOnly bool `protobuf:"varint,31,opt,name=disk_only,json=diskOnly,proto3" json:"disk_only,omitempty"`
+	// Optional, and unique among its tenant's sandboxes. Up to 63 lower-case letters, digits
+	// and "_.-", starting with a letter or digit. It must not have the form of an id.
+	Name string `protobuf:"bytes,32,opt,name=name,proto3" json:"name,omitempty"`
+	// Whether it is restarted unasked when it fails, with a back-off and a limit.
+	AutoRestart bool `protobuf:"varint,33,opt,name=auto_restart,json=autoRestart,proto3" json:"auto_restart,omitempty"`
+	// Input only: variables to set, for the commands that start from now on. The others stay.
+	Env           map[string]string `protobuf:"bytes,34,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -526,6 +538,27 @@ func (x *Sandbox) GetDiskOnly() bool {
 	return false
 }
 
+func (x *Sandbox) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Sandbox) GetAutoRestart() bool {
+	if x != nil {
+		return x.AutoRestart
+	}
+	return false
+}
+
+func (x *Sandbox) GetEnv() map[string]string {
+	if x != nil {
+		return x.Env
+	}
+	return nil
+}
+
 // An error that is part of an answer.
 type Problem struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -677,14 +710,20 @@ type CreateSandboxRequest struct {
 	// The id or name of a snapshot to carry on from. It sets the template, the size,
 	// and the variables that `env` overrides.
 	FromSnapshot string `protobuf:"bytes,16,opt,name=from_snapshot,json=fromSnapshot,proto3" json:"from_snapshot,omitempty"`
-	// As in ResumeSandboxRequest.
+	// As in ResumeSandboxRequest. It allows other CPUs and memory than the snapshot's, and a larger disk.
 	BootFromDisk bool `protobuf:"varint,17,opt,name=boot_from_disk,json=bootFromDisk,proto3" json:"boot_from_disk,omitempty"`
 	// As in Sandbox. Default: none.
 	PublicPorts []string `protobuf:"bytes,18,rep,name=public_ports,json=publicPorts,proto3" json:"public_ports,omitempty"`
 	// As in Sandbox.
 	ExpireDiskOnly bool `protobuf:"varint,19,opt,name=expire_disk_only,json=expireDiskOnly,proto3" json:"expire_disk_only,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// As in Sandbox.
+	Name string `protobuf:"bytes,20,opt,name=name,proto3" json:"name,omitempty"`
+	// If a sandbox has the name already, answers with that one as it is.
+	IfMissing bool `protobuf:"varint,21,opt,name=if_missing,json=ifMissing,proto3" json:"if_missing,omitempty"`
+	// As in Sandbox.
+	AutoRestart   bool `protobuf:"varint,22,opt,name=auto_restart,json=autoRestart,proto3" json:"auto_restart,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CreateSandboxRequest) Reset() {
@@ -846,6 +885,27 @@ func (x *CreateSandboxRequest) GetPublicPorts() []string {
 func (x *CreateSandboxRequest) GetExpireDiskOnly() bool {
 	if x != nil {
 		return x.ExpireDiskOnly
+	}
+	return false
+}
+
+func (x *CreateSandboxRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *CreateSandboxRequest) GetIfMissing() bool {
+	if x != nil {
+		return x.IfMissing
+	}
+	return false
+}
+
+func (x *CreateSandboxRequest) GetAutoRestart() bool {
+	if x != nil {
+		return x.AutoRestart
 	}
 	return false
 }
@@ -1041,14 +1101,19 @@ type UpdateSandboxRequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Id      string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	Sandbox *Sandbox               `protobuf:"bytes,2,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
-	// Any of labels, ttl, expire_time, expire_action, expire_disk_only, wake_on_use, idle_pause,
-	// idle_suspend, checkpoint_interval, checkpoints_kept, secrets, public_ports, egress,
+	// Any of name, labels, env, auto_restart, ttl, expire_time, expire_action, expire_disk_only, wake_on_use,
+	// idle_pause, idle_suspend, checkpoint_interval, checkpoints_kept, secrets, public_ports, egress,
 	// egress.allow and egress.deny. Over HTTP it defaults to the fields in the body.
 	UpdateMask *fieldmaskpb.FieldMask `protobuf:"bytes,3,opt,name=update_mask,json=updateMask,proto3" json:"update_mask,omitempty"`
 	// Refuses the call with WRONG_STATE unless the sandbox is in one of these states. Empty means any.
 	IfState []Sandbox_State `protobuf:"varint,4,rep,packed,name=if_state,json=ifState,proto3,enum=airlock.v1.Sandbox_State" json:"if_state,omitempty"`
 	// Has `secrets` replace only the variables that start so, and keeps the others.
 	SecretsPrefix string `protobuf:"bytes,5,opt,name=secrets_prefix,json=secretsPrefix,proto3" json:"secrets_prefix,omitempty"`
+	// Has `labels` add to the present ones, less `remove_labels`, and not replace them all.
+	MergeLabels  bool     `protobuf:"varint,6,opt,name=merge_labels,json=mergeLabels,proto3" json:"merge_labels,omitempty"`
+	RemoveLabels []string `protobuf:"bytes,7,rep,name=remove_labels,json=removeLabels,proto3" json:"remove_labels,omitempty"`
+	// Variables that a change of `env` removes.
+	RemoveEnv     []string `protobuf:"bytes,8,rep,name=remove_env,json=removeEnv,proto3" json:"remove_env,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1116,6 +1181,27 @@ func (x *UpdateSandboxRequest) GetSecretsPrefix() string {
 		return x.SecretsPrefix
 	}
 	return ""
+}
+
+func (x *UpdateSandboxRequest) GetMergeLabels() bool {
+	if x != nil {
+		return x.MergeLabels
+	}
+	return false
+}
+
+func (x *UpdateSandboxRequest) GetRemoveLabels() []string {
+	if x != nil {
+		return x.RemoveLabels
+	}
+	return nil
+}
+
+func (x *UpdateSandboxRequest) GetRemoveEnv() []string {
+	if x != nil {
+		return x.RemoveEnv
+	}
+	return nil
 }
 
 type DeleteSandboxRequest struct {
@@ -1413,7 +1499,130 @@ func (x *RollbackSandboxRequest) GetBootFromDisk() bool {
 	return false
 }
 
-// Children inherit all of the parent's present settings that this does not override.
+type RestartSandboxRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RestartSandboxRequest) Reset() {
+	*x = RestartSandboxRequest{}
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RestartSandboxRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RestartSandboxRequest) ProtoMessage() {}
+
+func (x *RestartSandboxRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RestartSandboxRequest.ProtoReflect.Descriptor instead.
+func (*RestartSandboxRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *RestartSandboxRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+// What it leaves out stays as it is.
+type ResizeSandboxRequest struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Id        string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Cpus      *int32                 `protobuf:"varint,2,opt,name=cpus,proto3,oneof" json:"cpus,omitempty"`
+	MemoryMib *int32                 `protobuf:"varint,3,opt,name=memory_mib,json=memoryMib,proto3,oneof" json:"memory_mib,omitempty"`
+	// A disk can only grow, and does so while the sandbox runs.
+	DiskMib *int32 `protobuf:"varint,4,opt,name=disk_mib,json=diskMib,proto3,oneof" json:"disk_mib,omitempty"`
+	// Boots it from its disk at the new size, on any worker. Other CPUs or memory need this.
+	Restart       bool `protobuf:"varint,5,opt,name=restart,proto3" json:"restart,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResizeSandboxRequest) Reset() {
+	*x = ResizeSandboxRequest{}
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResizeSandboxRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResizeSandboxRequest) ProtoMessage() {}
+
+func (x *ResizeSandboxRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResizeSandboxRequest.ProtoReflect.Descriptor instead.
+func (*ResizeSandboxRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *ResizeSandboxRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *ResizeSandboxRequest) GetCpus() int32 {
+	if x != nil && x.Cpus != nil {
+		return *x.Cpus
+	}
+	return 0
+}
+
+func (x *ResizeSandboxRequest) GetMemoryMib() int32 {
+	if x != nil && x.MemoryMib != nil {
+		return *x.MemoryMib
+	}
+	return 0
+}
+
+func (x *ResizeSandboxRequest) GetDiskMib() int32 {
+	if x != nil && x.DiskMib != nil {
+		return *x.DiskMib
+	}
+	return 0
+}
+
+func (x *ResizeSandboxRequest) GetRestart() bool {
+	if x != nil {
+		return x.Restart
+	}
+	return false
+}
+
+// Children inherit all of the parent's present settings, but its name, that this does not override.
 type ForkSandboxRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -1431,7 +1640,7 @@ type ForkSandboxRequest struct {
 
 func (x *ForkSandboxRequest) Reset() {
 	*x = ForkSandboxRequest{}
-	mi := &file_airlock_v1_sandbox_proto_msgTypes[13]
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1443,7 +1652,7 @@ func (x *ForkSandboxRequest) String() string {
 func (*ForkSandboxRequest) ProtoMessage() {}
 
 func (x *ForkSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_sandbox_proto_msgTypes[13]
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1456,7 +1665,7 @@ func (x *ForkSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForkSandboxRequest.ProtoReflect.Descriptor instead.
 func (*ForkSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{13}
+	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ForkSandboxRequest) GetId() string {
@@ -1504,7 +1713,7 @@ type ForkSandboxResponse struct {
 
 func (x *ForkSandboxResponse) Reset() {
 	*x = ForkSandboxResponse{}
-	mi := &file_airlock_v1_sandbox_proto_msgTypes[14]
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1516,7 +1725,7 @@ func (x *ForkSandboxResponse) String() string {
 func (*ForkSandboxResponse) ProtoMessage() {}
 
 func (x *ForkSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_sandbox_proto_msgTypes[14]
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1529,7 +1738,7 @@ func (x *ForkSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForkSandboxResponse.ProtoReflect.Descriptor instead.
 func (*ForkSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{14}
+	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ForkSandboxResponse) GetChildren() []*ForkSandboxResponse_Child {
@@ -1552,7 +1761,7 @@ type ForkSandboxResponse_Child struct {
 
 func (x *ForkSandboxResponse_Child) Reset() {
 	*x = ForkSandboxResponse_Child{}
-	mi := &file_airlock_v1_sandbox_proto_msgTypes[22]
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1564,7 +1773,7 @@ func (x *ForkSandboxResponse_Child) String() string {
 func (*ForkSandboxResponse_Child) ProtoMessage() {}
 
 func (x *ForkSandboxResponse_Child) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_sandbox_proto_msgTypes[22]
+	mi := &file_airlock_v1_sandbox_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1577,7 +1786,7 @@ func (x *ForkSandboxResponse_Child) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForkSandboxResponse_Child.ProtoReflect.Descriptor instead.
 func (*ForkSandboxResponse_Child) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{14, 0}
+	return file_airlock_v1_sandbox_proto_rawDescGZIP(), []int{16, 0}
 }
 
 func (x *ForkSandboxResponse_Child) GetResult() isForkSandboxResponse_Child_Result {
@@ -1626,7 +1835,7 @@ var File_airlock_v1_sandbox_proto protoreflect.FileDescriptor
 const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
 	"\x18airlock/v1/sandbox.proto\x12\n" +
-	"airlock.v1\x1a\x17airlock/v1/egress.proto\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xba\x0f\n" +
+	"airlock.v1\x1a\x17airlock/v1/egress.proto\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9d\x11\n" +
 	"\aSandbox\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12/\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x19.airlock.v1.Sandbox.StateR\x05state\x12\x1a\n" +
@@ -1667,13 +1876,19 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\aproblem\x18\x1c \x01(\v2\x13.airlock.v1.ProblemR\aproblem\x122\n" +
 	"\fpublic_ports\x18\x1d \x03(\tB\x0f\xbaH\f\x92\x01\t\x10\x80\x02\"\x04r\x02(\vR\vpublicPorts\x12(\n" +
 	"\x10expire_disk_only\x18\x1e \x01(\bR\x0eexpireDiskOnly\x12\x1b\n" +
-	"\tdisk_only\x18\x1f \x01(\bR\bdiskOnly\x1a9\n" +
+	"\tdisk_only\x18\x1f \x01(\bR\bdiskOnly\x12\x1c\n" +
+	"\x04name\x18  \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\x04name\x12!\n" +
+	"\fauto_restart\x18! \x01(\bR\vautoRestart\x12X\n" +
+	"\x03env\x18\" \x03(\v2\x1c.airlock.v1.Sandbox.EnvEntryB(\xbaH%\x9a\x01\"\x10\x80\b\"\x15r\x132\x11^[^=\\x00]{1,256}$*\x06r\x04(\xd0\xf7\aR\x03env\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a:\n" +
 	"\fSecretsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xb5\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a6\n" +
+	"\bEnvEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xc5\x01\n" +
 	"\x05State\x12\x15\n" +
 	"\x11STATE_UNSPECIFIED\x10\x00\x12\f\n" +
 	"\bCREATING\x10\x01\x12\v\n" +
@@ -1690,7 +1905,9 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\bRESUMING\x10\t\x12\x10\n" +
 	"\fROLLING_BACK\x10\n" +
 	"\x12\b\n" +
-	"\x04LOST\x10\v\"F\n" +
+	"\x04LOST\x10\v\x12\x0e\n" +
+	"\n" +
+	"RESTARTING\x10\f\"F\n" +
 	"\fExpireAction\x12\x1d\n" +
 	"\x19EXPIRE_ACTION_UNSPECIFIED\x10\x00\x12\n" +
 	"\n" +
@@ -1703,7 +1920,7 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\x0foutcome_unknown\x18\x03 \x01(\bR\x0eoutcomeUnknown\";\n" +
 	"\aFailure\x12\x16\n" +
 	"\x06reason\x18\x01 \x01(\tR\x06reason\x12\x18\n" +
-	"\aconsole\x18\x02 \x01(\tR\aconsole\"\xeb\v\n" +
+	"\aconsole\x18\x02 \x01(\tR\aconsole\"\xcb\f\n" +
 	"\x14CreateSandboxRequest\x12$\n" +
 	"\btemplate\x18\x01 \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\btemplate\x12\"\n" +
 	"\x04cpus\x18\x02 \x01(\x05B\t\xbaH\x06\x1a\x04\x18 (\x01H\x00R\x04cpus\x88\x01\x01\x120\n" +
@@ -1730,7 +1947,11 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\rfrom_snapshot\x18\x10 \x01(\tR\ffromSnapshot\x12$\n" +
 	"\x0eboot_from_disk\x18\x11 \x01(\bR\fbootFromDisk\x122\n" +
 	"\fpublic_ports\x18\x12 \x03(\tB\x0f\xbaH\f\x92\x01\t\x10\x80\x02\"\x04r\x02(\vR\vpublicPorts\x12(\n" +
-	"\x10expire_disk_only\x18\x13 \x01(\bR\x0eexpireDiskOnly\x1a6\n" +
+	"\x10expire_disk_only\x18\x13 \x01(\bR\x0eexpireDiskOnly\x12\x1c\n" +
+	"\x04name\x18\x14 \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\x04name\x12\x1d\n" +
+	"\n" +
+	"if_missing\x18\x15 \x01(\bR\tifMissing\x12!\n" +
+	"\fauto_restart\x18\x16 \x01(\bR\vautoRestart\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
@@ -1756,14 +1977,18 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\fnewest_first\x18\x06 \x01(\bR\vnewestFirst\"r\n" +
 	"\x15ListSandboxesResponse\x121\n" +
 	"\tsandboxes\x18\x01 \x03(\v2\x13.airlock.v1.SandboxR\tsandboxes\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\x9a\x02\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\x96\x03\n" +
 	"\x14UpdateSandboxRequest\x12\x16\n" +
 	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\x125\n" +
 	"\asandbox\x18\x02 \x01(\v2\x13.airlock.v1.SandboxB\x06\xbaH\x03\xc8\x01\x01R\asandbox\x12;\n" +
 	"\vupdate_mask\x18\x03 \x01(\v2\x1a.google.protobuf.FieldMaskR\n" +
 	"updateMask\x12E\n" +
 	"\bif_state\x18\x04 \x03(\x0e2\x19.airlock.v1.Sandbox.StateB\x0f\xbaH\f\x92\x01\t\x10 \"\x05\x82\x01\x02\x10\x01R\aifState\x12/\n" +
-	"\x0esecrets_prefix\x18\x05 \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\rsecretsPrefix\".\n" +
+	"\x0esecrets_prefix\x18\x05 \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\rsecretsPrefix\x12!\n" +
+	"\fmerge_labels\x18\x06 \x01(\bR\vmergeLabels\x12-\n" +
+	"\rremove_labels\x18\a \x03(\tB\b\xbaH\x05\x92\x01\x02\x10@R\fremoveLabels\x12(\n" +
+	"\n" +
+	"remove_env\x18\b \x03(\tB\t\xbaH\x06\x92\x01\x03\x10\x80\bR\tremoveEnv\".\n" +
 	"\x14DeleteSandboxRequest\x12\x16\n" +
 	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\"-\n" +
 	"\x13PauseSandboxRequest\x12\x16\n" +
@@ -1785,7 +2010,19 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\x16RollbackSandboxRequest\x12\x16\n" +
 	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\x12\"\n" +
 	"\bsnapshot\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\bsnapshot\x12$\n" +
-	"\x0eboot_from_disk\x18\x03 \x01(\bR\fbootFromDisk\"\xff\x03\n" +
+	"\x0eboot_from_disk\x18\x03 \x01(\bR\fbootFromDisk\"/\n" +
+	"\x15RestartSandboxRequest\x12\x16\n" +
+	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\"\xf0\x01\n" +
+	"\x14ResizeSandboxRequest\x12\x16\n" +
+	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\x12\"\n" +
+	"\x04cpus\x18\x02 \x01(\x05B\t\xbaH\x06\x1a\x04\x18 (\x01H\x00R\x04cpus\x88\x01\x01\x120\n" +
+	"\n" +
+	"memory_mib\x18\x03 \x01(\x05B\f\xbaH\t\x1a\a\x18\x80\x80\x10(\x80\x01H\x01R\tmemoryMib\x88\x01\x01\x12+\n" +
+	"\bdisk_mib\x18\x04 \x01(\x05B\v\xbaH\b\x1a\x06\x18\x80\x80@(@H\x02R\adiskMib\x88\x01\x01\x12\x18\n" +
+	"\arestart\x18\x05 \x01(\bR\arestartB\a\n" +
+	"\x05_cpusB\r\n" +
+	"\v_memory_mibB\v\n" +
+	"\t_disk_mib\"\xff\x03\n" +
 	"\x12ForkSandboxRequest\x12\x16\n" +
 	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\x12$\n" +
 	"\x05count\x18\x02 \x01(\x05B\t\xbaH\x06\x1a\x04\x18d(\x01H\x00R\x05count\x88\x01\x01\x12c\n" +
@@ -1806,7 +2043,8 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\x05Child\x12/\n" +
 	"\asandbox\x18\x01 \x01(\v2\x13.airlock.v1.SandboxH\x00R\asandbox\x12/\n" +
 	"\aproblem\x18\x02 \x01(\v2\x13.airlock.v1.ProblemH\x00R\aproblemB\b\n" +
-	"\x06result2\xc3\b\n" +
+	"\x06result2\xa2\n" +
+	"\n" +
 	"\x0eSandboxService\x12`\n" +
 	"\rCreateSandbox\x12 .airlock.v1.CreateSandboxRequest\x1a\x13.airlock.v1.Sandbox\"\x18\x82\xd3\xe4\x93\x02\x12:\x01*\"\r/v1/sandboxes\x12\\\n" +
 	"\n" +
@@ -1818,7 +2056,9 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\x0eSuspendSandbox\x12!.airlock.v1.SuspendSandboxRequest\x1a\x13.airlock.v1.Sandbox\"%\x82\xd3\xe4\x93\x02\x1f:\x01*\"\x1a/v1/sandboxes/{id}/suspend\x12l\n" +
 	"\rResumeSandbox\x12 .airlock.v1.ResumeSandboxRequest\x1a\x13.airlock.v1.Sandbox\"$\x82\xd3\xe4\x93\x02\x1e:\x01*\"\x19/v1/sandboxes/{id}/resume\x12r\n" +
 	"\vForkSandbox\x12\x1e.airlock.v1.ForkSandboxRequest\x1a\x1f.airlock.v1.ForkSandboxResponse\"\"\x82\xd3\xe4\x93\x02\x1c:\x01*\"\x17/v1/sandboxes/{id}/fork\x12r\n" +
-	"\x0fRollbackSandbox\x12\".airlock.v1.RollbackSandboxRequest\x1a\x13.airlock.v1.Sandbox\"&\x82\xd3\xe4\x93\x02 :\x01*\"\x1b/v1/sandboxes/{id}/rollbackB4Z2github.com/airlock/airlock/pkg/api/airlockv1b\x06proto3"
+	"\x0fRollbackSandbox\x12\".airlock.v1.RollbackSandboxRequest\x1a\x13.airlock.v1.Sandbox\"&\x82\xd3\xe4\x93\x02 :\x01*\"\x1b/v1/sandboxes/{id}/rollback\x12o\n" +
+	"\x0eRestartSandbox\x12!.airlock.v1.RestartSandboxRequest\x1a\x13.airlock.v1.Sandbox\"%\x82\xd3\xe4\x93\x02\x1f:\x01*\"\x1a/v1/sandboxes/{id}/restart\x12l\n" +
+	"\rResizeSandbox\x12 .airlock.v1.ResizeSandboxRequest\x1a\x13.airlock.v1.Sandbox\"$\x82\xd3\xe4\x93\x02\x1e:\x01*\"\x19/v1/sandboxes/{id}/resizeB4Z2github.com/airlock/airlock/pkg/api/airlockv1b\x06proto3"
 
 var (
 	file_airlock_v1_sandbox_proto_rawDescOnce sync.Once
@@ -1833,7 +2073,7 @@ func file_airlock_v1_sandbox_proto_rawDescGZIP() []byte {
 }
 
 var file_airlock_v1_sandbox_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_airlock_v1_sandbox_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
+var file_airlock_v1_sandbox_proto_msgTypes = make([]protoimpl.MessageInfo, 26)
 var file_airlock_v1_sandbox_proto_goTypes = []any{
 	(Sandbox_State)(0),                      // 0: airlock.v1.Sandbox.State
 	(Sandbox_ExpireAction)(0),               // 1: airlock.v1.Sandbox.ExpireAction
@@ -1851,84 +2091,92 @@ var file_airlock_v1_sandbox_proto_goTypes = []any{
 	(*SuspendSandboxRequest)(nil),           // 13: airlock.v1.SuspendSandboxRequest
 	(*ResumeSandboxRequest)(nil),            // 14: airlock.v1.ResumeSandboxRequest
 	(*RollbackSandboxRequest)(nil),          // 15: airlock.v1.RollbackSandboxRequest
-	(*ForkSandboxRequest)(nil),              // 16: airlock.v1.ForkSandboxRequest
-	(*ForkSandboxResponse)(nil),             // 17: airlock.v1.ForkSandboxResponse
-	nil,                                     // 18: airlock.v1.Sandbox.LabelsEntry
-	nil,                                     // 19: airlock.v1.Sandbox.SecretsEntry
-	nil,                                     // 20: airlock.v1.CreateSandboxRequest.EnvEntry
-	nil,                                     // 21: airlock.v1.CreateSandboxRequest.LabelsEntry
-	nil,                                     // 22: airlock.v1.CreateSandboxRequest.SecretsEntry
-	nil,                                     // 23: airlock.v1.ForkSandboxRequest.EnvEntry
-	nil,                                     // 24: airlock.v1.ForkSandboxRequest.LabelsEntry
-	(*ForkSandboxResponse_Child)(nil),       // 25: airlock.v1.ForkSandboxResponse.Child
-	(*timestamppb.Timestamp)(nil),           // 26: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),             // 27: google.protobuf.Duration
-	(*EgressPolicy)(nil),                    // 28: airlock.v1.EgressPolicy
-	(*fieldmaskpb.FieldMask)(nil),           // 29: google.protobuf.FieldMask
-	(*emptypb.Empty)(nil),                   // 30: google.protobuf.Empty
+	(*RestartSandboxRequest)(nil),           // 16: airlock.v1.RestartSandboxRequest
+	(*ResizeSandboxRequest)(nil),            // 17: airlock.v1.ResizeSandboxRequest
+	(*ForkSandboxRequest)(nil),              // 18: airlock.v1.ForkSandboxRequest
+	(*ForkSandboxResponse)(nil),             // 19: airlock.v1.ForkSandboxResponse
+	nil,                                     // 20: airlock.v1.Sandbox.LabelsEntry
+	nil,                                     // 21: airlock.v1.Sandbox.SecretsEntry
+	nil,                                     // 22: airlock.v1.Sandbox.EnvEntry
+	nil,                                     // 23: airlock.v1.CreateSandboxRequest.EnvEntry
+	nil,                                     // 24: airlock.v1.CreateSandboxRequest.LabelsEntry
+	nil,                                     // 25: airlock.v1.CreateSandboxRequest.SecretsEntry
+	nil,                                     // 26: airlock.v1.ForkSandboxRequest.EnvEntry
+	nil,                                     // 27: airlock.v1.ForkSandboxRequest.LabelsEntry
+	(*ForkSandboxResponse_Child)(nil),       // 28: airlock.v1.ForkSandboxResponse.Child
+	(*timestamppb.Timestamp)(nil),           // 29: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),             // 30: google.protobuf.Duration
+	(*EgressPolicy)(nil),                    // 31: airlock.v1.EgressPolicy
+	(*fieldmaskpb.FieldMask)(nil),           // 32: google.protobuf.FieldMask
+	(*emptypb.Empty)(nil),                   // 33: google.protobuf.Empty
 }
 var file_airlock_v1_sandbox_proto_depIdxs = []int32{
 	0,  // 0: airlock.v1.Sandbox.state:type_name -> airlock.v1.Sandbox.State
-	18, // 1: airlock.v1.Sandbox.labels:type_name -> airlock.v1.Sandbox.LabelsEntry
-	26, // 2: airlock.v1.Sandbox.create_time:type_name -> google.protobuf.Timestamp
-	26, // 3: airlock.v1.Sandbox.expire_time:type_name -> google.protobuf.Timestamp
-	27, // 4: airlock.v1.Sandbox.ttl:type_name -> google.protobuf.Duration
+	20, // 1: airlock.v1.Sandbox.labels:type_name -> airlock.v1.Sandbox.LabelsEntry
+	29, // 2: airlock.v1.Sandbox.create_time:type_name -> google.protobuf.Timestamp
+	29, // 3: airlock.v1.Sandbox.expire_time:type_name -> google.protobuf.Timestamp
+	30, // 4: airlock.v1.Sandbox.ttl:type_name -> google.protobuf.Duration
 	1,  // 5: airlock.v1.Sandbox.expire_action:type_name -> airlock.v1.Sandbox.ExpireAction
 	5,  // 6: airlock.v1.Sandbox.failure:type_name -> airlock.v1.Failure
-	28, // 7: airlock.v1.Sandbox.egress:type_name -> airlock.v1.EgressPolicy
-	19, // 8: airlock.v1.Sandbox.secrets:type_name -> airlock.v1.Sandbox.SecretsEntry
-	27, // 9: airlock.v1.Sandbox.idle_pause:type_name -> google.protobuf.Duration
-	27, // 10: airlock.v1.Sandbox.idle_suspend:type_name -> google.protobuf.Duration
-	27, // 11: airlock.v1.Sandbox.checkpoint_interval:type_name -> google.protobuf.Duration
-	26, // 12: airlock.v1.Sandbox.recovered_from:type_name -> google.protobuf.Timestamp
+	31, // 7: airlock.v1.Sandbox.egress:type_name -> airlock.v1.EgressPolicy
+	21, // 8: airlock.v1.Sandbox.secrets:type_name -> airlock.v1.Sandbox.SecretsEntry
+	30, // 9: airlock.v1.Sandbox.idle_pause:type_name -> google.protobuf.Duration
+	30, // 10: airlock.v1.Sandbox.idle_suspend:type_name -> google.protobuf.Duration
+	30, // 11: airlock.v1.Sandbox.checkpoint_interval:type_name -> google.protobuf.Duration
+	29, // 12: airlock.v1.Sandbox.recovered_from:type_name -> google.protobuf.Timestamp
 	4,  // 13: airlock.v1.Sandbox.problem:type_name -> airlock.v1.Problem
-	20, // 14: airlock.v1.CreateSandboxRequest.env:type_name -> airlock.v1.CreateSandboxRequest.EnvEntry
-	21, // 15: airlock.v1.CreateSandboxRequest.labels:type_name -> airlock.v1.CreateSandboxRequest.LabelsEntry
-	27, // 16: airlock.v1.CreateSandboxRequest.ttl:type_name -> google.protobuf.Duration
-	1,  // 17: airlock.v1.CreateSandboxRequest.expire_action:type_name -> airlock.v1.Sandbox.ExpireAction
-	28, // 18: airlock.v1.CreateSandboxRequest.egress:type_name -> airlock.v1.EgressPolicy
-	22, // 19: airlock.v1.CreateSandboxRequest.secrets:type_name -> airlock.v1.CreateSandboxRequest.SecretsEntry
-	27, // 20: airlock.v1.CreateSandboxRequest.idle_pause:type_name -> google.protobuf.Duration
-	27, // 21: airlock.v1.CreateSandboxRequest.idle_suspend:type_name -> google.protobuf.Duration
-	27, // 22: airlock.v1.CreateSandboxRequest.checkpoint_interval:type_name -> google.protobuf.Duration
-	0,  // 23: airlock.v1.ListSandboxesRequest.state:type_name -> airlock.v1.Sandbox.State
-	3,  // 24: airlock.v1.ListSandboxesResponse.sandboxes:type_name -> airlock.v1.Sandbox
-	3,  // 25: airlock.v1.UpdateSandboxRequest.sandbox:type_name -> airlock.v1.Sandbox
-	29, // 26: airlock.v1.UpdateSandboxRequest.update_mask:type_name -> google.protobuf.FieldMask
-	0,  // 27: airlock.v1.UpdateSandboxRequest.if_state:type_name -> airlock.v1.Sandbox.State
-	2,  // 28: airlock.v1.ResumeSandboxRequest.boot_from_disk_if:type_name -> airlock.v1.ResumeSandboxRequest.BootCondition
-	27, // 29: airlock.v1.ResumeSandboxRequest.min_ttl:type_name -> google.protobuf.Duration
-	23, // 30: airlock.v1.ForkSandboxRequest.env:type_name -> airlock.v1.ForkSandboxRequest.EnvEntry
-	24, // 31: airlock.v1.ForkSandboxRequest.labels:type_name -> airlock.v1.ForkSandboxRequest.LabelsEntry
-	27, // 32: airlock.v1.ForkSandboxRequest.ttl:type_name -> google.protobuf.Duration
-	25, // 33: airlock.v1.ForkSandboxResponse.children:type_name -> airlock.v1.ForkSandboxResponse.Child
-	3,  // 34: airlock.v1.ForkSandboxResponse.Child.sandbox:type_name -> airlock.v1.Sandbox
-	4,  // 35: airlock.v1.ForkSandboxResponse.Child.problem:type_name -> airlock.v1.Problem
-	6,  // 36: airlock.v1.SandboxService.CreateSandbox:input_type -> airlock.v1.CreateSandboxRequest
-	7,  // 37: airlock.v1.SandboxService.GetSandbox:input_type -> airlock.v1.GetSandboxRequest
-	8,  // 38: airlock.v1.SandboxService.ListSandboxes:input_type -> airlock.v1.ListSandboxesRequest
-	10, // 39: airlock.v1.SandboxService.UpdateSandbox:input_type -> airlock.v1.UpdateSandboxRequest
-	11, // 40: airlock.v1.SandboxService.DeleteSandbox:input_type -> airlock.v1.DeleteSandboxRequest
-	12, // 41: airlock.v1.SandboxService.PauseSandbox:input_type -> airlock.v1.PauseSandboxRequest
-	13, // 42: airlock.v1.SandboxService.SuspendSandbox:input_type -> airlock.v1.SuspendSandboxRequest
-	14, // 43: airlock.v1.SandboxService.ResumeSandbox:input_type -> airlock.v1.ResumeSandboxRequest
-	16, // 44: airlock.v1.SandboxService.ForkSandbox:input_type -> airlock.v1.ForkSandboxRequest
-	15, // 45: airlock.v1.SandboxService.RollbackSandbox:input_type -> airlock.v1.RollbackSandboxRequest
-	3,  // 46: airlock.v1.SandboxService.CreateSandbox:output_type -> airlock.v1.Sandbox
-	3,  // 47: airlock.v1.SandboxService.GetSandbox:output_type -> airlock.v1.Sandbox
-	9,  // 48: airlock.v1.SandboxService.ListSandboxes:output_type -> airlock.v1.ListSandboxesResponse
-	3,  // 49: airlock.v1.SandboxService.UpdateSandbox:output_type -> airlock.v1.Sandbox
-	30, // 50: airlock.v1.SandboxService.DeleteSandbox:output_type -> google.protobuf.Empty
-	3,  // 51: airlock.v1.SandboxService.PauseSandbox:output_type -> airlock.v1.Sandbox
-	3,  // 52: airlock.v1.SandboxService.SuspendSandbox:output_type -> airlock.v1.Sandbox
-	3,  // 53: airlock.v1.SandboxService.ResumeSandbox:output_type -> airlock.v1.Sandbox
-	17, // 54: airlock.v1.SandboxService.ForkSandbox:output_type -> airlock.v1.ForkSandboxResponse
-	3,  // 55: airlock.v1.SandboxService.RollbackSandbox:output_type -> airlock.v1.Sandbox
-	46, // [46:56] is the sub-list for method output_type
-	36, // [36:46] is the sub-list for method input_type
-	36, // [36:36] is the sub-list for extension type_name
-	36, // [36:36] is the sub-list for extension extendee
-	0,  // [0:36] is the sub-list for field type_name
+	22, // 14: airlock.v1.Sandbox.env:type_name -> airlock.v1.Sandbox.EnvEntry
+	23, // 15: airlock.v1.CreateSandboxRequest.env:type_name -> airlock.v1.CreateSandboxRequest.EnvEntry
+	24, // 16: airlock.v1.CreateSandboxRequest.labels:type_name -> airlock.v1.CreateSandboxRequest.LabelsEntry
+	30, // 17: airlock.v1.CreateSandboxRequest.ttl:type_name -> google.protobuf.Duration
+	1,  // 18: airlock.v1.CreateSandboxRequest.expire_action:type_name -> airlock.v1.Sandbox.ExpireAction
+	31, // 19: airlock.v1.CreateSandboxRequest.egress:type_name -> airlock.v1.EgressPolicy
+	25, // 20: airlock.v1.CreateSandboxRequest.secrets:type_name -> airlock.v1.CreateSandboxRequest.SecretsEntry
+	30, // 21: airlock.v1.CreateSandboxRequest.idle_pause:type_name -> google.protobuf.Duration
+	30, // 22: airlock.v1.CreateSandboxRequest.idle_suspend:type_name -> google.protobuf.Duration
+	30, // 23: airlock.v1.CreateSandboxRequest.checkpoint_interval:type_name -> google.protobuf.Duration
+	0,  // 24: airlock.v1.ListSandboxesRequest.state:type_name -> airlock.v1.Sandbox.State
+	3,  // 25: airlock.v1.ListSandboxesResponse.sandboxes:type_name -> airlock.v1.Sandbox
+	3,  // 26: airlock.v1.UpdateSandboxRequest.sandbox:type_name -> airlock.v1.Sandbox
+	32, // 27: airlock.v1.UpdateSandboxRequest.update_mask:type_name -> google.protobuf.FieldMask
+	0,  // 28: airlock.v1.UpdateSandboxRequest.if_state:type_name -> airlock.v1.Sandbox.State
+	2,  // 29: airlock.v1.ResumeSandboxRequest.boot_from_disk_if:type_name -> airlock.v1.ResumeSandboxRequest.BootCondition
+	30, // 30: airlock.v1.ResumeSandboxRequest.min_ttl:type_name -> google.protobuf.Duration
+	26, // 31: airlock.v1.ForkSandboxRequest.env:type_name -> airlock.v1.ForkSandboxRequest.EnvEntry
+	27, // 32: airlock.v1.ForkSandboxRequest.labels:type_name -> airlock.v1.ForkSandboxRequest.LabelsEntry
+	30, // 33: airlock.v1.ForkSandboxRequest.ttl:type_name -> google.protobuf.Duration
+	28, // 34: airlock.v1.ForkSandboxResponse.children:type_name -> airlock.v1.ForkSandboxResponse.Child
+	3,  // 35: airlock.v1.ForkSandboxResponse.Child.sandbox:type_name -> airlock.v1.Sandbox
+	4,  // 36: airlock.v1.ForkSandboxResponse.Child.problem:type_name -> airlock.v1.Problem
+	6,  // 37: airlock.v1.SandboxService.CreateSandbox:input_type -> airlock.v1.CreateSandboxRequest
+	7,  // 38: airlock.v1.SandboxService.GetSandbox:input_type -> airlock.v1.GetSandboxRequest
+	8,  // 39: airlock.v1.SandboxService.ListSandboxes:input_type -> airlock.v1.ListSandboxesRequest
+	10, // 40: airlock.v1.SandboxService.UpdateSandbox:input_type -> airlock.v1.UpdateSandboxRequest
+	11, // 41: airlock.v1.SandboxService.DeleteSandbox:input_type -> airlock.v1.DeleteSandboxRequest
+	12, // 42: airlock.v1.SandboxService.PauseSandbox:input_type -> airlock.v1.PauseSandboxRequest
+	13, // 43: airlock.v1.SandboxService.SuspendSandbox:input_type -> airlock.v1.SuspendSandboxRequest
+	14, // 44: airlock.v1.SandboxService.ResumeSandbox:input_type -> airlock.v1.ResumeSandboxRequest
+	18, // 45: airlock.v1.SandboxService.ForkSandbox:input_type -> airlock.v1.ForkSandboxRequest
+	15, // 46: airlock.v1.SandboxService.RollbackSandbox:input_type -> airlock.v1.RollbackSandboxRequest
+	16, // 47: airlock.v1.SandboxService.RestartSandbox:input_type -> airlock.v1.RestartSandboxRequest
+	17, // 48: airlock.v1.SandboxService.ResizeSandbox:input_type -> airlock.v1.ResizeSandboxRequest
+	3,  // 49: airlock.v1.SandboxService.CreateSandbox:output_type -> airlock.v1.Sandbox
+	3,  // 50: airlock.v1.SandboxService.GetSandbox:output_type -> airlock.v1.Sandbox
+	9,  // 51: airlock.v1.SandboxService.ListSandboxes:output_type -> airlock.v1.ListSandboxesResponse
+	3,  // 52: airlock.v1.SandboxService.UpdateSandbox:output_type -> airlock.v1.Sandbox
+	33, // 53: airlock.v1.SandboxService.DeleteSandbox:output_type -> google.protobuf.Empty
+	3,  // 54: airlock.v1.SandboxService.PauseSandbox:output_type -> airlock.v1.Sandbox
+	3,  // 55: airlock.v1.SandboxService.SuspendSandbox:output_type -> airlock.v1.Sandbox
+	3,  // 56: airlock.v1.SandboxService.ResumeSandbox:output_type -> airlock.v1.Sandbox
+	19, // 57: airlock.v1.SandboxService.ForkSandbox:output_type -> airlock.v1.ForkSandboxResponse
+	3,  // 58: airlock.v1.SandboxService.RollbackSandbox:output_type -> airlock.v1.Sandbox
+	3,  // 59: airlock.v1.SandboxService.RestartSandbox:output_type -> airlock.v1.Sandbox
+	3,  // 60: airlock.v1.SandboxService.ResizeSandbox:output_type -> airlock.v1.Sandbox
+	49, // [49:61] is the sub-list for method output_type
+	37, // [37:49] is the sub-list for method input_type
+	37, // [37:37] is the sub-list for extension type_name
+	37, // [37:37] is the sub-list for extension extendee
+	0,  // [0:37] is the sub-list for field type_name
 }
 
 func init() { file_airlock_v1_sandbox_proto_init() }
@@ -1939,8 +2187,9 @@ func file_airlock_v1_sandbox_proto_init() {
 	file_airlock_v1_egress_proto_init()
 	file_airlock_v1_sandbox_proto_msgTypes[0].OneofWrappers = []any{}
 	file_airlock_v1_sandbox_proto_msgTypes[3].OneofWrappers = []any{}
-	file_airlock_v1_sandbox_proto_msgTypes[13].OneofWrappers = []any{}
-	file_airlock_v1_sandbox_proto_msgTypes[22].OneofWrappers = []any{
+	file_airlock_v1_sandbox_proto_msgTypes[14].OneofWrappers = []any{}
+	file_airlock_v1_sandbox_proto_msgTypes[15].OneofWrappers = []any{}
+	file_airlock_v1_sandbox_proto_msgTypes[25].OneofWrappers = []any{
 		(*ForkSandboxResponse_Child_Sandbox)(nil),
 		(*ForkSandboxResponse_Child_Problem)(nil),
 	}
@@ -1950,7 +2199,7 @@ func file_airlock_v1_sandbox_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_v1_sandbox_proto_rawDesc), len(file_airlock_v1_sandbox_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   23,
+			NumMessages:   26,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

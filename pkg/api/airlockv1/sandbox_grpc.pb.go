@@ -8,6 +8,7 @@ package airlockv1
 
 import (
 	context "context"
+
 	grpc "google.golang.org/grpc"
 	codes "google.golang.org/grpc/codes"
 	status "google.golang.org/grpc/status"
@@ -30,13 +31,16 @@ const (
 	SandboxService_ResumeSandbox_FullMethodName   = "/airlock.v1.SandboxService/ResumeSandbox"
 	SandboxService_ForkSandbox_FullMethodName     = "/airlock.v1.SandboxService/ForkSandbox"
 	SandboxService_RollbackSandbox_FullMethodName = "/airlock.v1.SandboxService/RollbackSandbox"
+	SandboxService_RestartSandbox_FullMethodName  = "/airlock.v1.SandboxService/RestartSandbox"
+	SandboxService_ResizeSandbox_FullMethodName   = "/airlock.v1.SandboxService/ResizeSandbox"
 )
 
 // SandboxServiceClient is the client API for SandboxService service.
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// Creates sandboxes, and takes them through their lives.
+// Creates sandboxes, and takes them through their lives. In all services, a sandbox's
+// name may stand for its id.
 type SandboxServiceClient interface {
 	// Creates a sandbox, and answers when it is ready for commands.
 	CreateSandbox(ctx context.Context, in *CreateSandboxRequest, opts ...grpc.CallOption) (*Sandbox, error)
@@ -58,9 +62,14 @@ type SandboxServiceClient interface {
 	ResumeSandbox(ctx context.Context, in *ResumeSandboxRequest, opts ...grpc.CallOption) (*Sandbox, error)
 	// Starts copies of a sandbox, which all carry on from one instant.
 	ForkSandbox(ctx context.Context, in *ForkSandboxRequest, opts ...grpc.CallOption) (*ForkSandboxResponse, error)
-	// Returns a sandbox, even a failed one, to a snapshot of its template and size,
-	// and runs it. Its id, variables, rules and secrets stay as they are now.
+	// Returns a sandbox, even a failed one, to a snapshot of its template, and runs it.
+	// Its id, size, variables, rules and secrets stay as they are now.
 	RollbackSandbox(ctx context.Context, in *RollbackSandboxRequest, opts ...grpc.CallOption) (*Sandbox, error)
+	// Boots a sandbox, even a failed one, from its own disk. One that runs is shut down first.
+	// It answers once the template's start command is ready, or `problem` says why that is not.
+	RestartSandbox(ctx context.Context, in *RestartSandboxRequest, opts ...grpc.CallOption) (*Sandbox, error)
+	// Changes a sandbox's size, and leaves it running. If that fails, it keeps its size and its processes.
+	ResizeSandbox(ctx context.Context, in *ResizeSandboxRequest, opts ...grpc.CallOption) (*Sandbox, error)
 }
 
 type sandboxServiceClient struct {
@@ -171,11 +180,32 @@ func (c *sandboxServiceClient) RollbackSandbox(ctx context.Context, in *Rollback
 	return out, nil
 }
 
+func (c *sandboxServiceClient) RestartSandbox(ctx context.Context, in *RestartSandboxRequest, opts ...grpc.CallOption) (*Sandbox, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Sandbox)
+	err := c.cc.Invoke(ctx, SandboxService_RestartSandbox_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *sandboxServiceClient) ResizeSandbox(ctx context.Context, in *ResizeSandboxRequest, opts ...grpc.CallOption) (*Sandbox, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Sandbox)
+	err := c.cc.Invoke(ctx, SandboxService_ResizeSandbox_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // SandboxServiceServer is the server API for SandboxService service.
 // All implementations must embed UnimplementedSandboxServiceServer
 // for forward compatibility.
 //
-// Creates sandboxes, and takes them through their lives.
+// Creates sandboxes, and takes them through their lives. In all services, a sandbox's
+// name may stand for its id.
 type SandboxServiceServer interface {
 	// Creates a sandbox, and answers when it is ready for commands.
 	CreateSandbox(context.Context, *CreateSandboxRequest) (*Sandbox, error)
@@ -197,9 +227,14 @@ type SandboxServiceServer interface {
 	ResumeSandbox(context.Context, *ResumeSandboxRequest) (*Sandbox, error)
 	// Starts copies of a sandbox, which all carry on from one instant.
 	ForkSandbox(context.Context, *ForkSandboxRequest) (*ForkSandboxResponse, error)
-	// Returns a sandbox, even a failed one, to a snapshot of its template and size,
-	// and runs it. Its id, variables, rules and secrets stay as they are now.
+	// Returns a sandbox, even a failed one, to a snapshot of its template, and runs it.
+	// Its id, size, variables, rules and secrets stay as they are now.
 	RollbackSandbox(context.Context, *RollbackSandboxRequest) (*Sandbox, error)
+	// Boots a sandbox, even a failed one, from its own disk. One that runs is shut down first.
+	// It answers once the template's start command is ready, or `problem` says why that is not.
+	RestartSandbox(context.Context, *RestartSandboxRequest) (*Sandbox, error)
+	// Changes a sandbox's size, and leaves it running. If that fails, it keeps its size and its processes.
+	ResizeSandbox(context.Context, *ResizeSandboxRequest) (*Sandbox, error)
 	mustEmbedUnimplementedSandboxServiceServer()
 }
 
@@ -239,6 +274,12 @@ func (UnimplementedSandboxServiceServer) ForkSandbox(context.Context, *ForkSandb
 }
 func (UnimplementedSandboxServiceServer) RollbackSandbox(context.Context, *RollbackSandboxRequest) (*Sandbox, error) {
 	return nil, status.Error(codes.Unimplemented, "method RollbackSandbox not implemented")
+}
+func (UnimplementedSandboxServiceServer) RestartSandbox(context.Context, *RestartSandboxRequest) (*Sandbox, error) {
+	return nil, status.Error(codes.Unimplemented, "method RestartSandbox not implemented")
+}
+func (UnimplementedSandboxServiceServer) ResizeSandbox(context.Context, *ResizeSandboxRequest) (*Sandbox, error) {
+	return nil, status.Error(codes.Unimplemented, "method ResizeSandbox not implemented")
 }
 func (UnimplementedSandboxServiceServer) mustEmbedUnimplementedSandboxServiceServer() {}
 func (UnimplementedSandboxServiceServer) testEmbeddedByValue()                        {}
@@ -441,6 +482,42 @@ func _SandboxService_RollbackSandbox_Handler(srv interface{}, ctx context.Contex
 	return interceptor(ctx, in, info, handler)
 }
 
+func _SandboxService_RestartSandbox_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RestartSandboxRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SandboxServiceServer).RestartSandbox(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SandboxService_RestartSandbox_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SandboxServiceServer).RestartSandbox(ctx, req.(*RestartSandboxRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SandboxService_ResizeSandbox_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ResizeSandboxRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SandboxServiceServer).ResizeSandbox(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SandboxService_ResizeSandbox_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SandboxServiceServer).ResizeSandbox(ctx, req.(*ResizeSandboxRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // SandboxService_ServiceDesc is the grpc.ServiceDesc for SandboxService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -487,6 +564,14 @@ var SandboxService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "RollbackSandbox",
 			Handler:    _SandboxService_RollbackSandbox_Handler,
+		},
+		{
+			MethodName: "RestartSandbox",
+			Handler:    _SandboxService_RestartSandbox_Handler,
+		},
+		{
+			MethodName: "ResizeSandbox",
+			Handler:    _SandboxService_ResizeSandbox_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

@@ -7,6 +7,10 @@
 package airlockv1
 
 import (
+	reflect "reflect"
+	sync "sync"
+	unsafe "unsafe"
+
 	_ "buf.build/gen/go/bufbuild/protovalidate/protocolbuffers/go/buf/validate"
 	_ "google.golang.org/genproto/googleapis/api/annotations"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
@@ -14,9 +18,6 @@ import (
 	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	emptypb "google.golang.org/protobuf/types/known/emptypb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
-	reflect "reflect"
-	sync "sync"
-	unsafe "unsafe"
 )
 
 const (
@@ -291,7 +292,7 @@ func (x *ImageConfig) GetOnBuild() []string {
 	return nil
 }
 
-// What runs before a template's snapshot is taken. It has no network.
+// What runs before a template's snapshot is taken, and again whenever one of its sandboxes boots.
 type WarmStart struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// As in ExecRequest.
@@ -306,7 +307,15 @@ type WarmStart struct {
 	Timeout *durationpb.Duration `protobuf:"bytes,5,opt,name=timeout,proto3" json:"timeout,omitempty"`
 	// From a variable to the name of a secret, which need not exist yet. The variable
 	// holds the placeholder, which works in the sandboxes that attach that secret.
-	Secrets       map[string]string `protobuf:"bytes,6,rep,name=secrets,proto3" json:"secrets,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Secrets map[string]string `protobuf:"bytes,6,rep,name=secrets,proto3" json:"secrets,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Runs the image's systemd, and any start command once that has booted. Templates
+	// that are built from this one inherit it.
+	Systemd bool `protobuf:"varint,7,opt,name=systemd,proto3" json:"systemd,omitempty"`
+	// Input only: makes the image's ENTRYPOINT and CMD the start command. With no check,
+	// it is ready once the one TCP port that the image exposes is open.
+	Entrypoint bool `protobuf:"varint,8,opt,name=entrypoint,proto3" json:"entrypoint,omitempty"`
+	// Output only: the rules of its build, under which it runs before the snapshot. It gets no secret there.
+	Egress        *EgressPolicy `protobuf:"bytes,9,opt,name=egress,proto3" json:"egress,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -379,6 +388,27 @@ func (x *WarmStart) GetTimeout() *durationpb.Duration {
 func (x *WarmStart) GetSecrets() map[string]string {
 	if x != nil {
 		return x.Secrets
+	}
+	return nil
+}
+
+func (x *WarmStart) GetSystemd() bool {
+	if x != nil {
+		return x.Systemd
+	}
+	return false
+}
+
+func (x *WarmStart) GetEntrypoint() bool {
+	if x != nil {
+		return x.Entrypoint
+	}
+	return false
+}
+
+func (x *WarmStart) GetEgress() *EgressPolicy {
+	if x != nil {
+		return x.Egress
 	}
 	return nil
 }
@@ -647,7 +677,7 @@ var File_airlock_v1_template_proto protoreflect.FileDescriptor
 const file_airlock_v1_template_proto_rawDesc = "" +
 	"\n" +
 	"\x19airlock/v1/template.proto\x12\n" +
-	"airlock.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x80\x03\n" +
+	"airlock.v1\x1a\x17airlock/v1/egress.proto\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x80\x03\n" +
 	"\bTemplate\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06digest\x18\x02 \x01(\tR\x06digest\x12\x12\n" +
@@ -687,7 +717,7 @@ const file_airlock_v1_template_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xc9\x03\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xb5\x04\n" +
 	"\tWarmStart\x12#\n" +
 	"\acommand\x18\x01 \x01(\tB\t\xbaH\x06r\x04(\x80\x80\x02R\acommand\x12\x1d\n" +
 	"\x04argv\x18\x02 \x03(\tB\t\xbaH\x06\x92\x01\x03\x10\x80\bR\x04argv\x12.\n" +
@@ -695,7 +725,12 @@ const file_airlock_v1_template_proto_rawDesc = "" +
 	"\n" +
 	"ready_port\x18\x04 \x01(\x05B\v\xbaH\b\x1a\x06\x18\xff\xff\x03(\x00R\treadyPort\x12D\n" +
 	"\atimeout\x18\x05 \x01(\v2\x19.google.protobuf.DurationB\x0f\xbaH\f\xaa\x01\t\"\x03\b\x84\a2\x02\b\x01R\atimeout\x12\x83\x01\n" +
-	"\asecrets\x18\x06 \x03(\v2\".airlock.v1.WarmStart.SecretsEntryBE\xbaHB\x9a\x01?\x10 \"\x15r\x132\x11^[^=\\x00]{1,256}$*$r\"2 ^[A-Za-z_][A-Za-z0-9_.-]{0,127}$R\asecrets\x1a:\n" +
+	"\asecrets\x18\x06 \x03(\v2\".airlock.v1.WarmStart.SecretsEntryBE\xbaHB\x9a\x01?\x10 \"\x15r\x132\x11^[^=\\x00]{1,256}$*$r\"2 ^[A-Za-z_][A-Za-z0-9_.-]{0,127}$R\asecrets\x12\x18\n" +
+	"\asystemd\x18\a \x01(\bR\asystemd\x12\x1e\n" +
+	"\n" +
+	"entrypoint\x18\b \x01(\bR\n" +
+	"entrypoint\x120\n" +
+	"\x06egress\x18\t \x01(\v2\x18.airlock.v1.EgressPolicyR\x06egress\x1a:\n" +
 	"\fSecretsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01:\x14\xbaH\x11\"\x0f\n" +
@@ -749,7 +784,8 @@ var file_airlock_v1_template_proto_goTypes = []any{
 	nil,                           // 10: airlock.v1.WarmStart.SecretsEntry
 	(*timestamppb.Timestamp)(nil), // 11: google.protobuf.Timestamp
 	(*durationpb.Duration)(nil),   // 12: google.protobuf.Duration
-	(*emptypb.Empty)(nil),         // 13: google.protobuf.Empty
+	(*EgressPolicy)(nil),          // 13: airlock.v1.EgressPolicy
+	(*emptypb.Empty)(nil),         // 14: google.protobuf.Empty
 }
 var file_airlock_v1_template_proto_depIdxs = []int32{
 	11, // 0: airlock.v1.Template.create_time:type_name -> google.protobuf.Timestamp
@@ -759,20 +795,21 @@ var file_airlock_v1_template_proto_depIdxs = []int32{
 	9,  // 4: airlock.v1.ImageConfig.labels:type_name -> airlock.v1.ImageConfig.LabelsEntry
 	12, // 5: airlock.v1.WarmStart.timeout:type_name -> google.protobuf.Duration
 	10, // 6: airlock.v1.WarmStart.secrets:type_name -> airlock.v1.WarmStart.SecretsEntry
-	0,  // 7: airlock.v1.ListTemplatesResponse.templates:type_name -> airlock.v1.Template
-	3,  // 8: airlock.v1.TemplateService.GetTemplate:input_type -> airlock.v1.GetTemplateRequest
-	4,  // 9: airlock.v1.TemplateService.ListTemplates:input_type -> airlock.v1.ListTemplatesRequest
-	6,  // 10: airlock.v1.TemplateService.TagTemplate:input_type -> airlock.v1.TagTemplateRequest
-	7,  // 11: airlock.v1.TemplateService.DeleteTemplate:input_type -> airlock.v1.DeleteTemplateRequest
-	0,  // 12: airlock.v1.TemplateService.GetTemplate:output_type -> airlock.v1.Template
-	5,  // 13: airlock.v1.TemplateService.ListTemplates:output_type -> airlock.v1.ListTemplatesResponse
-	0,  // 14: airlock.v1.TemplateService.TagTemplate:output_type -> airlock.v1.Template
-	13, // 15: airlock.v1.TemplateService.DeleteTemplate:output_type -> google.protobuf.Empty
-	12, // [12:16] is the sub-list for method output_type
-	8,  // [8:12] is the sub-list for method input_type
-	8,  // [8:8] is the sub-list for extension type_name
-	8,  // [8:8] is the sub-list for extension extendee
-	0,  // [0:8] is the sub-list for field type_name
+	13, // 7: airlock.v1.WarmStart.egress:type_name -> airlock.v1.EgressPolicy
+	0,  // 8: airlock.v1.ListTemplatesResponse.templates:type_name -> airlock.v1.Template
+	3,  // 9: airlock.v1.TemplateService.GetTemplate:input_type -> airlock.v1.GetTemplateRequest
+	4,  // 10: airlock.v1.TemplateService.ListTemplates:input_type -> airlock.v1.ListTemplatesRequest
+	6,  // 11: airlock.v1.TemplateService.TagTemplate:input_type -> airlock.v1.TagTemplateRequest
+	7,  // 12: airlock.v1.TemplateService.DeleteTemplate:input_type -> airlock.v1.DeleteTemplateRequest
+	0,  // 13: airlock.v1.TemplateService.GetTemplate:output_type -> airlock.v1.Template
+	5,  // 14: airlock.v1.TemplateService.ListTemplates:output_type -> airlock.v1.ListTemplatesResponse
+	0,  // 15: airlock.v1.TemplateService.TagTemplate:output_type -> airlock.v1.Template
+	14, // 16: airlock.v1.TemplateService.DeleteTemplate:output_type -> google.protobuf.Empty
+	13, // [13:17] is the sub-list for method output_type
+	9,  // [9:13] is the sub-list for method input_type
+	9,  // [9:9] is the sub-list for extension type_name
+	9,  // [9:9] is the sub-list for extension extendee
+	0,  // [0:9] is the sub-list for field type_name
 }
 
 func init() { file_airlock_v1_template_proto_init() }
@@ -780,6 +817,7 @@ func file_airlock_v1_template_proto_init() {
 	if File_airlock_v1_template_proto != nil {
 		return
 	}
+	file_airlock_v1_egress_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

@@ -7,15 +7,16 @@
 package airlockv1
 
 import (
+	reflect "reflect"
+	sync "sync"
+	unsafe "unsafe"
+
 	_ "buf.build/gen/go/bufbuild/protovalidate/protocolbuffers/go/buf/validate"
 	_ "google.golang.org/genproto/googleapis/api/annotations"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
-	reflect "reflect"
-	sync "sync"
-	unsafe "unsafe"
 )
 
 const (
@@ -44,6 +45,7 @@ const (
 	// It went back to a checkpoint.
 	Event_RECOVERED Event_Kind = 10
 	Event_DELETED   Event_Kind = 11
+	Event_RESTARTED Event_Kind = 12
 )
 
 // Enum value maps for Event_Kind.
@@ -61,6 +63,7 @@ var (
 		9:  "FOUND",
 		10: "RECOVERED",
 		11: "DELETED",
+		12: "RESTARTED",
 	}
 	Event_Kind_value = map[string]int32{
 		"KIND_UNSPECIFIED": 0,
@@ -75,6 +78,7 @@ var (
 		"FOUND":            9,
 		"RECOVERED":        10,
 		"DELETED":          11,
+		"RESTARTED":        12,
 	}
 )
 
@@ -466,12 +470,12 @@ const file_airlock_v1_usage_proto_rawDesc = "" +
 	"\x05stall\x18\x06 \x01(\v2\x11.airlock.v1.StallR\x05stall\"V\n" +
 	"\x05Stall\x125\n" +
 	"\bduration\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\bduration\x12\x16\n" +
-	"\x06reason\x18\x02 \x01(\tR\x06reason\"\xc8\x02\n" +
+	"\x06reason\x18\x02 \x01(\tR\x06reason\"\xd7\x02\n" +
 	"\x05Event\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12*\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x16.airlock.v1.Event.KindR\x04kind\x12\x16\n" +
 	"\x06worker\x18\x03 \x01(\tR\x06worker\x12\x16\n" +
-	"\x06detail\x18\x04 \x01(\tR\x06detail\"\xb2\x01\n" +
+	"\x06detail\x18\x04 \x01(\tR\x06detail\"\xc1\x01\n" +
 	"\x04Kind\x12\x14\n" +
 	"\x10KIND_UNSPECIFIED\x10\x00\x12\v\n" +
 	"\aCREATED\x10\x01\x12\n" +
@@ -487,7 +491,8 @@ const file_airlock_v1_usage_proto_rawDesc = "" +
 	"\x05FOUND\x10\t\x12\r\n" +
 	"\tRECOVERED\x10\n" +
 	"\x12\v\n" +
-	"\aDELETED\x10\v\"8\n" +
+	"\aDELETED\x10\v\x12\r\n" +
+	"\tRESTARTED\x10\f\"8\n" +
 	"\x0fGetUsageRequest\x12%\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\tsandboxId\":\n" +

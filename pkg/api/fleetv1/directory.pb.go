@@ -7,13 +7,14 @@
 package fleetv1
 
 import (
+	reflect "reflect"
+	sync "sync"
+	unsafe "unsafe"
+
 	airlockv1 "github.com/airlock/airlock/pkg/api/airlockv1"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
-	reflect "reflect"
-	sync "sync"
-	unsafe "unsafe"
 )
 
 const (
@@ -422,6 +423,112 @@ func (*AppendAuditResponse) Descriptor() ([]byte, []int) {
 	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{6}
 }
 
+type ResolveNameRequest struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Tenant string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Name   string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// If none has the name, takes the last that had it when it was deleted.
+	EvenDeleted   bool `protobuf:"varint,3,opt,name=even_deleted,json=evenDeleted,proto3" json:"even_deleted,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResolveNameRequest) Reset() {
+	*x = ResolveNameRequest{}
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResolveNameRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResolveNameRequest) ProtoMessage() {}
+
+func (x *ResolveNameRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResolveNameRequest.ProtoReflect.Descriptor instead.
+func (*ResolveNameRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *ResolveNameRequest) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *ResolveNameRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *ResolveNameRequest) GetEvenDeleted() bool {
+	if x != nil {
+		return x.EvenDeleted
+	}
+	return false
+}
+
+type ResolveNameResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Empty if there is none.
+	SandboxId     string `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResolveNameResponse) Reset() {
+	*x = ResolveNameResponse{}
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResolveNameResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResolveNameResponse) ProtoMessage() {}
+
+func (x *ResolveNameResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResolveNameResponse.ProtoReflect.Descriptor instead.
+func (*ResolveNameResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *ResolveNameResponse) GetSandboxId() string {
+	if x != nil {
+		return x.SandboxId
+	}
+	return ""
+}
+
 type LocateRequest struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Tenant    string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
@@ -434,7 +541,7 @@ type LocateRequest struct {
 
 func (x *LocateRequest) Reset() {
 	*x = LocateRequest{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[7]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -446,7 +553,7 @@ func (x *LocateRequest) String() string {
 func (*LocateRequest) ProtoMessage() {}
 
 func (x *LocateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[7]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -459,7 +566,7 @@ func (x *LocateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocateRequest.ProtoReflect.Descriptor instead.
 func (*LocateRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{7}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *LocateRequest) GetTenant() string {
@@ -495,7 +602,7 @@ type LocateResponse struct {
 
 func (x *LocateResponse) Reset() {
 	*x = LocateResponse{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[8]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -507,7 +614,7 @@ func (x *LocateResponse) String() string {
 func (*LocateResponse) ProtoMessage() {}
 
 func (x *LocateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[8]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -520,7 +627,7 @@ func (x *LocateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocateResponse.ProtoReflect.Descriptor instead.
 func (*LocateResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{8}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *LocateResponse) GetWorker() string {
@@ -554,7 +661,7 @@ type WakeRequest struct {
 
 func (x *WakeRequest) Reset() {
 	*x = WakeRequest{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[9]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -566,7 +673,7 @@ func (x *WakeRequest) String() string {
 func (*WakeRequest) ProtoMessage() {}
 
 func (x *WakeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[9]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -579,7 +686,7 @@ func (x *WakeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WakeRequest.ProtoReflect.Descriptor instead.
 func (*WakeRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{9}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *WakeRequest) GetTenant() string {
@@ -605,7 +712,7 @@ type VacateRequest struct {
 
 func (x *VacateRequest) Reset() {
 	*x = VacateRequest{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[10]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -617,7 +724,7 @@ func (x *VacateRequest) String() string {
 func (*VacateRequest) ProtoMessage() {}
 
 func (x *VacateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[10]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -630,7 +737,7 @@ func (x *VacateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VacateRequest.ProtoReflect.Descriptor instead.
 func (*VacateRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{10}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *VacateRequest) GetWorkers() []string {
@@ -648,7 +755,7 @@ type VacateResponse struct {
 
 func (x *VacateResponse) Reset() {
 	*x = VacateResponse{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[11]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -660,7 +767,7 @@ func (x *VacateResponse) String() string {
 func (*VacateResponse) ProtoMessage() {}
 
 func (x *VacateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[11]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -673,7 +780,7 @@ func (x *VacateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VacateResponse.ProtoReflect.Descriptor instead.
 func (*VacateResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{11}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{13}
 }
 
 type SyncPoliciesRequest struct {
@@ -687,7 +794,7 @@ type SyncPoliciesRequest struct {
 
 func (x *SyncPoliciesRequest) Reset() {
 	*x = SyncPoliciesRequest{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[12]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -699,7 +806,7 @@ func (x *SyncPoliciesRequest) String() string {
 func (*SyncPoliciesRequest) ProtoMessage() {}
 
 func (x *SyncPoliciesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[12]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -712,7 +819,7 @@ func (x *SyncPoliciesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SyncPoliciesRequest.ProtoReflect.Descriptor instead.
 func (*SyncPoliciesRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{12}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *SyncPoliciesRequest) GetTenant() string {
@@ -737,7 +844,7 @@ type SyncPoliciesResponse struct {
 
 func (x *SyncPoliciesResponse) Reset() {
 	*x = SyncPoliciesResponse{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[13]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -749,7 +856,7 @@ func (x *SyncPoliciesResponse) String() string {
 func (*SyncPoliciesResponse) ProtoMessage() {}
 
 func (x *SyncPoliciesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[13]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -762,7 +869,7 @@ func (x *SyncPoliciesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SyncPoliciesResponse.ProtoReflect.Descriptor instead.
 func (*SyncPoliciesResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{13}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{15}
 }
 
 type AppendAuditRequest_Entry struct {
@@ -777,7 +884,7 @@ type AppendAuditRequest_Entry struct {
 
 func (x *AppendAuditRequest_Entry) Reset() {
 	*x = AppendAuditRequest_Entry{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[14]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -789,7 +896,7 @@ func (x *AppendAuditRequest_Entry) String() string {
 func (*AppendAuditRequest_Entry) ProtoMessage() {}
 
 func (x *AppendAuditRequest_Entry) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[14]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -863,7 +970,14 @@ const file_airlock_fleet_v1_directory_proto_rawDesc = "" +
 	"\bsequence\x18\x01 \x01(\x03R\bsequence\x12\x18\n" +
 	"\agateway\x18\x02 \x01(\x03R\agateway\x12,\n" +
 	"\x05entry\x18\x03 \x01(\v2\x16.airlock.v1.AuditEntryR\x05entry\"\x15\n" +
-	"\x13AppendAuditResponse\"g\n" +
+	"\x13AppendAuditResponse\"c\n" +
+	"\x12ResolveNameRequest\x12\x16\n" +
+	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12!\n" +
+	"\feven_deleted\x18\x03 \x01(\bR\vevenDeleted\"4\n" +
+	"\x13ResolveNameResponse\x12\x1d\n" +
+	"\n" +
+	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\"g\n" +
 	"\rLocateRequest\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x1d\n" +
 	"\n" +
@@ -886,11 +1000,12 @@ const file_airlock_fleet_v1_directory_proto_rawDesc = "" +
 	"\x13SyncPoliciesRequest\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x16\n" +
 	"\x06secret\x18\x02 \x01(\tR\x06secret\"\x16\n" +
-	"\x14SyncPoliciesResponse2\xeb\x04\n" +
+	"\x14SyncPoliciesResponse2\xc7\x05\n" +
 	"\x10DirectoryService\x12]\n" +
 	"\fAuthenticate\x12%.airlock.fleet.v1.AuthenticateRequest\x1a&.airlock.fleet.v1.AuthenticateResponse\x12Z\n" +
 	"\vGetKeyEpoch\x12$.airlock.fleet.v1.GetKeyEpochRequest\x1a%.airlock.fleet.v1.GetKeyEpochResponse\x12Z\n" +
-	"\vAppendAudit\x12$.airlock.fleet.v1.AppendAuditRequest\x1a%.airlock.fleet.v1.AppendAuditResponse\x12K\n" +
+	"\vAppendAudit\x12$.airlock.fleet.v1.AppendAuditRequest\x1a%.airlock.fleet.v1.AppendAuditResponse\x12Z\n" +
+	"\vResolveName\x12$.airlock.fleet.v1.ResolveNameRequest\x1a%.airlock.fleet.v1.ResolveNameResponse\x12K\n" +
 	"\x06Locate\x12\x1f.airlock.fleet.v1.LocateRequest\x1a .airlock.fleet.v1.LocateResponse\x12G\n" +
 	"\x04Wake\x12\x1d.airlock.fleet.v1.WakeRequest\x1a .airlock.fleet.v1.LocateResponse\x12K\n" +
 	"\x06Vacate\x12\x1f.airlock.fleet.v1.VacateRequest\x1a .airlock.fleet.v1.VacateResponse\x12]\n" +
@@ -908,7 +1023,7 @@ func file_airlock_fleet_v1_directory_proto_rawDescGZIP() []byte {
 	return file_airlock_fleet_v1_directory_proto_rawDescData
 }
 
-var file_airlock_fleet_v1_directory_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
+var file_airlock_fleet_v1_directory_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_airlock_fleet_v1_directory_proto_goTypes = []any{
 	(*AuthenticateRequest)(nil),      // 0: airlock.fleet.v1.AuthenticateRequest
 	(*AuthenticateResponse)(nil),     // 1: airlock.fleet.v1.AuthenticateResponse
@@ -917,38 +1032,42 @@ var file_airlock_fleet_v1_directory_proto_goTypes = []any{
 	(*KeyChanges)(nil),               // 4: airlock.fleet.v1.KeyChanges
 	(*AppendAuditRequest)(nil),       // 5: airlock.fleet.v1.AppendAuditRequest
 	(*AppendAuditResponse)(nil),      // 6: airlock.fleet.v1.AppendAuditResponse
-	(*LocateRequest)(nil),            // 7: airlock.fleet.v1.LocateRequest
-	(*LocateResponse)(nil),           // 8: airlock.fleet.v1.LocateResponse
-	(*WakeRequest)(nil),              // 9: airlock.fleet.v1.WakeRequest
-	(*VacateRequest)(nil),            // 10: airlock.fleet.v1.VacateRequest
-	(*VacateResponse)(nil),           // 11: airlock.fleet.v1.VacateResponse
-	(*SyncPoliciesRequest)(nil),      // 12: airlock.fleet.v1.SyncPoliciesRequest
-	(*SyncPoliciesResponse)(nil),     // 13: airlock.fleet.v1.SyncPoliciesResponse
-	(*AppendAuditRequest_Entry)(nil), // 14: airlock.fleet.v1.AppendAuditRequest.Entry
-	(*timestamppb.Timestamp)(nil),    // 15: google.protobuf.Timestamp
-	(*airlockv1.AuditEntry)(nil),     // 16: airlock.v1.AuditEntry
+	(*ResolveNameRequest)(nil),       // 7: airlock.fleet.v1.ResolveNameRequest
+	(*ResolveNameResponse)(nil),      // 8: airlock.fleet.v1.ResolveNameResponse
+	(*LocateRequest)(nil),            // 9: airlock.fleet.v1.LocateRequest
+	(*LocateResponse)(nil),           // 10: airlock.fleet.v1.LocateResponse
+	(*WakeRequest)(nil),              // 11: airlock.fleet.v1.WakeRequest
+	(*VacateRequest)(nil),            // 12: airlock.fleet.v1.VacateRequest
+	(*VacateResponse)(nil),           // 13: airlock.fleet.v1.VacateResponse
+	(*SyncPoliciesRequest)(nil),      // 14: airlock.fleet.v1.SyncPoliciesRequest
+	(*SyncPoliciesResponse)(nil),     // 15: airlock.fleet.v1.SyncPoliciesResponse
+	(*AppendAuditRequest_Entry)(nil), // 16: airlock.fleet.v1.AppendAuditRequest.Entry
+	(*timestamppb.Timestamp)(nil),    // 17: google.protobuf.Timestamp
+	(*airlockv1.AuditEntry)(nil),     // 18: airlock.v1.AuditEntry
 }
 var file_airlock_fleet_v1_directory_proto_depIdxs = []int32{
-	15, // 0: airlock.fleet.v1.AuthenticateResponse.expire_time:type_name -> google.protobuf.Timestamp
+	17, // 0: airlock.fleet.v1.AuthenticateResponse.expire_time:type_name -> google.protobuf.Timestamp
 	4,  // 1: airlock.fleet.v1.GetKeyEpochResponse.changes:type_name -> airlock.fleet.v1.KeyChanges
-	14, // 2: airlock.fleet.v1.AppendAuditRequest.entries:type_name -> airlock.fleet.v1.AppendAuditRequest.Entry
-	16, // 3: airlock.fleet.v1.AppendAuditRequest.Entry.entry:type_name -> airlock.v1.AuditEntry
+	16, // 2: airlock.fleet.v1.AppendAuditRequest.entries:type_name -> airlock.fleet.v1.AppendAuditRequest.Entry
+	18, // 3: airlock.fleet.v1.AppendAuditRequest.Entry.entry:type_name -> airlock.v1.AuditEntry
 	0,  // 4: airlock.fleet.v1.DirectoryService.Authenticate:input_type -> airlock.fleet.v1.AuthenticateRequest
 	2,  // 5: airlock.fleet.v1.DirectoryService.GetKeyEpoch:input_type -> airlock.fleet.v1.GetKeyEpochRequest
 	5,  // 6: airlock.fleet.v1.DirectoryService.AppendAudit:input_type -> airlock.fleet.v1.AppendAuditRequest
-	7,  // 7: airlock.fleet.v1.DirectoryService.Locate:input_type -> airlock.fleet.v1.LocateRequest
-	9,  // 8: airlock.fleet.v1.DirectoryService.Wake:input_type -> airlock.fleet.v1.WakeRequest
-	10, // 9: airlock.fleet.v1.DirectoryService.Vacate:input_type -> airlock.fleet.v1.VacateRequest
-	12, // 10: airlock.fleet.v1.DirectoryService.SyncPolicies:input_type -> airlock.fleet.v1.SyncPoliciesRequest
-	1,  // 11: airlock.fleet.v1.DirectoryService.Authenticate:output_type -> airlock.fleet.v1.AuthenticateResponse
-	3,  // 12: airlock.fleet.v1.DirectoryService.GetKeyEpoch:output_type -> airlock.fleet.v1.GetKeyEpochResponse
-	6,  // 13: airlock.fleet.v1.DirectoryService.AppendAudit:output_type -> airlock.fleet.v1.AppendAuditResponse
-	8,  // 14: airlock.fleet.v1.DirectoryService.Locate:output_type -> airlock.fleet.v1.LocateResponse
-	8,  // 15: airlock.fleet.v1.DirectoryService.Wake:output_type -> airlock.fleet.v1.LocateResponse
-	11, // 16: airlock.fleet.v1.DirectoryService.Vacate:output_type -> airlock.fleet.v1.VacateResponse
-	13, // 17: airlock.fleet.v1.DirectoryService.SyncPolicies:output_type -> airlock.fleet.v1.SyncPoliciesResponse
-	11, // [11:18] is the sub-list for method output_type
-	4,  // [4:11] is the sub-list for method input_type
+	7,  // 7: airlock.fleet.v1.DirectoryService.ResolveName:input_type -> airlock.fleet.v1.ResolveNameRequest
+	9,  // 8: airlock.fleet.v1.DirectoryService.Locate:input_type -> airlock.fleet.v1.LocateRequest
+	11, // 9: airlock.fleet.v1.DirectoryService.Wake:input_type -> airlock.fleet.v1.WakeRequest
+	12, // 10: airlock.fleet.v1.DirectoryService.Vacate:input_type -> airlock.fleet.v1.VacateRequest
+	14, // 11: airlock.fleet.v1.DirectoryService.SyncPolicies:input_type -> airlock.fleet.v1.SyncPoliciesRequest
+	1,  // 12: airlock.fleet.v1.DirectoryService.Authenticate:output_type -> airlock.fleet.v1.AuthenticateResponse
+	3,  // 13: airlock.fleet.v1.DirectoryService.GetKeyEpoch:output_type -> airlock.fleet.v1.GetKeyEpochResponse
+	6,  // 14: airlock.fleet.v1.DirectoryService.AppendAudit:output_type -> airlock.fleet.v1.AppendAuditResponse
+	8,  // 15: airlock.fleet.v1.DirectoryService.ResolveName:output_type -> airlock.fleet.v1.ResolveNameResponse
+	10, // 16: airlock.fleet.v1.DirectoryService.Locate:output_type -> airlock.fleet.v1.LocateResponse
+	10, // 17: airlock.fleet.v1.DirectoryService.Wake:output_type -> airlock.fleet.v1.LocateResponse
+	13, // 18: airlock.fleet.v1.DirectoryService.Vacate:output_type -> airlock.fleet.v1.VacateResponse
+	15, // 19: airlock.fleet.v1.DirectoryService.SyncPolicies:output_type -> airlock.fleet.v1.SyncPoliciesResponse
+	12, // [12:20] is the sub-list for method output_type
+	4,  // [4:12] is the sub-list for method input_type
 	4,  // [4:4] is the sub-list for extension type_name
 	4,  // [4:4] is the sub-list for extension extendee
 	0,  // [0:4] is the sub-list for field type_name
@@ -965,7 +1084,7 @@ func file_airlock_fleet_v1_directory_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_fleet_v1_directory_proto_rawDesc), len(file_airlock_fleet_v1_directory_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   15,
+			NumMessages:   17,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -8,6 +8,7 @@ package fleetv1
 
 import (
 	context "context"
+
 	grpc "google.golang.org/grpc"
 	codes "google.golang.org/grpc/codes"
 	status "google.golang.org/grpc/status"
@@ -22,6 +23,7 @@ const (
 	DirectoryService_Authenticate_FullMethodName = "/airlock.fleet.v1.DirectoryService/Authenticate"
 	DirectoryService_GetKeyEpoch_FullMethodName  = "/airlock.fleet.v1.DirectoryService/GetKeyEpoch"
 	DirectoryService_AppendAudit_FullMethodName  = "/airlock.fleet.v1.DirectoryService/AppendAudit"
+	DirectoryService_ResolveName_FullMethodName  = "/airlock.fleet.v1.DirectoryService/ResolveName"
 	DirectoryService_Locate_FullMethodName       = "/airlock.fleet.v1.DirectoryService/Locate"
 	DirectoryService_Wake_FullMethodName         = "/airlock.fleet.v1.DirectoryService/Wake"
 	DirectoryService_Vacate_FullMethodName       = "/airlock.fleet.v1.DirectoryService/Vacate"
@@ -41,6 +43,8 @@ type DirectoryServiceClient interface {
 	GetKeyEpoch(ctx context.Context, in *GetKeyEpochRequest, opts ...grpc.CallOption) (*GetKeyEpochResponse, error)
 	// Stores entries of the audit log. Sending one twice stores it once.
 	AppendAudit(ctx context.Context, in *AppendAuditRequest, opts ...grpc.CallOption) (*AppendAuditResponse, error)
+	// Finds the sandbox that has a name.
+	ResolveName(ctx context.Context, in *ResolveNameRequest, opts ...grpc.CallOption) (*ResolveNameResponse, error)
 	// Says where a running sandbox is.
 	Locate(ctx context.Context, in *LocateRequest, opts ...grpc.CallOption) (*LocateResponse, error)
 	// Says where a sandbox is, once it runs.
@@ -83,6 +87,16 @@ func (c *directoryServiceClient) AppendAudit(ctx context.Context, in *AppendAudi
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(AppendAuditResponse)
 	err := c.cc.Invoke(ctx, DirectoryService_AppendAudit_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *directoryServiceClient) ResolveName(ctx context.Context, in *ResolveNameRequest, opts ...grpc.CallOption) (*ResolveNameResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ResolveNameResponse)
+	err := c.cc.Invoke(ctx, DirectoryService_ResolveName_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -142,6 +156,8 @@ type DirectoryServiceServer interface {
 	GetKeyEpoch(context.Context, *GetKeyEpochRequest) (*GetKeyEpochResponse, error)
 	// Stores entries of the audit log. Sending one twice stores it once.
 	AppendAudit(context.Context, *AppendAuditRequest) (*AppendAuditResponse, error)
+	// Finds the sandbox that has a name.
+	ResolveName(context.Context, *ResolveNameRequest) (*ResolveNameResponse, error)
 	// Says where a running sandbox is.
 	Locate(context.Context, *LocateRequest) (*LocateResponse, error)
 	// Says where a sandbox is, once it runs.
@@ -168,6 +184,9 @@ func (UnimplementedDirectoryServiceServer) GetKeyEpoch(context.Context, *GetKeyE
 }
 func (UnimplementedDirectoryServiceServer) AppendAudit(context.Context, *AppendAuditRequest) (*AppendAuditResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method AppendAudit not implemented")
+}
+func (UnimplementedDirectoryServiceServer) ResolveName(context.Context, *ResolveNameRequest) (*ResolveNameResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ResolveName not implemented")
 }
 func (UnimplementedDirectoryServiceServer) Locate(context.Context, *LocateRequest) (*LocateResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Locate not implemented")
@@ -252,6 +271,24 @@ func _DirectoryService_AppendAudit_Handler(srv interface{}, ctx context.Context,
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(DirectoryServiceServer).AppendAudit(ctx, req.(*AppendAuditRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _DirectoryService_ResolveName_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ResolveNameRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(DirectoryServiceServer).ResolveName(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: DirectoryService_ResolveName_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(DirectoryServiceServer).ResolveName(ctx, req.(*ResolveNameRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -346,6 +383,10 @@ var DirectoryService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "AppendAudit",
 			Handler:    _DirectoryService_AppendAudit_Handler,
+		},
+		{
+			MethodName: "ResolveName",
+			Handler:    _DirectoryService_ResolveName_Handler,
 		},
 		{
 			MethodName: "Locate",

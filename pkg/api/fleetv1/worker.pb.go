@@ -10,13 +10,14 @@
 package fleetv1
 
 import (
+	reflect "reflect"
+	sync "sync"
+	unsafe "unsafe"
+
 	airlockv1 "github.com/airlock/airlock/pkg/api/airlockv1"
 	snapshotv1 "github.com/airlock/airlock/pkg/api/snapshotv1"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
-	reflect "reflect"
-	sync "sync"
-	unsafe "unsafe"
 )
 
 const (
@@ -169,8 +170,10 @@ func (x *Shape) GetDiskMib() int32 {
 type StoredTemplate struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// An airlock.snapshot.v1.Template, as the record has it.
-	Encoded       []byte `protobuf:"bytes,1,opt,name=encoded,proto3" json:"encoded,omitempty"`
-	StoreId       string `protobuf:"bytes,2,opt,name=store_id,json=storeId,proto3" json:"store_id,omitempty"`
+	Encoded []byte `protobuf:"bytes,1,opt,name=encoded,proto3" json:"encoded,omitempty"`
+	StoreId string `protobuf:"bytes,2,opt,name=store_id,json=storeId,proto3" json:"store_id,omitempty"`
+	// Its tenant's, which binds its start command too.
+	EgressCap     *airlockv1.EgressPolicy `protobuf:"bytes,3,opt,name=egress_cap,json=egressCap,proto3" json:"egress_cap,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -219,6 +222,13 @@ func (x *StoredTemplate) GetStoreId() string {
 	return ""
 }
 
+func (x *StoredTemplate) GetEgressCap() *airlockv1.EgressPolicy {
+	if x != nil {
+		return x.EgressCap
+	}
+	return nil
+}
+
 // Tells a worker what to do with one placement. The answer is a SandboxStatus.
 type Order struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
@@ -236,8 +246,12 @@ type Order struct {
 	//	*Order_Fetch
 	//	*Order_Measure_
 	//	*Order_PublishBase_
+	//	*Order_Stop_
+	//	*Order_Grow_
 	Action isOrder_Action `protobuf_oneof:"action"`
-	// Grows with each change of state. Run and Pause are void after a later one.
+	// Comes with a policy, whose version covers it.
+	Env *Order_Env `protobuf:"bytes,17,opt,name=env,proto3" json:"env,omitempty"`
+	// Grows with each change of state. Run, Pause and Stop are void after a later one.
 	Step int64 `protobuf:"varint,8,opt,name=step,proto3" json:"step,omitempty"`
 	// The W3C trace context.
 	Traceparent   string `protobuf:"bytes,12,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
@@ -386,6 +400,31 @@ func (x *Order) GetPublishBase() *Order_PublishBase {
 	return nil
 }
 
+func (x *Order) GetStop() *Order_Stop {
+	if x != nil {
+		if x, ok := x.Action.(*Order_Stop_); ok {
+			return x.Stop
+		}
+	}
+	return nil
+}
+
+func (x *Order) GetGrow() *Order_Grow {
+	if x != nil {
+		if x, ok := x.Action.(*Order_Grow_); ok {
+			return x.Grow
+		}
+	}
+	return nil
+}
+
+func (x *Order) GetEnv() *Order_Env {
+	if x != nil {
+		return x.Env
+	}
+	return nil
+}
+
 func (x *Order) GetStep() int64 {
 	if x != nil {
 		return x.Step
@@ -446,6 +485,14 @@ type Order_PublishBase_ struct {
 	PublishBase *Order_PublishBase `protobuf:"bytes,14,opt,name=publish_base,json=publishBase,proto3,oneof"`
 }
 
+type Order_Stop_ struct {
+	Stop *Order_Stop `protobuf:"bytes,15,opt,name=stop,proto3,oneof"`
+}
+
+type Order_Grow_ struct {
+	Grow *Order_Grow `protobuf:"bytes,16,opt,name=grow,proto3,oneof"`
+}
+
 func (*Order_Start_) isOrder_Action() {}
 
 func (*Order_Destroy_) isOrder_Action() {}
@@ -466,6 +513,10 @@ func (*Order_Measure_) isOrder_Action() {}
 
 func (*Order_PublishBase_) isOrder_Action() {}
 
+func (*Order_Stop_) isOrder_Action() {}
+
+func (*Order_Grow_) isOrder_Action() {}
+
 // What a worker knows of one placement.
 type SandboxStatus struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -478,6 +529,8 @@ type SandboxStatus struct {
 	// As in Order.Start, and in its Policy.
 	Held   bool `protobuf:"varint,12,opt,name=held,proto3" json:"held,omitempty"`
 	Leased bool `protobuf:"varint,13,opt,name=leased,proto3" json:"leased,omitempty"`
+	// Whether it FAILED, and its disk is kept until an order to destroy it.
+	HasDisk bool `protobuf:"varint,19,opt,name=has_disk,json=hasDisk,proto3" json:"has_disk,omitempty"`
 	// Set in quarantine, since the record may not know them.
 	Tenant string `protobuf:"bytes,15,opt,name=tenant,proto3" json:"tenant,omitempty"`
 	Shape  *Shape `protobuf:"bytes,16,opt,name=shape,proto3" json:"shape,omitempty"`
@@ -494,7 +547,13 @@ type SandboxStatus struct {
 	// The worker's own, in place of all else, if an order to start was meant for another.
 	Incarnation string `protobuf:"bytes,17,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
 	// See Order.Capture.
-	Shared        bool `protobuf:"varint,18,opt,name=shared,proto3" json:"shared,omitempty"`
+	Shared bool `protobuf:"varint,18,opt,name=shared,proto3" json:"shared,omitempty"`
+	// Whether it FAILED because its guest rebooted, or was stopped for a restart.
+	Rebooted bool `protobuf:"varint,20,opt,name=rebooted,proto3" json:"rebooted,omitempty"`
+	// The answer to Grow.
+	DiskMib int32 `protobuf:"varint,21,opt,name=disk_mib,json=diskMib,proto3" json:"disk_mib,omitempty"`
+	// In the answer to Run: why the template's start command is not ready after a boot.
+	StartProblem  *airlockv1.Problem `protobuf:"bytes,22,opt,name=start_problem,json=startProblem,proto3" json:"start_problem,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -578,6 +637,13 @@ func (x *SandboxStatus) GetLeased() bool {
 	return false
 }
 
+func (x *SandboxStatus) GetHasDisk() bool {
+	if x != nil {
+		return x.HasDisk
+	}
+	return false
+}
+
 func (x *SandboxStatus) GetTenant() string {
 	if x != nil {
 		return x.Tenant
@@ -653,6 +719,27 @@ func (x *SandboxStatus) GetShared() bool {
 		return x.Shared
 	}
 	return false
+}
+
+func (x *SandboxStatus) GetRebooted() bool {
+	if x != nil {
+		return x.Rebooted
+	}
+	return false
+}
+
+func (x *SandboxStatus) GetDiskMib() int32 {
+	if x != nil {
+		return x.DiskMib
+	}
+	return 0
+}
+
+func (x *SandboxStatus) GetStartProblem() *airlockv1.Problem {
+	if x != nil {
+		return x.StartProblem
+	}
+	return nil
 }
 
 // All that a worker holds. One scheduler compares it with the record, and answers
@@ -971,7 +1058,11 @@ type Order_Start struct {
 	// not know which placements are over. Earlier releases leave it out, and any run obeys.
 	Incarnation string `protobuf:"bytes,12,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
 	// In place of a snapshot: a capture that this worker has shared, and may not have stored yet.
-	Shared        *Order_SharedCapture `protobuf:"bytes,13,opt,name=shared,proto3" json:"shared,omitempty"`
+	Shared *Order_SharedCapture `protobuf:"bytes,13,opt,name=shared,proto3" json:"shared,omitempty"`
+	// In place of a snapshot: the generation whose disk this worker has kept.
+	KeptDisk int64 `protobuf:"varint,14,opt,name=kept_disk,json=keptDisk,proto3" json:"kept_disk,omitempty"`
+	// What to run after a boot from a disk, if that is from a release whose origins did not say.
+	WarmStart     *airlockv1.WarmStart `protobuf:"bytes,15,opt,name=warm_start,json=warmStart,proto3" json:"warm_start,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1097,6 +1188,147 @@ func (x *Order_Start) GetShared() *Order_SharedCapture {
 	return nil
 }
 
+func (x *Order_Start) GetKeptDisk() int64 {
+	if x != nil {
+		return x.KeptDisk
+	}
+	return 0
+}
+
+func (x *Order_Start) GetWarmStart() *airlockv1.WarmStart {
+	if x != nil {
+		return x.WarmStart
+	}
+	return nil
+}
+
+// Shuts the guest down, and answers with FAILED once only its disk is left.
+type Order_Stop struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Order_Stop) Reset() {
+	*x = Order_Stop{}
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Order_Stop) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Order_Stop) ProtoMessage() {}
+
+func (x *Order_Stop) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Order_Stop.ProtoReflect.Descriptor instead.
+func (*Order_Stop) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 1}
+}
+
+// Grows the disk of a running sandbox.
+type Order_Grow struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	DiskMib       int32                  `protobuf:"varint,1,opt,name=disk_mib,json=diskMib,proto3" json:"disk_mib,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Order_Grow) Reset() {
+	*x = Order_Grow{}
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Order_Grow) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Order_Grow) ProtoMessage() {}
+
+func (x *Order_Grow) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Order_Grow.ProtoReflect.Descriptor instead.
+func (*Order_Grow) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 2}
+}
+
+func (x *Order_Grow) GetDiskMib() int32 {
+	if x != nil {
+		return x.DiskMib
+	}
+	return 0
+}
+
+// A sandbox's own variables.
+type Order_Env struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Values        map[string]string      `protobuf:"bytes,1,rep,name=values,proto3" json:"values,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Order_Env) Reset() {
+	*x = Order_Env{}
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Order_Env) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Order_Env) ProtoMessage() {}
+
+func (x *Order_Env) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Order_Env.ProtoReflect.Descriptor instead.
+func (*Order_Env) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 3}
+}
+
+func (x *Order_Env) GetValues() map[string]string {
+	if x != nil {
+		return x.Values
+	}
+	return nil
+}
+
 // Removes the sandbox and all that it holds, and waits for any earlier generation to go.
 type Order_Destroy struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1110,7 +1342,7 @@ type Order_Destroy struct {
 
 func (x *Order_Destroy) Reset() {
 	*x = Order_Destroy{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[7]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1122,7 +1354,7 @@ func (x *Order_Destroy) String() string {
 func (*Order_Destroy) ProtoMessage() {}
 
 func (x *Order_Destroy) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[7]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1135,7 +1367,7 @@ func (x *Order_Destroy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_Destroy.ProtoReflect.Descriptor instead.
 func (*Order_Destroy) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 1}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 4}
 }
 
 func (x *Order_Destroy) GetSuspended() bool {
@@ -1161,7 +1393,7 @@ type Order_Run struct {
 
 func (x *Order_Run) Reset() {
 	*x = Order_Run{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[8]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1173,7 +1405,7 @@ func (x *Order_Run) String() string {
 func (*Order_Run) ProtoMessage() {}
 
 func (x *Order_Run) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[8]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1186,7 +1418,7 @@ func (x *Order_Run) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_Run.ProtoReflect.Descriptor instead.
 func (*Order_Run) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 2}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 5}
 }
 
 // Pauses the sandbox until an order to run.
@@ -1195,14 +1427,16 @@ type Order_Pause struct {
 	// Unless it has been used within this time.
 	IfIdleMillis int64 `protobuf:"varint,1,opt,name=if_idle_millis,json=ifIdleMillis,proto3" json:"if_idle_millis,omitempty"`
 	// Has the guest write its disk first.
-	Sync          bool `protobuf:"varint,2,opt,name=sync,proto3" json:"sync,omitempty"`
+	Sync bool `protobuf:"varint,2,opt,name=sync,proto3" json:"sync,omitempty"`
+	// Waits long for that, since the disk may be booted without the memory.
+	Patient       bool `protobuf:"varint,3,opt,name=patient,proto3" json:"patient,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Order_Pause) Reset() {
 	*x = Order_Pause{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[9]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1214,7 +1448,7 @@ func (x *Order_Pause) String() string {
 func (*Order_Pause) ProtoMessage() {}
 
 func (x *Order_Pause) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[9]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1227,7 +1461,7 @@ func (x *Order_Pause) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_Pause.ProtoReflect.Descriptor instead.
 func (*Order_Pause) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 3}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 6}
 }
 
 func (x *Order_Pause) GetIfIdleMillis() int64 {
@@ -1244,7 +1478,14 @@ func (x *Order_Pause) GetSync() bool {
 	return false
 }
 
-// Snapshots the sandbox, and answers when that is in the object store.
+func (x *Order_Pause) GetPatient() bool {
+	if x != nil {
+		return x.Patient
+	}
+	return false
+}
+
+// Snapshots the sandbox, or the disk that is kept of it, and answers when that is in the object store.
 type Order_Capture struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Tells a repeat from a later capture, and is greater for that.
@@ -1255,13 +1496,15 @@ type Order_Capture struct {
 	Share bool `protobuf:"varint,3,opt,name=share,proto3" json:"share,omitempty"`
 	// Answers as soon as they can, with `shared` set and nothing in `captured`.
 	AnswerWhenShared bool `protobuf:"varint,4,opt,name=answer_when_shared,json=answerWhenShared,proto3" json:"answer_when_shared,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// Takes the disk that is kept of a VM that has ended.
+	KeptDisk      bool `protobuf:"varint,5,opt,name=kept_disk,json=keptDisk,proto3" json:"kept_disk,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Order_Capture) Reset() {
 	*x = Order_Capture{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[10]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1273,7 +1516,7 @@ func (x *Order_Capture) String() string {
 func (*Order_Capture) ProtoMessage() {}
 
 func (x *Order_Capture) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[10]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1286,7 +1529,7 @@ func (x *Order_Capture) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_Capture.ProtoReflect.Descriptor instead.
 func (*Order_Capture) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 4}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 7}
 }
 
 func (x *Order_Capture) GetTicket() int64 {
@@ -1317,6 +1560,13 @@ func (x *Order_Capture) GetAnswerWhenShared() bool {
 	return false
 }
 
+func (x *Order_Capture) GetKeptDisk() bool {
+	if x != nil {
+		return x.KeptDisk
+	}
+	return false
+}
+
 // Names a capture by its order.
 type Order_SharedCapture struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1328,7 +1578,7 @@ type Order_SharedCapture struct {
 
 func (x *Order_SharedCapture) Reset() {
 	*x = Order_SharedCapture{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[11]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1340,7 +1590,7 @@ func (x *Order_SharedCapture) String() string {
 func (*Order_SharedCapture) ProtoMessage() {}
 
 func (x *Order_SharedCapture) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[11]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1353,7 +1603,7 @@ func (x *Order_SharedCapture) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_SharedCapture.ProtoReflect.Descriptor instead.
 func (*Order_SharedCapture) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 5}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 8}
 }
 
 func (x *Order_SharedCapture) GetSandboxId() string {
@@ -1379,7 +1629,7 @@ type Order_Quarantine struct {
 
 func (x *Order_Quarantine) Reset() {
 	*x = Order_Quarantine{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[12]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1391,7 +1641,7 @@ func (x *Order_Quarantine) String() string {
 func (*Order_Quarantine) ProtoMessage() {}
 
 func (x *Order_Quarantine) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[12]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1404,7 +1654,7 @@ func (x *Order_Quarantine) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_Quarantine.ProtoReflect.Descriptor instead.
 func (*Order_Quarantine) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 6}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 9}
 }
 
 // Asks for its usage.
@@ -1416,7 +1666,7 @@ type Order_Measure struct {
 
 func (x *Order_Measure) Reset() {
 	*x = Order_Measure{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[13]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1428,7 +1678,7 @@ func (x *Order_Measure) String() string {
 func (*Order_Measure) ProtoMessage() {}
 
 func (x *Order_Measure) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[13]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1441,7 +1691,7 @@ func (x *Order_Measure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_Measure.ProtoReflect.Descriptor instead.
 func (*Order_Measure) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 7}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 10}
 }
 
 // Puts the image of the worker's "base" into the object store. It is for no sandbox.
@@ -1454,7 +1704,7 @@ type Order_PublishBase struct {
 
 func (x *Order_PublishBase) Reset() {
 	*x = Order_PublishBase{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[14]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1466,7 +1716,7 @@ func (x *Order_PublishBase) String() string {
 func (*Order_PublishBase) ProtoMessage() {}
 
 func (x *Order_PublishBase) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[14]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1479,7 +1729,7 @@ func (x *Order_PublishBase) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_PublishBase.ProtoReflect.Descriptor instead.
 func (*Order_PublishBase) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 8}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 11}
 }
 
 func (x *Order_PublishBase) GetStoreId() string {
@@ -1501,7 +1751,7 @@ type SandboxStatus_Captured struct {
 
 func (x *SandboxStatus_Captured) Reset() {
 	*x = SandboxStatus_Captured{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[16]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1513,7 +1763,7 @@ func (x *SandboxStatus_Captured) String() string {
 func (*SandboxStatus_Captured) ProtoMessage() {}
 
 func (x *SandboxStatus_Captured) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[16]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1574,7 +1824,7 @@ type Report_Capacity struct {
 
 func (x *Report_Capacity) Reset() {
 	*x = Report_Capacity{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[17]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1586,7 +1836,7 @@ func (x *Report_Capacity) String() string {
 func (*Report_Capacity) ProtoMessage() {}
 
 func (x *Report_Capacity) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[17]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1655,7 +1905,7 @@ type Report_Pool struct {
 
 func (x *Report_Pool) Reset() {
 	*x = Report_Pool{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[18]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1667,7 +1917,7 @@ func (x *Report_Pool) String() string {
 func (*Report_Pool) ProtoMessage() {}
 
 func (x *Report_Pool) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[18]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1717,7 +1967,7 @@ type ReportReply_Pool struct {
 
 func (x *ReportReply_Pool) Reset() {
 	*x = ReportReply_Pool{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[19]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1729,7 +1979,7 @@ func (x *ReportReply_Pool) String() string {
 func (*ReportReply_Pool) ProtoMessage() {}
 
 func (x *ReportReply_Pool) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[19]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1777,16 +2027,18 @@ var File_airlock_fleet_v1_worker_proto protoreflect.FileDescriptor
 
 const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\n" +
-	"\x1dairlock/fleet/v1/worker.proto\x12\x10airlock.fleet.v1\x1a\x1dairlock/fleet/v1/egress.proto\x1a\"airlock/snapshot/v1/manifest.proto\x1a\x18airlock/v1/sandbox.proto\x1a\x16airlock/v1/usage.proto\"q\n" +
+	"\x1dairlock/fleet/v1/worker.proto\x12\x10airlock.fleet.v1\x1a\x1dairlock/fleet/v1/egress.proto\x1a\"airlock/snapshot/v1/manifest.proto\x1a\x17airlock/v1/egress.proto\x1a\x18airlock/v1/sandbox.proto\x1a\x19airlock/v1/template.proto\x1a\x16airlock/v1/usage.proto\"q\n" +
 	"\x05Shape\x12\x1a\n" +
 	"\btemplate\x18\x01 \x01(\tR\btemplate\x12\x12\n" +
 	"\x04cpus\x18\x02 \x01(\x05R\x04cpus\x12\x1d\n" +
 	"\n" +
 	"memory_mib\x18\x03 \x01(\x05R\tmemoryMib\x12\x19\n" +
-	"\bdisk_mib\x18\x04 \x01(\x05R\adiskMib\"E\n" +
+	"\bdisk_mib\x18\x04 \x01(\x05R\adiskMib\"~\n" +
 	"\x0eStoredTemplate\x12\x18\n" +
 	"\aencoded\x18\x01 \x01(\fR\aencoded\x12\x19\n" +
-	"\bstore_id\x18\x02 \x01(\tR\astoreId\"\xbe\r\n" +
+	"\bstore_id\x18\x02 \x01(\tR\astoreId\x127\n" +
+	"\n" +
+	"egress_cap\x18\x03 \x01(\v2\x18.airlock.v1.EgressPolicyR\tegressCap\"\x8f\x11\n" +
 	"\x05Order\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1e\n" +
@@ -1806,9 +2058,12 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	" \x01(\v2\x1f.airlock.fleet.v1.Order.CaptureH\x00R\acapture\x120\n" +
 	"\x05fetch\x18\v \x01(\v2\x18.airlock.snapshot.v1.RefH\x00R\x05fetch\x12;\n" +
 	"\ameasure\x18\r \x01(\v2\x1f.airlock.fleet.v1.Order.MeasureH\x00R\ameasure\x12H\n" +
-	"\fpublish_base\x18\x0e \x01(\v2#.airlock.fleet.v1.Order.PublishBaseH\x00R\vpublishBase\x12\x12\n" +
+	"\fpublish_base\x18\x0e \x01(\v2#.airlock.fleet.v1.Order.PublishBaseH\x00R\vpublishBase\x122\n" +
+	"\x04stop\x18\x0f \x01(\v2\x1c.airlock.fleet.v1.Order.StopH\x00R\x04stop\x122\n" +
+	"\x04grow\x18\x10 \x01(\v2\x1c.airlock.fleet.v1.Order.GrowH\x00R\x04grow\x12-\n" +
+	"\x03env\x18\x11 \x01(\v2\x1b.airlock.fleet.v1.Order.EnvR\x03env\x12\x12\n" +
 	"\x04step\x18\b \x01(\x03R\x04step\x12 \n" +
-	"\vtraceparent\x18\f \x01(\tR\vtraceparent\x1a\xc7\x04\n" +
+	"\vtraceparent\x18\f \x01(\tR\vtraceparent\x1a\x9a\x05\n" +
 	"\x05Start\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12-\n" +
 	"\x05shape\x18\x02 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x128\n" +
@@ -1823,22 +2078,35 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	" \x01(\v2 .airlock.fleet.v1.StoredTemplateR\btemplate\x12\x1b\n" +
 	"\tfor_build\x18\v \x01(\bR\bforBuild\x12 \n" +
 	"\vincarnation\x18\f \x01(\tR\vincarnation\x12=\n" +
-	"\x06shared\x18\r \x01(\v2%.airlock.fleet.v1.Order.SharedCaptureR\x06shared\x1a6\n" +
+	"\x06shared\x18\r \x01(\v2%.airlock.fleet.v1.Order.SharedCaptureR\x06shared\x12\x1b\n" +
+	"\tkept_disk\x18\x0e \x01(\x03R\bkeptDisk\x124\n" +
+	"\n" +
+	"warm_start\x18\x0f \x01(\v2\x15.airlock.v1.WarmStartR\twarmStart\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a\x06\n" +
+	"\x04Stop\x1a!\n" +
+	"\x04Grow\x12\x19\n" +
+	"\bdisk_mib\x18\x01 \x01(\x05R\adiskMib\x1a\x81\x01\n" +
+	"\x03Env\x12?\n" +
+	"\x06values\x18\x01 \x03(\v2'.airlock.fleet.v1.Order.Env.ValuesEntryR\x06values\x1a9\n" +
+	"\vValuesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1aI\n" +
 	"\aDestroy\x12\x1c\n" +
 	"\tsuspended\x18\x01 \x01(\bR\tsuspended\x12 \n" +
 	"\vquarantined\x18\x02 \x01(\bR\vquarantined\x1a\x05\n" +
-	"\x03Run\x1aA\n" +
+	"\x03Run\x1a[\n" +
 	"\x05Pause\x12$\n" +
 	"\x0eif_idle_millis\x18\x01 \x01(\x03R\fifIdleMillis\x12\x12\n" +
-	"\x04sync\x18\x02 \x01(\bR\x04sync\x1ay\n" +
+	"\x04sync\x18\x02 \x01(\bR\x04sync\x12\x18\n" +
+	"\apatient\x18\x03 \x01(\bR\apatient\x1a\x96\x01\n" +
 	"\aCapture\x12\x16\n" +
 	"\x06ticket\x18\x01 \x01(\x03R\x06ticket\x12\x12\n" +
 	"\x04kept\x18\x02 \x03(\tR\x04kept\x12\x14\n" +
 	"\x05share\x18\x03 \x01(\bR\x05share\x12,\n" +
-	"\x12answer_when_shared\x18\x04 \x01(\bR\x10answerWhenShared\x1aF\n" +
+	"\x12answer_when_shared\x18\x04 \x01(\bR\x10answerWhenShared\x12\x1b\n" +
+	"\tkept_disk\x18\x05 \x01(\bR\bkeptDisk\x1aF\n" +
 	"\rSharedCapture\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x16\n" +
@@ -1848,7 +2116,7 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\aMeasure\x1a(\n" +
 	"\vPublishBase\x12\x19\n" +
 	"\bstore_id\x18\x01 \x01(\tR\astoreIdB\b\n" +
-	"\x06action\"\xea\a\n" +
+	"\x06action\"\xf6\b\n" +
 	"\rSandboxStatus\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1e\n" +
@@ -1860,7 +2128,8 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\vidle_millis\x18\b \x01(\x03R\n" +
 	"idleMillis\x12\x12\n" +
 	"\x04held\x18\f \x01(\bR\x04held\x12\x16\n" +
-	"\x06leased\x18\r \x01(\bR\x06leased\x12\x16\n" +
+	"\x06leased\x18\r \x01(\bR\x06leased\x12\x19\n" +
+	"\bhas_disk\x18\x13 \x01(\bR\ahasDisk\x12\x16\n" +
 	"\x06tenant\x18\x0f \x01(\tR\x06tenant\x12-\n" +
 	"\x05shape\x18\x10 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x12\x19\n" +
 	"\bpool_hit\x18\x04 \x01(\bR\apoolHit\x12'\n" +
@@ -1872,7 +2141,10 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\bcaptured\x18\v \x01(\v2(.airlock.fleet.v1.SandboxStatus.CapturedR\bcaptured\x12'\n" +
 	"\x05usage\x18\x0e \x01(\v2\x11.airlock.v1.UsageR\x05usage\x12 \n" +
 	"\vincarnation\x18\x11 \x01(\tR\vincarnation\x12\x16\n" +
-	"\x06shared\x18\x12 \x01(\bR\x06shared\x1a\xb1\x01\n" +
+	"\x06shared\x18\x12 \x01(\bR\x06shared\x12\x1a\n" +
+	"\brebooted\x18\x14 \x01(\bR\brebooted\x12\x19\n" +
+	"\bdisk_mib\x18\x15 \x01(\x05R\adiskMib\x128\n" +
+	"\rstart_problem\x18\x16 \x01(\v2\x13.airlock.v1.ProblemR\fstartProblem\x1a\xb1\x01\n" +
 	"\bCaptured\x12*\n" +
 	"\x03ref\x18\x01 \x01(\v2\x18.airlock.snapshot.v1.RefR\x03ref\x129\n" +
 	"\bplatform\x18\x02 \x01(\v2\x1d.airlock.snapshot.v1.PlatformR\bplatform\x12\x1d\n" +
@@ -1953,7 +2225,7 @@ func file_airlock_fleet_v1_worker_proto_rawDescGZIP() []byte {
 }
 
 var file_airlock_fleet_v1_worker_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_airlock_fleet_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_airlock_fleet_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
 var file_airlock_fleet_v1_worker_proto_goTypes = []any{
 	(SandboxStatus_Phase)(0),       // 0: airlock.fleet.v1.SandboxStatus.Phase
 	(*Shape)(nil),                  // 1: airlock.fleet.v1.Shape
@@ -1963,65 +2235,78 @@ var file_airlock_fleet_v1_worker_proto_goTypes = []any{
 	(*Report)(nil),                 // 5: airlock.fleet.v1.Report
 	(*ReportReply)(nil),            // 6: airlock.fleet.v1.ReportReply
 	(*Order_Start)(nil),            // 7: airlock.fleet.v1.Order.Start
-	(*Order_Destroy)(nil),          // 8: airlock.fleet.v1.Order.Destroy
-	(*Order_Run)(nil),              // 9: airlock.fleet.v1.Order.Run
-	(*Order_Pause)(nil),            // 10: airlock.fleet.v1.Order.Pause
-	(*Order_Capture)(nil),          // 11: airlock.fleet.v1.Order.Capture
-	(*Order_SharedCapture)(nil),    // 12: airlock.fleet.v1.Order.SharedCapture
-	(*Order_Quarantine)(nil),       // 13: airlock.fleet.v1.Order.Quarantine
-	(*Order_Measure)(nil),          // 14: airlock.fleet.v1.Order.Measure
-	(*Order_PublishBase)(nil),      // 15: airlock.fleet.v1.Order.PublishBase
-	nil,                            // 16: airlock.fleet.v1.Order.Start.EnvEntry
-	(*SandboxStatus_Captured)(nil), // 17: airlock.fleet.v1.SandboxStatus.Captured
-	(*Report_Capacity)(nil),        // 18: airlock.fleet.v1.Report.Capacity
-	(*Report_Pool)(nil),            // 19: airlock.fleet.v1.Report.Pool
-	(*ReportReply_Pool)(nil),       // 20: airlock.fleet.v1.ReportReply.Pool
-	(*Policy)(nil),                 // 21: airlock.fleet.v1.Policy
-	(*snapshotv1.Ref)(nil),         // 22: airlock.snapshot.v1.Ref
-	(*airlockv1.Failure)(nil),      // 23: airlock.v1.Failure
-	(*airlockv1.Problem)(nil),      // 24: airlock.v1.Problem
-	(*airlockv1.Usage)(nil),        // 25: airlock.v1.Usage
-	(*snapshotv1.Platform)(nil),    // 26: airlock.snapshot.v1.Platform
+	(*Order_Stop)(nil),             // 8: airlock.fleet.v1.Order.Stop
+	(*Order_Grow)(nil),             // 9: airlock.fleet.v1.Order.Grow
+	(*Order_Env)(nil),              // 10: airlock.fleet.v1.Order.Env
+	(*Order_Destroy)(nil),          // 11: airlock.fleet.v1.Order.Destroy
+	(*Order_Run)(nil),              // 12: airlock.fleet.v1.Order.Run
+	(*Order_Pause)(nil),            // 13: airlock.fleet.v1.Order.Pause
+	(*Order_Capture)(nil),          // 14: airlock.fleet.v1.Order.Capture
+	(*Order_SharedCapture)(nil),    // 15: airlock.fleet.v1.Order.SharedCapture
+	(*Order_Quarantine)(nil),       // 16: airlock.fleet.v1.Order.Quarantine
+	(*Order_Measure)(nil),          // 17: airlock.fleet.v1.Order.Measure
+	(*Order_PublishBase)(nil),      // 18: airlock.fleet.v1.Order.PublishBase
+	nil,                            // 19: airlock.fleet.v1.Order.Start.EnvEntry
+	nil,                            // 20: airlock.fleet.v1.Order.Env.ValuesEntry
+	(*SandboxStatus_Captured)(nil), // 21: airlock.fleet.v1.SandboxStatus.Captured
+	(*Report_Capacity)(nil),        // 22: airlock.fleet.v1.Report.Capacity
+	(*Report_Pool)(nil),            // 23: airlock.fleet.v1.Report.Pool
+	(*ReportReply_Pool)(nil),       // 24: airlock.fleet.v1.ReportReply.Pool
+	(*airlockv1.EgressPolicy)(nil), // 25: airlock.v1.EgressPolicy
+	(*Policy)(nil),                 // 26: airlock.fleet.v1.Policy
+	(*snapshotv1.Ref)(nil),         // 27: airlock.snapshot.v1.Ref
+	(*airlockv1.Failure)(nil),      // 28: airlock.v1.Failure
+	(*airlockv1.Problem)(nil),      // 29: airlock.v1.Problem
+	(*airlockv1.Usage)(nil),        // 30: airlock.v1.Usage
+	(*snapshotv1.Platform)(nil),    // 31: airlock.snapshot.v1.Platform
+	(*airlockv1.WarmStart)(nil),    // 32: airlock.v1.WarmStart
 }
 var file_airlock_fleet_v1_worker_proto_depIdxs = []int32{
-	7,  // 0: airlock.fleet.v1.Order.start:type_name -> airlock.fleet.v1.Order.Start
-	8,  // 1: airlock.fleet.v1.Order.destroy:type_name -> airlock.fleet.v1.Order.Destroy
-	9,  // 2: airlock.fleet.v1.Order.run:type_name -> airlock.fleet.v1.Order.Run
-	13, // 3: airlock.fleet.v1.Order.quarantine:type_name -> airlock.fleet.v1.Order.Quarantine
-	21, // 4: airlock.fleet.v1.Order.set_policy:type_name -> airlock.fleet.v1.Policy
-	10, // 5: airlock.fleet.v1.Order.pause:type_name -> airlock.fleet.v1.Order.Pause
-	11, // 6: airlock.fleet.v1.Order.capture:type_name -> airlock.fleet.v1.Order.Capture
-	22, // 7: airlock.fleet.v1.Order.fetch:type_name -> airlock.snapshot.v1.Ref
-	14, // 8: airlock.fleet.v1.Order.measure:type_name -> airlock.fleet.v1.Order.Measure
-	15, // 9: airlock.fleet.v1.Order.publish_base:type_name -> airlock.fleet.v1.Order.PublishBase
-	0,  // 10: airlock.fleet.v1.SandboxStatus.phase:type_name -> airlock.fleet.v1.SandboxStatus.Phase
-	1,  // 11: airlock.fleet.v1.SandboxStatus.shape:type_name -> airlock.fleet.v1.Shape
-	23, // 12: airlock.fleet.v1.SandboxStatus.failure:type_name -> airlock.v1.Failure
-	24, // 13: airlock.fleet.v1.SandboxStatus.problem:type_name -> airlock.v1.Problem
-	17, // 14: airlock.fleet.v1.SandboxStatus.captured:type_name -> airlock.fleet.v1.SandboxStatus.Captured
-	25, // 15: airlock.fleet.v1.SandboxStatus.usage:type_name -> airlock.v1.Usage
-	18, // 16: airlock.fleet.v1.Report.capacity:type_name -> airlock.fleet.v1.Report.Capacity
-	1,  // 17: airlock.fleet.v1.Report.origins:type_name -> airlock.fleet.v1.Shape
-	19, // 18: airlock.fleet.v1.Report.pools:type_name -> airlock.fleet.v1.Report.Pool
-	4,  // 19: airlock.fleet.v1.Report.sandboxes:type_name -> airlock.fleet.v1.SandboxStatus
-	26, // 20: airlock.fleet.v1.Report.platform:type_name -> airlock.snapshot.v1.Platform
-	20, // 21: airlock.fleet.v1.ReportReply.pools:type_name -> airlock.fleet.v1.ReportReply.Pool
-	1,  // 22: airlock.fleet.v1.Order.Start.shape:type_name -> airlock.fleet.v1.Shape
-	16, // 23: airlock.fleet.v1.Order.Start.env:type_name -> airlock.fleet.v1.Order.Start.EnvEntry
-	21, // 24: airlock.fleet.v1.Order.Start.policy:type_name -> airlock.fleet.v1.Policy
-	22, // 25: airlock.fleet.v1.Order.Start.snapshot:type_name -> airlock.snapshot.v1.Ref
-	2,  // 26: airlock.fleet.v1.Order.Start.template:type_name -> airlock.fleet.v1.StoredTemplate
-	12, // 27: airlock.fleet.v1.Order.Start.shared:type_name -> airlock.fleet.v1.Order.SharedCapture
-	22, // 28: airlock.fleet.v1.SandboxStatus.Captured.ref:type_name -> airlock.snapshot.v1.Ref
-	26, // 29: airlock.fleet.v1.SandboxStatus.Captured.platform:type_name -> airlock.snapshot.v1.Platform
-	1,  // 30: airlock.fleet.v1.Report.Pool.shape:type_name -> airlock.fleet.v1.Shape
-	1,  // 31: airlock.fleet.v1.ReportReply.Pool.shape:type_name -> airlock.fleet.v1.Shape
-	2,  // 32: airlock.fleet.v1.ReportReply.Pool.template:type_name -> airlock.fleet.v1.StoredTemplate
-	33, // [33:33] is the sub-list for method output_type
-	33, // [33:33] is the sub-list for method input_type
-	33, // [33:33] is the sub-list for extension type_name
-	33, // [33:33] is the sub-list for extension extendee
-	0,  // [0:33] is the sub-list for field type_name
+	25, // 0: airlock.fleet.v1.StoredTemplate.egress_cap:type_name -> airlock.v1.EgressPolicy
+	7,  // 1: airlock.fleet.v1.Order.start:type_name -> airlock.fleet.v1.Order.Start
+	11, // 2: airlock.fleet.v1.Order.destroy:type_name -> airlock.fleet.v1.Order.Destroy
+	12, // 3: airlock.fleet.v1.Order.run:type_name -> airlock.fleet.v1.Order.Run
+	16, // 4: airlock.fleet.v1.Order.quarantine:type_name -> airlock.fleet.v1.Order.Quarantine
+	26, // 5: airlock.fleet.v1.Order.set_policy:type_name -> airlock.fleet.v1.Policy
+	13, // 6: airlock.fleet.v1.Order.pause:type_name -> airlock.fleet.v1.Order.Pause
+	14, // 7: airlock.fleet.v1.Order.capture:type_name -> airlock.fleet.v1.Order.Capture
+	27, // 8: airlock.fleet.v1.Order.fetch:type_name -> airlock.snapshot.v1.Ref
+	17, // 9: airlock.fleet.v1.Order.measure:type_name -> airlock.fleet.v1.Order.Measure
+	18, // 10: airlock.fleet.v1.Order.publish_base:type_name -> airlock.fleet.v1.Order.PublishBase
+	8,  // 11: airlock.fleet.v1.Order.stop:type_name -> airlock.fleet.v1.Order.Stop
+	9,  // 12: airlock.fleet.v1.Order.grow:type_name -> airlock.fleet.v1.Order.Grow
+	10, // 13: airlock.fleet.v1.Order.env:type_name -> airlock.fleet.v1.Order.Env
+	0,  // 14: airlock.fleet.v1.SandboxStatus.phase:type_name -> airlock.fleet.v1.SandboxStatus.Phase
+	1,  // 15: airlock.fleet.v1.SandboxStatus.shape:type_name -> airlock.fleet.v1.Shape
+	28, // 16: airlock.fleet.v1.SandboxStatus.failure:type_name -> airlock.v1.Failure
+	29, // 17: airlock.fleet.v1.SandboxStatus.problem:type_name -> airlock.v1.Problem
+	21, // 18: airlock.fleet.v1.SandboxStatus.captured:type_name -> airlock.fleet.v1.SandboxStatus.Captured
+	30, // 19: airlock.fleet.v1.SandboxStatus.usage:type_name -> airlock.v1.Usage
+	29, // 20: airlock.fleet.v1.SandboxStatus.start_problem:type_name -> airlock.v1.Problem
+	22, // 21: airlock.fleet.v1.Report.capacity:type_name -> airlock.fleet.v1.Report.Capacity
+	1,  // 22: airlock.fleet.v1.Report.origins:type_name -> airlock.fleet.v1.Shape
+	23, // 23: airlock.fleet.v1.Report.pools:type_name -> airlock.fleet.v1.Report.Pool
+	4,  // 24: airlock.fleet.v1.Report.sandboxes:type_name -> airlock.fleet.v1.SandboxStatus
+	31, // 25: airlock.fleet.v1.Report.platform:type_name -> airlock.snapshot.v1.Platform
+	24, // 26: airlock.fleet.v1.ReportReply.pools:type_name -> airlock.fleet.v1.ReportReply.Pool
+	1,  // 27: airlock.fleet.v1.Order.Start.shape:type_name -> airlock.fleet.v1.Shape
+	19, // 28: airlock.fleet.v1.Order.Start.env:type_name -> airlock.fleet.v1.Order.Start.EnvEntry
+	26, // 29: airlock.fleet.v1.Order.Start.policy:type_name -> airlock.fleet.v1.Policy
+	27, // 30: airlock.fleet.v1.Order.Start.snapshot:type_name -> airlock.snapshot.v1.Ref
+	2,  // 31: airlock.fleet.v1.Order.Start.template:type_name -> airlock.fleet.v1.StoredTemplate
+	15, // 32: airlock.fleet.v1.Order.Start.shared:type_name -> airlock.fleet.v1.Order.SharedCapture
+	32, // 33: airlock.fleet.v1.Order.Start.warm_start:type_name -> airlock.v1.WarmStart
+	20, // 34: airlock.fleet.v1.Order.Env.values:type_name -> airlock.fleet.v1.Order.Env.ValuesEntry
+	27, // 35: airlock.fleet.v1.SandboxStatus.Captured.ref:type_name -> airlock.snapshot.v1.Ref
+	31, // 36: airlock.fleet.v1.SandboxStatus.Captured.platform:type_name -> airlock.snapshot.v1.Platform
+	1,  // 37: airlock.fleet.v1.Report.Pool.shape:type_name -> airlock.fleet.v1.Shape
+	1,  // 38: airlock.fleet.v1.ReportReply.Pool.shape:type_name -> airlock.fleet.v1.Shape
+	2,  // 39: airlock.fleet.v1.ReportReply.Pool.template:type_name -> airlock.fleet.v1.StoredTemplate
+	40, // [40:40] is the sub-list for method output_type
+	40, // [40:40] is the sub-list for method input_type
+	40, // [40:40] is the sub-list for extension type_name
+	40, // [40:40] is the sub-list for extension extendee
+	0,  // [0:40] is the sub-list for field type_name
 }
 
 func init() { file_airlock_fleet_v1_worker_proto_init() }
@@ -2041,6 +2326,8 @@ func file_airlock_fleet_v1_worker_proto_init() {
 		(*Order_Fetch)(nil),
 		(*Order_Measure_)(nil),
 		(*Order_PublishBase_)(nil),
+		(*Order_Stop_)(nil),
+		(*Order_Grow_)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -2048,7 +2335,7 @@ func file_airlock_fleet_v1_worker_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_fleet_v1_worker_proto_rawDesc), len(file_airlock_fleet_v1_worker_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   20,
+			NumMessages:   24,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -9,11 +9,13 @@
 package snapshotv1
 
 import (
-	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
-	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
+
+	airlockv1 "github.com/airlock/airlock/pkg/api/airlockv1"
+	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
+	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 )
 
 const (
@@ -32,16 +34,18 @@ type Manifest struct {
 	KeyId    string    `protobuf:"bytes,2,opt,name=key_id,json=keyId,proto3" json:"key_id,omitempty"`
 	Platform *Platform `protobuf:"bytes,3,opt,name=platform,proto3" json:"platform,omitempty"`
 	// The sandbox that it was taken of.
-	SandboxId string           `protobuf:"bytes,4,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
-	Files     map[string]*File `protobuf:"bytes,5,rep,name=files,proto3" json:"files,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	SandboxId string `protobuf:"bytes,4,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
+	// A failed sandbox's snapshot has only its disk.
+	Files map[string]*File `protobuf:"bytes,5,rep,name=files,proto3" json:"files,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// An origin's read-only disks, from name to the digest of a manifest, or
 	// for a disk that is stored whole to its SHA-256.
 	Disks map[string]string `protobuf:"bytes,6,rep,name=disks,proto3" json:"disks,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// An origin's template.
-	TemplateDigest  string            `protobuf:"bytes,7,opt,name=template_digest,json=templateDigest,proto3" json:"template_digest,omitempty"`
-	TemplateEnv     map[string]string `protobuf:"bytes,8,rep,name=template_env,json=templateEnv,proto3" json:"template_env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	TemplateUser    string            `protobuf:"bytes,9,opt,name=template_user,json=templateUser,proto3" json:"template_user,omitempty"`
-	TemplateWorkdir string            `protobuf:"bytes,10,opt,name=template_workdir,json=templateWorkdir,proto3" json:"template_workdir,omitempty"`
+	TemplateDigest  string               `protobuf:"bytes,7,opt,name=template_digest,json=templateDigest,proto3" json:"template_digest,omitempty"`
+	TemplateEnv     map[string]string    `protobuf:"bytes,8,rep,name=template_env,json=templateEnv,proto3" json:"template_env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	TemplateUser    string               `protobuf:"bytes,9,opt,name=template_user,json=templateUser,proto3" json:"template_user,omitempty"`
+	TemplateWorkdir string               `protobuf:"bytes,10,opt,name=template_workdir,json=templateWorkdir,proto3" json:"template_workdir,omitempty"`
+	TemplateStart   *airlockv1.WarmStart `protobuf:"bytes,11,opt,name=template_start,json=templateStart,proto3" json:"template_start,omitempty"`
 	unknownFields   protoimpl.UnknownFields
 	sizeCache       protoimpl.SizeCache
 }
@@ -144,6 +148,13 @@ func (x *Manifest) GetTemplateWorkdir() string {
 		return x.TemplateWorkdir
 	}
 	return ""
+}
+
+func (x *Manifest) GetTemplateStart() *airlockv1.WarmStart {
+	if x != nil {
+		return x.TemplateStart
+	}
+	return nil
 }
 
 // What saved memory is bound to.
@@ -444,7 +455,7 @@ var File_airlock_snapshot_v1_manifest_proto protoreflect.FileDescriptor
 
 const file_airlock_snapshot_v1_manifest_proto_rawDesc = "" +
 	"\n" +
-	"\"airlock/snapshot/v1/manifest.proto\x12\x13airlock.snapshot.v1\"\xae\x05\n" +
+	"\"airlock/snapshot/v1/manifest.proto\x12\x13airlock.snapshot.v1\x1a\x19airlock/v1/template.proto\"\xec\x05\n" +
 	"\bManifest\x12\x16\n" +
 	"\x06origin\x18\x01 \x01(\tR\x06origin\x12\x15\n" +
 	"\x06key_id\x18\x02 \x01(\tR\x05keyId\x129\n" +
@@ -457,7 +468,8 @@ const file_airlock_snapshot_v1_manifest_proto_rawDesc = "" +
 	"\ftemplate_env\x18\b \x03(\v2..airlock.snapshot.v1.Manifest.TemplateEnvEntryR\vtemplateEnv\x12#\n" +
 	"\rtemplate_user\x18\t \x01(\tR\ftemplateUser\x12)\n" +
 	"\x10template_workdir\x18\n" +
-	" \x01(\tR\x0ftemplateWorkdir\x1aS\n" +
+	" \x01(\tR\x0ftemplateWorkdir\x12<\n" +
+	"\x0etemplate_start\x18\v \x01(\v2\x15.airlock.v1.WarmStartR\rtemplateStart\x1aS\n" +
 	"\n" +
 	"FilesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12/\n" +
@@ -508,27 +520,29 @@ func file_airlock_snapshot_v1_manifest_proto_rawDescGZIP() []byte {
 
 var file_airlock_snapshot_v1_manifest_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
 var file_airlock_snapshot_v1_manifest_proto_goTypes = []any{
-	(*Manifest)(nil), // 0: airlock.snapshot.v1.Manifest
-	(*Platform)(nil), // 1: airlock.snapshot.v1.Platform
-	(*File)(nil),     // 2: airlock.snapshot.v1.File
-	(*Chunk)(nil),    // 3: airlock.snapshot.v1.Chunk
-	(*Ref)(nil),      // 4: airlock.snapshot.v1.Ref
-	nil,              // 5: airlock.snapshot.v1.Manifest.FilesEntry
-	nil,              // 6: airlock.snapshot.v1.Manifest.DisksEntry
-	nil,              // 7: airlock.snapshot.v1.Manifest.TemplateEnvEntry
+	(*Manifest)(nil),            // 0: airlock.snapshot.v1.Manifest
+	(*Platform)(nil),            // 1: airlock.snapshot.v1.Platform
+	(*File)(nil),                // 2: airlock.snapshot.v1.File
+	(*Chunk)(nil),               // 3: airlock.snapshot.v1.Chunk
+	(*Ref)(nil),                 // 4: airlock.snapshot.v1.Ref
+	nil,                         // 5: airlock.snapshot.v1.Manifest.FilesEntry
+	nil,                         // 6: airlock.snapshot.v1.Manifest.DisksEntry
+	nil,                         // 7: airlock.snapshot.v1.Manifest.TemplateEnvEntry
+	(*airlockv1.WarmStart)(nil), // 8: airlock.v1.WarmStart
 }
 var file_airlock_snapshot_v1_manifest_proto_depIdxs = []int32{
 	1, // 0: airlock.snapshot.v1.Manifest.platform:type_name -> airlock.snapshot.v1.Platform
 	5, // 1: airlock.snapshot.v1.Manifest.files:type_name -> airlock.snapshot.v1.Manifest.FilesEntry
 	6, // 2: airlock.snapshot.v1.Manifest.disks:type_name -> airlock.snapshot.v1.Manifest.DisksEntry
 	7, // 3: airlock.snapshot.v1.Manifest.template_env:type_name -> airlock.snapshot.v1.Manifest.TemplateEnvEntry
-	3, // 4: airlock.snapshot.v1.File.chunks:type_name -> airlock.snapshot.v1.Chunk
-	2, // 5: airlock.snapshot.v1.Manifest.FilesEntry.value:type_name -> airlock.snapshot.v1.File
-	6, // [6:6] is the sub-list for method output_type
-	6, // [6:6] is the sub-list for method input_type
-	6, // [6:6] is the sub-list for extension type_name
-	6, // [6:6] is the sub-list for extension extendee
-	0, // [0:6] is the sub-list for field type_name
+	8, // 4: airlock.snapshot.v1.Manifest.template_start:type_name -> airlock.v1.WarmStart
+	3, // 5: airlock.snapshot.v1.File.chunks:type_name -> airlock.snapshot.v1.Chunk
+	2, // 6: airlock.snapshot.v1.Manifest.FilesEntry.value:type_name -> airlock.snapshot.v1.File
+	7, // [7:7] is the sub-list for method output_type
+	7, // [7:7] is the sub-list for method input_type
+	7, // [7:7] is the sub-list for extension type_name
+	7, // [7:7] is the sub-list for extension extendee
+	0, // [0:7] is the sub-list for field type_name
 }
 
 func init() { file_airlock_snapshot_v1_manifest_proto_init() }

@@ -56,7 +56,8 @@ UPDATE authorities SET sealed = @sealed WHERE id = @id;
 -- name: SnapshotKeyOfPlacement :one
 SELECT b.tenant_id, k.id, k.sealed, (SELECT s.id FROM store s)::text AS store_id
 FROM sandboxes b LEFT JOIN snapshot_keys k ON k.tenant_id = b.tenant_id
-WHERE b.id = @id AND b.worker = @worker AND b.generation = @generation AND placed(b.state) AND b.state <> 'deleting';
+WHERE b.id = @id AND (b.worker = @worker AND b.generation = @generation AND placed(b.state) AND b.state <> 'deleting'
+    OR b.disk_generation > 0 AND b.disk_worker = @worker AND b.disk_generation = @generation);
 
 -- name: SnapshotKeyAdd :exec
 INSERT INTO snapshot_keys (id, tenant_id, sealed) VALUES (@id, @tenant_id, @sealed) ON CONFLICT DO NOTHING;

@@ -70,6 +70,7 @@ const (
 	SandboxStateResuming    SandboxState = "resuming"
 	SandboxStateRollingBack SandboxState = "rolling_back"
 	SandboxStateLost        SandboxState = "lost"
+	SandboxStateRestarting  SandboxState = "restarting"
 )
 
 func (e *SandboxState) Scan(src interface{}) error {
@@ -319,6 +320,14 @@ type Sandbox struct {
 	ExpireDiskOnly    bool
 	LoadedCaptureID   *int64
 	KeptCaptureIDs    []int64
+	Name              string
+	DiskWorker        string
+	DiskGeneration    int64
+	DiskStored        bool
+	AutoRestart       bool
+	Restarts          int32
+	RestartedTime     *time.Time
+	RestartDueTime    *time.Time
 }
 
 type Snapshot struct {

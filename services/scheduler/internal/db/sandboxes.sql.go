@@ -80,13 +80,13 @@ const sandboxBegin = `-- name: SandboxBegin :one
 WITH begun AS (
     UPDATE sandboxes s SET state = $1, prior_state = s.state, step = $2
     WHERE s.id = $3 AND s.tenant_id = $4 AND s.state = $5 AND s.step < $2
-    RETURNING s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids
+    RETURNING s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time
 ), remembered AS (
     INSERT INTO idempotency_keys (tenant_id, key, fingerprint, response)
     SELECT b.tenant_id, $6::text, $7::bytea, $8::bytea FROM begun b
     WHERE $6::text <> ''
 )
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids FROM begun
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time FROM begun
 `
 
 type SandboxBeginParams struct {
@@ -161,6 +161,14 @@ type SandboxBeginRow struct {
 	ExpireDiskOnly    bool
 	LoadedCaptureID   *int64
 	KeptCaptureIDs    []int64
+	Name              string
+	DiskWorker        string
+	DiskGeneration    int64
+	DiskStored        bool
+	AutoRestart       bool
+	Restarts          int32
+	RestartedTime     *time.Time
+	RestartDueTime    *time.Time
 }
 
 func (q *Queries) SandboxBegin(ctx context.Context, arg SandboxBeginParams) (SandboxBeginRow, error) {
@@ -236,8 +244,44 @@ func (q *Queries) SandboxBegin(ctx context.Context, arg SandboxBeginParams) (San
 		&i.ExpireDiskOnly,
 		&i.LoadedCaptureID,
 		&i.KeptCaptureIDs,
+		&i.Name,
+		&i.DiskWorker,
+		&i.DiskGeneration,
+		&i.DiskStored,
+		&i.AutoRestart,
+		&i.Restarts,
+		&i.RestartedTime,
+		&i.RestartDueTime,
 	)
 	return i, err
+}
+
+const sandboxCheckQuota = `-- name: SandboxCheckQuota :exec
+SELECT check_quota('vCPUs', others.cpus + $1::integer, t.max_cpus),
+    check_quota('MiB of memory', others.memory_mib + $2::integer, t.max_memory_mib)
+FROM tenants t, (
+    SELECT coalesce(sum(s.cpus), 0) AS cpus, coalesce(sum(s.memory_mib), 0) AS memory_mib
+    FROM sandboxes s WHERE s.tenant_id = $3 AND s.state <> 'deleted' AND placed(s.state) AND s.id <> $4
+) others
+WHERE t.id = $3
+`
+
+type SandboxCheckQuotaParams struct {
+	Cpus      int32
+	MemoryMib int32
+	TenantID  string
+	ID        string
+}
+
+// Fails if the tenant's quota would not let the sandbox grow to this size.
+func (q *Queries) SandboxCheckQuota(ctx context.Context, arg SandboxCheckQuotaParams) error {
+	_, err := q.db.Exec(ctx, sandboxCheckQuota,
+		arg.Cpus,
+		arg.MemoryMib,
+		arg.TenantID,
+		arg.ID,
+	)
+	return err
 }
 
 const sandboxCountByState = `-- name: SandboxCountByState :many
@@ -272,7 +316,7 @@ func (q *Queries) SandboxCountByState(ctx context.Context) ([]SandboxCountByStat
 const sandboxFinish = `-- name: SandboxFinish :one
 UPDATE sandboxes SET state = $1, if_idle_millis = 0, pool_hit = $2, template_digest = $3
 WHERE id = $4 AND state = $5 AND step = $6 AND generation = $7 AND set_config('synchronous_commit', 'off', true) = 'off'
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time
 `
 
 type SandboxFinishParams struct {
@@ -359,12 +403,20 @@ func (q *Queries) SandboxFinish(ctx context.Context, arg SandboxFinishParams) (S
 		&i.ExpireDiskOnly,
 		&i.LoadedCaptureID,
 		&i.KeptCaptureIDs,
+		&i.Name,
+		&i.DiskWorker,
+		&i.DiskGeneration,
+		&i.DiskStored,
+		&i.AutoRestart,
+		&i.Restarts,
+		&i.RestartedTime,
+		&i.RestartDueTime,
 	)
 	return i, err
 }
 
 const sandboxGet = `-- name: SandboxGet :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids FROM sandboxes WHERE id = $1 AND tenant_id = $2
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time FROM sandboxes WHERE id = $1 AND tenant_id = $2
 `
 
 type SandboxGetParams struct {
@@ -436,6 +488,101 @@ func (q *Queries) SandboxGet(ctx context.Context, arg SandboxGetParams) (Sandbox
 		&i.ExpireDiskOnly,
 		&i.LoadedCaptureID,
 		&i.KeptCaptureIDs,
+		&i.Name,
+		&i.DiskWorker,
+		&i.DiskGeneration,
+		&i.DiskStored,
+		&i.AutoRestart,
+		&i.Restarts,
+		&i.RestartedTime,
+		&i.RestartDueTime,
+	)
+	return i, err
+}
+
+const sandboxGetByName = `-- name: SandboxGetByName :one
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time FROM sandboxes WHERE tenant_id = $1 AND name = $2 AND name <> ''
+ORDER BY delete_time DESC NULLS FIRST LIMIT 1
+`
+
+type SandboxGetByNameParams struct {
+	TenantID string
+	Name     string
+}
+
+// One that exists comes before those that were deleted.
+func (q *Queries) SandboxGetByName(ctx context.Context, arg SandboxGetByNameParams) (Sandbox, error) {
+	row := q.db.QueryRow(ctx, sandboxGetByName, arg.TenantID, arg.Name)
+	var i Sandbox
+	err := row.Scan(
+		&i.ID,
+		&i.Seq,
+		&i.TenantID,
+		&i.State,
+		&i.Template,
+		&i.TemplateDigest,
+		&i.Cpus,
+		&i.MemoryMib,
+		&i.DiskMib,
+		&i.Env,
+		&i.Labels,
+		&i.Worker,
+		&i.Generation,
+		&i.Vmm,
+		&i.Emulated,
+		&i.PoolHit,
+		&i.WakeOnUse,
+		&i.CreateTime,
+		&i.ExpireTime,
+		&i.DeleteTime,
+		&i.FailureReason,
+		&i.FailureConsole,
+		&i.AllowRules,
+		&i.DenyRules,
+		&i.Secrets,
+		&i.PolicyVersion,
+		&i.Step,
+		&i.PriorState,
+		&i.FailedSteps,
+		&i.Problem,
+		&i.ProblemStep,
+		&i.ProblemTime,
+		&i.IfIdleMillis,
+		&i.Epoch,
+		&i.StoredCaptureID,
+		&i.LoadingCaptureID,
+		&i.PendingCaptureID,
+		&i.FromDisk,
+		&i.RecoveredFrom,
+		&i.CheckpointTime,
+		&i.CheckpointStep,
+		&i.CheckpointMillis,
+		&i.CheckpointsKept,
+		&i.IdlePauseMillis,
+		&i.IdleSuspendMillis,
+		&i.ExpireSuspends,
+		&i.FromSnapshot,
+		&i.ParentID,
+		&i.WantsResume,
+		&i.EnforcedVersion,
+		&i.PastGenerations,
+		&i.Events,
+		&i.EgressCap,
+		&i.PublicPorts,
+		&i.HeldExpireTime,
+		&i.MinTtlMillis,
+		&i.DiskOnly,
+		&i.ExpireDiskOnly,
+		&i.LoadedCaptureID,
+		&i.KeptCaptureIDs,
+		&i.Name,
+		&i.DiskWorker,
+		&i.DiskGeneration,
+		&i.DiskStored,
+		&i.AutoRestart,
+		&i.Restarts,
+		&i.RestartedTime,
+		&i.RestartDueTime,
 	)
 	return i, err
 }
@@ -460,17 +607,17 @@ func (q *Queries) SandboxGetPublic(ctx context.Context, id string) (SandboxGetPu
 const sandboxInsert = `-- name: SandboxInsert :one
 WITH remembered AS (
     INSERT INTO idempotency_keys (tenant_id, key, fingerprint, sandbox_id)
-    SELECT $2, $30::text, $31::bytea, $1
-    WHERE $30::text <> ''
+    SELECT $2, $32::text, $33::bytea, $1
+    WHERE $32::text <> ''
 )
 INSERT INTO sandboxes (id, tenant_id, template, cpus, memory_mib, disk_mib, env, labels, worker, vmm, emulated, wake_on_use, expire_time,
     allow_rules, deny_rules, secrets, load_id, from_disk, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
-    expire_suspends, from_snapshot, parent_id, template_digest, public_ports, expire_disk_only, kept_ids)
+    expire_suspends, from_snapshot, parent_id, template_digest, public_ports, expire_disk_only, kept_ids, name, auto_restart)
 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13,
     $14, $15, $16, $17, $18, $19, $20, $21, $22,
     $23, $24, $25, $26, coalesce($27::text[], '{}'),
-    $28, coalesce($29::bigint[], '{}'))
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids
+    $28, coalesce($29::bigint[], '{}'), $30, $31)
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time
 `
 
 type SandboxInsertParams struct {
@@ -503,6 +650,8 @@ type SandboxInsertParams struct {
 	PublicPorts       []string
 	ExpireDiskOnly    bool
 	KeptCaptureIDs    []int64
+	Name              string
+	AutoRestart       bool
 	IdempotencyKey    string
 	Fingerprint       []byte
 }
@@ -538,6 +687,8 @@ func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (S
 		arg.PublicPorts,
 		arg.ExpireDiskOnly,
 		arg.KeptCaptureIDs,
+		arg.Name,
+		arg.AutoRestart,
 		arg.IdempotencyKey,
 		arg.Fingerprint,
 	)
@@ -603,6 +754,14 @@ func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (S
 		&i.ExpireDiskOnly,
 		&i.LoadedCaptureID,
 		&i.KeptCaptureIDs,
+		&i.Name,
+		&i.DiskWorker,
+		&i.DiskGeneration,
+		&i.DiskStored,
+		&i.AutoRestart,
+		&i.Restarts,
+		&i.RestartedTime,
+		&i.RestartDueTime,
 	)
 	return i, err
 }
@@ -656,7 +815,8 @@ SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, d
     step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk,
     recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
     expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports,
-    held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids
+    held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids,
+    name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time
 FROM sandboxes
 WHERE id = ANY (ARRAY(SELECT a.id FROM matching a WHERE NOT $1::boolean AND a.seq > $2::bigint ORDER BY a.seq LIMIT $3::integer)
     || ARRAY(SELECT d.id FROM matching d WHERE $1::boolean AND d.seq < $2::bigint ORDER BY d.seq DESC LIMIT $3::integer))
@@ -734,6 +894,14 @@ type SandboxListRow struct {
 	ExpireDiskOnly    bool
 	LoadedCaptureID   *int64
 	KeptCaptureIDs    []int64
+	Name              string
+	DiskWorker        string
+	DiskGeneration    int64
+	DiskStored        bool
+	AutoRestart       bool
+	Restarts          int32
+	RestartedTime     *time.Time
+	RestartDueTime    *time.Time
 }
 
 // It has the table's columns, with the two large ones left empty.
@@ -815,6 +983,118 @@ func (q *Queries) SandboxList(ctx context.Context, arg SandboxListParams) ([]San
 			&i.ExpireDiskOnly,
 			&i.LoadedCaptureID,
 			&i.KeptCaptureIDs,
+			&i.Name,
+			&i.DiskWorker,
+			&i.DiskGeneration,
+			&i.DiskStored,
+			&i.AutoRestart,
+			&i.Restarts,
+			&i.RestartedTime,
+			&i.RestartDueTime,
+		); err != nil {
+			return nil, err
+		}
+		items = append(items, i)
+	}
+	if err := rows.Err(); err != nil {
+		return nil, err
+	}
+	return items, nil
+}
+
+const sandboxListDisksToStore = `-- name: SandboxListDisksToStore :many
+SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time FROM sandboxes s JOIN workers w ON w.name = s.disk_worker
+WHERE s.disk_generation > 0 AND s.state = 'failed' AND (w.removed OR NOT w.lost)
+    AND (s.capture_id IS NOT NULL OR w.removed OR (s.step < $1 OR w.draining)
+        AND (s.problem_time IS NULL OR s.problem_time < $2::timestamptz))
+ORDER BY s.capture_id NULLS LAST, s.step LIMIT $3
+`
+
+type SandboxListDisksToStoreParams struct {
+	FailedBeforeStep int64
+	TriedBefore      time.Time
+	Most             int32
+}
+
+// The step of a failed sandbox is the time at which it failed, in microseconds.
+func (q *Queries) SandboxListDisksToStore(ctx context.Context, arg SandboxListDisksToStoreParams) ([]Sandbox, error) {
+	rows, err := q.db.Query(ctx, sandboxListDisksToStore, arg.FailedBeforeStep, arg.TriedBefore, arg.Most)
+	if err != nil {
+		return nil, err
+	}
+	defer rows.Close()
+	var items []Sandbox
+	for rows.Next() {
+		var i Sandbox
+		if err := rows.Scan(
+			&i.ID,
+			&i.Seq,
+			&i.TenantID,
+			&i.State,
+			&i.Template,
+			&i.TemplateDigest,
+			&i.Cpus,
+			&i.MemoryMib,
+			&i.DiskMib,
+			&i.Env,
+			&i.Labels,
+			&i.Worker,
+			&i.Generation,
+			&i.Vmm,
+			&i.Emulated,
+			&i.PoolHit,
+			&i.WakeOnUse,
+			&i.CreateTime,
+			&i.ExpireTime,
+			&i.DeleteTime,
+			&i.FailureReason,
+			&i.FailureConsole,
+			&i.AllowRules,
+			&i.DenyRules,
+			&i.Secrets,
+			&i.PolicyVersion,
+			&i.Step,
+			&i.PriorState,
+			&i.FailedSteps,
+			&i.Problem,
+			&i.ProblemStep,
+			&i.ProblemTime,
+			&i.IfIdleMillis,
+			&i.Epoch,
+			&i.StoredCaptureID,
+			&i.LoadingCaptureID,
+			&i.PendingCaptureID,
+			&i.FromDisk,
+			&i.RecoveredFrom,
+			&i.CheckpointTime,
+			&i.CheckpointStep,
+			&i.CheckpointMillis,
+			&i.CheckpointsKept,
+			&i.IdlePauseMillis,
+			&i.IdleSuspendMillis,
+			&i.ExpireSuspends,
+			&i.FromSnapshot,
+			&i.ParentID,
+			&i.WantsResume,
+			&i.EnforcedVersion,
+			&i.PastGenerations,
+			&i.Events,
+			&i.EgressCap,
+			&i.PublicPorts,
+			&i.HeldExpireTime,
+			&i.MinTtlMillis,
+			&i.DiskOnly,
+			&i.ExpireDiskOnly,
+			&i.LoadedCaptureID,
+			&i.KeptCaptureIDs,
+			&i.Name,
+			&i.DiskWorker,
+			&i.DiskGeneration,
+			&i.DiskStored,
+			&i.AutoRestart,
+			&i.Restarts,
+			&i.RestartedTime,
+			&i.RestartDueTime,
 		); err != nil {
 			return nil, err
 		}
@@ -929,8 +1209,101 @@ func (q *Queries) SandboxListForWorker(ctx context.Context, worker string) ([]Sa
 	return items, nil
 }
 
+const sandboxListKeptDisks = `-- name: SandboxListKeptDisks :many
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time FROM sandboxes WHERE disk_generation > 0 AND disk_worker = $1
+`
+
+func (q *Queries) SandboxListKeptDisks(ctx context.Context, worker string) ([]Sandbox, error) {
+	rows, err := q.db.Query(ctx, sandboxListKeptDisks, worker)
+	if err != nil {
+		return nil, err
+	}
+	defer rows.Close()
+	var items []Sandbox
+	for rows.Next() {
+		var i Sandbox
+		if err := rows.Scan(
+			&i.ID,
+			&i.Seq,
+			&i.TenantID,
+			&i.State,
+			&i.Template,
+			&i.TemplateDigest,
+			&i.Cpus,
+			&i.MemoryMib,
+			&i.DiskMib,
+			&i.Env,
+			&i.Labels,
+			&i.Worker,
+			&i.Generation,
+			&i.Vmm,
+			&i.Emulated,
+			&i.PoolHit,
+			&i.WakeOnUse,
+			&i.CreateTime,
+			&i.ExpireTime,
+			&i.DeleteTime,
+			&i.FailureReason,
+			&i.FailureConsole,
+			&i.AllowRules,
+			&i.DenyRules,
+			&i.Secrets,
+			&i.PolicyVersion,
+			&i.Step,
+			&i.PriorState,
+			&i.FailedSteps,
+			&i.Problem,
+			&i.ProblemStep,
+			&i.ProblemTime,
+			&i.IfIdleMillis,
+			&i.Epoch,
+			&i.StoredCaptureID,
+			&i.LoadingCaptureID,
+			&i.PendingCaptureID,
+			&i.FromDisk,
+			&i.RecoveredFrom,
+			&i.CheckpointTime,
+			&i.CheckpointStep,
+			&i.CheckpointMillis,
+			&i.CheckpointsKept,
+			&i.IdlePauseMillis,
+			&i.IdleSuspendMillis,
+			&i.ExpireSuspends,
+			&i.FromSnapshot,
+			&i.ParentID,
+			&i.WantsResume,
+			&i.EnforcedVersion,
+			&i.PastGenerations,
+			&i.Events,
+			&i.EgressCap,
+			&i.PublicPorts,
+			&i.HeldExpireTime,
+			&i.MinTtlMillis,
+			&i.DiskOnly,
+			&i.ExpireDiskOnly,
+			&i.LoadedCaptureID,
+			&i.KeptCaptureIDs,
+			&i.Name,
+			&i.DiskWorker,
+			&i.DiskGeneration,
+			&i.DiskStored,
+			&i.AutoRestart,
+			&i.Restarts,
+			&i.RestartedTime,
+			&i.RestartDueTime,
+		); err != nil {
+			return nil, err
+		}
+		items = append(items, i)
+	}
+	if err := rows.Err(); err != nil {
+		return nil, err
+	}
+	return items, nil
+}
+
 const sandboxListLongCaptures = `-- name: SandboxListLongCaptures :many
-SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids FROM sandboxes s JOIN images i ON i.id = s.capture_id WHERE i.create_time < now() - interval '5 minutes'
+SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time FROM sandboxes s JOIN images i ON i.id = s.capture_id WHERE i.create_time < now() - interval '5 minutes'
 `
 
 func (q *Queries) SandboxListLongCaptures(ctx context.Context) ([]Sandbox, error) {
@@ -1003,6 +1376,14 @@ func (q *Queries) SandboxListLongCaptures(ctx context.Context) ([]Sandbox, error
 			&i.ExpireDiskOnly,
 			&i.LoadedCaptureID,
 			&i.KeptCaptureIDs,
+			&i.Name,
+			&i.DiskWorker,
+			&i.DiskGeneration,
+			&i.DiskStored,
+			&i.AutoRestart,
+			&i.Restarts,
+			&i.RestartedTime,
+			&i.RestartDueTime,
 		); err != nil {
 			return nil, err
 		}
@@ -1015,7 +1396,7 @@ func (q *Queries) SandboxListLongCaptures(ctx context.Context) ([]Sandbox, error
 }
 
 const sandboxListNamed = `-- name: SandboxListNamed :many
-SELECT id, state, worker, generation, past_generations FROM sandboxes WHERE id = ANY ($1::text[])
+SELECT id, state, worker, generation, past_generations, disk_worker, disk_generation FROM sandboxes WHERE id = ANY ($1::text[])
 `
 
 type SandboxListNamedRow struct {
@@ -1024,6 +1405,8 @@ type SandboxListNamedRow struct {
 	Worker          string
 	Generation      int64
 	PastGenerations []int64
+	DiskWorker      string
+	DiskGeneration  int64
 }
 
 func (q *Queries) SandboxListNamed(ctx context.Context, ids []string) ([]SandboxListNamedRow, error) {
@@ -1041,6 +1424,8 @@ func (q *Queries) SandboxListNamed(ctx context.Context, ids []string) ([]Sandbox
 			&i.Worker,
 			&i.Generation,
 			&i.PastGenerations,
+			&i.DiskWorker,
+			&i.DiskGeneration,
 		); err != nil {
 			return nil, err
 		}
@@ -1053,7 +1438,7 @@ func (q *Queries) SandboxListNamed(ctx context.Context, ids []string) ([]Sandbox
 }
 
 const sandboxListStranded = `-- name: SandboxListStranded :many
-SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids FROM workers w JOIN sandboxes s ON s.worker = w.name AND placed(s.state)
+SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time FROM workers w JOIN sandboxes s ON s.worker = w.name AND placed(s.state)
 WHERE w.lost AND w.name = $1 AND (s.state <> 'lost' OR w.removed OR s.checkpoint_millis > 0 AND s.image_id IS NOT NULL)
 `
 
@@ -1128,6 +1513,107 @@ func (q *Queries) SandboxListStranded(ctx context.Context, worker string) ([]San
 			&i.ExpireDiskOnly,
 			&i.LoadedCaptureID,
 			&i.KeptCaptureIDs,
+			&i.Name,
+			&i.DiskWorker,
+			&i.DiskGeneration,
+			&i.DiskStored,
+			&i.AutoRestart,
+			&i.Restarts,
+			&i.RestartedTime,
+			&i.RestartDueTime,
+		); err != nil {
+			return nil, err
+		}
+		items = append(items, i)
+	}
+	if err := rows.Err(); err != nil {
+		return nil, err
+	}
+	return items, nil
+}
+
+const sandboxListToRestart = `-- name: SandboxListToRestart :many
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time FROM sandboxes WHERE restart_due_time <= $1::timestamptz AND state = 'failed' ORDER BY restart_due_time LIMIT 64
+`
+
+func (q *Queries) SandboxListToRestart(ctx context.Context, now time.Time) ([]Sandbox, error) {
+	rows, err := q.db.Query(ctx, sandboxListToRestart, now)
+	if err != nil {
+		return nil, err
+	}
+	defer rows.Close()
+	var items []Sandbox
+	for rows.Next() {
+		var i Sandbox
+		if err := rows.Scan(
+			&i.ID,
+			&i.Seq,
+			&i.TenantID,
+			&i.State,
+			&i.Template,
+			&i.TemplateDigest,
+			&i.Cpus,
+			&i.MemoryMib,
+			&i.DiskMib,
+			&i.Env,
+			&i.Labels,
+			&i.Worker,
+			&i.Generation,
+			&i.Vmm,
+			&i.Emulated,
+			&i.PoolHit,
+			&i.WakeOnUse,
+			&i.CreateTime,
+			&i.ExpireTime,
+			&i.DeleteTime,
+			&i.FailureReason,
+			&i.FailureConsole,
+			&i.AllowRules,
+			&i.DenyRules,
+			&i.Secrets,
+			&i.PolicyVersion,
+			&i.Step,
+			&i.PriorState,
+			&i.FailedSteps,
+			&i.Problem,
+			&i.ProblemStep,
+			&i.ProblemTime,
+			&i.IfIdleMillis,
+			&i.Epoch,
+			&i.StoredCaptureID,
+			&i.LoadingCaptureID,
+			&i.PendingCaptureID,
+			&i.FromDisk,
+			&i.RecoveredFrom,
+			&i.CheckpointTime,
+			&i.CheckpointStep,
+			&i.CheckpointMillis,
+			&i.CheckpointsKept,
+			&i.IdlePauseMillis,
+			&i.IdleSuspendMillis,
+			&i.ExpireSuspends,
+			&i.FromSnapshot,
+			&i.ParentID,
+			&i.WantsResume,
+			&i.EnforcedVersion,
+			&i.PastGenerations,
+			&i.Events,
+			&i.EgressCap,
+			&i.PublicPorts,
+			&i.HeldExpireTime,
+			&i.MinTtlMillis,
+			&i.DiskOnly,
+			&i.ExpireDiskOnly,
+			&i.LoadedCaptureID,
+			&i.KeptCaptureIDs,
+			&i.Name,
+			&i.DiskWorker,
+			&i.DiskGeneration,
+			&i.DiskStored,
+			&i.AutoRestart,
+			&i.Restarts,
+			&i.RestartedTime,
+			&i.RestartDueTime,
 		); err != nil {
 			return nil, err
 		}
@@ -1140,7 +1626,7 @@ func (q *Queries) SandboxListStranded(ctx context.Context, worker string) ([]San
 }
 
 const sandboxListToResume = `-- name: SandboxListToResume :many
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids FROM sandboxes
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time FROM sandboxes
 WHERE wants_resume AND state = 'suspended' AND (problem_time IS NULL OR problem_time < $1::timestamptz)
 ORDER BY seq LIMIT 64
 `
@@ -1215,6 +1701,14 @@ func (q *Queries) SandboxListToResume(ctx context.Context, failedBefore time.Tim
 			&i.ExpireDiskOnly,
 			&i.LoadedCaptureID,
 			&i.KeptCaptureIDs,
+			&i.Name,
+			&i.DiskWorker,
+			&i.DiskGeneration,
+			&i.DiskStored,
+			&i.AutoRestart,
+			&i.Restarts,
+			&i.RestartedTime,
+			&i.RestartDueTime,
 		); err != nil {
 			return nil, err
 		}
@@ -1227,7 +1721,7 @@ func (q *Queries) SandboxListToResume(ctx context.Context, failedBefore time.Tim
 }
 
 const sandboxLocate = `-- name: SandboxLocate :one
-SELECT s.state, s.failure_reason, s.worker, s.generation, w.address
+SELECT s.state, s.failure_reason, s.disk_generation, s.disk_stored, s.restart_due_time, s.worker, s.generation, w.address
 FROM sandboxes s JOIN workers w ON w.name = s.worker
 WHERE s.id = $1 AND s.tenant_id = $2
 `
@@ -1238,11 +1732,14 @@ type SandboxLocateParams struct {
 }
 
 type SandboxLocateRow struct {
-	State         SandboxState
-	FailureReason string
-	Worker        string
-	Generation    int64
-	Address       string
+	State          SandboxState
+	FailureReason  string
+	DiskGeneration int64
+	DiskStored     bool
+	RestartDueTime *time.Time
+	Worker         string
+	Generation     int64
+	Address        string
 }
 
 func (q *Queries) SandboxLocate(ctx context.Context, arg SandboxLocateParams) (SandboxLocateRow, error) {
@@ -1251,6 +1748,9 @@ func (q *Queries) SandboxLocate(ctx context.Context, arg SandboxLocateParams) (S
 	err := row.Scan(
 		&i.State,
 		&i.FailureReason,
+		&i.DiskGeneration,
+		&i.DiskStored,
+		&i.RestartDueTime,
 		&i.Worker,
 		&i.Generation,
 		&i.Address,
@@ -1259,7 +1759,7 @@ func (q *Queries) SandboxLocate(ctx context.Context, arg SandboxLocateParams) (S
 }
 
 const sandboxLock = `-- name: SandboxLock :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids FROM sandboxes WHERE id = $1 AND tenant_id = $2 FOR NO KEY UPDATE
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time FROM sandboxes WHERE id = $1 AND tenant_id = $2 FOR NO KEY UPDATE
 `
 
 type SandboxLockParams struct {
@@ -1331,6 +1831,14 @@ func (q *Queries) SandboxLock(ctx context.Context, arg SandboxLockParams) (Sandb
 		&i.ExpireDiskOnly,
 		&i.LoadedCaptureID,
 		&i.KeptCaptureIDs,
+		&i.Name,
+		&i.DiskWorker,
+		&i.DiskGeneration,
+		&i.DiskStored,
+		&i.AutoRestart,
+		&i.Restarts,
+		&i.RestartedTime,
+		&i.RestartDueTime,
 	)
 	return i, err
 }
@@ -1361,8 +1869,11 @@ UPDATE sandboxes SET state = $1, prior_state = $2, step = $3, failed_steps = $4,
     failure_reason = $25, failure_console = $26, wants_resume = $27, past_generations = $28,
     held_expire_time = $29, min_ttl_millis = $30, disk_only = $31,
     policy_version = $32, loaded_id = $33, kept_ids = coalesce($34::bigint[], '{}'),
+    cpus = $35, memory_mib = $36, disk_mib = $37,
+    disk_worker = $38, disk_generation = $39, disk_stored = $40,
+    restarts = $41, restarted_time = $42, restart_due_time = $43,
     env = CASE WHEN $24::timestamptz IS NULL THEN coalesce(nullif(env, ''), '{}') ELSE '' END
-WHERE id = $35
+WHERE id = $44
 RETURNING expire_time, held_expire_time, min_ttl_millis, disk_only
 `
 
@@ -1401,6 +1912,15 @@ type SandboxSaveParams struct {
 	PolicyVersion    int64
 	LoadedCaptureID  *int64
 	KeptCaptureIDs   []int64
+	Cpus             int32
+	MemoryMib        int32
+	DiskMib          int32
+	DiskWorker       string
+	DiskGeneration   int64
+	DiskStored       bool
+	Restarts         int32
+	RestartedTime    *time.Time
+	RestartDueTime   *time.Time
 	ID               string
 }
 
@@ -1448,6 +1968,15 @@ func (q *Queries) SandboxSave(ctx context.Context, arg SandboxSaveParams) (Sandb
 		arg.PolicyVersion,
 		arg.LoadedCaptureID,
 		arg.KeptCaptureIDs,
+		arg.Cpus,
+		arg.MemoryMib,
+		arg.DiskMib,
+		arg.DiskWorker,
+		arg.DiskGeneration,
+		arg.DiskStored,
+		arg.Restarts,
+		arg.RestartedTime,
+		arg.RestartDueTime,
 		arg.ID,
 	)
 	var i SandboxSaveRow
@@ -1466,10 +1995,11 @@ UPDATE sandboxes SET labels = $1, expire_time = $2, expire_suspends = $3, wake_o
     idle_pause_millis = $9, idle_suspend_millis = $10,
     checkpoint_millis = $11, checkpoints_kept = $12, public_ports = $13,
     held_expire_time = $14, min_ttl_millis = $15, expire_disk_only = $16,
+    name = $17, env = $18, auto_restart = $19, restart_due_time = $20,
     -- Only a checkpoint that was taken under a lease can be recovered from unasked.
     image_id = CASE WHEN placed(state) AND load_id IS NULL AND (checkpoint_millis > 0) <> ($11::bigint > 0) THEN NULL ELSE image_id END
-WHERE id = $17
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids
+WHERE id = $21
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time
 `
 
 type SandboxUpdateParams struct {
@@ -1489,6 +2019,10 @@ type SandboxUpdateParams struct {
 	HeldExpireTime    *time.Time
 	MinTtlMillis      int64
 	ExpireDiskOnly    bool
+	Name              string
+	Env               []byte
+	AutoRestart       bool
+	RestartDueTime    *time.Time
 	ID                string
 }
 
@@ -1510,6 +2044,10 @@ func (q *Queries) SandboxUpdate(ctx context.Context, arg SandboxUpdateParams) (S
 		arg.HeldExpireTime,
 		arg.MinTtlMillis,
 		arg.ExpireDiskOnly,
+		arg.Name,
+		arg.Env,
+		arg.AutoRestart,
+		arg.RestartDueTime,
 		arg.ID,
 	)
 	var i Sandbox
@@ -1574,6 +2112,14 @@ func (q *Queries) SandboxUpdate(ctx context.Context, arg SandboxUpdateParams) (S
 		&i.ExpireDiskOnly,
 		&i.LoadedCaptureID,
 		&i.KeptCaptureIDs,
+		&i.Name,
+		&i.DiskWorker,
+		&i.DiskGeneration,
+		&i.DiskStored,
+		&i.AutoRestart,
+		&i.Restarts,
+		&i.RestartedTime,
+		&i.RestartDueTime,
 	)
 	return i, err
 }

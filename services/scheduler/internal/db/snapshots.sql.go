@@ -119,7 +119,7 @@ func (q *Queries) CaptureListDigests(ctx context.Context, ids []int64) ([]string
 const captureListLive = `-- name: CaptureListLive :many
 SELECT key_id, digest FROM live_images WHERE digest <> ''
 UNION SELECT i.key_id, i.digest FROM images i WHERE i.digest <> '' AND i.id IN (
-    SELECT unnest(array_append(vm.kept_ids, vm.loaded_id)) FROM sandboxes vm WHERE placed(vm.state)
+    SELECT unnest(array_append(vm.kept_ids, vm.loaded_id)) FROM sandboxes vm WHERE (placed(vm.state) OR vm.disk_generation > 0)
 )
 `
 
@@ -178,7 +178,7 @@ DELETE FROM images i
 WHERE NOT EXISTS (SELECT FROM live_images l WHERE l.id = i.id)
     AND NOT EXISTS (
         SELECT FROM (
-            SELECT unnest(array_append(vm.kept_ids, vm.loaded_id)) AS id FROM sandboxes vm WHERE placed(vm.state)
+            SELECT unnest(array_append(vm.kept_ids, vm.loaded_id)) AS id FROM sandboxes vm WHERE (placed(vm.state) OR vm.disk_generation > 0)
         ) kept WHERE kept.id = i.id
     )
     AND (i.digest <> '' OR i.create_time < now() - interval '1 day')
@@ -431,7 +431,7 @@ SELECT t.key FROM trash t WHERE t.trash_time < least(
     clock_timestamp() - make_interval(secs => $1::float8),
     (SELECT min(i.create_time) FROM sandboxes s JOIN images i ON i.id = s.capture_id),
     (SELECT min(b.create_time) FROM builds b WHERE b.end_time IS NULL)
-) AND NOT EXISTS (SELECT FROM sandboxes vm WHERE placed(vm.state) AND 0 = ANY (array_append(vm.kept_ids, vm.loaded_id)))
+) AND NOT EXISTS (SELECT FROM sandboxes vm WHERE (placed(vm.state) OR vm.disk_generation > 0) AND 0 = ANY (array_append(vm.kept_ids, vm.loaded_id)))
 `
 
 // A capture that began before an object was trashed may be counting on it, and so may a build.

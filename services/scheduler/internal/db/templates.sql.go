@@ -53,18 +53,20 @@ func (q *Queries) TagSet(ctx context.Context, arg TagSetParams) error {
 }
 
 const templateGet = `-- name: TemplateGet :one
-SELECT t.encoded, (SELECT id FROM store)::text AS store_id FROM templates t WHERE t.digest = $1
+SELECT t.encoded, (SELECT id FROM store)::text AS store_id, o.egress_cap
+FROM templates t JOIN tenants o ON o.id = t.tenant_id WHERE t.digest = $1
 `
 
 type TemplateGetRow struct {
-	Encoded []byte
-	StoreID string
+	Encoded   []byte
+	StoreID   string
+	EgressCap []byte
 }
 
 func (q *Queries) TemplateGet(ctx context.Context, digest string) (TemplateGetRow, error) {
 	row := q.db.QueryRow(ctx, templateGet, digest)
 	var i TemplateGetRow
-	err := row.Scan(&i.Encoded, &i.StoreID)
+	err := row.Scan(&i.Encoded, &i.StoreID, &i.EgressCap)
 	return i, err
 }
 
@@ -122,8 +124,9 @@ func (q *Queries) TemplateListUnwanted(ctx context.Context, digests []string) ([
 }
 
 const templatePoolList = `-- name: TemplatePoolList :many
-SELECT p.tenant_id, p.name, p.tag, p.digest, p.cpus, p.memory_mib, p.disk_mib, p.size, p.max_size, v.digest AS version, v.image_id, t.encoded, (SELECT id FROM store)::text AS store_id
+SELECT p.tenant_id, p.name, p.tag, p.digest, p.cpus, p.memory_mib, p.disk_mib, p.size, p.max_size, v.digest AS version, v.image_id, t.encoded, (SELECT id FROM store)::text AS store_id, o.egress_cap
 FROM template_pools p
+JOIN tenants o ON o.id = p.tenant_id
 LEFT JOIN template_tags g ON (g.tenant_id, g.name, g.tag) = (p.tenant_id, p.name, p.tag)
 JOIN template_versions v ON (v.tenant_id, v.name, v.digest) = (p.tenant_id, p.name, coalesce(g.digest, p.digest))
 JOIN templates t ON t.digest = v.digest
@@ -136,6 +139,7 @@ type TemplatePoolListRow struct {
 	StoredCaptureID *int64
 	Encoded         []byte
 	StoreID         string
+	EgressCap       []byte
 }
 
 func (q *Queries) TemplatePoolList(ctx context.Context) ([]TemplatePoolListRow, error) {
@@ -161,6 +165,7 @@ func (q *Queries) TemplatePoolList(ctx context.Context) ([]TemplatePoolListRow, 
 			&i.StoredCaptureID,
 			&i.Encoded,
 			&i.StoreID,
+			&i.EgressCap,
 		); err != nil {
 			return nil, err
 		}
@@ -220,7 +225,7 @@ const templatePrune = `-- name: TemplatePrune :exec
 DELETE FROM templates t
 WHERE t.use_time < now() - make_interval(secs => $1::float8)
     AND NOT EXISTS (SELECT FROM template_versions v WHERE v.digest = t.digest)
-    AND NOT EXISTS (SELECT FROM sandboxes s WHERE placed(s.state) AND s.template_digest = t.digest)
+    AND NOT EXISTS (SELECT FROM sandboxes s WHERE (placed(s.state) OR s.disk_generation > 0) AND s.template_digest = t.digest)
     AND NOT EXISTS (SELECT FROM builds b WHERE b.end_time IS NULL AND b.tenant_id = t.tenant_id AND b.create_time < t.use_time)
 `
 

@@ -6,11 +6,11 @@ WITH remembered AS (
 )
 INSERT INTO sandboxes (id, tenant_id, template, cpus, memory_mib, disk_mib, env, labels, worker, vmm, emulated, wake_on_use, expire_time,
     allow_rules, deny_rules, secrets, load_id, from_disk, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
-    expire_suspends, from_snapshot, parent_id, template_digest, public_ports, expire_disk_only, kept_ids)
+    expire_suspends, from_snapshot, parent_id, template_digest, public_ports, expire_disk_only, kept_ids, name, auto_restart)
 VALUES (@id, @tenant_id, @template, @cpus, @memory_mib, @disk_mib, @env, @labels, @worker, @vmm, @emulated, @wake_on_use, @expire_time,
     @allow_rules, @deny_rules, @secrets, @load_id, @from_disk, @checkpoint_millis, @checkpoints_kept, @idle_pause_millis, @idle_suspend_millis,
     @expire_suspends, @from_snapshot, @parent_id, @template_digest, coalesce(sqlc.arg(public_ports)::text[], '{}'),
-    @expire_disk_only, coalesce(sqlc.arg(kept_ids)::bigint[], '{}'))
+    @expire_disk_only, coalesce(sqlc.arg(kept_ids)::bigint[], '{}'), @name, @auto_restart)
 RETURNING *;
 
 -- name: SandboxInsertAdopted :exec
@@ -22,11 +22,16 @@ VALUES (@id, @tenant_id, 'paused', 'running', @template, @cpus, @memory_mib, @di
 -- name: SandboxGet :one
 SELECT * FROM sandboxes WHERE id = @id AND tenant_id = @tenant_id;
 
+-- name: SandboxGetByName :one
+-- One that exists comes before those that were deleted.
+SELECT * FROM sandboxes WHERE tenant_id = @tenant_id AND name = @name AND name <> ''
+ORDER BY delete_time DESC NULLS FIRST LIMIT 1;
+
 -- name: SandboxLock :one
 SELECT * FROM sandboxes WHERE id = @id AND tenant_id = @tenant_id FOR NO KEY UPDATE;
 
 -- name: SandboxLocate :one
-SELECT s.state, s.failure_reason, s.worker, s.generation, w.address
+SELECT s.state, s.failure_reason, s.disk_generation, s.disk_stored, s.restart_due_time, s.worker, s.generation, w.address
 FROM sandboxes s JOIN workers w ON w.name = s.worker
 WHERE s.id = @id AND s.tenant_id = @tenant_id;
 
@@ -44,7 +49,8 @@ SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, d
     step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk,
     recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
     expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports,
-    held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids
+    held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids,
+    name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time
 FROM sandboxes
 WHERE id = ANY (ARRAY(SELECT a.id FROM matching a WHERE NOT sqlc.arg(newest_first)::boolean AND a.seq > sqlc.arg(after)::bigint ORDER BY a.seq LIMIT sqlc.arg(page_size)::integer)
     || ARRAY(SELECT d.id FROM matching d WHERE sqlc.arg(newest_first)::boolean AND d.seq < sqlc.arg(after)::bigint ORDER BY d.seq DESC LIMIT sqlc.arg(page_size)::integer))
@@ -61,7 +67,7 @@ FROM sandboxes
 WHERE worker = @worker AND placed(state);
 
 -- name: SandboxListNamed :many
-SELECT id, state, worker, generation, past_generations FROM sandboxes WHERE id = ANY (sqlc.arg(ids)::text[]);
+SELECT id, state, worker, generation, past_generations, disk_worker, disk_generation FROM sandboxes WHERE id = ANY (sqlc.arg(ids)::text[]);
 
 -- name: SandboxListExpired :many
 -- One that is to be suspended waits while it is busy, or has just failed to be.
@@ -79,6 +85,30 @@ SELECT s.* FROM sandboxes s JOIN images i ON i.id = s.capture_id WHERE i.create_
 SELECT * FROM sandboxes
 WHERE wants_resume AND state = 'suspended' AND (problem_time IS NULL OR problem_time < sqlc.arg(failed_before)::timestamptz)
 ORDER BY seq LIMIT 64;
+
+-- name: SandboxListToRestart :many
+SELECT * FROM sandboxes WHERE restart_due_time <= sqlc.arg(now)::timestamptz AND state = 'failed' ORDER BY restart_due_time LIMIT 64;
+
+-- name: SandboxListDisksToStore :many
+-- The step of a failed sandbox is the time at which it failed, in microseconds.
+SELECT s.* FROM sandboxes s JOIN workers w ON w.name = s.disk_worker
+WHERE s.disk_generation > 0 AND s.state = 'failed' AND (w.removed OR NOT w.lost)
+    AND (s.capture_id IS NOT NULL OR w.removed OR (s.step < @failed_before_step OR w.draining)
+        AND (s.problem_time IS NULL OR s.problem_time < sqlc.arg(tried_before)::timestamptz))
+ORDER BY s.capture_id NULLS LAST, s.step LIMIT @most;
+
+-- name: SandboxListKeptDisks :many
+SELECT * FROM sandboxes WHERE disk_generation > 0 AND disk_worker = @worker;
+
+-- name: SandboxCheckQuota :exec
+-- Fails if the tenant's quota would not let the sandbox grow to this size.
+SELECT check_quota('vCPUs', others.cpus + sqlc.arg(cpus)::integer, t.max_cpus),
+    check_quota('MiB of memory', others.memory_mib + sqlc.arg(memory_mib)::integer, t.max_memory_mib)
+FROM tenants t, (
+    SELECT coalesce(sum(s.cpus), 0) AS cpus, coalesce(sum(s.memory_mib), 0) AS memory_mib
+    FROM sandboxes s WHERE s.tenant_id = @tenant_id AND s.state <> 'deleted' AND placed(s.state) AND s.id <> @id
+) others
+WHERE t.id = @tenant_id;
 
 -- name: RoomLock :exec
 SELECT pg_advisory_xact_lock(7700004);
@@ -105,6 +135,7 @@ UPDATE sandboxes SET labels = @labels, expire_time = @expire_time, expire_suspen
     idle_pause_millis = @idle_pause_millis, idle_suspend_millis = @idle_suspend_millis,
     checkpoint_millis = @checkpoint_millis, checkpoints_kept = @checkpoints_kept, public_ports = @public_ports,
     held_expire_time = @held_expire_time, min_ttl_millis = @min_ttl_millis, expire_disk_only = @expire_disk_only,
+    name = @name, env = @env, auto_restart = @auto_restart, restart_due_time = @restart_due_time,
     -- Only a checkpoint that was taken under a lease can be recovered from unasked.
     image_id = CASE WHEN placed(state) AND load_id IS NULL AND (checkpoint_millis > 0) <> (@checkpoint_millis::bigint > 0) THEN NULL ELSE image_id END
 WHERE id = @id
@@ -120,6 +151,9 @@ UPDATE sandboxes SET state = @state, prior_state = @prior_state, step = @step, f
     failure_reason = @failure_reason, failure_console = @failure_console, wants_resume = @wants_resume, past_generations = @past_generations,
     held_expire_time = @held_expire_time, min_ttl_millis = @min_ttl_millis, disk_only = @disk_only,
     policy_version = @policy_version, loaded_id = @loaded_id, kept_ids = coalesce(sqlc.arg(kept_ids)::bigint[], '{}'),
+    cpus = @cpus, memory_mib = @memory_mib, disk_mib = @disk_mib,
+    disk_worker = @disk_worker, disk_generation = @disk_generation, disk_stored = @disk_stored,
+    restarts = @restarts, restarted_time = @restarted_time, restart_due_time = @restart_due_time,
     env = CASE WHEN sqlc.narg(delete_time)::timestamptz IS NULL THEN coalesce(nullif(env, ''), '{}') ELSE '' END
 WHERE id = @id
 RETURNING expire_time, held_expire_time, min_ttl_millis, disk_only;

@@ -8,7 +8,8 @@ VALUES (@digest, @tenant_id, @encoded, @disks, @cpus, @memory_mib, @disk_mib)
 ON CONFLICT (digest) DO UPDATE SET use_time = now();
 
 -- name: TemplateGet :one
-SELECT t.encoded, (SELECT id FROM store)::text AS store_id FROM templates t WHERE t.digest = @digest;
+SELECT t.encoded, (SELECT id FROM store)::text AS store_id, o.egress_cap
+FROM templates t JOIN tenants o ON o.id = t.tenant_id WHERE t.digest = @digest;
 
 -- name: TemplateListUnwanted :many
 SELECT d.digest::text FROM unnest(sqlc.arg(digests)::text[]) AS d (digest) WHERE NOT EXISTS (SELECT FROM templates t WHERE t.digest = d.digest);
@@ -18,7 +19,7 @@ SELECT d.digest::text FROM unnest(sqlc.arg(digests)::text[]) AS d (digest) WHERE
 DELETE FROM templates t
 WHERE t.use_time < now() - make_interval(secs => sqlc.arg(grace_seconds)::float8)
     AND NOT EXISTS (SELECT FROM template_versions v WHERE v.digest = t.digest)
-    AND NOT EXISTS (SELECT FROM sandboxes s WHERE placed(s.state) AND s.template_digest = t.digest)
+    AND NOT EXISTS (SELECT FROM sandboxes s WHERE (placed(s.state) OR s.disk_generation > 0) AND s.template_digest = t.digest)
     AND NOT EXISTS (SELECT FROM builds b WHERE b.end_time IS NULL AND b.tenant_id = t.tenant_id AND b.create_time < t.use_time);
 
 -- name: VersionFind :one
@@ -77,8 +78,9 @@ VALUES (@tenant_id, @name, @tag, @digest, @cpus, @memory_mib, @disk_mib, @size, 
 ON CONFLICT (tenant_id, name, tag, digest, cpus, memory_mib, disk_mib) DO UPDATE SET size = excluded.size, max_size = excluded.max_size;
 
 -- name: TemplatePoolList :many
-SELECT sqlc.embed(p), v.digest AS version, v.image_id, t.encoded, (SELECT id FROM store)::text AS store_id
+SELECT sqlc.embed(p), v.digest AS version, v.image_id, t.encoded, (SELECT id FROM store)::text AS store_id, o.egress_cap
 FROM template_pools p
+JOIN tenants o ON o.id = p.tenant_id
 LEFT JOIN template_tags g ON (g.tenant_id, g.name, g.tag) = (p.tenant_id, p.name, p.tag)
 JOIN template_versions v ON (v.tenant_id, v.name, v.digest) = (p.tenant_id, p.name, coalesce(g.digest, p.digest))
 JOIN templates t ON t.digest = v.digest

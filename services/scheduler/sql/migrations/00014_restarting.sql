@@ -1,0 +1,3 @@
+-- +goose NO TRANSACTION
+-- +goose Up
+ALTER TYPE sandbox_state ADD VALUE IF NOT EXISTS 'restarting';
