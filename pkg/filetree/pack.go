@@ -54,7 +54,7 @@ func PackSome(w io.Writer, src Source, filter Filter) (skipped []string, err err
 	if err != nil {
 		return nil, err
 	}
-	p := &packer{filter: filter, out: tar.NewWriter(w), buf: make([]byte, copyBytes), linked: map[inode]string{}}
+	p := &packer{filter: filter, raw: w, out: tar.NewWriter(w), buf: make([]byte, copyBytes), linked: map[inode]string{}}
 	if err := p.add(src.Path, src.Name, info); err != nil {
 		return nil, err
 	}
@@ -64,7 +64,9 @@ func PackSome(w io.Writer, src Source, filter Filter) (skipped []string, err err
 type inode struct{ device, number uint64 }
 
 type packer struct {
-	filter  Filter
+	filter Filter
+	// raw is what out writes to.
+	raw     io.Writer
 	out     *tar.Writer
 	buf     []byte
 	linked  map[inode]string
@@ -149,6 +151,10 @@ func (p *packer) addFile(file string, h *tar.Header) error {
 	}
 	if !info.Mode().IsRegular() {
 		return fmt.Errorf("%s %w", file, ErrChanged)
+	}
+	if runs := runsOf(f, info); runs != nil {
+		h.Size = info.Size()
+		return p.addSparse(f, h, runs)
 	}
 	// Files in /proc and /sys misstate their size, so a small file is read first.
 	head := p.buf[:0]

@@ -31,6 +31,9 @@ type Attributes struct {
 	// A nil Owner is ourselves, and a zero ModTime is now.
 	Owner   *Owner
 	ModTime time.Time
+
+	// sparse leaves holes for the zeros.
+	sparse bool
 }
 
 // ReplaceFile makes name hold all of r. If that fails, what was there stays. It
@@ -41,7 +44,12 @@ func ReplaceFile(root *os.Root, name string, r io.Reader, attrs Attributes) erro
 		if err != nil {
 			return err
 		}
-		if _, err = io.Copy(f, r); err == nil {
+		if attrs.sparse {
+			err = copyWithHoles(f, r)
+		} else {
+			_, err = io.Copy(f, r)
+		}
+		if err == nil {
 			err = attrs.Apply(f)
 		}
 		if err = errors.Join(err, f.Close()); err != nil || attrs.ModTime.IsZero() {

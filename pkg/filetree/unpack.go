@@ -169,7 +169,7 @@ func (u *unpacker) needFolder(name string) error {
 }
 
 func (u *unpacker) attributes(h *tar.Header) Attributes {
-	a := Attributes{Mode: Mode(uint32(h.Mode & 0o7777)), Owner: u.Owner, ModTime: h.ModTime}
+	a := Attributes{Mode: Mode(uint32(h.Mode & 0o7777)), Owner: u.Owner, ModTime: h.ModTime, sparse: isSparse(h)}
 	if !u.Trusted {
 		a.Mode &^= fs.ModeSetuid | fs.ModeSetgid
 	} else if a.Owner == nil {
