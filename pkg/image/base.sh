@@ -15,3 +15,25 @@ disable-pip-version-check = true
 END
 
 echo 'LANG=C.UTF-8' >/etc/default/locale
+
+# The agent takes these signals as systemd does. Each waits, so that its caller's next command finds the new boot.
+for command in reboot:5 poweroff:4 halt:3; do
+	printf '#!/bin/sh\nkill -s RTMIN+%s 1 && exec sleep infinity\n' "${command#*:}" >"/usr/sbin/${command%:*}"
+	chmod 755 "/usr/sbin/${command%:*}"
+done
+
+# Docker looks for runc on the PATH, and so finds this first, however it was installed.
+cat >/usr/local/sbin/runc <<'END'
+#!/bin/sh
+# Has Airlock prepare each new container: it gets the sandbox's trust, and stays within the sandbox's limits.
+previous=
+for argument; do
+	if [ "$previous" = --bundle ]; then
+		/dev/.airlock-agent prepare-container "$argument" || exit
+	fi
+	previous=$argument
+done
+PATH=/usr/local/bin:/usr/sbin:/usr/bin
+exec runc "$@"
+END
+chmod 755 /usr/local/sbin/runc

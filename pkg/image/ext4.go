@@ -18,8 +18,9 @@ import (
 // because holes read as zeros.
 func MakeDisk(ctx context.Context, path, label string, sizeMiB int) error {
 	return mkfs(ctx, path, int64(sizeMiB)<<20, "-L", label, "-i", "8192",
-		"-O", "^resize_inode,sparse_super2",
-		"-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard,num_backup_sb=0")
+		// With meta_bg it can grow while mounted, and keeps no room aside for that.
+		"-O", "^resize_inode,meta_bg",
+		"-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard")
 }
 
 // PackTree makes a filesystem with the files under dir, to be mounted read-only.

@@ -34,6 +34,7 @@ var Base = Recipe{
 	Packages: []string{
 		"bash", "ca-certificates", "curl", "git", "sudo", "kmod", "procps", "iproute2", "nftables", "fuse3", "netbase",
 		"less", "nano", "unzip", "xz-utils", "openssh-client",
+		"patch", "file", "wget", "jq", "ripgrep", "rsync", "tmux", "sqlite3", "zstd",
 		"python3", "python3-venv", "python3-pip", "python3-dev", "python-is-python3",
 		"nodejs", "npm", "gcc", "libc6-dev", "make",
 	},

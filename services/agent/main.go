@@ -7,6 +7,7 @@ import (
 	"log"
 	"os"
 	"os/signal"
+	"slices"
 	"syscall"
 
 	"google.golang.org/grpc"
@@ -16,25 +17,38 @@ import (
 	"github.com/airlock/airlock/pkg/limits"
 	"github.com/airlock/airlock/pkg/recovery"
 	"github.com/airlock/airlock/services/agent/internal/boot"
+	"github.com/airlock/airlock/services/agent/internal/changes"
+	"github.com/airlock/airlock/services/agent/internal/environment"
 	"github.com/airlock/airlock/services/agent/internal/files"
 	"github.com/airlock/airlock/services/agent/internal/identity"
 	"github.com/airlock/airlock/services/agent/internal/ports"
+	"github.com/airlock/airlock/services/agent/internal/power"
 	"github.com/airlock/airlock/services/agent/internal/process"
 	"github.com/airlock/airlock/services/agent/internal/replay"
-	"github.com/airlock/airlock/services/agent/internal/step"
+	"github.com/airlock/airlock/services/agent/internal/trust"
 	"github.com/airlock/airlock/services/agent/internal/unread"
 )
 
 // unreadShare is the part of the guest's memory that replies may take while they wait for readers.
 const unreadShare = 4
 
+// ownFiles are those that the agent writes or mounts, which are no change of the user's.
+var ownFiles = slices.Concat(trust.Files, environment.Files, boot.ContainerFolders, []string{
+	"/etc/hosts", "/etc/hostname", "/etc/resolv.conf", "/etc/machine-id",
+	"/dev", "/proc", "/sys", "/run", "/lib/modules", "/usr/lib/modules",
+})
+
 func init() { limits.FitBuffersToChunks() }
 
 func main() {
 	log.SetFlags(0)
 	log.SetPrefix("airlock-agent: ")
+	if os.Args[0] == process.SystemdLauncher {
+		process.RunSystemd(os.Args[1:])
+		os.Exit(1)
+	}
 	if os.Getpid() != 1 {
-		os.Exit(step.Main(os.Args[1:]))
+		os.Exit(runCommand(os.Args[1:]))
 	}
 	// Its exit panics the kernel, and the host reports the console.
 	log.Fatal(run())
@@ -45,7 +59,8 @@ func run() error {
 	// would be inherited by every command.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM, syscall.SIGABRT, syscall.SIGPIPE)
 
-	if err := boot.Filesystems(); err != nil {
+	disk, err := boot.Filesystems()
+	if err != nil {
 		return fmt.Errorf("set up filesystems: %w", err)
 	}
 	processes, err := process.NewService()
@@ -71,9 +86,18 @@ func run() error {
 		grpc.ChainUnaryInterceptor(recovery.Unary, replays.Unary, recovery.Unary),
 		grpc.ChainStreamInterceptor(recovery.Stream, replays.Stream, limitUnread, recovery.Stream),
 	)...)
-	agentv1.RegisterAgentServiceServer(server, &identity.Service{Processes: processes, Callers: callers, Replays: &replays})
+	agentv1.RegisterAgentServiceServer(server, &identity.Service{
+		Processes:   processes,
+		Callers:     callers,
+		Replays:     &replays,
+		Disk:        disk,
+		Power:       power.New(processes),
+		Environment: &environment.Publisher{Systemctl: processes.Systemctl},
+	})
 	airlockv1.RegisterProcessServiceServer(server, processes)
-	airlockv1.RegisterFileServiceServer(server, new(files.Service))
+	airlockv1.RegisterFileServiceServer(server, &files.Service{
+		Trees: changes.Trees{Upper: disk.Upper, Template: disk.Template, Root: disk.Root, Hidden: ownFiles},
+	})
 	airlockv1.RegisterPortServiceServer(server, ports.Service{})
 	return server.Serve(callers)
 }

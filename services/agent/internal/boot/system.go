@@ -51,6 +51,9 @@ func furnish(modulesDisk string) error {
 		os.WriteFile("/proc/sys/vm/overcommit_memory", []byte("1"), 0),
 		os.WriteFile("/proc/sys/fs/inotify/max_user_watches", []byte("65536"), 0),
 		os.WriteFile("/proc/sys/fs/inotify/max_user_instances", []byte("512"), 0),
+		// As in a Docker container, any user may listen on any port, and ping.
+		os.WriteFile("/proc/sys/net/ipv4/ip_unprivileged_port_start", []byte("0"), 0),
+		os.WriteFile("/proc/sys/net/ipv4/ping_group_range", []byte("0 2147483647"), 0),
 	)
 }
 

@@ -21,11 +21,13 @@ import (
 	"github.com/airlock/airlock/pkg/filetree"
 	"github.com/airlock/airlock/pkg/rawtext"
 	"github.com/airlock/airlock/services/agent/internal/account"
+	"github.com/airlock/airlock/services/agent/internal/changes"
 )
 
 // Service implements airlockv1.FileServiceServer.
 type Service struct {
 	airlockv1.UnimplementedFileServiceServer
+	Trees   changes.Trees
 	watches atomic.Int32
 }
 

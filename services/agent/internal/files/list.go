@@ -4,10 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/base64"
-	"errors"
-	"io"
 	"os"
-	"slices"
 	"strings"
 	"syscall"
 
@@ -15,6 +12,9 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/filetree"
+	"github.com/airlock/airlock/pkg/rawtext"
+	"github.com/airlock/airlock/services/agent/internal/changes"
 )
 
 const (
@@ -62,26 +62,39 @@ func (s *Service) ListFiles(_ context.Context, req *airlockv1.ListFilesRequest) 
 
 func join(dir, name string) string { return strings.TrimRight(dir, "/") + "/" + name }
 
-// firstNames returns the n least names above after, in memory that does not
-// grow with the folder.
 func firstNames(dir, after string, n int) ([]string, error) {
 	f, err := os.OpenFile(dir, os.O_RDONLY|syscall.O_DIRECTORY, 0)
 	if err != nil {
 		return nil, err
 	}
 	defer f.Close()
-	var first []string
-	for {
-		batch, err := f.Readdirnames(4 * maxPageSize)
-		if errors.Is(err, io.EOF) {
-			return first, nil
-		}
-		if err != nil {
-			return nil, err
-		}
-		full := len(first) == n
-		first = append(first, slices.DeleteFunc(batch, func(name string) bool { return name <= after || full && name > first[n-1] })...)
-		slices.Sort(first)
-		first = first[:min(n, len(first))]
+	return filetree.FirstNames(f, after, n)
+}
+
+// ListChanges implements airlockv1.FileServiceServer. A page's token is its last path.
+func (s *Service) ListChanges(
+	ctx context.Context, req *airlockv1.ListChangesRequest,
+) (*airlockv1.ListChangesResponse, error) {
+	after, err := base64.RawURLEncoding.DecodeString(req.PageToken)
+	if err != nil {
+		return nil, apierr.Invalid.New("page_token: %q is not the next_page_token of an earlier page", req.PageToken)
 	}
+	size := int(min(cmp.Or(req.PageSize, maxPageSize), maxPageSize))
+	resp := new(airlockv1.ListChangesResponse)
+	last, bytes := "", 0
+	err = s.Trees.Walk(ctx, string(after), func(c changes.Change) bool {
+		if len(resp.Changes) == size || bytes > maxPageBytes {
+			resp.NextPageToken = base64.RawURLEncoding.EncodeToString([]byte(last))
+			return false
+		}
+		change := &airlockv1.Change{Kind: c.Kind, Path: rawtext.Encode(c.Path)}
+		resp.Changes = append(resp.Changes, change)
+		last = c.Path
+		bytes += proto.Size(change)
+		return true
+	})
+	if err != nil {
+		return nil, explain("/", err)
+	}
+	return resp, nil
 }

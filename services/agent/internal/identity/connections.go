@@ -1,19 +1,15 @@
 package identity
 
 import (
-	"encoding/hex"
 	"errors"
 	"net"
-	"net/netip"
-	"os"
 	"slices"
-	"strconv"
-	"strings"
 	"sync"
 
 	"github.com/vishvananda/netlink"
 
 	"github.com/airlock/airlock/pkg/guest"
+	"github.com/airlock/airlock/services/agent/internal/sockets"
 )
 
 // Callers is a listener that knows its connections. In a new VM those of the old
@@ -58,37 +54,17 @@ func (c *Callers) closeAllBut(present net.Addr) {
 // resetConnections breaks the workload's connections to the outside, whose other
 // ends stayed with the old VM. A program that is reading would wait for ever.
 func resetConnections() (err error) {
-	for _, path := range []string{"/proc/net/tcp", "/proc/net/tcp6"} {
-		table, _ := os.ReadFile(path)
-		for _, ends := range outward(string(table)) {
-			err = errors.Join(err, netlink.SocketDestroy(net.TCPAddrFromAddrPort(ends[0]), net.TCPAddrFromAddrPort(ends[1])))
-		}
+	for _, c := range outward(sockets.Read()) {
+		err = errors.Join(err, netlink.SocketDestroy(net.TCPAddrFromAddrPort(c.Local), net.TCPAddrFromAddrPort(c.Remote)))
 	}
 	return err
 }
 
-// outward picks from the kernel's table the connections that wait on another machine.
-func outward(table string) (found [][2]netip.AddrPort) {
-	const established, finWait2 = "01", "05"
-	for line := range strings.Lines(table) {
-		if f := strings.Fields(line); len(f) > 3 && (f[3] == established || f[3] == finWait2) {
-			local, remote := parseEnd(f[1]), parseEnd(f[2])
-			if local.Addr() == guest.Workload.Guest && remote.Addr().Is4() && remote.Addr() != local.Addr() && !remote.Addr().IsLoopback() {
-				found = append(found, [2]netip.AddrPort{local, remote})
-			}
-		}
-	}
-	return found
-}
-
-// parseEnd reads ADDRESS:PORT in hex, with the address in little-endian words.
-func parseEnd(text string) netip.AddrPort {
-	address, port, _ := strings.Cut(text, ":")
-	raw, _ := hex.DecodeString(address)
-	for word := range slices.Chunk(raw, 4) {
-		slices.Reverse(word)
-	}
-	addr, _ := netip.AddrFromSlice(raw)
-	number, _ := strconv.ParseUint(port, 16, 16)
-	return netip.AddrPortFrom(addr.Unmap(), uint16(number))
+// outward picks the connections that wait on another machine.
+func outward(all []sockets.Socket) []sockets.Socket {
+	return slices.DeleteFunc(all, func(c sockets.Socket) bool {
+		local, remote := c.Local.Addr(), c.Remote.Addr()
+		waits := c.State == sockets.Established || c.State == sockets.FinWait2
+		return !waits || local != guest.Workload.Guest || !remote.Is4() || remote == local || remote.IsLoopback()
+	})
 }

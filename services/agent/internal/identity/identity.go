@@ -7,7 +7,10 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"log"
+	"maps"
 	"os"
+	"path/filepath"
 	"sync"
 	"unsafe"
 
@@ -18,6 +21,9 @@ import (
 	"github.com/airlock/airlock/pkg/guest"
 	"github.com/airlock/airlock/pkg/rawtext"
 	"github.com/airlock/airlock/services/agent/internal/account"
+	"github.com/airlock/airlock/services/agent/internal/boot"
+	"github.com/airlock/airlock/services/agent/internal/environment"
+	"github.com/airlock/airlock/services/agent/internal/power"
 	"github.com/airlock/airlock/services/agent/internal/process"
 	"github.com/airlock/airlock/services/agent/internal/replay"
 	"github.com/airlock/airlock/services/agent/internal/trust"
@@ -26,9 +32,12 @@ import (
 // Service implements the agent's own RPCs.
 type Service struct {
 	agentv1.UnimplementedAgentServiceServer
-	Processes *process.Service
-	Callers   *Callers
-	Replays   *replay.Memory
+	Processes   *process.Service
+	Callers     *Callers
+	Replays     *replay.Memory
+	Disk        *boot.Disk
+	Power       *power.Switch
+	Environment *environment.Publisher
 
 	syncing sync.Mutex
 }
@@ -46,7 +55,7 @@ func (s *Service) Configure(_ context.Context, req *agentv1.ConfigureRequest) (*
 	}
 	now := unix.NsecToTimespec(req.UnixNanos)
 	if err = unix.ClockSettime(unix.CLOCK_REALTIME, &now); len(req.Entropy) > 0 {
-		err = errors.Join(err, reseed(req.Entropy), overwrite("/etc/machine-id", req.MachineId+"\n"))
+		err = errors.Join(err, reseed(req.Entropy), setMachineID(req.MachineId))
 	}
 	if err := errors.Join(
 		err,
@@ -58,6 +67,7 @@ func (s *Service) Configure(_ context.Context, req *agentv1.ConfigureRequest) (*
 	}
 	account.SetDefaults(req.Defaults)
 	s.Processes.Configure(env, req.Epoch, req.ForgetProcesses)
+	s.publishEnv()
 	return &agentv1.ConfigureResponse{}, nil
 }
 
@@ -71,8 +81,36 @@ func (s *Service) Trust(_ context.Context, req *agentv1.TrustRequest) (*agentv1.
 
 // ChangeEnv implements agentv1.AgentServiceServer.
 func (s *Service) ChangeEnv(_ context.Context, req *agentv1.ChangeEnvRequest) (*agentv1.ChangeEnvResponse, error) {
-	s.Processes.ChangeEnv(req.Set, req.Unset)
+	set, err := rawtext.DecodeEnv(req.SetEncoded)
+	if err != nil {
+		return nil, apierr.Invalid.New("env: %v", err)
+	}
+	maps.Copy(set, req.Set)
+	unset := make([]string, len(req.Unset))
+	for i, name := range req.Unset {
+		unset[i], _ = rawtext.Decode(name) // One that is malformed was never set.
+	}
+	s.Processes.ChangeEnv(set, unset)
+	s.publishEnv()
 	return &agentv1.ChangeEnvResponse{}, nil
+}
+
+// publishEnv only logs a failure, since commands get their variables even with a full disk.
+func (s *Service) publishEnv() {
+	if err := s.Environment.Publish(s.Processes.Env()); err != nil {
+		log.Print(err)
+	}
+}
+
+// setMachineID keeps a running journald's files in reach, which journalctl looks for under the present id.
+func setMachineID(id string) error {
+	const file, journals = "/etc/machine-id", "/var/log/journal/"
+	if before, _ := os.ReadFile(file); len(before) == len(id)+1 {
+		if journal, err := filepath.EvalSymlinks(journals + string(before[:len(id)])); err == nil {
+			_ = os.Symlink(filepath.Base(journal), journals+id) // Then journalctl shows nothing until a restart.
+		}
+	}
+	return overwrite(file, id+"\n")
 }
 
 // overwrite writes in place, since truncating to nothing first would make ext4

@@ -17,16 +17,6 @@ import (
 	"github.com/airlock/airlock/services/agent/internal/account"
 )
 
-// Sync implements agentv1.AgentServiceServer.
-func (s *Service) Sync(context.Context, *agentv1.SyncRequest) (*agentv1.SyncResponse, error) {
-	// One that is stuck, as on a dead FUSE mount, must not gather threads behind it.
-	if s.syncing.TryLock() {
-		defer s.syncing.Unlock()
-		unix.Sync()
-	}
-	return &agentv1.SyncResponse{}, nil
-}
-
 // Resume implements agentv1.AgentServiceServer.
 func (s *Service) Resume(ctx context.Context, req *agentv1.ResumeRequest) (*agentv1.ResumeResponse, error) {
 	// The time is a little old when it arrives, so it must not set back a clock that ran on.
@@ -56,6 +46,7 @@ func (s *Service) Resume(ctx context.Context, req *agentv1.ResumeRequest) (*agen
 	}
 	account.SetDefaults(moved.Defaults)
 	s.Processes.Configure(env, moved.Epoch, false)
+	s.publishEnv()
 	if caller, ok := peer.FromContext(ctx); ok {
 		s.Callers.closeAllBut(caller.Addr)
 	}
@@ -75,5 +66,5 @@ func rename(hostname, machineID string) error {
 	if !ownAddress.Match(hosts) {
 		text = line + "\n" + text
 	}
-	return errors.Join(overwrite("/etc/machine-id", machineID+"\n"), overwrite("/etc/hostname", hostname+"\n"), overwrite("/etc/hosts", text))
+	return errors.Join(setMachineID(machineID), overwrite("/etc/hostname", hostname+"\n"), overwrite("/etc/hosts", text))
 }

@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"iter"
 	"net"
 	"strconv"
 	"time"
@@ -18,6 +19,7 @@ import (
 	"github.com/airlock/airlock/pkg/chunks"
 	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/guest"
+	"github.com/airlock/airlock/services/agent/internal/sockets"
 )
 
 const (
@@ -73,10 +75,27 @@ func dial(ctx context.Context, port int32) (*net.TCPConn, error) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, dialPatience)
 	defer cancel()
-	for _, host := range []string{"127.0.0.1", "::1", guest.Workload.Guest.String()} {
+	for host := range hostsOf(uint16(port)) {
 		if conn, err := new(net.Dialer).DialContext(ctx, "tcp", net.JoinHostPort(host, strconv.Itoa(int(port)))); err == nil {
 			return conn.(*net.TCPConn), nil
 		}
 	}
 	return nil, apierr.PortClosed.New("nothing in the sandbox takes connections on port %d; start its server first", port)
+}
+
+// hostsOf yields the usual addresses of a server, and only then looks where one listens.
+func hostsOf(port uint16) iter.Seq[string] {
+	usual := []string{"127.0.0.1", "::1", guest.Workload.Guest.String()}
+	return func(yield func(string) bool) {
+		for _, host := range usual {
+			if !yield(host) {
+				return
+			}
+		}
+		for _, s := range sockets.Read() {
+			if s.State == sockets.Listening && s.Local.Port() == port && !yield(s.Local.Addr().String()) {
+				return
+			}
+		}
+	}
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/airlock/airlock/pkg/limits"
 	"github.com/airlock/airlock/pkg/rawtext"
 	"github.com/airlock/airlock/services/agent/internal/account"
+	"github.com/airlock/airlock/services/agent/internal/environment"
 	"github.com/airlock/airlock/services/agent/internal/trust"
 )
 
@@ -91,6 +92,9 @@ func resolve(req request, opts options, sandboxEnv map[string]string) (c command
 	maps.Copy(c.env, trust.Env)
 	maps.Copy(c.env, sandboxEnv)
 	maps.Copy(c.env, own)
+	if path, given := own["PATH"]; given {
+		c.env[environment.CallPath] = path
+	}
 	return c, nil
 }
 

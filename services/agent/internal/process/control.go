@@ -20,7 +20,7 @@ import (
 
 func (s *Service) describe(p *process) *airlockv1.Process {
 	d := &airlockv1.Process{
-		Id: p.id, State: airlockv1.Process_RUNNING, Pid: int32(p.pid), Command: p.command, User: p.user,
+		Id: p.id, State: airlockv1.Process_RUNNING, Pid: int32(p.shownPID), Command: p.command, User: p.user,
 		Terminal: p.stdio.terminal != nil, StartTime: timestamppb.New(p.startTime), InputBytes: p.stdio.input.taken.Load(),
 	}
 	if isClosed(p.done) {

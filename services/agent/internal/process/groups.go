@@ -18,7 +18,9 @@ import (
 
 const (
 	cgroupRoot  = "/sys/fs/cgroup"
-	workloadDir = cgroupRoot + "/workload"
+	workloadDir = cgroupRoot + WorkloadGroup
+	// WorkloadGroup holds all processes but the agent.
+	WorkloadGroup = "/workload"
 	// agentThreads are kept back from the kernel's limit.
 	agentThreads   = 128
 	maxSpareGroups = 8
@@ -46,8 +48,7 @@ func newGroups(memoryBytes int) (*groups, error) {
 	const maxPID = 32768 // The kernel's default, which binds in large guests.
 	threads = min(threads, maxPID-1024) - agentThreads
 	const controllers = "+cpu +memory +pids"
-	// No one command gets all threads, so that another can still start.
-	return &groups{threadsEach: threads * 7 / 8}, errors.Join(
+	return &groups{threadsEach: ShareOfThreads(threads)}, errors.Join(
 		write(cgroupRoot, "cgroup.subtree_control", controllers),
 		os.Mkdir(workloadDir, 0o755),
 		write(workloadDir, "cgroup.subtree_control", controllers),
@@ -55,6 +56,9 @@ func newGroups(memoryBytes int) (*groups, error) {
 		write(workloadDir, "memory.max", memoryBytes),
 	)
 }
+
+// ShareOfThreads is what one command may have of the workload's, so that another can still start.
+func ShareOfThreads(all int) int { return all * 7 / 8 }
 
 func write(dir, file string, value any) error {
 	return os.WriteFile(dir+"/"+file, fmt.Append(nil, value), 0)
@@ -70,7 +74,11 @@ func (gs *groups) take() (*group, error) {
 		return g, nil
 	}
 	gs.made++
-	g := &group{dir: fmt.Sprint(workloadDir, "/", gs.made)}
+	return gs.make(strconv.Itoa(gs.made))
+}
+
+func (gs *groups) make(name string) (*group, error) {
+	g := &group{dir: workloadDir + "/" + name}
 	err := errors.Join(os.Mkdir(g.dir, 0o755), write(g.dir, "pids.max", gs.threadsEach))
 	if err == nil {
 		g.fd, err = unix.Open(g.dir, unix.O_DIRECTORY|unix.O_CLOEXEC, 0)

@@ -40,14 +40,16 @@ func (s *Service) launch(p *process, req request, opts options, env map[string]s
 		s.groups.release(group)
 		return apierr.LimitReached.New("the sandbox cannot start another command: %v", err)
 	}
-	pid, exited, err := s.reaper.start(func() (int, error) { return fork(c, p.stdio, group) })
+	pid, exited, err := s.reaper.start(func() (int, error) { return s.fork(c, p.stdio, group) })
 	p.stdio.closeChildEnds()
 	if err != nil {
 		p.stdio.closeOwnEnds()
 		s.groups.release(group)
+		s.haltIfStopping(true)
 		return s.cannotRun(p, c, err)
 	}
 	p.pid, p.group = pid, group
+	p.shownPID = s.systemd.Load().innerPID(pid)
 	if opts.input != nil {
 		go p.stdio.input.writeAll(opts.input)
 	}
@@ -55,7 +57,7 @@ func (s *Service) launch(p *process, req request, opts options, env map[string]s
 	return nil
 }
 
-func fork(c command, stdio *stdio, g *group) (int, error) {
+func (s *Service) fork(c command, stdio *stdio, g *group) (int, error) {
 	program, err := c.program()
 	if err != nil {
 		return 0, err
@@ -64,6 +66,11 @@ func fork(c command, stdio *stdio, g *group) (int, error) {
 	if a := c.account; a.UID != 0 || a.GID != 0 {
 		attr.Credential = &syscall.Credential{Uid: a.UID, Gid: a.GID, Groups: a.Groups}
 	}
+	return s.forkExec(program, c.argv, &syscall.ProcAttr{Dir: c.dir, Env: c.environ(), Files: stdio.childFDs(), Sys: attr})
+}
+
+// forkExec starts a program among the workload's processes.
+func (s *Service) forkExec(program string, argv []string, attr *syscall.ProcAttr) (int, error) {
 	// This thread may have inherited the long slack of Go's monitor, which a command must not.
 	const kernelsSlack = 50 * time.Microsecond
 	runtime.LockOSThread()
@@ -71,7 +78,14 @@ func fork(c command, stdio *stdio, g *group) (int, error) {
 	if err := unix.Prctl(unix.PR_SET_TIMERSLACK, uintptr(kernelsSlack), 0, 0, 0); err != nil {
 		return 0, err
 	}
-	return syscall.ForkExec(program, c.argv, &syscall.ProcAttr{Dir: c.dir, Env: c.environ(), Files: stdio.childFDs(), Sys: attr})
+	if running := s.systemd.Load(); running != nil {
+		leave, err := running.enter()
+		if err != nil {
+			return 0, err
+		}
+		defer leave()
+	}
+	return syscall.ForkExec(program, argv, attr)
 }
 
 func (s *Service) cannotRun(p *process, c command, cause error) error {

@@ -31,9 +31,11 @@ type process struct {
 	log         *output.Log
 
 	// These are set once launched is closed.
-	launched  chan struct{}
-	refusal   error
-	pid       int
+	launched chan struct{}
+	refusal  error
+	pid      int
+	// shownPID is the number by which the guest's programs know it.
+	shownPID  int
 	command   string
 	user      string
 	startTime time.Time
@@ -93,6 +95,7 @@ func (s *Service) supervise(p *process, exited <-chan unix.WaitStatus, timeout t
 		p.signal(unix.SIGKILL, false)
 		status = <-exited
 	}
+	s.haltIfStopping(status.Signaled())
 	p.mu.Lock()
 	p.reaped = true
 	p.mu.Unlock()

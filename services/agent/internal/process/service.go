@@ -11,15 +11,18 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/guest"
 	"github.com/airlock/airlock/pkg/limits"
 	"github.com/airlock/airlock/pkg/rpcmeta"
 	"github.com/airlock/airlock/services/agent/internal/output"
+	"github.com/airlock/airlock/services/agent/internal/trust"
 )
 
 const (
@@ -42,6 +45,10 @@ type Service struct {
 	logs   *output.Store
 	// execRoom is the memory for the output of all Exec calls in progress.
 	execRoom *semaphore.Weighted
+	// systemd is nil in a guest that runs none.
+	systemd atomic.Pointer[systemd]
+	// stopping is set once the guest is shutting down.
+	stopping atomic.Bool
 
 	mu    sync.Mutex
 	env   map[string]string
@@ -98,6 +105,16 @@ func (s *Service) ChangeEnv(set map[string]string, unset []string) {
 	s.env = env
 }
 
+// Env is the variables that a command gets if it names none, less those of its user.
+func (s *Service) Env() map[string]string {
+	env := map[string]string{"PATH": guest.DefaultPath}
+	maps.Copy(env, trust.Env)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	maps.Copy(env, s.env)
+	return env
+}
+
 // ForgetKeys frees the idempotency keys, which in a fork are another sandbox's.
 func (s *Service) ForgetKeys() {
 	s.mu.Lock()
@@ -123,6 +140,7 @@ func (s *Service) forget(p *process) {
 // start runs a command, or finds the one that the call's idempotency key ran.
 // If lossless is set, it also returns a reader that has missed nothing.
 func (s *Service) start(ctx context.Context, req request, opts options, lossless bool) (*process, *output.Reader, error) {
+	s.haltIfStopping(false)
 	p, fresh, err := s.admit(rpcmeta.Get(ctx, rpcmeta.IdempotencyKey), req)
 	if err != nil {
 		return nil, nil, err

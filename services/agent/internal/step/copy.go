@@ -12,6 +12,8 @@ import (
 	"strings"
 	"time"
 
+	filemode "github.com/tonistiigi/dchapes-mode"
+
 	"github.com/airlock/airlock/pkg/api/agentv1"
 	"github.com/airlock/airlock/services/agent/internal/account"
 )
@@ -39,6 +41,13 @@ func copyIn(c *agentv1.Step_Copy) (err error) {
 	defer parcel.Close()
 	return change(func() (err error) {
 		u := &unpacker{destination: c.Destination, mode: c.Mode}
+		if c.SymbolicMode != "" {
+			symbolic, err := filemode.ParseWithUmask(c.SymbolicMode, 0)
+			if err != nil {
+				return err
+			}
+			u.symbolic = &symbolic
+		}
 		if u.owner, err = lookUpOwner(c.Owner); err != nil {
 			return err
 		}

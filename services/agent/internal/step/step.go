@@ -6,9 +6,7 @@ package step
 import (
 	"errors"
 	"fmt"
-	"net"
 	"os"
-	"time"
 
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
@@ -37,16 +35,6 @@ func dispatch(args []string) (int, error) {
 	init, err2 := os.Stat(guest.AgentPath)
 	if errors.Join(err1, err2) != nil || !os.SameFile(self, init) || len(args) != 2 {
 		return 0, errors.New("airlock-agent only runs inside a sandbox; start one with `airlock run`")
-	}
-	if args[0] == guest.ProbeCommand {
-		conn, err := net.DialTimeout("tcp", "127.0.0.1:"+args[1], time.Second)
-		if err != nil {
-			conn, _ = net.DialTimeout("tcp", "[::1]:"+args[1], time.Second)
-		}
-		if conn == nil {
-			return 0, err
-		}
-		return 0, conn.Close()
 	}
 	data, err := os.ReadFile(args[1])
 	s := new(agentv1.Step)

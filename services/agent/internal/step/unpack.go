@@ -11,8 +11,11 @@ import (
 	"slices"
 	"strings"
 
+	filemode "github.com/tonistiigi/dchapes-mode"
+
 	"golang.org/x/sys/unix"
 
+	"github.com/airlock/airlock/pkg/filetree"
 	"github.com/airlock/airlock/pkg/guest"
 	"github.com/airlock/airlock/services/agent/internal/account"
 )
@@ -24,9 +27,10 @@ const xattrRecord = "SCHILY.xattr."
 type unpacker struct {
 	destination string
 	// exact puts a lone source at the destination, whatever it is.
-	exact bool
-	owner *account.Account
-	mode  *uint32
+	exact    bool
+	owner    *account.Account
+	mode     *uint32
+	symbolic *filemode.Set
 
 	// places says where each source has gone.
 	places map[string]string
@@ -136,6 +140,9 @@ func (u *unpacker) describe(at string, h *tar.Header) error {
 	}
 	if u.mode != nil {
 		mode = *u.mode
+	}
+	if u.symbolic != nil {
+		mode = filetree.Bits(u.symbolic.Apply(h.FileInfo().Mode()))
 	}
 	err := os.Lchown(at, uid, gid)
 	if h.Typeflag != tar.TypeSymlink {

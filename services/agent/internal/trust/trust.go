@@ -14,9 +14,13 @@ import (
 const (
 	bundle = "/etc/ssl/certs/ca-certificates.crt"
 	// local is where update-ca-certificates finds them, should it rebuild the bundle.
-	local    = "/usr/local/share/ca-certificates"
-	ownRoots = "/etc/airlock/roots.pem"
-	keyStore = "/etc/airlock/roots.jks"
+	local = "/usr/local/share/ca-certificates"
+	// Folder has our own files.
+	Folder   = "/etc/airlock"
+	ownRoots = Folder + "/roots.pem"
+	keyStore = Folder + "/roots.jks"
+	// bundleCopy is for containers whose images have no bundle.
+	bundleCopy = Folder + "/bundle.pem"
 )
 
 // otherBundles are those of Red Hat's and SUSE's families, which their libcurl reads.
@@ -25,10 +29,18 @@ var otherBundles = []string{
 }
 
 // Env points the programs that bring their own roots at the guest's.
-var Env = map[string]string{
-	"SSL_CERT_FILE": bundle, "REQUESTS_CA_BUNDLE": bundle, "CURL_CA_BUNDLE": bundle, "PIP_CERT": bundle,
-	"GRPC_DEFAULT_SSL_ROOTS_FILE_PATH": bundle, "NODE_EXTRA_CA_CERTS": ownRoots,
-	"JAVA_TOOL_OPTIONS": "-Djavax.net.ssl.trustStore=" + keyStore,
+var Env = envFor(bundle, Folder)
+
+// Files matches those that Install writes.
+var Files = append([]string{Folder, bundle, local + "/airlock-*.crt"}, otherBundles...)
+
+// envFor is Env where the bundle and Folder are elsewhere.
+func envFor(bundle, folder string) map[string]string {
+	return map[string]string{
+		"SSL_CERT_FILE": bundle, "REQUESTS_CA_BUNDLE": bundle, "CURL_CA_BUNDLE": bundle, "PIP_CERT": bundle,
+		"GRPC_DEFAULT_SSL_ROOTS_FILE_PATH": bundle, "NODE_EXTRA_CA_CERTS": folder + "/" + filepath.Base(ownRoots),
+		"JAVA_TOOL_OPTIONS": "-Djavax.net.ssl.trustStore=" + folder + "/" + filepath.Base(keyStore),
+	}
 }
 
 // Install replaces the roots of an earlier call, and leaves all others.
@@ -55,7 +67,7 @@ func Install(roots [][]byte) error {
 		}
 	}
 	all = append(without(all, earlier), own...)
-	return errors.Join(err, write(bundle, all), write(keyStore, javaKeyStore(all)), write(ownRoots, own))
+	return errors.Join(err, write(bundle, all), write(bundleCopy, all), write(keyStore, javaKeyStore(all)), write(ownRoots, own))
 }
 
 func encode(root []byte) []byte {
