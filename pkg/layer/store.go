@@ -134,6 +134,21 @@ func (s *Store) stack(e *entry) (stack []*entry) {
 	return stack
 }
 
+// Capacity is the size of the disk or memory that a pin keeps.
+func (s *Store) Capacity(pin string) (int64, error) {
+	e, err := s.find(pin)
+	if err != nil {
+		return 0, err
+	}
+	return e.size, nil
+}
+
+// Depth counts the layers that a read of a pin may pass through.
+func (s *Store) Depth(pin string) int {
+	e, _ := s.find(pin) // Then it has none.
+	return len(s.stack(e))
+}
+
 // Read opens the layer that a pin keeps.
 func (s *Store) Read(pin string) (*Layer, error) {
 	id, err := ID(pin)

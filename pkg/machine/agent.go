@@ -17,11 +17,14 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/connectivity"
 	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/status"
 
 	"github.com/airlock/airlock/pkg/api/agentv1"
 	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/budget"
 	"github.com/airlock/airlock/pkg/grpcmeter"
 	"github.com/airlock/airlock/pkg/limits"
@@ -186,6 +189,35 @@ func (m *Machine) Sync(ctx context.Context) error {
 	defer cancel()
 	_, err := agentv1.NewAgentServiceClient(m.Agent()).Sync(ctx, &agentv1.SyncRequest{})
 	return err
+}
+
+// SyncOwnDisk is Sync for the writable disk alone.
+func (m *Machine) SyncOwnDisk(ctx context.Context) error {
+	ctx, cancel := m.untilDone(ctx)
+	defer cancel()
+	_, err := agentv1.NewAgentServiceClient(m.Agent()).Sync(ctx, &agentv1.SyncRequest{OwnDiskOnly: true})
+	return err
+}
+
+// ShutDown has the guest end its processes and write its disk. An agent that cannot only syncs.
+func (m *Machine) ShutDown(ctx context.Context) error {
+	ctx, cancel := m.untilDone(ctx)
+	defer cancel()
+	_, err := agentv1.NewAgentServiceClient(m.Agent()).ShutDown(ctx, &agentv1.ShutDownRequest{})
+	if status.Code(err) == codes.Unimplemented {
+		return m.Sync(ctx)
+	}
+	return err
+}
+
+// StartSystemd has a guest that has just booted start its systemd, and does not wait for that.
+func (m *Machine) StartSystemd(ctx context.Context) error {
+	ctx, cancel := m.untilDone(ctx)
+	defer cancel()
+	if _, err := agentv1.NewAgentServiceClient(m.Agent()).StartSystemd(ctx, &agentv1.StartSystemdRequest{}); err != nil {
+		return apierr.StartFailed.New("systemd did not start: %.500s", apierr.Message(err))
+	}
+	return nil
 }
 
 // SetClock tells the time to a guest that has stood still.

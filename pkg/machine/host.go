@@ -53,6 +53,7 @@ type Host struct {
 
 	mu       sync.Mutex
 	machines map[string]*Machine
+	disks    map[string]*Disk
 	users    map[int]bool
 	lastUID  int
 }
@@ -79,6 +80,7 @@ func OpenHost(ctx context.Context, dir string, driver vmm.Driver) (*Host, error)
 	h := &Host{
 		FillLimit: math.MaxInt64, StallLimit: DefaultStallLimit, driver: driver, dir: dir,
 		filling: make(chan struct{}, max(1, runtime.NumCPU()/4)), machines: map[string]*Machine{}, users: map[int]bool{},
+		disks: map[string]*Disk{},
 	}
 	if h.cgroups, err = cgroup.Top(CgroupName(dir)); err != nil {
 		return nil, err
@@ -117,21 +119,35 @@ func (h *Host) Clear() error {
 	for _, name := range h.names() {
 		err = errors.Join(err, h.remove(name))
 	}
-	h.layers.Sweep()
-	return errors.Join(err, h.views.Clear(), h.cgroups.Destroy(), h.Close())
+	return errors.Join(err, h.shutDown())
 }
 
-// ClearUnkept destroys all machines but the living ones that were kept, and counts those.
-func (h *Host) ClearUnkept() (kept int, err error) {
+// shutDown is Close for a host that has no VM.
+func (h *Host) shutDown() error {
+	h.layers.Sweep()
+	return errors.Join(h.views.Clear(), h.cgroups.Destroy(), h.Close())
+}
+
+// ClearUnkept destroys all machines that were never kept, and counts the kept ones that are alive.
+func (h *Host) ClearUnkept() (alive int, err error) {
 	for _, name := range h.names() {
-		_, missing := os.Stat(filepath.Join(h.dir, name, recordFile))
-		if pids, unknown := h.cgroups.Child(name).PIDs(); missing == nil && (len(pids) > 0 || unknown != nil) {
-			kept++
-		} else {
+		if _, missing := os.Stat(filepath.Join(h.dir, name, recordFile)); missing != nil {
 			err = errors.Join(err, h.remove(name))
+		} else if pids, unknown := h.cgroups.Child(name).PIDs(); len(pids) > 0 || unknown != nil {
+			alive++
 		}
 	}
-	return kept, err
+	return alive, err
+}
+
+// RetireAll ends every VM, leaves the disks for a later process to recover, and closes the host.
+func (h *Host) RetireAll() error {
+	var err error
+	for _, name := range h.names() {
+		_, failed := h.retire(name)
+		err = errors.Join(err, failed)
+	}
+	return errors.Join(err, h.shutDown())
 }
 
 // names lists the machines that have left any trace.
@@ -147,14 +163,23 @@ func (h *Host) names() []string {
 	return slices.Compact(names)
 }
 
-// remove ends a machine's processes, and with them its namespaces and mounts.
-func (h *Host) remove(name string) error {
+// endProcesses ends a machine's, and with them its namespaces and mounts.
+func (h *Host) endProcesses(name string) error {
 	if err := h.detach(name); err != nil {
 		return err
 	}
-	if err := h.cgroups.Child(name).Destroy(); err != nil {
+	return h.cgroups.Child(name).Destroy()
+}
+
+func (h *Host) remove(name string) error {
+	if err := h.endProcesses(name); err != nil {
 		return err
 	}
+	h.mu.Lock()
+	delete(h.disks, name)
+	h.mu.Unlock()
+	// The record goes first, so that no part of a disk is ever taken for the whole.
+	_ = os.Remove(filepath.Join(h.dir, name, recordFile))
 	return os.RemoveAll(filepath.Join(h.dir, name))
 }
 

@@ -45,8 +45,12 @@ type Machine struct {
 	done   chan struct{}
 	reason string
 
+	// layering is held while the top of the disk is told from the layers below it, or replaced unpaused.
+	layering sync.Mutex
+
 	destroyMu sync.Mutex
 	destroyed bool
+	userFreed bool
 }
 
 func (h *Host) newMachine(name string, uid int) *Machine {
@@ -61,8 +65,8 @@ func (h *Host) newMachine(name string, uid int) *Machine {
 	return m
 }
 
-// kill ends the VM and waits for that. A VMM that waits for a view only dies once that is taken away.
-func (m *Machine) kill() {
+// Kill ends the VM and waits for that. A VMM that waits for a view only dies once that is taken away.
+func (m *Machine) Kill() {
 	m.vm.Process().Signal(syscall.SIGKILL)
 	_ = m.host.detach(m.name) // Destroy tries again, and reports.
 	m.vm.Kill()
@@ -105,6 +109,9 @@ func (m *Machine) Ended() bool {
 // Reason says why the VM ended, once Done is closed.
 func (m *Machine) Reason() string { return m.reason }
 
+// Rebooted reports whether the VM ended because its guest asked for a reset, once Done is closed.
+func (m *Machine) Rebooted() bool { return m.reason == rebooted }
+
 // Console is the end of the guest's console, as valid UTF-8.
 func (m *Machine) Console() string {
 	if m.console == nil {
@@ -136,8 +143,27 @@ func (m *Machine) Destroy() error {
 	if m.destroyed {
 		return nil
 	}
+	m.stop()
+	if err := m.host.remove(m.name); err != nil {
+		return err
+	}
+	m.freeUser()
+	m.destroyed = true
+	return nil
+}
+
+// freeUser needs m.destroyMu.
+func (m *Machine) freeUser() {
+	if !m.userFreed {
+		m.host.setUserTaken(m.spec.UID, false)
+	}
+	m.userFreed = true
+}
+
+// stop ends the VM, and closes our handles on it.
+func (m *Machine) stop() {
 	if m.vm != nil {
-		m.kill()
+		m.Kill()
 	}
 	if m.spec.Console != nil {
 		m.spec.Console.Close()
@@ -149,12 +175,6 @@ func (m *Machine) Destroy() error {
 		m.console.drain()
 	}
 	m.Release()
-	if err := m.host.remove(m.name); err != nil {
-		return err
-	}
-	m.host.setUserTaken(m.spec.UID, false)
-	m.destroyed = true
-	return nil
 }
 
 // Release closes our handles on the machine, and leaves it running.

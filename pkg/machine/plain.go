@@ -2,6 +2,8 @@ package machine
 
 import (
 	"context"
+	"errors"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -46,14 +48,33 @@ func (m *Machine) copyPlainDisk(_ context.Context, pin string) error {
 	if err != nil {
 		return err
 	}
-	if err := m.importDisk(m.path(plainDisk), m.path(DiskPin), before); err != nil {
+	if err := m.host.importDisk(m.path(DiskPin), m.path(plainDisk), m.path(DiskPin), before); err != nil {
 		return err
 	}
 	return os.Link(m.path(DiskPin), pin)
 }
 
-// importDisk points DiskPin at a copy of a file. It lies over the pin below, whose table is given, if any.
-func (m *Machine) importDisk(path, below string, table *layerv1.Table) error {
+// HasLayers is false for a plain disk, until GiveLayers.
+func (d *Disk) HasLayers() bool {
+	_, err := os.Stat(d.path(plainDisk))
+	return errors.Is(err, fs.ErrNotExist)
+}
+
+// GiveLayers turns a plain disk into a layer over that of its origin, which must have layers.
+func (d *Disk) GiveLayers() error {
+	below := filepath.Join(d.path(OriginDir), DiskPin)
+	table, err := d.host.layers.Table(below)
+	if err != nil {
+		return err
+	}
+	if err := d.host.importDisk(d.path(DiskPin), d.path(plainDisk), below, table); err != nil {
+		return err
+	}
+	return os.Remove(d.path(plainDisk))
+}
+
+// importDisk points pin at a copy of a file. It lies over the pin below, whose table is given, if any.
+func (h *Host) importDisk(pin, path, below string, table *layerv1.Table) error {
 	disk, err := os.Open(path)
 	if err != nil {
 		return err
@@ -72,7 +93,7 @@ func (m *Machine) importDisk(path, below string, table *layerv1.Table) error {
 	for _, part := range table.GetParts() {
 		written = append(written, snapshot.Extents(part.File)...)
 	}
-	return m.host.layers.Write(m.path(DiskPin), below, info.Size(), func(to *os.File) ([]sparse.Extent, error) {
+	return h.layers.Write(pin, below, info.Size(), func(to *os.File) ([]sparse.Extent, error) {
 		return written, sparse.CopyExtents(to, disk, data)
 	})
 }

@@ -36,7 +36,7 @@ type record struct {
 }
 
 // Keep marks the machine as worth recovering, and says whose it is. The record
-// is not synced, since the VM would not outlive the host either.
+// is not synced, since the disk is not either.
 func (m *Machine) Keep(owner any) error {
 	raw, err := json.Marshal(owner)
 	if err != nil {
@@ -65,11 +65,12 @@ func (m *Machine) Keep(owner any) error {
 type Recovered struct {
 	// Owner is what was passed to Keep.
 	Owner json.RawMessage
-	// Machine is nil if the VM has ended meanwhile.
+	// Machine is nil if the VM has ended meanwhile. Disk is then set.
 	Machine *Machine
+	Disk    *Disk
 }
 
-// Recover adopts the machines that were kept, and destroys all others. It fails
+// Recover adopts the machines that were kept, or their disks, and destroys all others. It fails
 // rather than destroy a kept VM that is still alive.
 func (h *Host) Recover() ([]Recovered, error) {
 	var found []Recovered
@@ -84,18 +85,22 @@ func (h *Host) Recover() ([]Recovered, error) {
 		if unreadable != nil && len(pids) > 0 && !errors.Is(unreadable, fs.ErrNotExist) {
 			return nil, unreadable
 		}
-		var m *Machine
-		if unreadable == nil {
-			if m, err = h.adopt(name, r, pids); err != nil {
-				return nil, fmt.Errorf("adopt the VM in %s: %w", filepath.Join(h.dir, name), err)
-			}
-			found = append(found, Recovered{Owner: r.Owner, Machine: m})
-		}
-		if m == nil {
+		if unreadable != nil {
 			if err := h.remove(name); err != nil {
 				return nil, err
 			}
+			continue
 		}
+		one := Recovered{Owner: r.Owner}
+		if one.Machine, err = h.adopt(name, r, pids); err != nil {
+			return nil, fmt.Errorf("adopt the VM in %s: %w", filepath.Join(h.dir, name), err)
+		}
+		if one.Machine == nil {
+			if one.Disk, err = h.retire(name); err != nil {
+				return nil, err
+			}
+		}
+		found = append(found, one)
 	}
 	return found, nil
 }

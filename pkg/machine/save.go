@@ -51,6 +51,8 @@ func (m *Machine) BaseMemory() string { return m.baseMemory }
 
 // Settle merges what earlier saves have left unmerged, so that layers never pile up.
 func (m *Machine) Settle(ctx context.Context, space *snapshot.Space) error {
+	m.layering.Lock()
+	defer m.layering.Unlock()
 	// A save that broke off may have left the view server writing to the layer below the top.
 	if err := m.showLayers(ctx); err != nil {
 		return err

@@ -39,7 +39,7 @@ func (h *Host) Boot(ctx context.Context, hw Hardware, kernel vmm.Kernel) (*Machi
 		if err := image.MakeDisk(ctx, fresh, guest.DiskLabel, hw.DiskMiB); err != nil {
 			return err
 		}
-		return m.importDisk(fresh, "", nil)
+		return h.importDisk(m.path(DiskPin), fresh, "", nil)
 	})
 }
 
@@ -167,7 +167,7 @@ func (m *Machine) addDisks(hw Hardware) error {
 		}
 		m.spec.Disks = append(m.spec.Disks, vmm.Disk{Path: path})
 	}
-	m.spec.Disks = slices.Insert(m.spec.Disks, 2, vmm.Disk{Path: m.server.Path(m.name), Writable: true})
+	m.spec.Disks = slices.Insert(m.spec.Disks, writableDisk, vmm.Disk{Path: m.server.Path(m.name), Writable: true})
 	return nil
 }
 

@@ -59,13 +59,13 @@ func (h *Host) openStorage() (err error) {
 // Layers is the store of the host's disks and memories.
 func (h *Host) Layers() *layer.Store { return h.layers }
 
-// Pins lists the pins of all machines, whether in pools or in use.
+// Pins lists the pins of all machines, whether in pools or in use, and of the disks that are kept.
 func (h *Host) Pins() (pins []string) {
 	h.mu.Lock()
-	machines := slices.Collect(maps.Values(h.machines))
+	names := slices.AppendSeq(slices.Collect(maps.Keys(h.machines)), maps.Keys(h.disks))
 	h.mu.Unlock()
-	for _, m := range machines {
-		pins = append(pins, layer.PinsIn(m.spec.Dir)...)
+	for _, name := range names {
+		pins = append(pins, layer.PinsIn(filepath.Join(h.dir, name))...)
 	}
 	return pins
 }

@@ -48,6 +48,9 @@ func (m *Machine) showLayers(ctx context.Context) error {
 	if m.server == nil {
 		return nil
 	}
+	if m.life.Err() != nil {
+		return context.Cause(m.life) // Its views have been taken away for good.
+	}
 	top, err := layer.ID(m.path(DiskPin))
 	if err != nil {
 		return err

@@ -14,6 +14,8 @@ import (
 // haltPatience is how long an agent may take to disprove a halt.
 const haltPatience = 3 * time.Second
 
+const rebooted = "the guest rebooted"
+
 var errServerEnded = errors.New("the view server, which serves its disk, has died")
 
 // watch waits for the VM's end, and works out why it came.
@@ -32,7 +34,7 @@ func (m *Machine) watch() {
 			m.fail(errServerEnded)
 		case <-ended:
 			if ended = nil; m.Fault() != nil {
-				m.kill()
+				m.Kill()
 			}
 		case <-m.console.halted:
 			// A halted guest does not end its VMM, and under Firecracker neither
@@ -41,7 +43,7 @@ func (m *Machine) watch() {
 			err := m.AwaitAgent(ctx)
 			cancel()
 			if err != nil && !m.agent.closed() {
-				m.kill()
+				m.Kill()
 			}
 		case <-process.Done():
 			m.console.drain()
@@ -78,7 +80,7 @@ func explainEnd(console string, oomKilled bool, exit error) string {
 		case "":
 			return "the guest's kernel panicked: " + strings.TrimSuffix(last[1], " ]---")
 		case "Restarting system":
-			return "the guest rebooted, which ends a sandbox"
+			return rebooted
 		default:
 			return "the guest powered off"
 		}
@@ -86,5 +88,5 @@ func explainEnd(console string, oomKilled bool, exit error) string {
 	if exit != nil {
 		return fmt.Sprintf("the VMM ended (%v)", exit)
 	}
-	return "the guest powered off or reset"
+	return rebooted // A reset without last words, such as by SysRq, ends the VMM in good order.
 }

@@ -28,7 +28,7 @@ type Folder string
 
 // In is the origin inside the folder of a machine or a snapshot. Each has links
 // of its own, and so needs no one else to keep it.
-func In(dir string) Folder { return Folder(filepath.Join(dir, "origin")) }
+func In(dir string) Folder { return Folder(filepath.Join(dir, machine.OriginDir)) }
 
 // Path is one of its files.
 func (f Folder) Path(name string) string { return filepath.Join(string(f), name) }

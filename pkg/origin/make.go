@@ -30,6 +30,7 @@ func (s *Store) describe(sh shape.Shape, t *Stored) (*snapshotv1.Manifest, error
 	switch {
 	case t != nil:
 		m.TemplateDigest, m.TemplateEnv, m.TemplateUser, m.TemplateWorkdir = t.Digest, t.Env(), t.Config.GetUser(), t.Config.GetWorkdir()
+		m.TemplateStart = t.WarmStart
 		if m.Disks[snapshot.RootDisk] = t.Root; t.Layer != "" {
 			m.Disks[snapshot.LayerDisk] = t.Layer
 		}
@@ -60,7 +61,7 @@ func (s *Store) make(ctx context.Context, dir string, sh shape.Shape, t *Stored)
 			return err
 		}
 		defer func() { err = cmp.Or(err, m.Destroy()) }()
-		if err := warmStart(ctx, m, t.WarmStart); err != nil {
+		if err := s.warmStart(ctx, m, t); err != nil {
 			return err
 		}
 		ctx, cancel := context.WithTimeout(ctx, bootDeadline)

@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/atomicfile"
 	"github.com/airlock/airlock/pkg/guestkit"
@@ -44,6 +45,8 @@ type Template struct {
 type Stored struct {
 	*template.Version
 	Public *snapshot.Space
+	// EgressCap is its tenant's, if that has one.
+	EgressCap *airlockv1.EgressPolicy
 }
 
 // source is nil for the host's own templates.
@@ -68,9 +71,10 @@ type Store struct {
 	kernel    vmm.Kernel
 	templates map[string]Template
 	// basis is all that an origin depends on besides its shape and template.
-	basis string
-	disks *disks
-	roots atomic.Pointer[[][]byte]
+	basis   string
+	disks   *disks
+	roots   atomic.Pointer[[][]byte]
+	network Network
 
 	mu      sync.Mutex
 	origins map[shape.Shape]*origin
@@ -187,7 +191,7 @@ func (s *Store) Prepared(sh shape.Shape, t *Stored) bool { return s.current(s.ne
 // current holds only while a started program has the roots that it will need.
 func (s *Store) current(o *origin, t *Stored) bool {
 	_, err := os.Stat(filepath.Join(o.dir, indexFile))
-	return err == nil && Folder(o.dir).whole(s.host.Layers()) && (t == nil || !starts(t.WarmStart) || machine.Trusts(o.dir, s.Roots()))
+	return err == nil && Folder(o.dir).whole(s.host.Layers()) && (t == nil || !Starts(t.WarmStart) || machine.Trusts(o.dir, s.Roots()))
 }
 
 // CloneStored is Clone for any template, as in Prepare.

@@ -25,6 +25,13 @@ func Preload(ctx context.Context, m *machine.Machine) error {
 // Warm takes a fresh clone through a claim and a first command, then pauses it.
 // The real ones then fault in no pages, and under emulation translate no code.
 func Warm(ctx context.Context, m *machine.Machine) error {
+	// With its template's variables, a claim that adds none leaves the guest nothing to write.
+	manifest, err := In(m.Spec().Dir).Manifest()
+	if err != nil {
+		return err
+	}
+	placeholder := placeholder
+	placeholder.Env = manifest.TemplateEnv
 	if err := m.Configure(ctx, placeholder); err != nil {
 		return err
 	}

@@ -8,13 +8,16 @@ import (
 	"strings"
 	"time"
 
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/guest"
 	"github.com/airlock/airlock/pkg/machine"
+	"github.com/airlock/airlock/pkg/rpcmeta"
 )
 
 const (
@@ -26,28 +29,99 @@ const (
 	answerPatience = 30 * time.Second
 )
 
-func starts(w *airlockv1.WarmStart) bool { return w.GetCommand() != "" || len(w.GetArgv()) > 0 }
+// Starts reports whether there is anything to run after a boot.
+func Starts(w *airlockv1.WarmStart) bool { return hasCommand(w) || w.GetSystemd() }
 
-// warmStart runs a template's start command, and waits until it is ready.
-func warmStart(ctx context.Context, m *machine.Machine, w *airlockv1.WarmStart) error {
-	if !starts(w) {
+func hasCommand(w *airlockv1.WarmStart) bool { return w.GetCommand() != "" || len(w.GetArgv()) > 0 }
+
+// Network gives a machine that is no sandbox a way out, until the function that it returns is called.
+type Network func(m *machine.Machine, policy *fleetv1.Policy) (end func(), err error)
+
+// SetNetwork must come before any origin is made. Without it, start commands have no network.
+func (s *Store) SetNetwork(network Network) { s.network = network }
+
+// warmStart runs what a template starts with, under the rules of its build.
+func (s *Store) warmStart(ctx context.Context, m *machine.Machine, t *Stored) error {
+	w := t.WarmStart
+	if !Starts(w) {
 		return nil
 	}
+	if s.network != nil && len(w.Egress.GetAllow()) > 0 {
+		end, err := s.network(m, &fleetv1.Policy{Version: 1, Tenant: t.Tenant, Rules: w.Egress, Cap: t.EgressCap})
+		if err != nil {
+			return err
+		}
+		defer end()
+	}
+	if w.Systemd {
+		starting, cancel := context.WithTimeout(ctx, answerPatience)
+		defer cancel()
+		if err := m.StartSystemd(starting); err != nil {
+			return err
+		}
+	}
+	return AwaitStart(ctx, m, w)
+}
+
+// systemdBooted succeeds once systemd has started all that it will, whether or not a unit has failed.
+const systemdBooted = `state=$(systemctl is-system-running --wait 2>&1); echo "$state"
+[ "$state" = running ] || [ "$state" = degraded ]`
+
+// AwaitStart waits for a guest's systemd, which must have been started, runs the
+// start command, and waits until that is ready. A repeat joins the same command.
+func AwaitStart(ctx context.Context, m *machine.Machine, w *airlockv1.WarmStart) error {
 	timeout := cmp.Or(w.Timeout.AsDuration(), defaultReadyTimeout)
 	deadline := time.Now().Add(timeout)
 	ctx, cancel := context.WithTimeout(ctx, timeout+answerPatience)
 	defer cancel()
-	agent := airlockv1.NewProcessServiceClient(m.Agent())
-	p, err := agent.StartProcess(ctx, &airlockv1.StartProcessRequest{Command: w.Command, Argv: w.Argv})
-	if err != nil {
-		return apierr.StartFailed.New("the start command did not start: %s", apierr.Message(err))
-	}
 	var checks []*airlockv1.ExecRequest
 	if w.ReadyPort != 0 {
-		checks = append(checks, &airlockv1.ExecRequest{Argv: []string{guest.AgentPath, guest.ProbeCommand, strconv.Itoa(int(w.ReadyPort))}, User: "0:0"})
+		probe := []string{guest.AgentProgram, guest.ProbeCommand, strconv.Itoa(int(w.ReadyPort))}
+		checks = append(checks, &airlockv1.ExecRequest{Argv: probe, User: "0:0"})
 	}
 	if w.ReadyCommand != "" {
 		checks = append(checks, &airlockv1.ExecRequest{Command: w.ReadyCommand})
+	}
+	if w.Systemd {
+		first := []*airlockv1.ExecRequest{{Command: systemdBooted, User: "0:0"}}
+		if !hasCommand(w) {
+			first = append(first, checks...)
+		}
+		if err := awaitSystemd(ctx, m, first, timeout, deadline); err != nil {
+			return err
+		}
+	}
+	if !hasCommand(w) {
+		return nil
+	}
+	return runStartCommand(ctx, m, w, checks, timeout, deadline)
+}
+
+func awaitSystemd(
+	ctx context.Context, m *machine.Machine, checks []*airlockv1.ExecRequest, timeout time.Duration, deadline time.Time,
+) error {
+	for {
+		lacking, err := check(ctx, m, checks, deadline)
+		switch {
+		case err != nil:
+			return apierr.StartFailed.New("the guest did not answer while systemd was starting: %s", apierr.Message(err))
+		case lacking == "":
+			return nil
+		case time.Now().After(deadline) || !daemon.Sleep(ctx, checkInterval):
+			return apierr.StartFailed.New("systemd was not ready within %s: %s", timeout, lacking)
+		}
+	}
+}
+
+func runStartCommand(
+	ctx context.Context, m *machine.Machine, w *airlockv1.WarmStart,
+	checks []*airlockv1.ExecRequest, timeout time.Duration, deadline time.Time,
+) error {
+	agent := airlockv1.NewProcessServiceClient(m.Agent())
+	once := metadata.AppendToOutgoingContext(ctx, rpcmeta.IdempotencyKey, "the template's start command")
+	p, err := agent.StartProcess(once, &airlockv1.StartProcessRequest{Command: w.Command, Argv: w.Argv})
+	if err != nil {
+		return apierr.StartFailed.New("the start command did not start: %s", apierr.Message(err))
 	}
 	for id := p.Id; ; {
 		lacking, err := check(ctx, m, checks, deadline)

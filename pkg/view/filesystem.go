@@ -10,7 +10,7 @@ import (
 	"github.com/airlock/airlock/pkg/sparse"
 )
 
-// attributesLife is long, since a view's size and owner never change.
+// attributesLife is long, since a view's owner never changes, and the kernel is told when its size does.
 const attributesLife = 24 * time.Hour
 
 // fileSystem is a folder that lists nothing, in which each view can be found by its name.
@@ -20,7 +20,7 @@ type fileSystem struct {
 }
 
 func (v *view) attributes() fuse.Attr {
-	attr := fuse.Attr{Ino: v.node, Size: uint64(v.size), Mode: unix.S_IFREG | 0o444, Nlink: 1, Blksize: sparse.PageSize}
+	attr := fuse.Attr{Ino: v.node, Size: uint64(v.size.Load()), Mode: unix.S_IFREG | 0o444, Nlink: 1, Blksize: sparse.PageSize}
 	if v.owner != 0 {
 		attr.Mode = unix.S_IFREG | 0o600
 		attr.Owner = fuse.Owner{Uid: v.owner, Gid: v.owner}
@@ -51,6 +51,20 @@ func (f *fileSystem) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.At
 		return fuse.ENOENT
 	}
 	out.Attr = v.attributes()
+	return fuse.OK
+}
+
+// SetAttr only takes the size that a view has, which QEMU sets when it is told that a disk has grown.
+func (f *fileSystem) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.AttrOut) fuse.Status {
+	v := f.server.numbered(in.NodeId)
+	if v == nil {
+		return fuse.ENOENT
+	}
+	out.Attr = v.attributes()
+	out.SetTimeout(attributesLife)
+	if size, sized := in.GetSize(); !sized || size != out.Size {
+		return fuse.EPERM
+	}
 	return fuse.OK
 }
 
@@ -90,8 +104,8 @@ func (f *fileSystem) Read(_ <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse.
 	if v == nil {
 		return nil, fuse.EIO
 	}
-	offset := int64(min(in.Offset, uint64(v.size)))
-	buf = buf[:min(int64(in.Size), int64(len(buf)), v.size-offset)]
+	offset := int64(min(in.Offset, uint64(v.size.Load())))
+	buf = buf[:min(int64(in.Size), int64(len(buf)), v.size.Load()-offset)]
 	v.reads.note(offset)
 	status := f.server.do(v, in.Uid, func(l *layer.Layer) error {
 		_, err := l.ReadAt(buf, offset)

@@ -64,6 +64,7 @@ func serve() error {
 	if err != nil {
 		return err
 	}
+	s.resized = func(node uint64) { files.InodeNotify(node, -1, 0) }
 	control := grpc.NewServer()
 	layerv1.RegisterViewServiceServer(control, s)
 	failed := make(chan error, 1)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"google.golang.org/protobuf/types/known/emptypb"
@@ -17,6 +18,8 @@ type server struct {
 	layerv1.UnimplementedViewServiceServer
 	layers *layer.Reader
 	waits  *waits
+	// resized has the kernel forget what it knows of a file's size.
+	resized func(node uint64)
 
 	mu       sync.RWMutex
 	machines map[string]*client
@@ -38,7 +41,8 @@ type client struct {
 type view struct {
 	name string
 	node uint64
-	size int64
+	// size only grows.
+	size atomic.Int64
 	// owner is the user who may write to it. A shared view has none.
 	owner uint32
 	// users is guarded by server.mu.
@@ -108,12 +112,15 @@ func (s *server) show(name string, l *layer.Layer, owner uint32) *view {
 	v := s.byName[name]
 	if v == nil {
 		s.lastNode++
-		v = &view{name: name, node: s.lastNode, size: l.Size(), owner: owner}
+		v = &view{name: name, node: s.lastNode, owner: owner}
 		s.byName[name] = v
 		s.byNode[v.node] = v
 	}
 	v.users++
 	v.replace(l)
+	if before := v.size.Swap(l.Size()); before != 0 && before != l.Size() {
+		s.resized(v.node)
+	}
 	return v
 }
 

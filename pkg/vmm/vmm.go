@@ -47,6 +47,8 @@ type VM interface {
 	Snapshot(ctx context.Context, state string, memory *os.File) ([]sparse.Extent, error)
 	// MarkSaved says that the caller has kept the last Snapshot, and that the VM has not run since.
 	MarkSaved() error
+	// GrowDisk tells the guest that the file of its nth disk has grown to a size.
+	GrowDisk(ctx context.Context, n int, bytes int64) error
 	// Process is the VMM's process.
 	Process() *confine.Process
 	// Kill ends the VM and waits for that. It may be called again.

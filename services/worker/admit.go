@@ -1,6 +1,7 @@
 package worker
 
 import (
+	"cmp"
 	"context"
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
@@ -46,12 +47,15 @@ func (w *Worker) Admit(p Placement, tenant string, confirmed bool) (Admission, e
 func (w *Worker) beginCall(p Placement, tenant string) (Admission, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	s := w.sandboxes[p.ID]
+	s := cmp.Or(w.ended[p], w.sandboxes[p.ID])
 	switch {
 	case s == nil || s.Placement != p || s.Tenant != tenant:
 		return Admission{}, apierr.StaleRoute.New("worker %s does not hold sandbox %s", w.config.Name, p.ID)
 	case s.phase == fleetv1.SandboxStatus_PAUSED:
 		return Admission{}, apierr.Asleep.New("sandbox %s is paused", s.ID)
+	case s.rebooted && s.ending == "" && w.sandboxes[p.ID] == nil:
+		// The record may not know yet, and a wake finds it out.
+		return Admission{}, apierr.Asleep.New("sandbox %s is restarting", s.ID)
 	case s.phase != fleetv1.SandboxStatus_RUNNING:
 		return Admission{}, apierr.StaleRoute.New("sandbox %s is not running: %s", s.ID, s.whyNotRunning())
 	case s.held.Load():

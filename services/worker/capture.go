@@ -53,7 +53,7 @@ func (w *Worker) capture(
 			if earlier != nil {
 				<-earlier.done // Two at once could merge a layer that the guest still writes to.
 			}
-			if c.result, c.err = w.snapshot(ctx, s, c, asked.GetKept()); c.err != nil && ctx.Err() == nil {
+			if c.result, c.err = w.snapshot(ctx, s, c, asked); c.err != nil && ctx.Err() == nil {
 				slog.ErrorContext(ctx, "a snapshot failed", "error", c.err)
 			}
 			w.reportNow.Send()
@@ -75,14 +75,22 @@ func (w *Worker) capture(
 }
 
 func (w *Worker) snapshot(
-	ctx context.Context, s *sandbox, c *capture, kept []string,
+	ctx context.Context, s *sandbox, c *capture, asked *fleetv1.Order_Capture,
 ) (_ *fleetv1.SandboxStatus_Captured, err error) {
 	defer daemon.Recover(ctx, "capture", &err)
 	ended := apierr.NotRunning.New("sandbox %s has ended", s.ID)
-	if <-s.started; s.vm == nil {
+	<-s.started
+	req := CaptureRequest{Sandbox: s.ID, Kept: asked.GetKept(), Saved: func() { close(c.saved) }}
+	if asked.GetKeptDisk() {
+		disk, err := w.keptDisk(s.Placement)
+		if err != nil {
+			return nil, err
+		}
+		return w.snapshots.CaptureDisk(ctx, s.Placement, disk, req)
+	}
+	if s.vm == nil || s.vm.Ended() {
 		return nil, ended
 	}
-	req := CaptureRequest{Sandbox: s.ID, Kept: kept, Saved: func() { close(c.saved) }}
 	if c.share {
 		req.Share = sharedName(s.ID, c.ticket)
 	}
@@ -98,7 +106,7 @@ func (w *Worker) snapshot(
 		case phase != fleetv1.SandboxStatus_RUNNING:
 			return save()
 		}
-		s.syncDisk()
+		s.syncDisk(false)
 		err := s.halt()
 		if err == nil {
 			err = save()

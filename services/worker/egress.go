@@ -2,11 +2,13 @@ package worker
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"log/slog"
 	"os"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -135,6 +137,17 @@ func (e *egressLine) serve(p Placement, m VM, policy *fleetv1.Policy, held bool)
 		return err
 	}
 	return e.push(s)
+}
+
+// lend serves a VM that is no sandbox, until the function that it returns is called.
+func (e *egressLine) lend(m VM, policy *fleetv1.Policy) (end func(), err error) {
+	// It is longer than any sandbox's id.
+	p := Placement{ID: "template" + strings.ToLower(rand.Text()), Generation: 1}
+	if err := e.serve(p, m, policy, false); err != nil {
+		e.drop(p)
+		return nil, err
+	}
+	return func() { e.drop(p) }, nil
 }
 
 // want notes an adopted machine for the next connection.

@@ -8,6 +8,7 @@ import (
 
 	"google.golang.org/grpc"
 
+	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/api/snapshotv1"
 	"github.com/airlock/airlock/pkg/budget"
@@ -43,8 +44,14 @@ type Disk struct {
 type Recovered struct {
 	// Owner is what was passed to Keep.
 	Owner json.RawMessage
-	// VM is nil if it has ended meanwhile.
-	VM VM
+	// VM is nil if it has ended meanwhile. Disk is then set.
+	VM   VM
+	Disk KeptDisk
+}
+
+// KeptDisk is what is left of a VM that has ended.
+type KeptDisk interface {
+	Remove() error
 }
 
 // EgressConn is a connection to an egress gateway.
@@ -60,12 +67,17 @@ type VM interface {
 	Resume(ctx context.Context) error
 	Keep(owner any) error
 	Destroy() error
+	Kill()
+	Retire() (KeptDisk, error)
+	DiskMiB() int
+	Grow(ctx context.Context, mib int) error
 	Usage() (machine.Usage, error)
 	EgressFiles() ([]*os.File, error)
 
 	Done() <-chan struct{}
 	Ended() bool
 	Reason() string
+	Rebooted() bool
 	Fault() error
 	Stall() *machine.Stall
 	Console() string
@@ -78,6 +90,11 @@ type VM interface {
 	Trust(ctx context.Context, roots [][]byte) error
 	SetClock(ctx context.Context) error
 	Sync(ctx context.Context) error
+	SyncOwnDisk(ctx context.Context) error
+	ShutDown(ctx context.Context) error
+	StartSystemd(ctx context.Context) error
+	// AwaitStart is origin.AwaitStart.
+	AwaitStart(ctx context.Context, w *airlockv1.WarmStart) error
 }
 
 // Origins starts VMs from templates. A nil *origin.Stored stands for one of the host's
@@ -93,6 +110,8 @@ type Origins interface {
 	BaseSum() string
 	// PublishBase puts that disk into the object store, so that other workers can start what is built on it.
 	PublishBase(ctx context.Context, storeID string) error
+	// LendNetwork says how templates' start commands get a way out, until the function that lend returns is called.
+	LendNetwork(lend func(VM, *fleetv1.Policy) (end func(), err error))
 
 	Templates() map[string]origin.Template
 	Platform() *snapshotv1.Platform
@@ -111,6 +130,10 @@ type Snapshots interface {
 	Serve(p Placement, vm VM)
 	// Capture returns once the snapshot is in the store.
 	Capture(ctx context.Context, p Placement, vm VM, req CaptureRequest) (*fleetv1.SandboxStatus_Captured, error)
+	// CaptureDisk is Capture for a kept disk. It calls none of the request's functions.
+	CaptureDisk(ctx context.Context, p Placement, d KeptDisk, req CaptureRequest) (*fleetv1.SandboxStatus_Captured, error)
+	// BootDisk gives a running VM, whose writes leave the kept disk as it is.
+	BootDisk(ctx context.Context, p Placement, d KeptDisk, sh shape.Shape) (Restored, error)
 	// Fetch makes sure that the cache has all in which a snapshot differs from a VM, which may be nil.
 	Fetch(ctx context.Context, p Placement, vm VM, digest string) error
 	// Restore gives a running VM.

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sync/singleflight"
 	"google.golang.org/grpc"
 
+	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/egressctl"
@@ -56,6 +57,8 @@ func (h linuxHost) Recover() ([]Recovered, error) {
 		recovered[i].Owner = r.Owner
 		if r.Machine != nil {
 			recovered[i].VM = linuxVM{r.Machine}
+		} else {
+			recovered[i].Disk = r.Disk
 		}
 	}
 	return recovered, nil
@@ -91,6 +94,18 @@ func (v linuxVM) Pause(ctx context.Context) error  { return v.VM().Pause(ctx) }
 func (v linuxVM) Resume(ctx context.Context) error { return v.VM().Resume(ctx) }
 func (v linuxVM) Agent() grpc.ClientConnInterface  { return v.Machine.Agent() }
 
+func (v linuxVM) Retire() (KeptDisk, error) {
+	disk, err := v.Machine.Retire()
+	if err != nil {
+		return nil, err
+	}
+	return disk, nil
+}
+
+func (v linuxVM) AwaitStart(ctx context.Context, w *airlockv1.WarmStart) error {
+	return origin.AwaitStart(ctx, v.Machine, w)
+}
+
 // linuxOrigins is the real Origins.
 type linuxOrigins struct {
 	*origin.Store
@@ -106,7 +121,7 @@ func (o *linuxOrigins) Decode(t *fleetv1.StoredTemplate) (*origin.Stored, error)
 	if err != nil {
 		return nil, err
 	}
-	return &origin.Stored{Version: version, Public: snapshot.Public(o.objects, t.StoreId)}, nil
+	return &origin.Stored{Version: version, Public: snapshot.Public(o.objects, t.StoreId), EgressCap: t.EgressCap}, nil
 }
 
 func (o *linuxOrigins) Start(ctx context.Context, sh shape.Shape, t *origin.Stored) (VM, error) {
@@ -126,6 +141,10 @@ func (o *linuxOrigins) Warm(ctx context.Context, sh shape.Shape, t *origin.Store
 		return nil, errors.Join(err, m.Destroy())
 	}
 	return linuxVM{m}, nil
+}
+
+func (o *linuxOrigins) LendNetwork(lend func(VM, *fleetv1.Policy) (func(), error)) {
+	o.SetNetwork(func(m *machine.Machine, policy *fleetv1.Policy) (func(), error) { return lend(linuxVM{m}, policy) })
 }
 
 func (o *linuxOrigins) BaseSum() string { return o.Base().Sum }
@@ -171,6 +190,24 @@ func (s linuxSnapshots) Capture(
 		return nil, err
 	}
 	return s.Store.Capture(ctx, vm.(linuxVM).Machine, space, req)
+}
+
+func (s linuxSnapshots) CaptureDisk(
+	ctx context.Context, p Placement, d KeptDisk, req CaptureRequest,
+) (*fleetv1.SandboxStatus_Captured, error) {
+	space, err := s.keys(p)(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return s.Store.CaptureDisk(ctx, d.(*machine.Disk), space, req)
+}
+
+func (s linuxSnapshots) BootDisk(ctx context.Context, p Placement, d KeptDisk, sh shape.Shape) (Restored, error) {
+	m, described, err := s.Store.BootDisk(ctx, d.(*machine.Disk), sh, s.keys(p))
+	if err != nil {
+		return Restored{}, err
+	}
+	return Restored{VM: linuxVM{m}, SandboxID: p.ID, Origin: described.Manifest}, nil
 }
 
 func (s linuxSnapshots) Fetch(ctx context.Context, p Placement, vm VM, digest string) error {

@@ -63,7 +63,8 @@ func (w *Worker) carryOut(ctx context.Context, order *fleetv1.Order) *fleetv1.Sa
 	}
 	var captured *fleetv1.SandboxStatus_Captured
 	var usage *airlockv1.Usage
-	var err error
+	var diskMiB int32
+	var err, notStarted error
 	switch action := order.Action.(type) {
 	case *fleetv1.Order_Start_:
 		<-s.started
@@ -74,9 +75,14 @@ func (w *Worker) carryOut(ctx context.Context, order *fleetv1.Order) *fleetv1.Sa
 	case *fleetv1.Order_Quarantine_:
 		err = w.quarantine(s)
 	case *fleetv1.Order_SetPolicy:
-		w.setPolicy(s, action.SetPolicy)
+		w.setPolicy(s, action.SetPolicy, order.Env)
 	case *fleetv1.Order_Run_:
 		err = s.join(order, func() error { return w.run(s, order.Step) })
+		notStarted = s.awaitStartup(order.Step)
+	case *fleetv1.Order_Stop_:
+		w.stop(s, order.Step)
+	case *fleetv1.Order_Grow_:
+		diskMiB, err = w.joinGrowth(s, action.Grow.GetDiskMib())
 	case *fleetv1.Order_Pause_:
 		err = s.join(order, func() error { return w.pause(s, order.Step, action.Pause) })
 	case *fleetv1.Order_Capture_:
@@ -91,6 +97,10 @@ func (w *Worker) carryOut(ctx context.Context, order *fleetv1.Order) *fleetv1.Sa
 	defer w.mu.Unlock()
 	status := s.status()
 	status.Shared = order.GetCapture() != nil && captured == nil && err == nil
+	status.DiskMib = diskMiB
+	if notStarted != nil {
+		status.StartProblem = apierr.ToProblem(notStarted)
+	}
 	if status.Captured, status.Usage = captured, usage; err != nil {
 		status.Problem = apierr.ToProblem(err)
 	}
@@ -138,6 +148,12 @@ func (s *sandbox) join(order *fleetv1.Order, act func() error) error {
 	return err
 }
 
+// joinGrowth is join for an order to grow.
+func (w *Worker) joinGrowth(s *sandbox, mib int32) (int32, error) {
+	grown, err, _ := s.orders.Do(fmt.Sprint("grow ", mib), func() (any, error) { return w.grow(s, mib) })
+	return grown.(int32), err
+}
+
 // clearEarlier destroys the generation that a start replaces. While any earlier one
 // is there, it gives the answer to the order.
 func (w *Worker) clearEarlier(p Placement, order *fleetv1.Order) *fleetv1.SandboxStatus {
@@ -149,7 +165,8 @@ func (w *Worker) clearEarlier(p Placement, order *fleetv1.Order) *fleetv1.Sandbo
 		}
 		return nil
 	}
-	if s := earlier(); s != nil && s.Generation == order.GetStart().GetReplaces() {
+	start := order.GetStart()
+	if s := earlier(); s != nil && s.Generation == start.GetReplaces() && s.Generation != start.GetKeptDisk() {
 		w.destroy(s, replaced)
 	}
 	s, status := earlier(), absent(p)
@@ -174,6 +191,9 @@ func absent(p Placement) *fleetv1.SandboxStatus {
 func (w *Worker) lookUp(ctx context.Context, p Placement, order *fleetv1.Order) *sandbox {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	if s := w.ended[p]; s != nil {
+		return s
+	}
 	if s := w.sandboxes[p.ID]; s != nil {
 		if s.Placement != p {
 			return nil
@@ -194,7 +214,7 @@ func (w *Worker) lookUp(ctx context.Context, p Placement, order *fleetv1.Order) 
 	s := w.newSandbox(fleetv1.SandboxStatus_STARTING)
 	s.sandboxRecord = sandboxRecord{
 		Placement: p, Tenant: start.Tenant, Shape: shape.FromProto(start.Shape),
-		Policy: storePolicy(start.Policy), Variables: placeholders(start.Policy), Step: order.Step, Held: start.Held, ForBuild: start.ForBuild,
+		Policy: storePolicy(start.Policy), Env: start.Env, Step: order.Step, Held: start.Held, ForBuild: start.ForBuild,
 	}
 	s.inForce.Store(start.Policy)
 	s.held.Store(start.Held)
@@ -207,7 +227,10 @@ func (w *Worker) lookUp(ctx context.Context, p Placement, order *fleetv1.Order) 
 // finish replaces a sandbox by its tombstone. The caller holds w.mu.
 func (w *Worker) finish(s *sandbox) {
 	s.cancel()
-	delete(w.sandboxes, s.ID)
+	if w.sandboxes[s.ID] == s {
+		delete(w.sandboxes, s.ID)
+	}
+	delete(w.ended, s.Placement)
 	w.finished[s.Placement] = tombstone{s.status(), time.Now()}
 }
 
@@ -222,6 +245,7 @@ func (s *sandbox) status() *fleetv1.SandboxStatus {
 	return &fleetv1.SandboxStatus{
 		SandboxId: s.ID, Generation: s.Generation, Phase: s.phase, PolicyVersion: s.inForce.Load().GetVersion(),
 		Held: s.held.Load(), Leased: s.inForce.Load().GetLeased(), PoolHit: s.PoolHit, TemplateDigest: s.TemplateDigest, Failure: s.failure, Problem: s.problem,
-		Lost: s.phase == fleetv1.SandboxStatus_FAILED && s.vm == nil,
+		Lost:    s.phase == fleetv1.SandboxStatus_FAILED && s.vm == nil,
+		HasDisk: s.phase == fleetv1.SandboxStatus_FAILED, Rebooted: s.rebooted,
 	}
 }

@@ -13,6 +13,8 @@ import (
 const (
 	// syncDeadline bounds the wait for a guest's disk. What is unwritten is in its memory anyway.
 	syncDeadline = 2 * time.Second
+	// patientSyncDeadline is for a disk that may be booted without that memory.
+	patientSyncDeadline = time.Minute
 	// youngCall is how long a call that has just begun may hold up a pause.
 	youngCall = time.Second
 )
@@ -42,10 +44,21 @@ func (s *sandbox) proceed() error {
 }
 
 // syncDisk makes it likelier that the disk would boot without the memory.
-func (s *sandbox) syncDisk() {
+// Only a guest that still answers gets the time that patient allows.
+func (s *sandbox) syncDisk(patient bool) {
 	ctx, cancel := context.WithTimeout(s.life, syncDeadline)
 	defer cancel()
-	_ = s.vm.Sync(ctx)
+	if s.vm.Sync(ctx) == nil || !patient {
+		return
+	}
+	ctx, cancel = context.WithTimeout(s.life, syncDeadline)
+	defer cancel()
+	if s.vm.AwaitAgent(ctx) != nil {
+		return
+	}
+	ctx, cancel = context.WithTimeout(s.life, patientSyncDeadline)
+	defer cancel()
+	_ = s.vm.SyncOwnDisk(ctx)
 }
 
 // alignWithRecord finishes what the worker before us may have left half done.
@@ -56,6 +69,9 @@ func (w *Worker) alignWithRecord(s *sandbox) {
 	}
 	if err := act(); err != nil {
 		s.logFailure(s.life, slog.LevelError, "an adopted VM did not obey", err)
+	}
+	if !s.Paused && !s.Quarantined {
+		w.beginStartup(s)
 	}
 }
 
@@ -70,6 +86,7 @@ func (w *Worker) control(s *sandbox) (phase fleetv1.SandboxStatus_Phase, alive b
 // pause holds a sandbox until a later order, through our own death too. So a
 // suspend can count on its guest doing nothing after the capture.
 func (w *Worker) pause(s *sandbox, step int64, order *fleetv1.Order_Pause) error {
+	w.markUnknown(s, false) // An adoption begins so.
 	phase, alive := w.control(s)
 	defer s.control.Unlock()
 	if !alive || step < s.Step {
@@ -96,7 +113,7 @@ func (w *Worker) pause(s *sandbox, step int64, order *fleetv1.Order_Pause) error
 		s.activity.awaitYoungCalls(youngCall)
 	}
 	if running && order.Sync {
-		s.syncDisk()
+		s.syncDisk(order.Patient)
 	}
 	if running && idleFor == 0 {
 		s.activity.touch()
@@ -117,8 +134,12 @@ func (w *Worker) run(s *sandbox, step int64) error {
 		return nil
 	}
 	s.Step = step
-	if err := w.release(s); err != nil || phase == fleetv1.SandboxStatus_RUNNING {
+	if err := w.release(s); err != nil {
 		return err
+	}
+	if phase == fleetv1.SandboxStatus_RUNNING {
+		w.beginStartup(s)
+		return nil
 	}
 	s.Paused, s.Quarantined = false, false
 	if err := s.vm.Keep(s.sandboxRecord); err != nil {
@@ -130,6 +151,7 @@ func (w *Worker) run(s *sandbox, step int64) error {
 	w.updateGuest(s)
 	s.activity.touch()
 	w.shift(s, phase, fleetv1.SandboxStatus_RUNNING)
+	w.beginStartup(s)
 	return nil
 }
 
@@ -138,6 +160,7 @@ func (w *Worker) quarantine(s *sandbox) error {
 	phase, alive := w.control(s)
 	defer s.control.Unlock()
 	if !alive {
+		w.markUnknown(s, true)
 		return nil
 	}
 	w.shift(s, phase, fleetv1.SandboxStatus_QUARANTINED)

@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"maps"
 	"slices"
+	"strings"
 
 	"google.golang.org/protobuf/proto"
 
@@ -41,7 +42,7 @@ func placeholders(p *fleetv1.Policy) map[string]string {
 
 // setPolicy counts a policy as in force only once the gateway has it. Until then
 // the scheduler sends it again.
-func (w *Worker) setPolicy(s *sandbox, p *fleetv1.Policy) {
+func (w *Worker) setPolicy(s *sandbox, p *fleetv1.Policy, env *fleetv1.Order_Env) {
 	phase, alive := w.control(s)
 	defer s.control.Unlock()
 	if !alive || p.Version <= s.inForce.Load().GetVersion() {
@@ -54,11 +55,15 @@ func (w *Worker) setPolicy(s *sandbox, p *fleetv1.Policy) {
 	}
 	changed := s.sandboxRecord
 	changed.Policy = storePolicy(p)
+	if env != nil {
+		changed.Env = env.Values
+	}
 	if err := s.vm.Keep(changed); err != nil {
 		s.logFailure(s.life, slog.LevelError, "a policy was not stored", err)
 		return
 	}
 	s.Policy = changed.Policy
+	s.Env = changed.Env
 	s.inForce.Store(p)
 	if phase == fleetv1.SandboxStatus_RUNNING {
 		w.updateGuest(s)
@@ -83,18 +88,17 @@ func (w *Worker) release(s *sandbox) error {
 	return nil
 }
 
-// updateGuest gives a running guest the placeholders and roots that it lacks. One
+// updateGuest gives a running guest the variables and roots that it lacks. One
 // that does not listen harms only itself. It needs s.control.
 func (w *Worker) updateGuest(s *sandbox) {
 	ctx, cancel := context.WithTimeout(s.life, controlDeadline)
 	defer cancel()
 	w.giveRoots(ctx, s, s.vm)
-	wanted := placeholders(s.Policy.load())
+	wanted := s.wantedEnv()
 	if maps.Equal(s.Variables, wanted) {
 		return
 	}
-	_, err := agentv1.NewAgentServiceClient(s.vm.Agent()).ChangeEnv(ctx,
-		&agentv1.ChangeEnvRequest{Set: wanted, Unset: slices.Collect(maps.Keys(s.Variables))})
+	_, err := agentv1.NewAgentServiceClient(s.vm.Agent()).ChangeEnv(ctx, envChange(s.Variables, wanted))
 	if err == nil {
 		s.Variables = wanted
 		err = s.vm.Keep(s.sandboxRecord)
@@ -102,6 +106,34 @@ func (w *Worker) updateGuest(s *sandbox) {
 	if err != nil {
 		s.logFailure(ctx, slog.LevelWarn, "a guest's variables were not changed", err)
 	}
+}
+
+// wantedEnv is all the variables that a guest's commands should get.
+func (r *sandboxRecord) wantedEnv() map[string]string {
+	env := map[string]string{}
+	maps.Copy(env, r.TemplateEnv)
+	maps.Copy(env, r.Env)
+	maps.Copy(env, placeholders(r.Policy.load()))
+	return env
+}
+
+func envChange(from, to map[string]string) *agentv1.ChangeEnvRequest {
+	change := &agentv1.ChangeEnvRequest{Set: map[string]string{}, SetEncoded: map[string]string{}}
+	for name := range from {
+		if _, kept := to[name]; !kept {
+			change.Unset = append(change.Unset, name)
+		}
+	}
+	for name, value := range to {
+		switch before, had := from[name]; {
+		case had && before == value:
+		case strings.Contains(name+value, "\x00"):
+			change.SetEncoded[name] = value
+		default:
+			change.Set[name] = value
+		}
+	}
+	return change
 }
 
 func (w *Worker) giveRoots(ctx context.Context, s *sandbox, vm VM) {

@@ -123,11 +123,15 @@ func (w *Worker) explain(ctx context.Context, s *sandbox, err error) error {
 		return clean
 	}
 	if status.Code(err) == codes.Unimplemented {
-		return apierr.WrongState.New("sandbox %s carries on from a release that could not do this; suspend it, and resume it with --boot-from-disk", s.ID)
+		return apierr.WrongState.New("sandbox %s carries on from a release that could not do this; "+
+			"`airlock restart %[1]s` boots it with the present one", s.ID)
 	}
 	w.mu.Lock()
-	why := s.whyNotRunning()
+	why, rebooted := s.whyNotRunning(), s.rebooted
 	w.mu.Unlock()
+	if rebooted {
+		return apierr.SandboxEnded.New("sandbox %s restarted during the call; its files are kept, and its commands are gone", s.ID)
+	}
 	if why == string(suspended) {
 		return apierr.SandboxSuspended.New("sandbox %s was suspended during the call; its commands go on when it wakes, so attach again, or repeat the call with its idempotency key", s.ID)
 	}

@@ -101,18 +101,19 @@ func (w *Worker) describe(whole bool) *fleetv1.Report {
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	for _, s := range w.sandboxes {
-		quarantined := s.phase == fleetv1.SandboxStatus_QUARANTINED
+	for _, s := range slices.AppendSeq(slices.Collect(maps.Values(w.sandboxes)), maps.Values(w.ended)) {
+		quarantined := s.inQuarantine()
 		if !whole && !quarantined {
 			continue
 		}
 		status := &fleetv1.SandboxStatus{
 			SandboxId: s.ID, Generation: s.Generation, Phase: s.phase, PolicyVersion: s.inForce.Load().GetVersion(),
 			IdleMillis: s.activity.idle(s.phase == fleetv1.SandboxStatus_PAUSED).Milliseconds(),
-			Held:       s.held.Load(), Leased: s.inForce.Load().GetLeased(),
+			Held:       s.held.Load(), Leased: s.inForce.Load().GetLeased(), HasDisk: s.phase == fleetv1.SandboxStatus_FAILED,
 		}
 		// The record does not count it, so its room is not on offer.
 		if r.Sandboxes = append(r.Sandboxes, status); quarantined {
+			status.Phase = fleetv1.SandboxStatus_QUARANTINED
 			status.Tenant, status.Shape = s.Tenant, s.Shape.Proto()
 			capacity.Cpus, capacity.MemoryMib, capacity.Sandboxes = capacity.Cpus-s.Shape.CPUs, capacity.MemoryMib-s.Shape.MemoryMiB, capacity.Sandboxes-1
 		}

@@ -120,17 +120,16 @@ func openHost(
 
 func machinesDir(workerDir string) string { return filepath.Join(workerDir, "machines") }
 
-// Clear ends the VMs of the stopped worker whose folder is dir. Unless force is
-// set, it leaves those that are sandboxes, and says how many they are.
+// Clear ends the VMs of the stopped worker whose folder is dir, and keeps the disks of those that
+// are sandboxes. Unless force is set, it leaves sandboxes' VMs running, and says how many they are.
 func Clear(ctx context.Context, dir string, force bool) (left int, err error) {
 	host, err := machine.OpenHost(ctx, machinesDir(dir), nil)
 	if err != nil {
 		return 0, err
 	}
-	if !force {
-		if left, err = host.ClearUnkept(); left > 0 || err != nil {
-			return left, errors.Join(err, host.Close())
-		}
+	left, err = host.ClearUnkept()
+	if !force && (left > 0 || err != nil) {
+		return left, errors.Join(err, host.Close())
 	}
-	return 0, host.Clear()
+	return 0, errors.Join(err, host.RetireAll())
 }

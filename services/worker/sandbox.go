@@ -12,7 +12,6 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
-	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/shape"
 	"github.com/airlock/airlock/pkg/telemetry"
 )
@@ -36,15 +35,18 @@ type Placement struct {
 // with the VM, under the format number of machine.json.
 type sandboxRecord struct {
 	Placement
-	Tenant         string      `json:"tenant"`
-	Shape          shape.Shape `json:"shape"`
-	TemplateDigest string      `json:"template_digest"`
-	PoolHit        bool        `json:"pool_hit"`
-	ForBuild       bool        `json:"for_build"`
+	Tenant         string            `json:"tenant"`
+	Shape          shape.Shape       `json:"shape"`
+	TemplateDigest string            `json:"template_digest"`
+	PoolHit        bool              `json:"pool_hit"`
+	ForBuild       bool              `json:"for_build"`
+	TemplateEnv    map[string]string `json:"template_env"`
 
 	// These alone change later, under sandbox.control.
 	Policy storedPolicy `json:"policy"`
-	// Variables are the placeholders that the guest has been given.
+	// Env has the sandbox's own variables.
+	Env map[string]string `json:"env"`
+	// Variables are all that the guest has been given. An earlier release noted only the placeholders.
 	Variables map[string]string `json:"variables"`
 	// Step is that of the last order to run or pause.
 	Step   int64 `json:"step"`
@@ -54,6 +56,8 @@ type sandboxRecord struct {
 	Quarantined bool `json:"quarantined"`
 	// SharedTicket is that of the last capture that children could start from before it was stored.
 	SharedTicket int64 `json:"shared_ticket"`
+	// WarmStart is what is still to be run after a boot, in protobuf's wire format.
+	WarmStart []byte `json:"warm_start"`
 }
 
 type sandbox struct {
@@ -74,6 +78,11 @@ type sandbox struct {
 	// control orders the steps that change a started VM.
 	control stepLock
 	orders  singleflight.Group
+	startup atomic.Pointer[startup]
+
+	// disk is set, under retiring, once the VM has ended and all else of it is gone.
+	disk     KeptDisk
+	retiring stepLock
 
 	// These are guarded by Worker.mu.
 	phase   fleetv1.SandboxStatus_Phase
@@ -81,6 +90,10 @@ type sandbox struct {
 	problem *airlockv1.Problem
 	ending  ending
 	capture *capture
+	// rebooted is set if its VM has ended, or is ending, only to boot again.
+	rebooted bool
+	// unknownDisk is to a kept disk what quarantine is to a VM.
+	unknownDisk bool
 }
 
 // stepLock is a mutex for slow steps. It is a channel, because a test's clock can move
@@ -118,37 +131,16 @@ const (
 )
 
 func (w *Worker) newSandbox(phase fleetv1.SandboxStatus_Phase) *sandbox {
-	s := &sandbox{started: make(chan struct{}), control: make(stepLock, 1), phase: phase}
+	s := &sandbox{started: make(chan struct{}), control: make(stepLock, 1), retiring: make(stepLock, 1), phase: phase}
 	s.life, s.cancel = context.WithCancel(w.life)
 	s.activity.touch()
 	return s
 }
 
-// watch reports a VM that ends by itself.
-func (w *Worker) watch(s *sandbox) {
-	s.tendUntilEnd()
-	w.mu.Lock()
-	if s.ending != "" {
-		w.mu.Unlock()
-		return
-	}
-	s.phase, s.failure = fleetv1.SandboxStatus_FAILED, &airlockv1.Failure{Reason: s.vm.Reason(), Console: s.vm.Console()}
-	w.mu.Unlock()
-	slog.Warn("a sandbox failed", "sandbox", s.ID, "reason", s.vm.Reason())
-	// The scheduler records the failure and orders the remains destroyed. So by
-	// the time that a waiting caller is let go, the record agrees with its error.
-	w.reportNow.Send()
-	daemon.Sleep(s.life, time.Second)
-	w.egress.drop(s.Placement)
-	if err := s.vm.Destroy(); err != nil {
-		slog.Error("a failed sandbox was not cleaned up", "sandbox", s.ID, "error", err)
-	}
-}
-
 // destroy removes a sandbox. One in quarantine can only be discarded, and no other can.
 func (w *Worker) destroy(s *sandbox, why ending) {
 	w.mu.Lock()
-	if s.ending == "" && (s.phase == fleetv1.SandboxStatus_QUARANTINED) != (why == discarded) {
+	if s.ending == "" && s.inQuarantine() != (why == discarded) {
 		w.mu.Unlock()
 		return
 	}
@@ -158,25 +150,47 @@ func (w *Worker) destroy(s *sandbox, why ending) {
 	w.mu.Unlock()
 	s.cancel()
 	<-s.started
-	w.egress.drop(s.Placement)
-	if s.vm != nil {
-		if err := s.vm.Destroy(); err != nil {
-			slog.Error("a sandbox was not cleaned up", "sandbox", s.ID, "error", err)
-			return // It stays STOPPING, and the order comes again.
-		}
+	if err := w.removeAllOf(s); err != nil {
+		slog.Error("a sandbox was not cleaned up", "sandbox", s.ID, "error", err)
+		return // It stays STOPPING, and the order comes again.
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.sandboxes[s.ID] == s {
-		if s.vm != nil {
-			w.pools.giveBack(s.Shape.MemoryMiB)
-		}
+	if w.sandboxes[s.ID] == s || w.ended[s.Placement] == s {
 		s.phase = fleetv1.SandboxStatus_ABSENT // Its failure stays, for the calls that it cut.
 		w.finish(s)
 	}
 	if why == discarded {
 		w.beatNow.Send()
 	}
+}
+
+// removedDisk stands for the disk of a sandbox that has been destroyed.
+type removedDisk struct{}
+
+func (removedDisk) Remove() error { return nil }
+
+func (w *Worker) removeAllOf(s *sandbox) error {
+	s.retiring.Lock()
+	defer s.retiring.Unlock()
+	if s.disk != nil {
+		return s.disk.Remove()
+	}
+	w.egress.drop(s.Placement)
+	if s.vm == nil {
+		return nil
+	}
+	if err := s.vm.Destroy(); err != nil {
+		return err
+	}
+	s.disk = removedDisk{}
+	w.pools.giveBack(s.Shape.MemoryMiB)
+	return nil
+}
+
+// inQuarantine needs Worker.mu.
+func (s *sandbox) inQuarantine() bool {
+	return s.phase == fleetv1.SandboxStatus_QUARANTINED || s.phase == fleetv1.SandboxStatus_FAILED && s.unknownDisk
 }
 
 func (w *Worker) phaseOf(s *sandbox) fleetv1.SandboxStatus_Phase {
@@ -212,11 +226,14 @@ func (w *Worker) adopt() error {
 		if err := json.Unmarshal(r.Owner, &s.sandboxRecord); err != nil {
 			return fmt.Errorf("read a sandbox's record: %w", err)
 		}
-		w.sandboxes[s.ID] = s
 		if s.vm == nil {
-			s.phase, s.failure = fleetv1.SandboxStatus_FAILED, &airlockv1.Failure{Reason: "the VM ended while its worker was not running"}
+			s.disk = r.Disk
+			s.phase = fleetv1.SandboxStatus_FAILED
+			s.failure = &airlockv1.Failure{Reason: "the VM ended while its worker was not running"}
+			w.ended[s.Placement] = s
 			continue
 		}
+		w.sandboxes[s.ID] = s
 		if s.Paused {
 			s.phase = fleetv1.SandboxStatus_PAUSED
 		}

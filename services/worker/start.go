@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"maps"
 	"time"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
@@ -36,6 +35,9 @@ func (w *Worker) launch(ctx context.Context, s *sandbox, record sandboxRecord, s
 	s.vm = vm
 	s.PoolHit = record.PoolHit
 	s.TemplateDigest = record.TemplateDigest
+	s.TemplateEnv = record.TemplateEnv
+	s.Variables = record.Variables
+	s.WarmStart = record.WarmStart
 	if s.phase == fleetv1.SandboxStatus_STARTING {
 		s.phase = fleetv1.SandboxStatus_RUNNING
 	}
@@ -66,18 +68,17 @@ func (w *Worker) obtainVM(
 	switch {
 	case w.egress.hung.Load():
 		return nil, errEgressHung
-	case start.Snapshot != nil || start.Shared != nil:
+	case start.Snapshot != nil || start.Shared != nil || start.KeptDisk != 0:
 		return w.fromSnapshot(ctx, s, record, start)
 	}
 	return w.fromTemplate(ctx, s, record, start)
 }
 
-func identityOf(start *fleetv1.Order_Start, hostname string, templateEnv map[string]string) machine.Identity {
-	identity := machine.Identity{Hostname: hostname, Epoch: max(1, start.Epoch), Env: map[string]string{}}
-	maps.Copy(identity.Env, templateEnv)
-	maps.Copy(identity.Env, start.Env)
-	maps.Copy(identity.Env, placeholders(start.Policy))
-	return identity
+// giveIdentity notes the variables that the guest is about to get.
+func (r *sandboxRecord) giveIdentity(start *fleetv1.Order_Start, templateEnv map[string]string) machine.Identity {
+	r.TemplateEnv = templateEnv
+	r.Variables = r.wantedEnv()
+	return machine.Identity{Hostname: r.ID, Epoch: max(1, start.Epoch), Env: r.Variables}
 }
 
 // fromTemplate claims a warm VM, or failing that restores one.
@@ -97,7 +98,7 @@ func (w *Worker) fromTemplate(
 		source = origin.Template{Digest: stored.Digest, Env: stored.Env()}
 	}
 	record.TemplateDigest = source.Digest
-	identity := identityOf(start, record.ID, source.Env)
+	identity := record.giveIdentity(start, source.Env)
 
 	if vm := w.pools.take(sh); vm != nil {
 		record.PoolHit = true
@@ -131,31 +132,51 @@ func (w *Worker) configure(ctx context.Context, vm VM, identity machine.Identity
 	return telemetry.Timed(ctx, "agent.configure", func(ctx context.Context) error { return vm.Configure(ctx, identity) })
 }
 
+// restore gives a VM from a snapshot, or one that has booted on a kept disk.
+func (w *Worker) restore(ctx context.Context, record *sandboxRecord, start *fleetv1.Order_Start) (Restored, error) {
+	if start.KeptDisk == 0 {
+		return w.snapshots.Restore(ctx, record.Placement, RestoreRequest{
+			Digest:   start.Snapshot.GetDigest(),
+			Shared:   sharedName(start.Shared.GetSandboxId(), start.Shared.GetTicket()),
+			Shape:    record.Shape,
+			FromDisk: start.FromDisk,
+		})
+	}
+	disk, err := w.keptDisk(Placement{ID: record.ID, Generation: start.KeptDisk})
+	if err != nil {
+		return Restored{}, err
+	}
+	return w.snapshots.BootDisk(ctx, record.Placement, disk, record.Shape)
+}
+
 func (w *Worker) fromSnapshot(
 	ctx context.Context, s *sandbox, record *sandboxRecord, start *fleetv1.Order_Start,
 ) (VM, error) {
-	restored, err := w.snapshots.Restore(ctx, record.Placement, RestoreRequest{
-		Digest:   start.Snapshot.GetDigest(),
-		Shared:   sharedName(start.Shared.GetSandboxId(), start.Shared.GetTicket()),
-		Shape:    record.Shape,
-		FromDisk: start.FromDisk,
-	})
+	restored, err := w.restore(ctx, record, start)
 	if err != nil {
 		return nil, err
 	}
+	vm := restored.VM
 	record.TemplateDigest = restored.Origin.TemplateDigest
-	identity := identityOf(start, "", restored.Origin.TemplateEnv)
+	identity := record.giveIdentity(start, restored.Origin.TemplateEnv)
 	identity.User = restored.Origin.TemplateUser
 	identity.Workdir = restored.Origin.TemplateWorkdir
 	another := restored.SandboxID != record.ID
-	if another || start.FromDisk {
-		identity.Hostname = record.ID
+	booted := start.FromDisk || start.KeptDisk != 0
+	if !another && !booted {
+		identity.Hostname = ""
 	}
-	return restored.VM, w.handOver(ctx, startDeadline, restored.VM, record, func(ctx context.Context) error {
-		if err := restored.VM.Moved(ctx, identity, another); err != nil {
+	return vm, w.handOver(ctx, startDeadline, vm, record, func(ctx context.Context) error {
+		if err := vm.Moved(ctx, identity, another); err != nil {
 			return err
 		}
-		w.giveRoots(ctx, s, restored.VM)
+		w.giveRoots(ctx, s, vm)
+		if booted {
+			return prepareBoot(ctx, vm, record, cmp.Or(restored.Origin.TemplateStart, start.WarmStart))
+		}
+		if err := growToShape(ctx, vm, record); err != nil {
+			s.logFailure(ctx, slog.LevelWarn, "a guest keeps the smaller disk of its snapshot", err)
+		}
 		return nil
 	})
 }
@@ -169,9 +190,10 @@ func (w *Worker) handOver(
 	w.snapshots.Serve(record.Placement, vm)
 	vm.ChargeRepliesTo(w.arriving.Account(record.Tenant, record.ID))
 	served := make(chan error, 1)
+	p, policy, held := record.Placement, record.Policy.load(), record.Held
 	go func() {
 		served <- telemetry.Timed(ctx, "egress.attach", func(context.Context) error {
-			return w.egress.serve(record.Placement, vm, record.Policy.load(), record.Held)
+			return w.egress.serve(p, vm, policy, held)
 		})
 	}()
 	err := errors.Join(setUp(ctx), <-served)

@@ -52,6 +52,8 @@ type Worker struct {
 
 	mu        sync.Mutex
 	sandboxes map[string]*sandbox
+	// ended has the sandboxes of which only a disk is left. A later generation may run beside one.
+	ended map[Placement]*sandbox
 	// finished answers late and repeated orders for placements that are over.
 	finished map[Placement]tombstone
 }
@@ -70,12 +72,14 @@ func Start(ctx context.Context, config Config, parts Parts) (*Worker, error) {
 		reportNow:   daemon.NewNudge(),
 		heard:       make(chan struct{}),
 		sandboxes:   map[string]*sandbox{},
+		ended:       map[Placement]*sandbox{},
 		finished:    map[Placement]tombstone{},
 	}
 	w.life, w.quit = context.WithCancelCause(ctx)
 	w.markHeard = sync.OnceFunc(func() { close(w.heard) })
 	w.egress = &egressLine{dial: w.host.DialEgress, lease: &w.lease, onChange: w.beatNow.Send,
 		wanted: map[string]*served{}}
+	w.origins.LendNetwork(w.egress.lend)
 	w.fitness = &fitness{origins: w.origins, onChange: w.beatNow.Send, testNow: daemon.NewNudge()}
 	w.pools = newPools(w.origins, w.fitness, config.Capacity.MemoryMib, w.beatNow)
 	if err := w.join(parts.Bus); err != nil {

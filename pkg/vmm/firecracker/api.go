@@ -158,6 +158,13 @@ func (a *api) limitDisks(ctx context.Context, spec vmm.Spec) error {
 	return nil
 }
 
+func (a *api) reopenDisk(ctx context.Context, n int) error {
+	id := fmt.Sprint("disk", n)
+	drive := &models.PartialDrive{DriveID: &id, PathOnHost: vmm.JailDisk(n)}
+	_, err := a.ops.PatchGuestDriveByID(ops.NewPatchGuestDriveByIDParamsWithContext(ctx).WithDriveID(id).WithBody(drive))
+	return explain(err)
+}
+
 func (a *api) setState(ctx context.Context, state string) error {
 	_, err := a.ops.PatchVM(ops.NewPatchVMParamsWithContext(ctx).WithBody(&models.VM{State: &state}))
 	return explain(err)

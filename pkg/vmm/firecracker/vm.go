@@ -28,6 +28,9 @@ func (v *vm) Pause(ctx context.Context) error { return v.api.setState(ctx, model
 
 func (v *vm) Resume(ctx context.Context) error { return v.api.setState(ctx, models.VMStateResumed) }
 
+// GrowDisk has Firecracker open the same file again, which is when it reads the size.
+func (v *vm) GrowDisk(ctx context.Context, n int, _ int64) error { return v.api.reopenDisk(ctx, n) }
+
 func (v *vm) Kill() {
 	v.process.Kill()
 	v.Release()

@@ -2,6 +2,7 @@ package qemu
 
 import (
 	"context"
+	"fmt"
 	"os"
 	"path/filepath"
 
@@ -27,6 +28,10 @@ func (v *vm) Process() *confine.Process { return v.process }
 func (v *vm) Pause(ctx context.Context) error { return v.monitor.call(ctx, "stop", nil, nil) }
 
 func (v *vm) Resume(ctx context.Context) error { return v.monitor.call(ctx, "cont", nil, nil) }
+
+func (v *vm) GrowDisk(ctx context.Context, n int, bytes int64) error {
+	return v.monitor.call(ctx, "block_resize", map[string]any{"device": fmt.Sprint("disk", n), "size": bytes}, nil)
+}
 
 func (v *vm) Kill() {
 	v.process.Kill()

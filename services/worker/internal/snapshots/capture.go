@@ -48,6 +48,7 @@ func (s *Store) Capture(
 		snapshot.MemoryFile: m.FirstReadsOf(ctx, machine.MemoryPin),
 		snapshot.DiskFile:   m.FirstReadsOf(ctx, machine.DiskPin),
 	}}
+	u.files = append([]string{snapshot.MemoryFile, snapshot.DiskFile, machine.StateFile}, machine.Notes...)
 	// From here on the machine may go.
 	if req.Share != "" {
 		shared, err := s.share(ctx, dir, req.Share)
@@ -60,14 +61,18 @@ func (s *Store) Capture(
 		})
 	}
 	req.Saved()
+	return s.store(ctx, u, req)
+}
 
+// store uploads a saved machine, and moves its folder into the cache.
+func (s *Store) store(ctx context.Context, u *upload, req Request) (*fleetv1.SandboxStatus_Captured, error) {
 	if err := s.uploads.Acquire(ctx, 1); err != nil {
 		return nil, err
 	}
 	defer s.uploads.Release(1)
 	for _, digest := range req.Kept {
 		// Without it, each of its chunks is looked for in the store.
-		if kept, err := s.manifest(ctx, space, digest); err == nil {
+		if kept, err := s.manifest(ctx, u.space, digest); err == nil {
 			u.kept = append(u.kept, kept)
 		}
 	}
@@ -75,7 +80,7 @@ func (s *Store) Capture(
 	if err != nil {
 		return nil, err
 	}
-	s.keep(ctx, dir, manifest)
+	s.keep(ctx, u.dir, manifest)
 	return captured, nil
 }
 
@@ -89,16 +94,21 @@ func (s *Store) save(ctx context.Context, m *machine.Machine, space *snapshot.Sp
 	if err := m.Settle(ctx, space); err != nil {
 		return err
 	}
-	if err := origin.In(m.Spec().Dir).LinkTo(origin.In(dir)); err != nil {
-		return err
-	}
-	if err := os.WriteFile(filepath.Join(dir, sandboxFile), []byte(req.Sandbox), 0o400); err != nil {
+	if err := describeSaved(dir, m.Spec().Dir, req.Sandbox); err != nil {
 		return err
 	}
 	return req.Still(func() error {
 		_, err := m.Save(ctx, dir)
 		return err
 	})
+}
+
+// describeSaved gives the folder of a saved machine its sandbox's id, and the origin of the machine in from.
+func describeSaved(dir, from, sandbox string) error {
+	if err := origin.In(from).LinkTo(origin.In(dir)); err != nil {
+		return err
+	}
+	return os.WriteFile(filepath.Join(dir, sandboxFile), []byte(sandbox), 0o400)
 }
 
 // giveLayers readies a VM that a release without layers has started.

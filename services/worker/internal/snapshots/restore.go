@@ -134,6 +134,9 @@ func (s *Store) download(ctx context.Context, space *snapshot.Space, digest, dir
 		return err
 	}
 	for name, pin := range layerPins {
+		if name == snapshot.MemoryFile && m.Files[name] == nil {
+			continue // It is a failed sandbox's disk.
+		}
 		err := s.host.Layers().FromChunks(filepath.Join(dir, pin),
 			&layerv1.Part{KeyId: snapshot.PublicKeyID, File: base.Files[name]},
 			&layerv1.Part{KeyId: space.KeyID(), File: m.Files[name]})

@@ -10,6 +10,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -47,6 +48,8 @@ type Store struct {
 	cache   *cache.Cache
 	// So that a burst takes turns: captures need disk, and restores have a deadline.
 	uploads, restores *semaphore.Weighted
+	// converting is held while a plain disk is given layers.
+	converting sync.Mutex
 }
 
 // Open keeps up to limit bytes in dir.

@@ -32,6 +32,8 @@ type upload struct {
 	layers *layer.Store
 	space  *snapshot.Space
 	dir    string
+	// files names the parts to store.
+	files []string
 	// kept are manifests that are sure to be in the store, with all that they name.
 	kept []*snapshot.Manifest
 	// firstReads are those of the machine's own restore.
@@ -92,7 +94,7 @@ func (u *upload) storeParts(ctx context.Context) (map[string]*snapshotv1.File, e
 	}
 	var mu sync.Mutex
 	files := map[string]*snapshotv1.File{}
-	for _, name := range append([]string{snapshot.MemoryFile, snapshot.DiskFile, machine.StateFile}, machine.Notes...) {
+	for _, name := range u.files {
 		group.Go(func() error {
 			store := u.storeSmall
 			if _, large := layerPins[name]; large {
