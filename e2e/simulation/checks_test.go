@@ -23,12 +23,17 @@ type row struct {
 	Epoch                     int32
 	Allow                     []string
 	Failure                   string
+	// DiskWorker and DiskGeneration name its kept disk. HasDisk is also set if that is in the store.
+	DiskWorker     string
+	DiskGeneration int64
+	HasDisk        bool
 	// Unfinished is set while a capture or a resume is still owed.
 	Unfinished bool
 }
 
 const selectRows = `SELECT id, tenant_id, state::text, worker, generation, past_generations, epoch, allow_rules, failure_reason,
-	capture_id IS NOT NULL OR wants_resume AND problem IS NULL FROM sandboxes `
+	disk_worker, disk_generation, disk_generation > 0 OR disk_stored,
+	capture_id IS NOT NULL OR (wants_resume OR restart_due_time IS NOT NULL) AND problem IS NULL FROM sandboxes `
 
 func (f *fleet) row(id string) row {
 	return readRows(f, pgx.RowToStructByPos[row], selectRows+"WHERE id = $1", id)[0]
@@ -88,7 +93,9 @@ func (f *fleet) checkPromises(rows map[string]row, stored map[string]string) {
 		switch r := rows[s.id]; {
 		case r.State == "" || r.State == "deleting" || r.State == "deleted":
 			f.fail("lost sandbox: %s is %q, and no one deleted it", s.id, r.State)
-		case r.State == "failed" && !s.crashed:
+		case r.State == "failed" && !r.HasDisk && s.active != nil:
+			f.fail("lost disk: %s has failed (%s), and no fault has taken its disk", s.id, r.Failure)
+		case r.State == "failed" && !s.crashed && !s.restarted:
 			f.fail("lost sandbox: %s has failed (%s), and no fault ended its VM", s.id, r.Failure)
 		case ruleNumber(r.Allow) < s.rule:
 			f.fail("lost rules: %s has %v, and rule %d was acknowledged", s.id, r.Allow, s.rule)
@@ -174,12 +181,16 @@ func (f *fleet) unreadyWorker() string {
 func (f *fleet) disagreement(rows map[string]row) string {
 	hasVM := map[string]bool{}
 	for _, h := range f.hosts {
-		sandboxes := 0
+		sandboxes, disks := 0, 0
 		for v := range h.vms {
 			if v.owner == nil {
 				continue
 			}
 			r := rows[v.ID]
+			if r.DiskWorker == h.name && r.DiskGeneration == v.Generation && v.life.Err() != nil {
+				disks++
+				continue
+			}
 			wanted := r.Worker == h.name && r.Generation == v.Generation && v.life.Err() == nil
 			switch policy := h.egress.letsOut(v); {
 			case !wanted, r.State != "running" && r.State != "paused":
@@ -192,7 +203,7 @@ func (f *fleet) disagreement(rows map[string]row) string {
 			hasVM[v.ID] = true
 			sandboxes++
 		}
-		if len(h.vms) > hostSandboxes || len(h.vms) > sandboxes+1 || len(h.egress.served) != sandboxes {
+		if vms := len(h.vms) - disks; vms > hostSandboxes || vms > sandboxes+1 || len(h.egress.served) != sandboxes {
 			return fmt.Sprintf("left behind: %s has %d VMs and %d networks for %d sandboxes", h.name, len(h.vms),
 				len(h.egress.served), sandboxes)
 		}
@@ -211,14 +222,17 @@ func (f *fleet) emptyAndCheck() {
 	f.settle()
 	rows := slices.Collect(maps.Values(f.rows()))
 	// Those on workers go first, which makes room for the others to resume in.
-	slices.SortFunc(rows, func(a, b row) int { return cmp.Compare(a.State, b.State) })
+	slices.SortFunc(rows, func(a, b row) int { return cmp.Compare(onWorker(b), onWorker(a)) })
 	for _, r := range rows {
 		if r.State == "deleted" {
 			continue
 		}
 		s := locked(f, func() *sandboxModel { return f.model.of(r.ID) })
 		s.tenant = r.Tenant
-		if s.promised && !s.doomed && r.State != "failed" {
+		if s.promised && !s.doomed && r.State == "failed" && r.HasDisk {
+			f.await(r.ID+" restarts", func() string { return describeError(f.restart(s, 0)) })
+		}
+		if s.promised && !s.doomed && (r.State != "failed" || r.HasDisk) {
 			f.await(r.ID+" takes a write", func() string { return describeError(f.write(as(s.tenant), 0, s)) })
 		}
 		check(f.t, f.delete(s, 0))
@@ -245,6 +259,13 @@ func (f *fleet) emptyAndCheck() {
 	time.Sleep(4 * time.Hour)
 	f.startAll()
 	f.await("nothing is left behind", f.leftovers)
+}
+
+func onWorker(r row) int {
+	if r.State == "running" || r.State == "paused" {
+		return 1
+	}
+	return 0
 }
 
 func describeError(err error) string {

@@ -29,8 +29,9 @@ import (
 )
 
 const (
-	lostAfter = 12 * time.Second
-	grace     = time.Minute
+	lostAfter        = 12 * time.Second
+	grace            = time.Minute
+	storeFailedAfter = 20 * time.Second
 
 	// The tenant "limited" has these quotas, and "default" has none.
 	quotaSandboxes = 6

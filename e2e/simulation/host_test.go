@@ -158,7 +158,7 @@ func (p *workerProcess) Disk() worker.Disk {
 	if locked(p.fleet, func() bool { return p.host.fullDisks > 0 }) {
 		return worker.Disk{}
 	}
-	return worker.Disk{Free: int64(shape.Default.DiskMiB) << 20}
+	return worker.Disk{Free: 2 * int64(shape.Default.DiskMiB) << 20}
 }
 
 func (p *workerProcess) Recover() (found []worker.Recovered, _ error) {
@@ -168,8 +168,7 @@ func (p *workerProcess) Recover() (found []worker.Recovered, _ error) {
 			case v.owner == nil:
 				v.remove()
 			case v.life.Err() != nil:
-				v.remove()
-				found = append(found, worker.Recovered{Owner: v.owner})
+				found = append(found, worker.Recovered{Owner: v.owner, Disk: p.handle(v)})
 			default:
 				found = append(found, worker.Recovered{Owner: v.owner, VM: p.handle(v)})
 			}
@@ -189,7 +188,7 @@ func (p *workerProcess) startVM(ctx context.Context, sh shape.Shape, writes stri
 			return nil, err
 		}
 	}
-	v := &vm{host: p.host, writes: writes, startedWith: writes}
+	v := &vm{host: p.host, writes: writes, startedWith: writes, diskMiB: int(sh.DiskMiB)}
 	err := p.do(func() error {
 		if p.host.brokenVMMs > 0 {
 			return errors.New("the VMM did not start")
@@ -227,13 +226,14 @@ func (origins) Templates() map[string]origin.Template {
 	return map[string]origin.Template{template.Base: {Digest: "base"}}
 }
 
-func (origins) Decode(*fleetv1.StoredTemplate) (*origin.Stored, error)     { return nil, nil }
-func (origins) BaseSum() string                                            { return "" }
-func (origins) PublishBase(context.Context, string) error                  { return errors.ErrUnsupported }
-func (origins) Platform() *snapshotv1.Platform                             { return &snapshotv1.Platform{Vmm: "fake"} }
-func (origins) Ready() []shape.Shape                                       { return nil }
-func (origins) Prepared(shape.Shape, *origin.Stored) bool                  { return true }
-func (origins) Prepare(context.Context, shape.Shape, *origin.Stored) error { return nil }
-func (origins) Tidy([]string, int64)                                       {}
-func (origins) Roots() [][]byte                                            { return nil }
-func (origins) SetRoots([][]byte)                                          {}
+func (origins) Decode(*fleetv1.StoredTemplate) (*origin.Stored, error)       { return nil, nil }
+func (origins) LendNetwork(func(worker.VM, *fleetv1.Policy) (func(), error)) {}
+func (origins) BaseSum() string                                              { return "" }
+func (origins) PublishBase(context.Context, string) error                    { return errors.ErrUnsupported }
+func (origins) Platform() *snapshotv1.Platform                               { return &snapshotv1.Platform{Vmm: "fake"} }
+func (origins) Ready() []shape.Shape                                         { return nil }
+func (origins) Prepared(shape.Shape, *origin.Stored) bool                    { return true }
+func (origins) Prepare(context.Context, shape.Shape, *origin.Stored) error   { return nil }
+func (origins) Tidy([]string, int64)                                         {}
+func (origins) Roots() [][]byte                                              { return nil }
+func (origins) SetRoots([][]byte)                                            {}

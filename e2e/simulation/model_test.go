@@ -29,6 +29,8 @@ type sandboxModel struct {
 	promised, doomed bool
 	// crashed is set once a fault has ended one of its VMs.
 	crashed bool
+	// restarted is set once it has been asked to boot again, which a fault can keep it from.
+	restarted bool
 	// checkpointed is set once a user has asked for checkpoints.
 	checkpointed bool
 	// captured has the writes that a recovery may take it back to.

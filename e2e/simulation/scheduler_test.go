@@ -72,6 +72,7 @@ func (c *controlHost) start() {
 	config := scheduler.DefaultConfig()
 	config.LostAfter = lostAfter
 	config.Grace = grace
+	config.StoreFailedAfter = storeFailedAfter
 	s, err := scheduler.Start(p.life, config, scheduler.Connections{Postgres: pool, Bus: p, Store: f.store})
 	check(f.t, err)
 	s.Register(p)

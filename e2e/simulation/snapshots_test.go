@@ -15,6 +15,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/api/snapshotv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/shape"
 	"github.com/airlock/airlock/pkg/snapshot"
 	"github.com/airlock/airlock/services/worker"
 )
@@ -41,6 +42,48 @@ func (s snapshots) Capture(
 	if err != nil {
 		return nil, err
 	}
+	return s.store(ctx, p, writes, req)
+}
+
+func (s snapshots) CaptureDisk(
+	ctx context.Context, p worker.Placement, d worker.KeptDisk, _ worker.CaptureRequest,
+) (*fleetv1.SandboxStatus_Captured, error) {
+	writes, err := s.readDisk(d)
+	if err != nil {
+		return nil, err
+	}
+	return s.store(ctx, p, writes, worker.CaptureRequest{Saved: func() {}})
+}
+
+func (s snapshots) readDisk(d worker.KeptDisk) (writes string, _ error) {
+	v := d.(*vmHandle).vm
+	err := s.do(func() error {
+		if !s.host.vms[v] {
+			return errors.New("the disk has been removed")
+		}
+		writes = v.writes
+		return nil
+	})
+	return writes, err
+}
+
+func (s snapshots) BootDisk(
+	ctx context.Context, p worker.Placement, d worker.KeptDisk, sh shape.Shape,
+) (worker.Restored, error) {
+	writes, err := s.readDisk(d)
+	if err != nil {
+		return worker.Restored{}, err
+	}
+	v, err := s.startVM(ctx, sh, writes)
+	if err != nil {
+		return worker.Restored{}, err
+	}
+	return worker.Restored{VM: v, SandboxID: p.ID, Origin: new(snapshotv1.Manifest)}, nil
+}
+
+func (s snapshots) store(
+	ctx context.Context, p worker.Placement, writes string, req worker.CaptureRequest,
+) (*fleetv1.SandboxStatus_Captured, error) {
 	m, err := snapshot.NewManifest(&snapshotv1.Manifest{SandboxId: p.ID,
 		TemplateEnv: map[string]string{writesKey: writes}})
 	if err != nil {

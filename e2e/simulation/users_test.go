@@ -85,6 +85,9 @@ var actions = []action{
 	{"snapshot", 2, (*fleet).snapshot},
 	{"fork", 2, (*fleet).fork},
 	{"rollback", 3, (*fleet).rollBack},
+	{"restart", 3, (*fleet).restart},
+	{"reboot", 2, (*fleet).reboot},
+	{"resize", 2, (*fleet).resize},
 	{"change rules", 3, (*fleet).changeRules},
 	{"change checkpoints", 1, (*fleet).changeCheckpoints},
 	{"delete", 3, (*fleet).delete},
@@ -132,6 +135,7 @@ const (
 	withIdleRules
 	withDeadline
 	fromSnapshot
+	withAutoRestart
 )
 
 func (f *fleet) create(tenant string, options int) (*sandboxModel, error) {
@@ -147,6 +151,7 @@ func (f *fleet) create(tenant string, options int) (*sandboxModel, error) {
 		req.Ttl = durationpb.New(30 * time.Second)
 		req.ExpireAction = airlockv1.Sandbox_SUSPEND
 	}
+	req.AutoRestart = options&withAutoRestart != 0
 	var writes string
 	if options&fromSnapshot != 0 {
 		req.FromSnapshot, writes = f.someSnapshot(tenant, options)

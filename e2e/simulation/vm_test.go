@@ -10,6 +10,7 @@ import (
 
 	"google.golang.org/grpc"
 
+	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/budget"
 	"github.com/airlock/airlock/pkg/machine"
@@ -25,6 +26,9 @@ type vm struct {
 	// writes is all that the guest holds, and startedWith what it held at first.
 	writes, startedWith string
 	epoch               int32
+	// diskMiB is its disk's size. rebooted is set if its guest ended it so.
+	diskMiB  int
+	rebooted bool
 
 	// These are set once a worker has made it a sandbox's.
 	owner json.RawMessage
@@ -122,6 +126,34 @@ func (h *vmHandle) Destroy() error {
 		return nil
 	})
 }
+
+func (h *vmHandle) Kill() { _ = h.control(h.end) }
+
+// Retire leaves the VM on its host, as the disk.
+func (h *vmHandle) Retire() (worker.KeptDisk, error) {
+	return h, h.process.do(func() error {
+		h.end()
+		return nil
+	})
+}
+
+func (h *vmHandle) Remove() error { return h.Destroy() }
+
+func (h *vmHandle) DiskMiB() int { return locked(h.host.fleet, func() int { return h.diskMiB }) }
+
+func (h *vmHandle) Grow(ctx context.Context, mib int) error {
+	return h.slowly(ctx, func() { h.diskMiB = max(h.diskMiB, mib) })
+}
+
+func (h *vmHandle) Rebooted() bool { return locked(h.host.fleet, func() bool { return h.rebooted }) }
+
+func (h *vmHandle) ShutDown(ctx context.Context) error {
+	return h.process.work(ctx, 200*time.Millisecond)
+}
+
+func (h *vmHandle) SyncOwnDisk(context.Context) error                      { return nil }
+func (h *vmHandle) StartSystemd(context.Context) error                     { return nil }
+func (h *vmHandle) AwaitStart(context.Context, *airlockv1.WarmStart) error { return nil }
 
 // save reads a paused guest.
 func (h *vmHandle) save(writes *string) (err error) {

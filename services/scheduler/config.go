@@ -18,28 +18,30 @@ const (
 
 // Config is a scheduler's settings. docs/settings.md describes each.
 type Config struct {
-	Authority       *authority.Authority
-	IdentityLife    time.Duration
-	FirstKeySHA256  string
-	LostAfter       time.Duration
-	Grace           time.Duration
-	AuditLife       time.Duration
-	BuildCacheMiB   int32
-	BuildCacheLife  time.Duration
-	BuildsPerTenant int32
+	Authority        *authority.Authority
+	IdentityLife     time.Duration
+	FirstKeySHA256   string
+	LostAfter        time.Duration
+	Grace            time.Duration
+	StoreFailedAfter time.Duration
+	AuditLife        time.Duration
+	BuildCacheMiB    int32
+	BuildCacheLife   time.Duration
+	BuildsPerTenant  int32
 }
 
 // DefaultConfig has all but the authority.
 func DefaultConfig() Config {
 	const day = 24 * time.Hour
 	return Config{
-		IdentityLife:    30 * day,
-		LostAfter:       2 * time.Minute,
-		Grace:           time.Hour,
-		AuditLife:       90 * day,
-		BuildCacheMiB:   64 << 10,
-		BuildCacheLife:  7 * day,
-		BuildsPerTenant: 2,
+		IdentityLife:     30 * day,
+		LostAfter:        2 * time.Minute,
+		Grace:            time.Hour,
+		StoreFailedAfter: 5 * time.Minute,
+		AuditLife:        90 * day,
+		BuildCacheMiB:    64 << 10,
+		BuildCacheLife:   7 * day,
+		BuildsPerTenant:  2,
 	}
 }
 
@@ -52,7 +54,7 @@ type environment struct {
 // readEnvironment reports all that is wrong with the settings at once.
 func readEnvironment() (environment, error) {
 	e := environment{Config: DefaultConfig()}
-	var errs [13]error
+	var errs [14]error
 	e.listen, errs[0] = settings.Required("AIRLOCK_SCHEDULER_LISTEN")
 	e.databaseURL, errs[1] = settings.Required("AIRLOCK_DATABASE_URL")
 	e.natsURL, errs[2] = settings.Required("AIRLOCK_NATS_URL")
@@ -66,6 +68,7 @@ func readEnvironment() (environment, error) {
 	e.BuildCacheMiB, errs[10] = settings.MiB("AIRLOCK_BUILD_CACHE", e.BuildCacheMiB)
 	e.BuildCacheLife, errs[11] = settings.Duration("AIRLOCK_BUILD_CACHE_RETENTION", e.BuildCacheLife)
 	e.BuildsPerTenant, errs[12] = settings.Count("AIRLOCK_BUILDS_PER_TENANT", e.BuildsPerTenant)
+	e.StoreFailedAfter, errs[13] = settings.Duration("AIRLOCK_STORE_FAILED_AFTER", e.StoreFailedAfter)
 	return e, errors.Join(errs[:]...)
 }
 

@@ -144,6 +144,10 @@ func (s *Scheduler) startChores(config Config, to Connections, runner *jobs.Runn
 	runner.Every(time.Second, "lost workers", s.workers.Losses.Check)
 	runner.Every(time.Second, "deadlines", s.core.Deadlines.Expire)
 	runner.Every(time.Second, "resumes", s.core.Mover.ResumeWaiting)
+	runner.Every(time.Second, "restarts", s.core.Restarter.RestartDue)
+	runner.Every(time.Second, "failed sandboxes' disks", func(ctx context.Context) error {
+		return s.core.Driver.StoreOldDisks(ctx, config.StoreFailedAfter)
+	})
 	runner.Every(10*time.Second, "long captures", s.core.Driver.ContinueLongCaptures)
 	runner.Every(time.Second, "egress logs", s.egressLogs.Trim)
 	runner.Every(time.Second, "stuck builds", s.builds.Watch.Check)

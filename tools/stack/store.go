@@ -27,7 +27,7 @@ func checkStoreSetting(ctx context.Context) error {
 
 func (p *plan) prepareStore() (storeAccess, error) {
 	location := cmp.Or(os.Getenv("AIRLOCK_BLOB_URL"), filepath.Join(p.dir, "objects"))
-	grace := "AIRLOCK_BLOB_GRACE=" + os.Getenv("AIRLOCK_BLOB_GRACE")
+	timing := passOn("AIRLOCK_BLOB_GRACE", "AIRLOCK_STORE_FAILED_AFTER")
 	dir, isFolder := objects.FolderOf(location)
 	if !isFolder {
 		env := []string{"AIRLOCK_BLOB_URL=" + location}
@@ -36,7 +36,7 @@ func (p *plan) prepareStore() (storeAccess, error) {
 				env = append(env, pair)
 			}
 		}
-		return storeAccess{workerEnv: env, schedulerEnv: append([]string{grace}, env...)}, nil
+		return storeAccess{workerEnv: env, schedulerEnv: append(timing, env...)}, nil
 	}
 	err := objects.InitFolder(dir)
 	if err == nil {
@@ -47,7 +47,7 @@ func (p *plan) prepareStore() (storeAccess, error) {
 	}
 	return storeAccess{
 		workerEnv:      []string{"AIRLOCK_BLOB_URL=" + dir},
-		schedulerEnv:   []string{grace, "AIRLOCK_BLOB_URL=" + sandboxedTmp + "/objects"},
+		schedulerEnv:   append(timing, "AIRLOCK_BLOB_URL="+sandboxedTmp+"/objects"),
 		schedulerBinds: []confine.Bind{{Source: dir, Target: "objects", Writable: true}},
 	}, nil
 }

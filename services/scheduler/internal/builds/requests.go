@@ -82,7 +82,9 @@ func newRow(ctx context.Context, req *airlockv1.CreateBuildRequest) (p db.BuildI
 	switch {
 	case req.GetImage() != nil && req.GetImage().Reference == "" && req.GetImage().Upload == "":
 		return p, apierr.Invalid.New("image: give a reference, or an upload")
-	case !starts && (warm.GetReadyCommand() != "" || warm.GetReadyPort() != 0):
+	case starts && warm.Entrypoint:
+		return p, apierr.Invalid.New("give a start command, or take the image's ENTRYPOINT, not both")
+	case !starts && !warm.GetEntrypoint() && !warm.GetSystemd() && (warm.GetReadyCommand() != "" || warm.GetReadyPort() != 0):
 		return p, apierr.Invalid.New("a readiness check needs a start command")
 	case req.GetSnapshot() != nil && !req.GetSnapshot().FilesOnly && (sized || proto.Size(warm) > 0):
 		return p, apierr.Invalid.New("a template that keeps a snapshot's processes has its size, and no warm start; " +

@@ -47,6 +47,8 @@ type Need struct {
 	Capture *db.Capture
 	// FromDisk gives up the capture's memory, so any platform will do.
 	FromDisk bool
+	// Grows is set if the disk is to be larger than the sandbox's or the snapshot's has been.
+	Grows bool
 	// StaysOn is the worker on which the sandbox has room already.
 	StaysOn string
 	// SharedOn is the only worker that has the capture, which is not stored yet.
@@ -90,7 +92,7 @@ func (v *View) AwaitCandidates(ctx context.Context, n Need) ([]Candidate, error)
 func (v *View) Candidates(n Need) ([]Candidate, error) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	if n.Capture != nil {
+	if n.Capture != nil && !n.Grows {
 		// A large disk was accepted once, so now only what it holds must fit.
 		held := int32(n.Capture.SizeBytes >> 20)
 		n.Shape.DiskMiB = min(n.Shape.DiskMiB, max(shape.Default.DiskMiB, held))

@@ -28,6 +28,7 @@ const (
 	Suspending  = db.SandboxStateSuspending
 	Resuming    = db.SandboxStateResuming
 	RollingBack = db.SandboxStateRollingBack
+	Restarting  = db.SandboxStateRestarting
 	Deleting    = db.SandboxStateDeleting
 )
 
@@ -40,6 +41,7 @@ const (
 	Suspend  Event = "suspended"
 	Resume   Event = "resumed"
 	RollBack Event = "rolled back"
+	Restart  Event = "restarted"
 	Delete   Event = "deleted"
 
 	Finish Event = "finished"
@@ -62,18 +64,20 @@ var table = map[Event]map[State]State{
 	Suspend:  {Running: Suspending, Paused: Suspending},
 	Resume:   {Paused: Resuming, Suspended: Resuming},
 	RollBack: {Running: RollingBack, Paused: RollingBack, Suspended: RollingBack, Failed: RollingBack},
+	Restart:  {Running: Restarting, Paused: Restarting, Suspended: Restarting, Failed: Restarting},
 	Delete: {
-		Creating: Deleting, Running: Deleting, Pausing: Deleting, Paused: Deleting, Suspending: Deleting, Resuming: Deleting, RollingBack: Deleting,
-		// These hold nothing on their worker, which may be gone for good.
+		Restarting: Deleting,
+		Creating:   Deleting, Running: Deleting, Pausing: Deleting, Paused: Deleting, Suspending: Deleting, Resuming: Deleting, RollingBack: Deleting,
+		// These have no VM on their worker, which may be gone for good.
 		Suspended: Deleted, Failed: Deleted,
 		// Its VM is destroyed if its worker returns.
 		Lost: Deleted,
 	},
-	Finish:  {Creating: Running, Pausing: Paused, Suspending: Suspended, Resuming: Running, RollingBack: Running, Deleting: Deleted},
-	GiveUp:  {Creating: Deleted, Pausing: back, Suspending: back, Resuming: back, RollingBack: back},
-	Die:     {Creating: Failed, Running: Failed, Pausing: Failed, Paused: Failed, Suspending: Failed, Resuming: Failed, Lost: Failed},
-	Recover: {Running: Suspended, Pausing: Suspended, Paused: Suspended, Suspending: Suspended, Resuming: Suspended, RollingBack: Suspended, Lost: Suspended},
-	Lose:    {Creating: Lost, Running: Lost, Pausing: Lost, Paused: Lost, Suspending: Lost, Resuming: Lost, RollingBack: Lost},
+	Finish:  {Creating: Running, Pausing: Paused, Suspending: Suspended, Resuming: Running, RollingBack: Running, Restarting: Running, Deleting: Deleted},
+	GiveUp:  {Creating: Deleted, Pausing: back, Suspending: back, Resuming: back, RollingBack: back, Restarting: back},
+	Die:     {Creating: Failed, Running: Failed, Pausing: Failed, Paused: Failed, Suspending: Failed, Resuming: Failed, Restarting: Failed, Lost: Failed},
+	Recover: {Running: Suspended, Pausing: Suspended, Paused: Suspended, Suspending: Suspended, Resuming: Suspended, RollingBack: Suspended, Restarting: Suspended, Lost: Suspended},
+	Lose:    {Creating: Lost, Running: Lost, Pausing: Lost, Paused: Lost, Suspending: Lost, Resuming: Lost, RollingBack: Lost, Restarting: Lost},
 	Find:    {Lost: Running},
 	Adopt:   {Suspended: Paused, Failed: Paused},
 }

@@ -23,7 +23,7 @@ func TestEveryReachableState(t *testing.T) {
 		if Busy(at.state) && (can[Finish] == "" || Busy(can[Finish]) || Busy(can[GiveUp])) {
 			fail("does not come to rest")
 		}
-		if Busy(at.state) && can[Pause]+can[Suspend]+can[Resume]+can[RollBack] != "" {
+		if Busy(at.state) && can[Pause]+can[Suspend]+can[Resume]+can[RollBack]+can[Restart] != "" {
 			fail("can begin a second change")
 		}
 		if Gone(at.state) == (can[Delete] != "") || at.state == Deleted && len(can) > 0 {
@@ -33,11 +33,11 @@ func TestEveryReachableState(t *testing.T) {
 		if !Placed(at.state) && Placed(can[Delete]) && can[Delete] != "" || at.state == RollingBack && Placed(can[GiveUp]) {
 			fail("takes room that it may not have")
 		}
-		if (at.state == Suspending || at.state == Pausing || at.state == Resuming) && can[GiveUp] != at.prior {
+		if (at.state == Suspending || at.state == Pausing || at.state == Resuming || at.state == Restarting) && can[GiveUp] != at.prior {
 			fail("is not left as it was")
 		}
 	}
-	if len(states) != 12 {
+	if len(states) != 13 {
 		t.Errorf("only %v can be reached", states)
 	}
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/bus"
+	"github.com/airlock/airlock/pkg/policy"
 	"github.com/airlock/airlock/pkg/rpcmeta"
 	"github.com/airlock/airlock/pkg/shape"
 	"github.com/airlock/airlock/pkg/template"
@@ -52,6 +53,10 @@ func list(ctx context.Context, q *db.Queries) ([]pool, error) {
 		all = append(all, pool{name: p.Template, shape: sh, size: p.Size, maxSize: p.MaxSize})
 	}
 	for _, row := range others {
+		egressCap, err := policy.ReadCap(row.EgressCap)
+		if err != nil {
+			return nil, err
+		}
 		p := row.TemplatePool
 		all = append(all, pool{
 			tenant:     p.TenantID,
@@ -59,7 +64,7 @@ func list(ctx context.Context, q *db.Queries) ([]pool, error) {
 			shape:      shape.Shape{Template: row.Version, CPUs: p.Cpus, MemoryMiB: p.MemoryMib, DiskMiB: p.DiskMib},
 			size:       p.Size,
 			maxSize:    p.MaxSize,
-			stored:     &fleetv1.StoredTemplate{Encoded: row.Encoded, StoreId: row.StoreID},
+			stored:     &fleetv1.StoredTemplate{Encoded: row.Encoded, StoreId: row.StoreID, EgressCap: egressCap},
 			ofSnapshot: row.StoredCaptureID != nil,
 		})
 	}

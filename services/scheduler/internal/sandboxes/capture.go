@@ -14,6 +14,7 @@ import (
 	"github.com/airlock/airlock/services/scheduler/internal/database"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
 	"github.com/airlock/airlock/services/scheduler/internal/fleet"
+	"github.com/airlock/airlock/services/scheduler/internal/lifecycle"
 )
 
 func refOf(capture db.Capture) *snapshotv1.Ref {
@@ -139,6 +140,9 @@ func (d *Driver) awaitShared(ctx context.Context, parent db.Sandbox) bool {
 
 // driveCapture sees through the capture of a sandbox that carries on.
 func (d *Driver) driveCapture(ctx context.Context, row db.Sandbox) job {
+	if row.State == lifecycle.Failed {
+		return d.storeDisk(ctx, row)
+	}
 	id := *row.PendingCaptureID
 	return d.runOnce(ctx, "capture", placementOf(row), id, func(ctx context.Context) (db.Sandbox, error) {
 		status, why := d.sendCapture(ctx, row)

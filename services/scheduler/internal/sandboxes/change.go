@@ -61,7 +61,7 @@ func (c *change) apply(ctx context.Context, event lifecycle.Event, why error) er
 	if next != lifecycle.Suspending && next != lifecycle.Suspended && next != lifecycle.Resuming {
 		c.WantsResume = false
 	}
-	if from == lifecycle.Suspending || next == lifecycle.Lost || !lifecycle.Placed(next) || lifecycle.Gone(next) {
+	if from == lifecycle.Suspending || from == lifecycle.Failed || next == lifecycle.Lost || !lifecycle.Placed(next) || lifecycle.Gone(next) {
 		if why == nil {
 			why = apierr.NotRunning.New("sandbox %s was %s before its snapshot was stored", c.ID, event)
 		}
@@ -69,7 +69,19 @@ func (c *change) apply(ctx context.Context, event lifecycle.Event, why error) er
 			return err
 		}
 	}
-	if !lifecycle.Placed(next) && next != lifecycle.Lost {
+	if from == lifecycle.Restarting && event == lifecycle.GiveUp {
+		if err := c.undoRestart(ctx, why); err != nil {
+			return err
+		}
+	}
+	if lifecycle.Gone(next) || next == lifecycle.Suspended || event == lifecycle.Adopt {
+		c.forgetDisk()
+	}
+	if next == lifecycle.Restarting || next == lifecycle.RollingBack {
+		c.RestartDueTime = nil
+	}
+	// A kept disk reads chunks of these captures, as its VM did.
+	if !lifecycle.Placed(next) && next != lifecycle.Lost && c.DiskGeneration == 0 {
 		c.LoadedCaptureID = nil
 		c.KeptCaptureIDs = nil
 	}
@@ -190,6 +202,15 @@ func (c *change) save(ctx context.Context) error {
 		PolicyVersion:    c.PolicyVersion,
 		LoadedCaptureID:  c.LoadedCaptureID,
 		KeptCaptureIDs:   c.KeptCaptureIDs,
+		Cpus:             c.Cpus,
+		MemoryMib:        c.MemoryMib,
+		DiskMib:          c.DiskMib,
+		DiskWorker:       c.DiskWorker,
+		DiskGeneration:   c.DiskGeneration,
+		DiskStored:       c.DiskStored,
+		Restarts:         c.Restarts,
+		RestartedTime:    c.RestartedTime,
+		RestartDueTime:   c.RestartDueTime,
 	})
 	if err != nil {
 		return err

@@ -40,6 +40,19 @@ type Creator struct {
 
 // CreateSandbox implements the API's call.
 func (c *Creator) CreateSandbox(ctx context.Context, req *airlockv1.CreateSandboxRequest) (*airlockv1.Sandbox, error) {
+	if err := checkName(req.Name); err != nil {
+		return nil, err
+	}
+	switch {
+	case !req.IfMissing:
+		return c.create(ctx, req)
+	case req.Name == "":
+		return nil, apierr.Invalid.New("if_missing needs a name to look for")
+	}
+	return c.createIfMissing(ctx, req)
+}
+
+func (c *Creator) create(ctx context.Context, req *airlockv1.CreateSandboxRequest) (*airlockv1.Sandbox, error) {
 	return c.onAnyWorker(ctx, maxStartAttempts, func(failedOn []string) (db.Sandbox, error) {
 		row, err := c.recordRequest(ctx, req, failedOn)
 		key := rpcmeta.Get(ctx, rpcmeta.IdempotencyKey)
@@ -99,9 +112,11 @@ func (c *Creator) recordRequest(
 	switch {
 	case from.capture == nil && req.BootFromDisk:
 		err = apierr.Invalid.New("boot_from_disk needs a snapshot to take the disk from")
-	case from.capture != nil && size != from.shape:
+	case from.capture != nil && size != from.shape && !req.BootFromDisk:
 		err = apierr.Invalid.New("the template keeps a snapshot's processes, so its size cannot be changed; " +
-			"leave that out, or build it with --files-only")
+			"leave that out, add --boot-from-disk, or build it with --files-only")
+	case from.capture != nil && size.DiskMiB < from.shape.DiskMiB:
+		err = errShrink(from.shape)
 	case from.capture != nil:
 		full.Env, err = mergeEnv(from.env, req.Env, req.Secrets)
 	}
@@ -119,7 +134,14 @@ func (c *Creator) recordRequest(
 	if err := CheckSecrets(ctx, c.db.Queries, p.TenantID, req.Secrets); err != nil {
 		return db.Sandbox{}, err
 	}
-	return c.place(ctx, p, fleet.Need{Shape: size, Capture: from.capture, FromDisk: req.BootFromDisk, Avoid: failedOn})
+	row, err := c.place(ctx, p, fleet.Need{
+		Shape:    size,
+		Capture:  from.capture,
+		FromDisk: req.BootFromDisk,
+		Grows:    size.DiskMiB > from.shape.DiskMiB,
+		Avoid:    failedOn,
+	})
+	return row, explainTakenName(err, req.Name)
 }
 
 // source is what a new sandbox starts from.
@@ -171,9 +193,9 @@ func (c *Creator) snapshotSource(ctx context.Context, req *airlockv1.CreateSandb
 		return source{}, err
 	}
 	sh := ShapeOfCapture(found.Capture)
-	if cmp.Or(req.Template, sh.Template) != sh.Template || templates.Resize(sh, req) != sh {
-		return source{}, apierr.Invalid.New(
-			"the snapshot is of %s, and neither template nor size can be changed; leave them out", sh)
+	if cmp.Or(req.Template, sh.Template) != sh.Template || templates.Resize(sh, req) != sh && !req.BootFromDisk {
+		return source{}, apierr.Invalid.New("the snapshot is of %s, and neither template nor size can be changed; "+
+			"leave them out, or for another size add --boot-from-disk", sh)
 	}
 	if found.Capture.Digest == "" {
 		return source{}, ErrNotStored(req.FromSnapshot)
@@ -223,6 +245,8 @@ func newRow(ctx context.Context, req *airlockv1.CreateSandboxRequest) (p db.Sand
 		CheckpointsKept:   cmp.Or(req.CheckpointsKept, defaultCheckpointsKept),
 		ExpireSuspends:    req.ExpireAction == airlockv1.Sandbox_SUSPEND,
 		ExpireDiskOnly:    req.ExpireDiskOnly,
+		Name:              req.Name,
+		AutoRestart:       req.AutoRestart,
 	}
 	if req.Ttl != nil {
 		p.ExpireTime = new(time.Now().Add(req.Ttl.AsDuration()))

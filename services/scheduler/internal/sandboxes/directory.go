@@ -33,8 +33,15 @@ func (d *Directory) Locate(ctx context.Context, req *fleetv1.LocateRequest) (*fl
 	if err != nil {
 		return nil, err
 	}
-	if err := unusable(db.Sandbox{ID: id, State: row.State, Worker: row.Worker,
-		FailureReason: row.FailureReason}); err != nil {
+	if err := unusable(db.Sandbox{
+		ID:             id,
+		State:          row.State,
+		Worker:         row.Worker,
+		FailureReason:  row.FailureReason,
+		DiskGeneration: row.DiskGeneration,
+		DiskStored:     row.DiskStored,
+		RestartDueTime: row.RestartDueTime,
+	}); err != nil {
 		return nil, err
 	}
 	// Whether one that is still being created can take calls is its worker's to say.
@@ -55,7 +62,7 @@ func (d *Directory) Wake(ctx context.Context, req *fleetv1.WakeRequest) (*fleetv
 	switch row.State {
 	case lifecycle.Running:
 		_, err = d.driver.align(ctx, row).Wait(ctx) // Its worker may know otherwise.
-	case lifecycle.Resuming:
+	case lifecycle.Resuming, lifecycle.Restarting:
 		_, err = d.transitions.awaitStep(ctx, row, row.Step)
 	default:
 		_, err = d.transitions.request(ctx, req, row.ID, func(c *change, full []string) (*fleetv1.Ticket, error) {

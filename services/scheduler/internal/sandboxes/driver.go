@@ -1,7 +1,6 @@
 package sandboxes
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
@@ -60,6 +59,8 @@ func (d *Driver) drive(ctx context.Context, row db.Sandbox) job {
 		step = d.delete
 	case row.State == lifecycle.Suspending:
 		step = d.suspend
+	case row.State == lifecycle.Restarting && !booting(row):
+		step = d.stop
 	case row.State == lifecycle.Pausing, row.State == lifecycle.Resuming && row.PriorState == lifecycle.Paused:
 		step = d.pauseOrRun
 	default:
@@ -131,9 +132,8 @@ func (d *Driver) send(ctx context.Context, row db.Sandbox, order *fleetv1.Order)
 // sendState has a VM run or pause, as the record wants. A VM never wakes under rules that have been replaced.
 func (d *Driver) sendState(ctx context.Context, row db.Sandbox) (*fleetv1.SandboxStatus, error) {
 	if row.State != lifecycle.Running && row.State != lifecycle.Resuming {
-		// Only a caller who asked for a pause would notice the time that a sync takes.
-		sync := row.State == lifecycle.Suspending || row.IfIdleMillis > 0
-		pause := &fleetv1.Order_Pause{IfIdleMillis: row.IfIdleMillis, Sync: sync}
+		// The guest must not run again for a capture, so it writes its disk now.
+		pause := &fleetv1.Order_Pause{IfIdleMillis: row.IfIdleMillis, Sync: true, Patient: row.State == lifecycle.Suspending}
 		return d.send(ctx, row, &fleetv1.Order{Step: row.Step, Action: &fleetv1.Order_Pause_{Pause: pause}})
 	}
 	if row.PolicyVersion > row.EnforcedVersion {
@@ -197,6 +197,12 @@ func (d *Driver) align(ctx context.Context, row db.Sandbox) job {
 		if ended(status) {
 			return d.noteEnd(ctx, row, status)
 		}
+		if err == nil && status.StartProblem != nil {
+			return d.update(ctx, row, func(_ context.Context, c *change) error {
+				c.noteProblem(apierr.FromProblem(status.StartProblem), 0)
+				return nil
+			})
+		}
 		if err != nil || agrees(row.State, status) {
 			return row, err
 		}
@@ -222,25 +228,6 @@ func (d *Driver) find(ctx context.Context, row db.Sandbox) {
 		}
 		return d.update(ctx, row, applying(lifecycle.Find, nil))
 	})
-}
-
-// noteEnd records that a VM is gone. If that was not the guest's own doing, and the
-// sandbox has checkpoints, it goes back to the last.
-func (d *Driver) noteEnd(ctx context.Context, row db.Sandbox, status *fleetv1.SandboxStatus) (db.Sandbox, error) {
-	const vanished = "its VM is gone: its worker or host was lost, or it was ended by `airlock down --force`"
-	lost := status.GetPhase() != fleetv1.SandboxStatus_FAILED || status.Lost
-	after, err := d.update(ctx, row, func(ctx context.Context, c *change) error {
-		if lost && c.CheckpointMillis > 0 && c.StoredCaptureID != nil {
-			return c.recoverFromCheckpoint(ctx)
-		}
-		c.FailureReason = cmp.Or(status.GetFailure().GetReason(), vanished)
-		c.FailureConsole = status.GetFailure().GetConsole()
-		return c.apply(ctx, lifecycle.Die, nil)
-	})
-	if err == nil && !lifecycle.Placed(after.State) {
-		d.destroy(ctx, placementOf(row), after.State == lifecycle.Suspended)
-	}
-	return after, err
 }
 
 // destroy removes a placement from its worker. suspended is what the calls that this cuts are told.

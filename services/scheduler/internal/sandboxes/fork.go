@@ -124,7 +124,10 @@ func (f *forker) sourceOf(
 	if err != nil {
 		return nil, err
 	}
-	return &forkSource{row: row, need: fleet.Need{Shape: shapeOfRow(parent), Capture: &found.Capture}}, nil
+	// The parent may have been resized since.
+	size := ShapeOfCapture(found.Capture)
+	row.Cpus, row.MemoryMib, row.DiskMib = size.CPUs, size.MemoryMiB, size.DiskMiB
+	return &forkSource{row: row, need: fleet.Need{Shape: size, Capture: &found.Capture}}, nil
 }
 
 func childID(snapshotID string, n int) string {
@@ -233,6 +236,7 @@ func inherit(
 		CheckpointInterval: like.CheckpointInterval,
 		CheckpointsKept:    like.CheckpointsKept,
 		PublicPorts:        like.PublicPorts,
+		AutoRestart:        like.AutoRestart,
 	}, parent.Template, shapeOfRow(parent))
 	create.Labels = like.Labels
 	maps.Copy(create.Labels, req.Labels)

@@ -55,6 +55,9 @@ func (m *Mover) MoveAll(ctx context.Context, worker string) (*airlockv1.DrainWor
 	}
 	_ = group.Wait() // Each has put its error into problems.
 	resp := new(airlockv1.DrainWorkerResponse)
+	if resp.Unmoved, err = m.storeDisks(ctx, worker); err != nil {
+		return nil, err
+	}
 	for i, problem := range problems {
 		if problem == nil {
 			resp.Moved++
@@ -64,6 +67,21 @@ func (m *Mover) MoveAll(ctx context.Context, worker string) (*airlockv1.DrainWor
 		resp.Unmoved = append(resp.Unmoved, unmoved)
 	}
 	return resp, nil
+}
+
+// storeDisks frees a worker of its failed sandboxes' disks, and lists those that it still has.
+func (m *Mover) storeDisks(ctx context.Context, worker string) ([]*airlockv1.DrainWorkerResponse_Unmoved, error) {
+	rows, err := m.db.SandboxListKeptDisks(ctx, worker)
+	if err != nil {
+		return nil, err
+	}
+	var unmoved []*airlockv1.DrainWorkerResponse_Unmoved
+	for _, row := range rows {
+		if _, err := m.driver.storeDisk(ctx, row).Wait(ctx); err != nil {
+			unmoved = append(unmoved, &airlockv1.DrainWorkerResponse_Unmoved{SandboxId: row.ID, Problem: apierr.ToProblem(err)})
+		}
+	}
+	return unmoved, nil
 }
 
 // move suspends a sandbox, and resumes it if it was running. One that has nowhere to go is left running.

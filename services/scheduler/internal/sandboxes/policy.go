@@ -102,7 +102,15 @@ func (d *Driver) sendPolicy(ctx context.Context, row db.Sandbox) (*fleetv1.Sandb
 	if err != nil {
 		return nil, err
 	}
-	status, err := d.send(ctx, row, &fleetv1.Order{Action: &fleetv1.Order_SetPolicy{SetPolicy: p}})
+	order := &fleetv1.Order{Action: &fleetv1.Order_SetPolicy{SetPolicy: p}}
+	// The record has no variables of a sandbox that is being deleted.
+	if len(row.Env) > 0 {
+		order.Env = new(fleetv1.Order_Env)
+		if err := json.Unmarshal(row.Env, &order.Env.Values); err != nil {
+			return nil, err
+		}
+	}
+	status, err := d.send(ctx, row, order)
 	if err != nil || ended(status) {
 		return status, err
 	}
@@ -126,7 +134,7 @@ func (e *Enforcer) enforce(ctx context.Context, tenant, id string) error {
 		return err
 	}
 	// A VM that is being started may have been given the policy before this one.
-	if row.State == lifecycle.Creating || row.LoadingCaptureID != nil {
+	if row.State == lifecycle.Creating || row.State == lifecycle.Restarting || row.LoadingCaptureID != nil {
 		if row, err = e.driver.drive(ctx, row).Wait(ctx); err != nil {
 			return err
 		}

@@ -117,6 +117,8 @@ func describe(row db.Sandbox) (*airlockv1.Sandbox, error) {
 		ParentId:           row.ParentID,
 		Problem:            decodeProblem(row.Problem),
 		PublicPorts:        row.PublicPorts,
+		Name:               row.Name,
+		AutoRestart:        row.AutoRestart,
 		Egress:             &airlockv1.EgressPolicy{Allow: row.AllowRules, Deny: row.DenyRules},
 	}
 	if row.ExpireSuspends {

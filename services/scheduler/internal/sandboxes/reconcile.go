@@ -69,7 +69,7 @@ func (r *Reconciler) Reconcile(ctx context.Context, report *fleetv1.Report) (Fin
 }
 
 // clearStrays destroys the VMs that the record is done with, and quarantines those that
-// it never knew. It reports whether any that it destroys still runs under the lease.
+// it never knew, like such VMs' disks. It reports whether any that it destroys still runs under the lease.
 func (r *Reconciler) clearStrays(ctx context.Context, strays map[fleet.Placement]*fleetv1.SandboxStatus) (bool, error) {
 	if len(strays) == 0 {
 		return false, nil
@@ -92,9 +92,10 @@ func (r *Reconciler) clearStrays(ctx context.Context, strays map[fleet.Placement
 		same := p == fleet.Placement{SandboxID: row.ID, Worker: row.Worker, Generation: row.Generation}
 		switch {
 		case status.Phase == fleetv1.SandboxStatus_QUARANTINED:
+		case p == fleet.Placement{SandboxID: row.ID, Worker: row.DiskWorker, Generation: row.DiskGeneration}:
 		case status.Phase == fleetv1.SandboxStatus_STARTING && !recorded:
 		case same && lifecycle.Placed(row.State): // It was adopted a moment ago.
-		case same, slices.Contains(row.PastGenerations, p.Generation), ended(status):
+		case same, slices.Contains(row.PastGenerations, p.Generation), ended(status) && !status.HasDisk:
 			leased = leased || status.Leased && status.Phase == fleetv1.SandboxStatus_RUNNING
 			r.driver.destroy(ctx, p, row.State == lifecycle.Suspended)
 		default:
@@ -148,8 +149,8 @@ func (r *Reconciler) repair(
 		// It may have run and been used, before the host went down or since the
 		// record's backup. A blank one must not take its place.
 		_, err = r.driver.noteEnd(ctx, full, nil)
-	case full.State == lifecycle.Resuming && full.LoadingCaptureID != nil && status == nil && stepAge(full) > staleStart:
-		why := apierr.Unavailable.New("the resume was cut short long ago; try again")
+	case startsAgain(full) && status == nil && stepAge(full) > staleStart:
+		why := apierr.Unavailable.New("the start was cut short long ago; try again")
 		_, err = r.driver.update(ctx, full, applying(lifecycle.GiveUp, why))
 	case !agreed && (full.State == lifecycle.Running || full.State == lifecycle.Paused):
 		r.driver.align(ctx, full) // It asks again, since the report may be older than the row.
@@ -157,6 +158,12 @@ func (r *Reconciler) repair(
 		r.driver.continueWork(ctx, full)
 	}
 	return recheck, err
+}
+
+// startsAgain reports whether a resume or a restart is giving a sandbox a new VM.
+func startsAgain(row db.Sandbox) bool {
+	return row.State == lifecycle.Resuming && row.LoadingCaptureID != nil ||
+		row.State == lifecycle.Restarting && booting(row)
 }
 
 // stepAge is the time since the sandbox's present step began.

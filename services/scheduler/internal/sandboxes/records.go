@@ -62,8 +62,7 @@ func unusable(row db.Sandbox) error {
 		return apierr.NotRunning.New(
 			"sandbox %s is lost: its worker %s has long been silent; it works again if that returns", row.ID, row.Worker)
 	case lifecycle.Failed:
-		return apierr.NotRunning.New(
-			"sandbox %s has failed: %s; `airlock get %[1]s` shows its console", row.ID, row.FailureReason)
+		return errFailed(row)
 	}
 	return nil
 }

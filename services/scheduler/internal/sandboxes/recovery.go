@@ -45,7 +45,7 @@ func (r *Recovery) recoverOne(ctx context.Context, c *change) error {
 		return c.apply(ctx, lifecycle.Finish, nil)
 	case replacesVM(c.Sandbox) && !w.Removed:
 		return nil // Its old VM may still run. It is rolled back when the worker returns.
-	case c.State == lifecycle.Resuming && loading, c.State == lifecycle.RollingBack:
+	case startsAgain(c.Sandbox), c.State == lifecycle.RollingBack:
 		return c.apply(ctx, lifecycle.GiveUp, why) // If its VM has started, that is held.
 	case c.CheckpointMillis > 0 && c.StoredCaptureID != nil && !loading:
 		capture, err := c.q.CaptureGet(ctx, *c.StoredCaptureID)
@@ -81,7 +81,8 @@ func (c *change) recoverFromCheckpoint(ctx context.Context) error {
 	}
 	c.RecoveredFrom = &capture.CreateTime
 	c.Epoch++
-	if c.State == lifecycle.Running || c.State == lifecycle.Lost && c.PriorState == lifecycle.Running {
+	if c.State == lifecycle.Running || c.State == lifecycle.Restarting ||
+		c.State == lifecycle.Lost && c.PriorState == lifecycle.Running {
 		c.WantsResume = true
 	}
 	why := apierr.SandboxEnded.New("the VM of sandbox %s was lost; it is back at its last checkpoint", c.ID)

@@ -179,6 +179,9 @@ func (t *Transitions) awaitStep(ctx context.Context, row db.Sandbox, step int64)
 		t.freeKey(ctx)
 		return row, whyStepFailed(row, step)
 	}
+	if lifecycle.Gone(row.State) && step != 0 {
+		return row, apierr.Partly(unusable(row)) // The change was made before the delete came.
+	}
 	if lifecycle.Gone(row.State) {
 		return row, unusable(row)
 	}

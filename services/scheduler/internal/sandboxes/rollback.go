@@ -80,10 +80,14 @@ func (call *rollback) begin(ctx context.Context, c *change, view *fleet.View, fu
 	call.sandbox = c.was
 	call.capture = found.Capture
 	n := fleet.Need{Shape: shapeOfRow(c.Sandbox), Capture: &found.Capture, FromDisk: call.req.BootFromDisk}
+	saved := ShapeOfCapture(found.Capture)
 	switch {
-	case ShapeOfCapture(found.Capture) != n.Shape:
+	case saved.Template != n.Shape.Template || saved.DiskMiB > n.Shape.DiskMiB:
 		return apierr.Invalid.New("the snapshot is of %s, and the sandbox is %s; create a new sandbox from it instead",
-			ShapeOfCapture(found.Capture), n.Shape)
+			saved, n.Shape)
+	case !n.FromDisk && !fitsMemory(saved, n.Shape):
+		return apierr.Invalid.New("the snapshot is of %s, and the sandbox is %s; "+
+			"create a new sandbox from it instead, or add --boot-from-disk", saved, n.Shape)
 	case c.PendingCaptureID != nil:
 		return errBusy
 	case found.Capture.Digest == "":

@@ -35,6 +35,7 @@ type Core struct {
 	Mover       *Mover
 	Reconciler  *Reconciler
 	Recovery    *Recovery
+	Restarter   *Restarter
 	Snapshots   *Snapshots
 	Transitions *Transitions
 	Usage       *Usage
@@ -46,10 +47,12 @@ type Core struct {
 type service struct {
 	airlockv1.UnsafeSandboxServiceServer
 	*Creator
+	*Restarter
 	*Transitions
 	*editor
 	*forker
 	*reader
+	*resizer
 	*rollbacks
 }
 
@@ -60,6 +63,7 @@ func New(d *database.DB, view *fleet.View, orders *fleet.Orders, runner *jobs.Ru
 	transitions := &Transitions{db: d, view: view, driver: driver, enforcer: enforcer}
 	creator := &Creator{db: d, view: view, driver: driver}
 	mover := &Mover{db: d, view: view, driver: driver, transitions: transitions}
+	restarter := &Restarter{db: d, view: view, driver: driver, transitions: transitions}
 	return &Core{
 		Adopter:     &Adopter{db: d, view: view, orders: orders, driver: driver, enforcer: enforcer},
 		Creator:     creator,
@@ -70,16 +74,21 @@ func New(d *database.DB, view *fleet.View, orders *fleet.Orders, runner *jobs.Ru
 		Mover:       mover,
 		Reconciler:  &Reconciler{db: d, driver: driver, enforcer: enforcer, idleRules: idleRules{driver}},
 		Recovery:    &Recovery{db: d, view: view},
+		Restarter:   restarter,
 		Snapshots:   &Snapshots{db: d, driver: driver, transitions: transitions},
 		Transitions: transitions,
 		Usage:       &Usage{db: d, orders: orders},
 		Service: service{
 			Creator:     creator,
+			Restarter:   restarter,
 			Transitions: transitions,
 			editor:      &editor{db: d, enforcer: enforcer},
 			forker:      &forker{db: d, jobs: runner, driver: driver, transitions: transitions, creator: creator},
 			reader:      &reader{db: d},
-			rollbacks:   &rollbacks{view: view, orders: orders, transitions: transitions, mover: mover},
+			resizer: &resizer{
+				db: d, view: view, driver: driver, transitions: transitions, restarter: restarter, mover: mover,
+			},
+			rollbacks: &rollbacks{view: view, orders: orders, transitions: transitions, mover: mover},
 		},
 	}
 }

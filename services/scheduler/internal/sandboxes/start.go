@@ -85,7 +85,7 @@ func (d *Driver) startAnswered(
 	ctx context.Context, row db.Sandbox, capture *db.Capture, tried []string, status *fleetv1.SandboxStatus,
 ) (db.Sandbox, error) {
 	switch {
-	case status.Phase == fleetv1.SandboxStatus_RUNNING && capture == nil:
+	case status.Phase == fleetv1.SandboxStatus_RUNNING && capture == nil && row.State == lifecycle.Creating:
 		countCreate(status.PoolHit)
 		row.PoolHit = status.PoolHit
 		row.TemplateDigest = status.TemplateDigest
@@ -107,7 +107,7 @@ func (d *Driver) startOrder(ctx context.Context, row db.Sandbox) (*fleetv1.Order
 		Shape:    shapeOfRow(row).Proto(),
 		FromDisk: row.FromDisk,
 		Epoch:    row.Epoch,
-		Held:     row.LoadingCaptureID != nil,
+		Held:     row.LoadingCaptureID != nil || bootsKeptDisk(row),
 		Replaces: previousGeneration(row),
 	}
 	order := &fleetv1.Order{Step: row.Step, Action: &fleetv1.Order_Start_{Start: start}}
@@ -123,6 +123,15 @@ func (d *Driver) startOrder(ctx context.Context, row db.Sandbox) (*fleetv1.Order
 		if start.ForBuild, err = d.db.BuildSandboxExists(ctx, row.ID); err != nil {
 			return nil, nil, err
 		}
+	}
+	if row.FromDisk || bootsKeptDisk(row) {
+		if start.WarmStart, err = templates.WarmStartOf(ctx, d.db.Queries, row.TemplateDigest); err != nil {
+			return nil, nil, err
+		}
+	}
+	if bootsKeptDisk(row) {
+		start.KeptDisk = row.DiskGeneration
+		return order, nil, nil
 	}
 	if row.LoadingCaptureID != nil {
 		capture, err := d.db.CaptureGet(ctx, *row.LoadingCaptureID)
@@ -147,36 +156,57 @@ func previousGeneration(row db.Sandbox) int64 {
 	return row.PastGenerations[len(row.PastGenerations)-1]
 }
 
-// finishLoad records that a VM has started from a capture, and only then lets it act.
+// finishLoad records that a VM has started from a capture or a kept disk, and only then lets it act.
 func (d *Driver) finishLoad(
 	ctx context.Context, row db.Sandbox, capture *db.Capture, status *fleetv1.SandboxStatus,
 ) (db.Sandbox, error) {
 	after, err := d.update(ctx, row, func(ctx context.Context, c *change) error {
 		c.PoolHit = status.PoolHit
-		c.CheckpointTime = time.Now()
-		// A worker knows only the template of the origin, and not one that was made of a snapshot.
-		if c.State != lifecycle.Creating || c.TemplateDigest == "" {
-			c.TemplateDigest = status.TemplateDigest
-			if capture != nil && capture.TemplateDigest != "" {
-				c.TemplateDigest = capture.TemplateDigest
-			}
+		if !bootsKeptDisk(c.Sandbox) {
+			c.noteLoaded(capture, status)
 		}
-		c.LoadedCaptureID = c.LoadingCaptureID
-		if c.State != lifecycle.Creating {
-			c.KeptCaptureIDs = nil
+		if c.State == lifecycle.Restarting {
+			c.RestartedTime = new(time.Now())
+		} else {
+			c.clearFailure() // A restart's event says what it came after.
 		}
-		c.StoredCaptureID = nil
-		if c.fencedBy(status) && (capture == nil || capture.Digest != "") {
-			c.StoredCaptureID = c.LoadingCaptureID
-		}
-		c.clearFailure()
+		c.forgetDisk()
 		c.clearProblem()
 		return c.apply(ctx, lifecycle.Finish, nil)
 	})
-	if err == nil && after.State == lifecycle.Running {
-		_, _ = d.align(ctx, after).Wait(ctx) // If this fails, the worker's next report repeats it.
+	if err != nil || after.State != lifecycle.Running {
+		return after, err
 	}
-	return after, err
+	if row.DiskGeneration > 0 {
+		d.destroy(ctx, diskOf(row), false)
+	}
+	// If this fails, the worker's next report repeats it.
+	if aligned, err := d.align(ctx, after).Wait(ctx); err == nil && sameStep(aligned, after) {
+		return aligned, nil
+	}
+	return after, nil
+}
+
+func (c *change) noteLoaded(capture *db.Capture, status *fleetv1.SandboxStatus) {
+	c.CheckpointTime = time.Now()
+	// A worker knows only the template of the origin, and not one that was made of a snapshot.
+	if c.State != lifecycle.Creating || c.TemplateDigest == "" {
+		c.TemplateDigest = status.TemplateDigest
+		if capture != nil && capture.TemplateDigest != "" {
+			c.TemplateDigest = capture.TemplateDigest
+		}
+	}
+	c.LoadedCaptureID = c.LoadingCaptureID
+	if c.State != lifecycle.Creating {
+		c.KeptCaptureIDs = nil
+	}
+	c.StoredCaptureID = nil
+	switch {
+	case c.State == lifecycle.Restarting:
+		c.CheckpointTime = time.Time{} // Its capture may have no memory to recover, so a checkpoint is due at once.
+	case c.fencedBy(status) && (capture == nil || capture.Digest != ""):
+		c.StoredCaptureID = c.LoadingCaptureID
+	}
 }
 
 // replacesVM reports whether a rollback may have begun while its sandbox had a VM.
@@ -213,6 +243,9 @@ func whyNotStarted(row db.Sandbox, status *fleetv1.SandboxStatus) error {
 	left := "its snapshot is kept (try again, or as a last resort boot it from its disk)"
 	if row.State == lifecycle.Creating {
 		left = "nothing of it is left"
+	}
+	if row.State == lifecycle.Restarting {
+		left = "its disk is kept"
 	}
 	reason := cmp.Or(status.Failure.GetReason(), "its worker dropped it")
 	return apierr.StartFailed.New("the sandbox did not start, and %s: %s", left, reason)

@@ -107,11 +107,13 @@ func (t *Transitions) planResume(
 // DeleteSandbox implements the API's call.
 func (t *Transitions) DeleteSandbox(ctx context.Context, req *airlockv1.DeleteSandboxRequest) (*emptypb.Empty, error) {
 	resp := new(emptypb.Empty)
+	var disk fleet.Placement
 	err := t.db.Once(ctx, req, resp, func(q *db.Queries) (proto.Message, error) {
 		row, err := FindAndLock(ctx, q, req.Id)
 		if err != nil || row.State == lifecycle.Deleting {
 			return &emptypb.Empty{}, err
 		}
+		disk = diskOf(row)
 		c := newChange(q, row)
 		if err := c.apply(ctx, lifecycle.Delete, nil); err != nil {
 			return nil, err
@@ -121,6 +123,7 @@ func (t *Transitions) DeleteSandbox(ctx context.Context, req *airlockv1.DeleteSa
 	if err != nil {
 		return nil, err
 	}
+	defer t.driver.discardDisk(ctx, disk)
 	row, err := Find(ctx, t.db.Queries, req.Id)
 	if apierr.NoSandbox.Has(err) {
 		return resp, nil
@@ -167,6 +170,8 @@ func (c *change) beginResume(
 	if err != nil {
 		return nil, err
 	}
+	// It may rest at a snapshot from before a resize.
+	fromDisk = fromDisk || !fitsMemory(ShapeOfCapture(capture), shapeOfRow(c.Sandbox))
 	if fromDisk {
 		c.Epoch++
 	}

@@ -13,16 +13,20 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/rawtext"
 	"github.com/airlock/airlock/services/scheduler/internal/database"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
 	"github.com/airlock/airlock/services/scheduler/internal/lifecycle"
 )
 
-const updatable = "labels, ttl, expire_time, expire_action, expire_disk_only, wake_on_use, idle_pause, " +
-	"idle_suspend, checkpoint_interval, checkpoints_kept, public_ports, egress and secrets"
+const updatable = "name, labels, env, auto_restart, ttl, expire_time, expire_action, expire_disk_only, " +
+	"wake_on_use, idle_pause, idle_suspend, checkpoint_interval, checkpoints_kept, public_ports, egress and secrets"
 
-// maxAttached is how many secrets a sandbox can have, as in sandbox.proto.
-const maxAttached = 32
+// These are how many secrets and variables a sandbox can have, as in sandbox.proto.
+const (
+	maxAttached  = 32
+	maxVariables = 1024
+)
 
 // editor changes sandboxes' settings.
 type editor struct {
@@ -87,13 +91,17 @@ func updateSettings(ctx context.Context, q *db.Queries, req *airlockv1.UpdateSan
 		}
 	}
 	row, err = q.SandboxUpdate(ctx, update)
-	return row, explainMissingSecret(err)
+	return row, explainTakenName(explainMissingSecret(err), update.Name)
 }
 
 func settingsOf(row db.Sandbox) db.SandboxUpdateParams {
 	return db.SandboxUpdateParams{
 		ID:                row.ID,
+		Name:              row.Name,
 		Labels:            row.Labels,
+		Env:               row.Env,
+		AutoRestart:       row.AutoRestart,
+		RestartDueTime:    row.RestartDueTime,
 		ExpireTime:        row.ExpireTime,
 		HeldExpireTime:    row.HeldExpireTime,
 		MinTtlMillis:      row.MinTtlMillis,
@@ -117,7 +125,7 @@ func settingsOf(row db.Sandbox) db.SandboxUpdateParams {
 func changesDeadline(path string) bool { return path == "ttl" || strings.HasPrefix(path, "expire_") }
 
 func changesPolicy(path string) bool {
-	return path == "secrets" || path == "checkpoint_interval" || strings.HasPrefix(path, "egress")
+	return path == "secrets" || path == "env" || path == "checkpoint_interval" || strings.HasPrefix(path, "egress")
 }
 
 // setField takes one path of an update's mask from the request.
@@ -133,7 +141,16 @@ func setField(update *db.SandboxUpdateParams, req *airlockv1.UpdateSandboxReques
 	case "egress.deny":
 		_, update.DenyRules, err = NormalizeRules(sb.Egress)
 	case "labels":
-		update.Labels = encodeMap(sb.Labels)
+		update.Labels, err = changeLabels(update.Labels, req)
+	case "env":
+		update.Env, err = changeEnv(update.Env, update.Secrets, req)
+	case "name":
+		update.Name, err = sb.Name, checkName(sb.Name)
+	case "auto_restart":
+		update.AutoRestart = sb.AutoRestart
+		if !sb.AutoRestart {
+			update.RestartDueTime = nil
+		}
 	case "public_ports":
 		update.PublicPorts, err = checkPorts(sb.PublicPorts)
 	case "wake_on_use":
@@ -159,6 +176,55 @@ func setField(update *db.SandboxUpdateParams, req *airlockv1.UpdateSandboxReques
 		err = apierr.Invalid.New("update_mask: %q cannot be changed; %s can", path, updatable)
 	}
 	return err
+}
+
+func changeLabels(stored []byte, req *airlockv1.UpdateSandboxRequest) ([]byte, error) {
+	if !req.MergeLabels {
+		return encodeMap(req.Sandbox.Labels), nil
+	}
+	labels, err := mergeMap(stored, req.Sandbox.Labels, req.RemoveLabels)
+	if err != nil {
+		return nil, err
+	}
+	if len(labels) > maxLabels {
+		return nil, apierr.Invalid.New("labels: with those that it keeps, the sandbox would have over %d", maxLabels)
+	}
+	return encodeMap(labels), nil
+}
+
+func changeEnv(stored, storedSecrets []byte, req *airlockv1.UpdateSandboxRequest) ([]byte, error) {
+	secrets, err := mergeMap(storedSecrets, nil, nil)
+	if err != nil {
+		return nil, err
+	}
+	for variable := range req.Sandbox.Env {
+		if secrets[variable] != "" {
+			return nil, apierr.Invalid.New("env: the variable %q holds a secret; detach that first", variable)
+		}
+	}
+	env, err := mergeMap(stored, req.Sandbox.Env, req.RemoveEnv)
+	if err != nil {
+		return nil, err
+	}
+	if len(env) > maxVariables {
+		return nil, apierr.Invalid.New("env: with those that it keeps, the sandbox would have over %d", maxVariables)
+	}
+	if _, err := rawtext.DecodeEnv(env); err != nil {
+		return nil, apierr.Invalid.New("env: %v", err)
+	}
+	return encodeMap(env), nil
+}
+
+func mergeMap(stored []byte, set map[string]string, remove []string) (map[string]string, error) {
+	merged := map[string]string{}
+	if err := json.Unmarshal(stored, &merged); err != nil {
+		return nil, err
+	}
+	for _, key := range remove {
+		delete(merged, key)
+	}
+	maps.Copy(merged, set)
+	return merged, nil
 }
 
 // replaceSecrets puts the given variables in place of those that start with prefix.

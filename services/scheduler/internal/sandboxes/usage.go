@@ -80,6 +80,7 @@ var finishedKinds = map[lifecycle.State]airlockv1.Event_Kind{
 	lifecycle.Suspending:  airlockv1.Event_SUSPENDED,
 	lifecycle.Resuming:    airlockv1.Event_RESUMED,
 	lifecycle.RollingBack: airlockv1.Event_ROLLED_BACK,
+	lifecycle.Restarting:  airlockv1.Event_RESTARTED,
 }
 
 // readEvent says what an arrival in a state of rest meant.
@@ -87,6 +88,8 @@ func readEvent(e db.Event) (_ airlockv1.Event_Kind, detail string) {
 	switch {
 	case e.Problem != nil:
 		detail = decodeProblem(e.Problem).GetMessage()
+	case e.Was == lifecycle.Restarting:
+		detail = e.Failure
 	case e.Idle && !e.Finished:
 		detail = "an idle rule was called off by use"
 	case e.Idle:
@@ -99,7 +102,7 @@ func readEvent(e db.Event) (_ airlockv1.Event_Kind, detail string) {
 		return airlockv1.Event_DELETED, detail
 	case e.State == lifecycle.Lost:
 		return airlockv1.Event_LOST, "its worker has long been silent"
-	case e.RecoveredFrom != nil:
+	case e.RecoveredFrom != nil && e.State == lifecycle.Suspended:
 		return airlockv1.Event_RECOVERED, "to its checkpoint of " + e.RecoveredFrom.UTC().Format(time.RFC3339)
 	case e.State == lifecycle.Failed && e.Was != lifecycle.RollingBack:
 		return airlockv1.Event_FAILED, e.Failure

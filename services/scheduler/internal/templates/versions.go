@@ -11,8 +11,10 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/policy"
 	"github.com/airlock/airlock/pkg/shape"
 	"github.com/airlock/airlock/pkg/template"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
@@ -80,8 +82,24 @@ func Load(ctx context.Context, q *db.Queries, digest string) (*fleetv1.StoredTem
 	if err != nil {
 		return nil, nil, err
 	}
+	egressCap, err := policy.ReadCap(row.EgressCap)
+	if err != nil {
+		return nil, nil, err
+	}
 	v, err := template.Decode(row.Encoded)
-	return &fleetv1.StoredTemplate{Encoded: row.Encoded, StoreId: row.StoreID}, v, err
+	return &fleetv1.StoredTemplate{Encoded: row.Encoded, StoreId: row.StoreID, EgressCap: egressCap}, v, err
+}
+
+// WarmStartOf gives nil for a template that has none, or is no longer on record.
+func WarmStartOf(ctx context.Context, q *db.Queries, digest string) (*airlockv1.WarmStart, error) {
+	_, v, err := Load(ctx, q, digest)
+	if apierr.NoTemplate.Has(err) {
+		return nil, nil
+	}
+	if err != nil {
+		return nil, err
+	}
+	return v.WarmStart, nil
 }
 
 // Publish names a version, and moves to it the tags that no one has moved since it was

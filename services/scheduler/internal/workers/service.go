@@ -149,6 +149,14 @@ func (s *Service) DeleteWorker(ctx context.Context, req *airlockv1.DeleteWorkerR
 			return nil, apierr.WrongState.New(
 				"worker %s has VMs that the record does not know; adopt or discard them first", w.Name)
 		}
+		disks, err := q.SandboxListKeptDisks(ctx, w.Name)
+		if err != nil {
+			return nil, err
+		}
+		if len(disks) > 0 && !w.Lost {
+			return nil, apierr.WrongState.New(
+				"worker %s has the disks of %d failed sandboxes; drain it first", w.Name, len(disks))
+		}
 		return &emptypb.Empty{}, q.WorkerRemove(ctx, req.Name)
 	})
 	if err != nil {
