@@ -184,7 +184,11 @@ func (p *Plan) add(s *Stage) error {
 	if s.Parent = needs[0]; s.Parent == nil {
 		p.Images = append(p.Images, s.BaseName)
 	}
-	for _, c := range s.Commands {
+	triggers, err := s.Parent.triggers()
+	if err != nil {
+		return &Error{LineOf(s.Location), err}
+	}
+	for _, c := range append(triggers, s.Commands...) {
 		sources, err := sourcesOf(c)
 		if err != nil {
 			return &Error{LineOf(c.Location()), err}

@@ -3,7 +3,6 @@ package dockerfile
 import (
 	"errors"
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -28,23 +27,20 @@ func (p *Plan) checkFrom(s *Stage) (err error) {
 	return nil
 }
 
-var gitURL = regexp.MustCompile(`^(git@|git://|ssh://)|^https?://.*\.git(#.*)?$`)
-
-// IsURL reports whether ADD fetches a source. It refuses those that it cannot.
+// IsURL reports whether ADD fetches a source, as a file or a git repository. It refuses those that it cannot.
 func IsURL(source string) (bool, error) {
-	if gitURL.MatchString(source) {
-		return false, errors.New("ADD of a git repository is not supported; use RUN git clone")
+	if strings.HasPrefix(source, "git@") || strings.HasPrefix(source, "ssh://") {
+		return false, errors.New("ADD of a git repository over SSH is not supported; use HTTPS, with a token as a --secret")
 	}
-	return strings.HasPrefix(source, "http://") || strings.HasPrefix(source, "https://"), nil
+	return slices.ContainsFunc([]string{"http://", "https://", "git://"}, func(scheme string) bool {
+		return strings.HasPrefix(source, scheme)
+	}), nil
 }
 
 // sourcesOf lists the --from of all that an instruction reads, with "" for the context.
 func sourcesOf(command instructions.Command) (from []string, err error) {
 	switch c := command.(type) {
 	case *instructions.CopyCommand:
-		if c.Parents || len(c.ExcludePatterns) > 0 {
-			return nil, unsupported("COPY with --parents or --exclude")
-		}
 		if strings.Contains(c.From, "$") {
 			return nil, errors.New("--from takes no variable; name a stage with FROM ${VARIABLE} AS NAME")
 		}
@@ -52,9 +48,6 @@ func sourcesOf(command instructions.Command) (from []string, err error) {
 			from = []string{c.From}
 		}
 	case *instructions.AddCommand:
-		if len(c.ExcludePatterns) > 0 || c.KeepGitDir != nil {
-			return nil, unsupported("ADD with --exclude or --keep-git-dir")
-		}
 		for _, source := range c.SourcePaths {
 			if isURL, err := IsURL(source); err != nil {
 				return nil, err

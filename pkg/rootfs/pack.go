@@ -19,6 +19,7 @@ type Source struct {
 	Path string
 	// KeepOwners is unset where all is to be root's.
 	KeepOwners bool
+	Selection
 }
 
 // WriteParcel writes sources as a tar archive, in which the nth is in the folder n.
@@ -57,7 +58,7 @@ func writeParcel(p *packer, sources []Source, timeless bool) error {
 		}
 		// Links between sources would be lost anyway.
 		clear(p.linked)
-		if err := p.add(s.Tree, strconv.Itoa(n)+"/"+name, i); err != nil {
+		if err := p.addSelected(s, strconv.Itoa(n), name, i); err != nil {
 			return err
 		}
 	}
@@ -70,6 +71,9 @@ type packer struct {
 	buf    []byte
 	adjust func(*tar.Header, *inode)
 	linked map[*inode]string
+	// choose is nil where all is packed. pending are the folders that are packed only if something in them is.
+	choose  chooser
+	pending []*tar.Header
 	// written bounds what links and patterns can multiply.
 	written int64
 }
@@ -82,6 +86,37 @@ func (p *packer) add(t *Tree, name string, i *inode) error {
 	if err := p.ctx.Err(); err != nil {
 		return err
 	}
+	pack, enter := true, true
+	if p.choose != nil {
+		pack, enter = p.choose(name)
+	}
+	above := len(p.pending)
+	if pack {
+		if err := p.write(t, name, i); err != nil {
+			return err
+		}
+	} else if enter && i.isFolder() {
+		p.pending = append(p.pending, p.header(name, i))
+	}
+	if !enter {
+		return nil
+	}
+	for _, child := range i.names() {
+		if err := p.add(t, name+"/"+child, i.children[child].inode); err != nil {
+			return err
+		}
+	}
+	p.pending = p.pending[:min(above, len(p.pending))]
+	return nil
+}
+
+func (p *packer) write(t *Tree, name string, i *inode) error {
+	for _, folder := range p.pending {
+		if err := p.out.WriteHeader(folder); err != nil {
+			return fmt.Errorf("%.200q: %w", folder.Name, err)
+		}
+	}
+	p.pending = nil
 	if first, seen := p.linked[i]; seen {
 		return p.out.WriteHeader(&tar.Header{Typeflag: tar.TypeLink, Name: name, Linkname: first})
 	}
@@ -91,6 +126,14 @@ func (p *packer) add(t *Tree, name string, i *inode) error {
 	if i.shared {
 		p.linked[i] = name
 	}
+	if err := p.out.WriteHeader(p.header(name, i)); err != nil {
+		return fmt.Errorf("%.200q: %w", name, err)
+	}
+	_, err := io.CopyBuffer(p.out, t.content(i), p.buf)
+	return err
+}
+
+func (p *packer) header(name string, i *inode) *tar.Header {
 	h := &tar.Header{
 		Typeflag: i.kind, Name: name, Linkname: i.target, Size: i.size, Mode: int64(i.mode), Uid: int(i.uid), Gid: int(i.gid),
 		ModTime: i.modTime, Devmajor: int64(i.major), Devminor: int64(i.minor), PAXRecords: map[string]string{}, Format: tar.FormatPAX,
@@ -99,16 +142,5 @@ func (p *packer) add(t *Tree, name string, i *inode) error {
 		h.PAXRecords[XattrRecord+xattr] = value
 	}
 	p.adjust(h, i)
-	if err := p.out.WriteHeader(h); err != nil {
-		return fmt.Errorf("%.200q: %w", name, err)
-	}
-	if _, err := io.CopyBuffer(p.out, t.content(i), p.buf); err != nil {
-		return err
-	}
-	for _, child := range i.names() {
-		if err := p.add(t, name+"/"+child, i.children[child].inode); err != nil {
-			return err
-		}
-	}
-	return nil
+	return h
 }

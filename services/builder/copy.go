@@ -11,6 +11,9 @@ import (
 	"strconv"
 	"strings"
 	"time"
+	"unicode"
+
+	filemode "github.com/tonistiigi/dchapes-mode"
 
 	"github.com/moby/buildkit/frontend/dockerfile/instructions"
 	"google.golang.org/protobuf/proto"
@@ -29,6 +32,7 @@ type copying struct {
 	instructions.SourcesAndDest
 	from, owner, mode string
 	add               *instructions.AddCommand
+	choice
 }
 
 func (j *job) copy(ctx context.Context, s *stage, c copying) error {
@@ -36,19 +40,19 @@ func (j *job) copy(ctx context.Context, s *stage, c copying) error {
 	if strings.HasSuffix(c.DestPath, "/") || path.Base(c.DestPath) == "." || len(c.SourcePaths)+len(c.SourceContents) > 1 {
 		how.Destination += "/"
 	}
-	if c.mode != "" {
-		mode, err := strconv.ParseUint(c.mode, 8, 12)
-		if how.Mode = new(uint32(mode)); err != nil {
-			return fmt.Errorf("--chmod=%s is not supported; write the mode in octal, such as 755", c.mode)
-		}
+	if err := setMode(how, c.mode); err != nil {
+		return err
 	}
 	var patterns []string
 	for _, source := range c.SourcePaths {
 		isURL, err := dockerfile.IsURL(source)
+		repository, isGit := dockerfile.ParseRepository(source)
 		switch {
 		case c.add == nil && isURL:
 			err = errors.New("COPY takes no URL; use ADD")
-		case c.add != nil && isURL:
+		case isURL && isGit:
+			err = j.addRepository(ctx, s, proto.CloneOf(how), repository, c)
+		case isURL:
 			err = j.addURL(ctx, s, proto.CloneOf(how), source, c.add)
 		case c.add == nil || err == nil:
 			patterns, err = append(patterns, source), nil
@@ -58,7 +62,11 @@ func (j *job) copy(ctx context.Context, s *stage, c copying) error {
 		}
 	}
 	if len(patterns) > 0 && c.from != "" && j.req.GetDockerfile().GetContexts()[c.from] == "" {
-		p, err := j.parcelOf(ctx, c.from, patterns)
+		from, err := j.from(ctx, c.from)
+		if err != nil {
+			return err
+		}
+		p, err := j.chooseInStage(ctx, from, patterns, c.choice)
 		if err != nil {
 			return err
 		}
@@ -77,6 +85,21 @@ func (j *job) copy(ctx context.Context, s *stage, c copying) error {
 		return err
 	}
 	return j.copyParcel(ctx, s, how, p)
+}
+
+func setMode(how *agentv1.Step_Copy, text string) error {
+	if text == "" {
+		return nil
+	}
+	if mode, err := strconv.ParseUint(text, 8, 12); err == nil {
+		how.Mode = new(uint32(mode))
+		return nil
+	}
+	if _, err := filemode.Parse(text); err != nil || unicode.IsDigit(rune(text[0])) {
+		return fmt.Errorf("--chmod=%s is not a mode; write one such as 755 or u+x", text)
+	}
+	how.SymbolicMode = text
+	return nil
 }
 
 func (j *job) copyParcel(ctx context.Context, s *stage, how *agentv1.Step_Copy, p *parcel) error {
@@ -109,7 +132,7 @@ func (j *job) gather(ctx context.Context, p *parcel, patterns []string, c copyin
 	if c.add != nil && c.add.Checksum != "" {
 		return errors.New("--checksum is only for a URL")
 	}
-	sources, err := j.inContext(ctx, c.from, patterns)
+	sources, err := j.chooseInContext(ctx, c.from, patterns, c.choice)
 	if err != nil {
 		return err
 	}
@@ -136,7 +159,7 @@ func (j *job) gather(ctx context.Context, p *parcel, patterns []string, c copyin
 		if err != nil {
 			return fmt.Errorf("%s: %w", sources[i].Path, err)
 		}
-		sources[i] = rootfs.Source{Tree: tree, Path: "/", KeepOwners: true}
+		sources[i] = rootfs.Source{Tree: tree, Path: "/", KeepOwners: true, Selection: sources[i].Selection}
 	}
 	if len(c.SourceContents) > 0 {
 		tree, err := unpack(heredocs(c.SourceContents))

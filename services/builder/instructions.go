@@ -34,8 +34,9 @@ func (j *job) fromDockerfile(ctx context.Context, source *airlockv1.CreateBuildR
 				return nil, err
 			}
 		}
-		if s = s.clone(); len(s.config.OnBuild) > 0 {
-			return nil, fmt.Errorf("what it starts from has ONBUILD instructions, which are not supported: %s", strings.Join(s.config.OnBuild, "; "))
+		s = s.clone()
+		if err := j.runTriggers(ctx, s, dockerfile.LineOf(planned.Location)); err != nil {
+			return nil, err
 		}
 		for _, command := range planned.Commands {
 			j.log.step(dockerfile.LineOf(command.Location()), fmt.Sprint(command))
@@ -46,6 +47,22 @@ func (j *job) fromDockerfile(ctx context.Context, source *airlockv1.CreateBuildR
 		j.stages[planned] = s
 	}
 	return s, nil
+}
+
+// runTriggers carries out the ONBUILD instructions of what a stage starts from, which it does not pass on.
+func (j *job) runTriggers(ctx context.Context, s *stage, line int) error {
+	triggers, err := dockerfile.ReadTriggers(s.config.OnBuild)
+	if err != nil {
+		return err
+	}
+	s.config.OnBuild = nil
+	for _, command := range triggers {
+		j.log.step(line, fmt.Sprint("ONBUILD ", command))
+		if err := j.carryOut(ctx, s, command); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // from finds what --from names.
@@ -74,9 +91,11 @@ func (j *job) carryOut(ctx context.Context, s *stage, command instructions.Comma
 	case *instructions.RunCommand:
 		return j.runCommand(ctx, s, c)
 	case *instructions.CopyCommand:
-		return j.copy(ctx, s, copying{SourcesAndDest: c.SourcesAndDest, from: c.From, owner: c.Chown, mode: c.Chmod})
+		return j.copy(ctx, s, copying{SourcesAndDest: c.SourcesAndDest, from: c.From, owner: c.Chown, mode: c.Chmod,
+			choice: choice{parents: c.Parents, exclude: c.ExcludePatterns}})
 	case *instructions.AddCommand:
-		return j.copy(ctx, s, copying{SourcesAndDest: c.SourcesAndDest, add: c, owner: c.Chown, mode: c.Chmod})
+		return j.copy(ctx, s, copying{SourcesAndDest: c.SourcesAndDest, add: c, owner: c.Chown, mode: c.Chmod,
+			choice: choice{exclude: c.ExcludePatterns}})
 	case *instructions.WorkdirCommand:
 		s.config.Workdir = s.absolute(c.Path)
 		step := &agentv1.Step{Action: &agentv1.Step_MakeFolder_{MakeFolder: &agentv1.Step_MakeFolder{Path: s.config.Workdir, Owner: s.config.User}}}

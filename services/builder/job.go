@@ -167,7 +167,10 @@ func (j *job) prove(ctx context.Context, s *stage) (*snapshotv1.Template, error)
 		return nil, err
 	}
 	j.closeAll(ctx)
-	t.Config, t.WarmStart = s.config, cmp.Or(j.req.WarmStart, s.warmStart)
+	t.Config = s.config
+	if t.WarmStart, err = warmStartOf(j.req, s); err != nil {
+		return nil, err
+	}
 	if _, err := rawtext.DecodeEnv(t.Config.Env); err != nil {
 		return nil, err
 	}

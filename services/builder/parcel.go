@@ -3,13 +3,13 @@ package builder
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"os"
 	"strings"
 
 	"github.com/airlock/airlock/pkg/api/agentv1"
+	"github.com/airlock/airlock/pkg/dockerfile"
 	"github.com/airlock/airlock/pkg/rootfs"
 )
 
@@ -47,6 +47,10 @@ func (j *job) parcelOf(ctx context.Context, from string, patterns []string) (*pa
 	if err != nil {
 		return nil, err
 	}
+	return j.inStage(ctx, s, patterns)
+}
+
+func (j *job) inStage(ctx context.Context, s *stage, patterns []string) (*parcel, error) {
 	f, err := rootfs.Scratch(j.dir)
 	if err != nil {
 		return nil, err
@@ -85,7 +89,7 @@ func (j *job) inContext(ctx context.Context, name string, patterns []string) (so
 			j.context.Close()
 		}
 		if sum == "" {
-			return nil, errors.New("the build has no context")
+			return nil, dockerfile.ErrNoContext
 		}
 		if j.context, err = j.readTree(ctx, rootfs.Plain, sum); err != nil {
 			return nil, fmt.Errorf("the context: %w", err)
@@ -95,11 +99,18 @@ func (j *job) inContext(ctx context.Context, name string, patterns []string) (so
 	for _, pattern := range patterns {
 		matches, err := j.context.Glob(ctx, pattern, room)
 		if err != nil || len(matches) == 0 && !strings.ContainsAny(pattern, "*?[") {
-			return nil, cmp.Or(err, fmt.Errorf("the context has no %q; it may be in .dockerignore", pattern))
+			return nil, cmp.Or(err, error(notInContext(pattern)))
 		}
 		for _, match := range matches {
 			sources, room = append(sources, rootfs.Source{Tree: j.context, Path: match}), room-len(match)
 		}
 	}
 	return sources, nil
+}
+
+// notInContext is the error for a path that the context lacks.
+type notInContext string
+
+func (path notInContext) Error() string {
+	return fmt.Sprintf("the context has no %q; it may be in .dockerignore", string(path))
 }
