@@ -48,3 +48,11 @@ func (c *Client) Files(ctx context.Context, req *airlockv1.ListFilesRequest) ite
 		return resp.GetFiles(), resp.GetNextPageToken(), err
 	})
 }
+
+// Changes lists how a sandbox's files differ from its template's, page by page.
+func (c *Client) Changes(ctx context.Context, sandbox string) iter.Seq2[*airlockv1.Change, error] {
+	return pages(func(token string) ([]*airlockv1.Change, string, error) {
+		resp, err := c.ListChanges(ctx, &airlockv1.ListChangesRequest{SandboxId: sandbox, PageToken: token})
+		return resp.GetChanges(), resp.GetNextPageToken(), err
+	})
+}

@@ -150,7 +150,11 @@ func (g *gateway) newGRPCServer() *grpc.Server {
 	relay.Register(server, answerHealth, healthService)
 	reflection.Register(server)
 	offer := func(to audience, forward handler, services ...protoreflect.ServiceDescriptor) {
-		relay.Register(server, g.audited(permitted(to, g.budgeted(g.checked(forward)))), services...)
+		handle := g.audited(permitted(to, g.budgeted(g.checked(forward))))
+		if to == tenants {
+			handle = g.withNames(handle)
+		}
+		relay.Register(server, handle, services...)
 	}
 	offer(tenants, g.toWorker, relay.InSandbox...)
 	offer(tenants, g.toScheduler, named("Sandbox", "Snapshot", "Egress", "Usage", "Token", "Audit", "Template", "Build")...)

@@ -20,6 +20,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/client"
+	"github.com/airlock/airlock/pkg/dockerfile"
 	"github.com/airlock/airlock/pkg/rawtext"
 	"github.com/airlock/airlock/pkg/template"
 )
@@ -45,7 +46,7 @@ func buildCommand() *cobra.Command {
 	flags.Var(durationFlag(&req.Timeout), "timeout", "fail if it runs for longer (default 1h)")
 	flags.BoolVarP(&detach, "detach", "d", false, "print the build's id, and do not wait")
 	cmd.RunE = withClient(func(ctx context.Context, c *client.Client, args []string) error {
-		if req.Name = rawtext.Encode(args[0]); anyChanged(flags, "start", "ready", "ready-port", "ready-timeout", "secret-var") {
+		if req.Name = rawtext.Encode(args[0]); anyChanged(flags, "start", "start-entrypoint", "systemd", "ready", "ready-port", "ready-timeout", "secret-var") {
 			req.WarmStart = warm
 		}
 		if err := source.check(flags); err != nil {
@@ -55,20 +56,37 @@ func buildCommand() *cobra.Command {
 		if _, _, err := template.ParseTarget(req.Name, req.Tags...); err != nil {
 			return err
 		}
-		if err := source.fill(ctx, c, req); err != nil {
+		err := submitBuild(ctx, c, &source, req, detach)
+		if err == nil || source.sendContext || !strings.Contains(err.Error(), dockerfile.ErrNoContext.Error()) {
 			return err
 		}
-		build, err := c.CreateBuild(ctx, req)
-		if err == nil && detach {
-			_, err = fmt.Println(build.Id)
-		}
-		if err != nil || detach {
+		// Only the builder can know of an image's ONBUILD instructions.
+		if source.dockerfile == "-" || source.passwordStdin {
 			return err
 		}
-		fmt.Fprintln(os.Stderr, "Queued", build.Id)
-		return followBuild(ctx, c, build.Id)
+		fmt.Fprintln(os.Stderr, "What the Dockerfile starts from copies files, so it is built again with its context")
+		source.sendContext = true
+		return submitBuild(ctx, c, &source, req, detach)
 	})
 	return cmd
+}
+
+func submitBuild(
+	ctx context.Context, c *client.Client, source *buildSource, req *airlockv1.CreateBuildRequest, detach bool,
+) error {
+	if err := source.fill(ctx, c, req); err != nil {
+		return err
+	}
+	build, err := c.CreateBuild(ctx, req)
+	if err != nil {
+		return err
+	}
+	if detach {
+		_, err = fmt.Println(build.Id)
+		return err
+	}
+	fmt.Fprintln(os.Stderr, "Queued", build.Id)
+	return followBuild(ctx, c, build.Id)
 }
 
 func anyChanged(flags *pflag.FlagSet, names ...string) bool {
@@ -82,6 +100,8 @@ func warmFlags(flags *pflag.FlagSet, w *airlockv1.WarmStart) {
 		}
 		return nil
 	}}, "start", `what every sandbox begins with running: shell text, or ["program", "argument"]`)
+	flags.BoolVar(&w.Entrypoint, "start-entrypoint", false, "start the image's ENTRYPOINT and CMD, in place of --start")
+	flags.BoolVar(&w.Systemd, "systemd", false, "run the image's systemd; templates built from this one do too")
 	flags.Var(textFlag("COMMAND", &w.ReadyCommand), "ready", "shell text that succeeds once that is ready")
 	flags.Int32Var(&w.ReadyPort, "ready-port", 0, "a `port` that it listens on once it is ready")
 	flags.Var(durationFlag(&w.Timeout), "ready-timeout", "how long it may take to be ready (default 2m)")

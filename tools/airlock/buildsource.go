@@ -32,6 +32,8 @@ type buildSource struct {
 	filesOnly                   bool
 	registry, username          string
 	passwordStdin               bool
+	// sendContext is set once a build has shown that it reads the context, though its Dockerfile does not.
+	sendContext bool
 }
 
 func (s *buildSource) addFlags(flags *pflag.FlagSet) {
@@ -52,8 +54,10 @@ func (s *buildSource) check(flags *pflag.FlagSet) error {
 	switch {
 	case len(slices.DeleteFunc([]string{s.image, s.dockerfile, s.snapshot}, func(v string) bool { return v == "" })) != 1:
 		return errors.New("give one of --image, --dockerfile and --snapshot")
-	case s.dockerfile == "" && anyChanged(flags, "context", "target", "build-arg", "allow", "deny", "secret"):
-		return errors.New("--context, --target, --build-arg, --allow, --deny and --secret are for the steps of a --dockerfile")
+	case s.dockerfile == "" && anyChanged(flags, "context", "target", "build-arg", "secret"):
+		return errors.New("--context, --target, --build-arg and --secret are for the steps of a --dockerfile")
+	case s.dockerfile == "" && anyChanged(flags, "allow", "deny") && !anyChanged(flags, "start", "start-entrypoint", "systemd"):
+		return errors.New("--allow and --deny are for the steps of a --dockerfile, or for a start command")
 	case s.snapshot == "" && s.filesOnly:
 		return errors.New("--files-only is for a --snapshot")
 	case s.choice != "" && s.archive() == "":
@@ -129,7 +133,7 @@ func (s *buildSource) readDockerfile(ctx context.Context, c *client.Client, req 
 	if plan.UsesContext && path == "-" && s.context == "" {
 		return nil, errors.New("the Dockerfile copies files; say from where with --context")
 	}
-	if plan.UsesContext {
+	if plan.UsesContext || s.sendContext || s.context != "" {
 		file.Context, err = uploadWritten(ctx, c, func(w io.Writer) error { return dockerfile.PackContext(w, cmp.Or(s.context, filepath.Dir(path)), path) })
 	}
 	return slices.DeleteFunc(plan.Images, func(image string) bool { return image == "scratch" || template.IsBase(image) }), err

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os/signal"
 	"regexp"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -14,7 +15,7 @@ import (
 	"github.com/airlock/airlock/pkg/rawtext"
 )
 
-var remoteForm = regexp.MustCompile(`(?s)^([a-z0-9]+):(.*)$`)
+var remoteForm = regexp.MustCompile(`(?s)^([a-z0-9][a-z0-9_.-]*):(.*)$`)
 
 // splitPlace reads ID:PATH. Anything else is a path here.
 func splitPlace(place string) (sandbox, path string) {
@@ -22,6 +23,21 @@ func splitPlace(place string) (sandbox, path string) {
 		return m[1], cmp.Or(m[2], ".")
 	}
 	return "", place
+}
+
+// splitPlaces reads both. Of two that look remote, one with punctuation before its colon is a path here.
+func splitPlaces(src, dst string, job *client.Copy) (from, to string) {
+	from, job.From = splitPlace(src)
+	to, job.To = splitPlace(dst)
+	const punctuation = "_.-"
+	switch {
+	case from == "" || to == "" || strings.ContainsAny(from, punctuation) == strings.ContainsAny(to, punctuation):
+	case strings.ContainsAny(from, punctuation):
+		from, job.From = "", src
+	default:
+		to, job.To = "", dst
+	}
+	return from, to
 }
 
 func copyCommand() *cobra.Command {
@@ -34,9 +50,7 @@ If DST is a folder or ends in a slash, SRC goes into it; otherwise it becomes DS
 A SRC that ends in "/." stands for its contents. Write ./a:b for a name with a colon.`,
 		Example: "  airlock cp ./project $id:/work\n  airlock cp $id:/work/dist .",
 		RunE: withClient(func(ctx context.Context, c *client.Client, args []string) error {
-			var from, to string
-			from, job.From = splitPlace(args[0])
-			to, job.To = splitPlace(args[1])
+			from, to := splitPlaces(args[0], args[1], &job)
 			if (from == "") == (to == "") || job.From == "" || job.To == "" {
 				return errors.New("one of SRC and DST must be ID:PATH, and the other a path here")
 			}

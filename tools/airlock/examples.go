@@ -9,6 +9,7 @@ import (
 // examples are the arguments, after the command's own name, of those that need only a line.
 var examples = map[string]string{
 	"up": "--detach", "down": "", "doctor": "", "ls": "--label job=7", "get": "$id --json", "rm": "$id", "pause": "$id", "suspend": "$id", "resume": "$id",
+	"restart":  "$id",
 	"rollback": "$id before-upgrade", "shell": "$id", "ps": "$id", "attach": "$id $process", "kill": "$id $process", "usage": "$id", "events": "$id",
 	"token": "$id --ttl 10m", "audit": "-n 20", "snapshot create": "$id --name before-upgrade", "snapshot ls": "", "snapshot rm": "before-upgrade",
 	"secret ls": "", "secret rm": "GITHUB_TOKEN", "secret rotate-master-key": "", "egress log": "$id --follow", "egress rotate-ca": "--overlap 7d",

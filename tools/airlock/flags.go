@@ -81,6 +81,7 @@ func createFlags(flags *pflag.FlagSet, req *airlockv1.CreateSandboxRequest) {
 	flags.Var(durationOrNever(&req.IdleSuspend), "idle-suspend", "suspend it when idle for this long, or never (default 30m)")
 	flags.Var(durationOrNever(&req.CheckpointInterval), "checkpoint-every", "take checkpoints, so that a lost worker costs this much work (default never)")
 	flags.Int32Var(&req.CheckpointsKept, "checkpoints-kept", 0, "how many checkpoints to keep (default 3)")
+	flags.BoolVar(&req.AutoRestart, "auto-restart", false, "boot it again if it powers off, crashes or loses its VM")
 }
 
 func secretFlag(flags *pflag.FlagSet, flag string, into *map[string]string, usage string) {

@@ -10,7 +10,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/client"
+	"github.com/airlock/airlock/pkg/names"
 )
 
 var (
@@ -20,8 +22,19 @@ var (
 	takesIDs = regexp.MustCompile(`^\S+ \(?ID\b(\.\.\.)?`)
 )
 
-// fullID leaves what it cannot complete for the command to refuse.
+// fullID takes a name, or else the start of an id. It leaves what it cannot complete for the command to refuse.
 func fullID(ctx context.Context, c *client.Client, start string) (string, error) {
+	if !names.Valid(start) {
+		return start, nil
+	}
+	named, err := c.GetSandbox(ctx, &airlockv1.GetSandboxRequest{Id: start})
+	if err == nil {
+		return named.Id, nil
+	}
+	// Unless it is known to be no name, it must not be taken for another sandbox's id.
+	if !apierr.NoSandbox.Has(err) {
+		return start, nil
+	}
 	if !shortID.MatchString(start) {
 		return start, nil
 	}
@@ -65,6 +78,12 @@ func offerIDs(cmd *cobra.Command) {
 		defer c.Close()
 		ctx, cancel := context.WithTimeout(cmd.Context(), 2*time.Second)
 		defer cancel()
+		newest, _ := c.ListSandboxes(ctx, &airlockv1.ListSandboxesRequest{NewestFirst: true})
+		for _, sb := range newest.GetSandboxes() {
+			if sb.Name != "" && strings.HasPrefix(sb.Name, start) {
+				ids = append(ids, cobra.CompletionWithDesc(sb.Name, sb.Template+", "+showState(sb.State)))
+			}
+		}
 		resp, _ := c.ListSandboxes(ctx, &airlockv1.ListSandboxesRequest{IdPrefix: strings.ToValidUTF8(start, "?"), NewestFirst: true})
 		for _, sb := range resp.GetSandboxes() {
 			ids = append(ids, cobra.CompletionWithDesc(sb.Id, sb.Template+", "+showState(sb.State)))

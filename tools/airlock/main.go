@@ -45,11 +45,12 @@ func newRoot() *cobra.Command {
 	root.SetFlagErrorFunc(usageError)
 	root.AddCommand(stackCommands()...)
 	root.AddCommand(stateCommands()...)
+	root.AddCommand(sshCommands()...)
 	root.AddCommand(
 		runCommand(), createCommand(), listCommand(), getCommand(), removeCommand(), poolCommand(), egressCommand(), secretCommand(),
 		execCommand(), shellCommand(), psCommand(), attachCommand(), killCommand(), copyCommand(), snapshotCommand(), templateCommand(),
 		usageCommand(), eventsCommand(), tokenCommand(), keyCommand(), tenantCommand(), auditCommand(), workerCommand(),
-		forwardCommand(), previewCommand(), mcpCommand(),
+		forwardCommand(), previewCommand(), mcpCommand(), updateCommand(), diffCommand(),
 	)
 	offerIDs(root)
 	addExamples(root)

@@ -25,16 +25,19 @@ func createCommand() *cobra.Command {
 	req := new(airlockv1.CreateSandboxRequest)
 	cmd := &cobra.Command{
 		Use: "create", Short: "Create a sandbox and print its id", Args: wantArgs(0),
-		Example: "  id=$(airlock create --memory 1G --ttl 1h)",
+		Example: "  id=$(airlock create --memory 1G --ttl 1h)\n  airlock create --name workspace --if-missing --auto-restart",
 		RunE: withClient(func(ctx context.Context, c *client.Client, _ []string) error {
 			sb, err := create(ctx, c, req)
 			if err == nil {
+				warnOfProblem(sb, req.BootFromDisk)
 				_, err = fmt.Println(sb.Id)
 			}
 			return err
 		}),
 	}
 	createFlags(cmd.Flags(), req)
+	cmd.Flags().Var(textFlag("NAME", &req.Name), "name", "a name, which then works wherever its id does")
+	cmd.Flags().BoolVar(&req.IfMissing, "if-missing", false, "if a sandbox has that name, print its id and change nothing")
 	return cmd
 }
 
@@ -79,8 +82,8 @@ func listCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return printList(all, inJSON, "ID STATE TEMPLATE CPUS MEMORY AGE LABELS", func(sb *airlockv1.Sandbox) []any {
-				return []any{sb.Id, showState(sb.State), sb.Template, sb.Cpus, showMiB(sb.MemoryMib), showAge(sb.CreateTime), showLabels(sb.Labels)}
+			return printList(all, inJSON, "ID STATE TEMPLATE CPUS MEMORY AGE LABELS NAME", func(sb *airlockv1.Sandbox) []any {
+				return []any{sb.Id, showState(sb.State), sb.Template, sb.Cpus, showMiB(sb.MemoryMib), showAge(sb.CreateTime), showLabels(sb.Labels), sb.Name}
 			})
 		}),
 	}
@@ -112,6 +115,9 @@ func getCommand() *cobra.Command {
 func printSandbox(sb *airlockv1.Sandbox) {
 	line := func(name string, value any) { fmt.Printf("%-10s%s\n", name+":", printable(fmt.Sprint(value), false)) }
 	line("id", sb.Id)
+	if sb.Name != "" {
+		line("name", sb.Name)
+	}
 	line("state", showState(sb.State))
 	line("template", sb.Template)
 	line("size", fmt.Sprintf("%d vCPU, %s of memory, %s of disk", sb.Cpus, showMiB(sb.MemoryMib), showMiB(sb.DiskMib)))
@@ -123,6 +129,9 @@ func printSandbox(sb *airlockv1.Sandbox) {
 		line("expires", sb.ExpireTime.AsTime().Format(time.RFC3339))
 	}
 	line("idle", fmt.Sprintf("pause %s, suspend %s", showAfter(sb.IdlePause), showAfter(sb.IdleSuspend)))
+	if sb.AutoRestart {
+		line("restart", "by itself, if it fails")
+	}
 	if every := sb.CheckpointInterval.AsDuration(); every > 0 {
 		line("keeps", fmt.Sprintf("%d checkpoints, one every %s", sb.CheckpointsKept, every))
 	}

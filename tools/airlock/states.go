@@ -30,15 +30,50 @@ func stateCommands() []*cobra.Command {
 		})
 	resume := action("resume ID", "Let a paused or suspended sandbox run again; any use does so too", 1,
 		func(ctx context.Context, c *client.Client, args []string) (proto.Message, error) {
-			return c.ResumeSandbox(ctx, &airlockv1.ResumeSandboxRequest{Id: args[0], BootFromDisk: fromDisk})
+			sb, err := c.ResumeSandbox(ctx, &airlockv1.ResumeSandboxRequest{Id: args[0], BootFromDisk: fromDisk})
+			warnOfProblem(sb, fromDisk)
+			return sb, err
 		})
 	rollback := action("rollback ID SNAPSHOT", "Return a sandbox to a snapshot", 2,
 		func(ctx context.Context, c *client.Client, args []string) (proto.Message, error) {
-			return c.RollbackSandbox(ctx, &airlockv1.RollbackSandboxRequest{Id: args[0], Snapshot: args[1], BootFromDisk: fromDisk})
+			sb, err := c.RollbackSandbox(ctx, &airlockv1.RollbackSandboxRequest{Id: args[0], Snapshot: args[1], BootFromDisk: fromDisk})
+			warnOfProblem(sb, fromDisk)
+			return sb, err
+		})
+	restart := action("restart ID", "Boot a sandbox, even a failed one, from its own disk", 1,
+		func(ctx context.Context, c *client.Client, args []string) (proto.Message, error) {
+			sb, err := c.RestartSandbox(ctx, &airlockv1.RestartSandboxRequest{Id: args[0]})
+			warnOfProblem(sb, true)
+			return sb, err
 		})
 	fromDiskFlag(resume.Flags(), &fromDisk)
 	fromDiskFlag(rollback.Flags(), &fromDisk)
-	return []*cobra.Command{pause, suspend, resume, rollback, forkCommand()}
+	return []*cobra.Command{pause, suspend, resume, rollback, restart, resizeCommand(), forkCommand()}
+}
+
+// warnOfProblem tells of a start command that was not ready after a boot. The sandbox runs all the same.
+func warnOfProblem(sb *airlockv1.Sandbox, booted bool) {
+	if booted && sb.GetProblem() != nil {
+		complain(fmt.Errorf("the sandbox runs, but %s", sb.Problem.Message))
+	}
+}
+
+func resizeCommand() *cobra.Command {
+	req := new(airlockv1.ResizeSandboxRequest)
+	cmd := action("resize ID", "Grow a sandbox's disk, or with a restart change its CPUs and memory", 1,
+		func(ctx context.Context, c *client.Client, args []string) (proto.Message, error) {
+			req.Id = args[0]
+			sb, err := c.ResizeSandbox(ctx, req)
+			warnOfProblem(sb, req.Restart)
+			return sb, err
+		})
+	cmd.Example = "  airlock resize $id --disk 50G\n  airlock resize $id --cpus 4 --memory 8G --restart"
+	cmd.Flags().Var(countFlag(&req.Cpus), "cpus", "virtual CPUs")
+	cmd.Flags().Var(sizeFlag(&req.MemoryMib), "memory", "memory")
+	cmd.Flags().Var(sizeFlag(&req.DiskMib), "disk", "writable disk, which can only grow")
+	cmd.Flags().BoolVar(&req.Restart, "restart", false, "boot it at the new size, which ends its processes")
+	cmd.MarkFlagsOneRequired("cpus", "memory", "disk")
+	return cmd
 }
 
 func forkCommand() *cobra.Command {

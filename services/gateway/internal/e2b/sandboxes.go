@@ -184,8 +184,9 @@ func (e *Edge) open(r *http.Request, sb *airlockv1.Sandbox) (object, error) {
 }
 
 var states = map[string][]airlockv1.Sandbox_State{
-	"running": {airlockv1.Sandbox_RUNNING, airlockv1.Sandbox_RESUMING, airlockv1.Sandbox_ROLLING_BACK, airlockv1.Sandbox_LOST},
-	"paused":  {airlockv1.Sandbox_PAUSING, airlockv1.Sandbox_PAUSED, airlockv1.Sandbox_SUSPENDING, airlockv1.Sandbox_SUSPENDED},
+	"running": {airlockv1.Sandbox_RUNNING, airlockv1.Sandbox_RESUMING, airlockv1.Sandbox_ROLLING_BACK, airlockv1.Sandbox_LOST,
+		airlockv1.Sandbox_RESTARTING},
+	"paused": {airlockv1.Sandbox_PAUSING, airlockv1.Sandbox_PAUSED, airlockv1.Sandbox_SUSPENDING, airlockv1.Sandbox_SUSPENDED},
 }
 
 func isPaused(sb *airlockv1.Sandbox) bool { return slices.Contains(states["paused"], sb.State) }

@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"net/http/httputil"
 	"slices"
+	"strings"
 	"time"
 
 	"google.golang.org/grpc/metadata"
@@ -64,6 +65,7 @@ func (p *Proxy) Serve(w http.ResponseWriter, r *http.Request, sandbox string, po
 		},
 		Rewrite: func(p *httputil.ProxyRequest) {
 			p.Out.URL.Scheme, p.Out.URL.Host, p.Out.URL.RawQuery = "http", "sandbox", queryWithoutToken(r)
+			p.Out.URL.Opaque = pathAsSent(r)
 			p.SetXForwarded()
 			dropCredentials(p.Out.Header)
 		},
@@ -77,6 +79,15 @@ func (p *Proxy) Serve(w http.ResponseWriter, r *http.Request, sandbox string, po
 		ErrorHandler:  func(w http.ResponseWriter, _ *http.Request, err error) { refuse(w, sandbox, err, keyless) },
 		FlushInterval: -1, ErrorLog: outbound.Quiet,
 	}).ServeHTTP(w, r)
+}
+
+// pathAsSent is "" where Go's own spelling must do. Go spells a whole path anew if any byte of it wants an escape.
+func pathAsSent(r *http.Request) string {
+	// Two slashes would be taken for the start of a host.
+	if path := r.URL.RawPath; strings.HasPrefix(path, "/") && !strings.HasPrefix(path, "//") {
+		return path
+	}
+	return ""
 }
 
 func denied(err error) bool { return apierr.Unauthenticated.Has(err) || apierr.Forbidden.Has(err) }

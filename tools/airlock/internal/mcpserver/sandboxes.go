@@ -16,7 +16,7 @@ import (
 const snapshotsPerSandbox = 10
 
 type inSandbox struct {
-	Sandbox string `json:"sandbox" jsonschema:"The sandbox's id"`
+	Sandbox string `json:"sandbox" jsonschema:"The sandbox's id or name"`
 }
 
 func (s *server) sandboxes(ctx context.Context) (lines []string, err error) {
@@ -24,9 +24,16 @@ func (s *server) sandboxes(ctx context.Context) (lines []string, err error) {
 		if err != nil {
 			return nil, err
 		}
-		lines = append(lines, fmt.Sprintf("sandbox %s: %s, created %s", sb.Id, strings.ToLower(sb.State.String()), sb.CreateTime.AsTime().Format(time.RFC3339)))
+		lines = append(lines, fmt.Sprintf("sandbox %s: %s, created %s", title(sb), strings.ToLower(sb.State.String()), sb.CreateTime.AsTime().Format(time.RFC3339)))
 	}
 	return lines, nil
+}
+
+func title(sb *airlockv1.Sandbox) string {
+	if sb.Name == "" {
+		return sb.Id
+	}
+	return sb.Id + " (" + sb.Name + ")"
 }
 
 func (s *server) snapshots(ctx context.Context) (lines []string, err error) {
@@ -58,9 +65,11 @@ func (s *server) checkRoom(ctx context.Context, more int) error {
 
 func (s *server) create(ctx context.Context, in struct {
 	Snapshot string `json:"snapshot,omitempty" jsonschema:"A snapshot to carry on from"`
+	Name     string `json:"name,omitempty" jsonschema:"A name in lower case, which then works in place of its id"`
 },
 ) (string, error) {
 	req := proto.CloneOf(s.offer)
+	req.Name = in.Name
 	if in.Snapshot != "" {
 		if !strings.HasPrefix(in.Snapshot, s.snapshotPrefix()) {
 			return "", fmt.Errorf("you have no snapshot %.64q; list_sandboxes shows yours", in.Snapshot)
@@ -87,7 +96,7 @@ func (s *server) fork(ctx context.Context, in struct {
 	if in.Count = cmp.Or(in.Count, 1); in.Count < 0 {
 		return "", fmt.Errorf("count is %d, and must be above zero", in.Count)
 	}
-	if err := cmp.Or(s.own(ctx, in.Sandbox), s.checkRoom(ctx, int(in.Count))); err != nil {
+	if err := cmp.Or(s.own(ctx, &in.Sandbox), s.checkRoom(ctx, int(in.Count))); err != nil {
 		return "", err
 	}
 	resp, err := s.api.ForkSandbox(ctx, &airlockv1.ForkSandboxRequest{Id: in.Sandbox, Count: &in.Count, Ttl: s.offer.Ttl})
@@ -105,20 +114,31 @@ func (s *server) snapshot(ctx context.Context, in inSandbox) (string, error) {
 	if err == nil && len(have) >= s.most*snapshotsPerSandbox {
 		err = fmt.Errorf("you have %d snapshots already; delete some first", len(have))
 	}
-	if err = cmp.Or(err, s.own(ctx, in.Sandbox)); err != nil {
+	if err = cmp.Or(err, s.own(ctx, &in.Sandbox)); err != nil {
 		return "", err
 	}
 	made, err := s.api.CreateSnapshot(ctx, &airlockv1.CreateSnapshotRequest{SandboxId: in.Sandbox, Name: s.snapshotPrefix() + strings.ToLower(rand.Text()[:8])})
 	return made.GetName(), err
 }
 
+func (s *server) restart(ctx context.Context, in inSandbox) (string, error) {
+	if err := s.own(ctx, &in.Sandbox); err != nil {
+		return "", err
+	}
+	sb, err := s.api.RestartSandbox(ctx, &airlockv1.RestartSandboxRequest{Id: in.Sandbox})
+	if problem := sb.GetProblem(); problem != nil {
+		return "Restarted, but " + problem.Message, nil
+	}
+	return "Restarted.", err
+}
+
 func (s *server) remove(ctx context.Context, in struct {
-	ID string `json:"id" jsonschema:"A sandbox's id or a snapshot's name"`
+	ID string `json:"id" jsonschema:"A sandbox's id or name, or a snapshot's name"`
 },
 ) (_ string, err error) {
 	if strings.HasPrefix(in.ID, s.snapshotPrefix()) {
 		_, err = s.api.DeleteSnapshot(ctx, &airlockv1.DeleteSnapshotRequest{Id: in.ID})
-	} else if err = s.own(ctx, in.ID); err == nil {
+	} else if err = s.own(ctx, &in.ID); err == nil {
 		_, err = s.api.DeleteSandbox(ctx, &airlockv1.DeleteSandboxRequest{Id: in.ID})
 	}
 	return "Deleted.", err

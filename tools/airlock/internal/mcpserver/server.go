@@ -54,6 +54,8 @@ func New(api *client.Client, offer *airlockv1.CreateSandboxRequest, most int) *m
 	add(m, "write_file", nil, s.write, "Create or replace a text file in a sandbox, and the folders above it.")
 	add(m, "snapshot", keeps, s.snapshot, "Save a sandbox's files, memory and processes, and return the snapshot's name. To go back to it, give that to create_sandbox.")
 	add(m, "fork", keeps, s.fork, "Make independent copies of a sandbox, with its files and running processes, and return their ids.")
+	add(m, "diff", reads, s.diff, "List the files of a sandbox that were added (A), changed (C) or deleted (D) since its template.")
+	add(m, "restart", nil, s.restart, "Boot a sandbox again, even one that has failed or hangs. Its files stay, and its processes end.")
 	add(m, "delete", nil, s.remove, "Delete a sandbox or a snapshot for good. Do so once you no longer need it.")
 	return m
 }
@@ -80,13 +82,17 @@ func (s *server) reach() string {
 	return text + ". Only the user can change that."
 }
 
-// own refuses any sandbox that might reach more.
-func (s *server) own(ctx context.Context, id string) error {
-	sb, err := s.api.GetSandbox(ctx, &airlockv1.GetSandboxRequest{Id: id})
+// own refuses any sandbox that might reach more. It puts the id in place of a name, which could pass to another.
+func (s *server) own(ctx context.Context, id *string) error {
+	sb, err := s.api.GetSandbox(ctx, &airlockv1.GetSandboxRequest{Id: *id})
 	if apierr.NoSandbox.Has(err) || err == nil && sb.Labels[label] != s.mark {
-		return fmt.Errorf("you have no sandbox %.64q; list_sandboxes shows yours", id)
+		return fmt.Errorf("you have no sandbox %.64q; list_sandboxes shows yours", *id)
 	}
-	return err
+	if err != nil {
+		return err
+	}
+	*id = sb.Id
+	return nil
 }
 
 func (s *server) snapshotPrefix() string { return "mcp-" + s.mark + "-" }

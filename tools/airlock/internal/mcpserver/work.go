@@ -52,7 +52,7 @@ func (s *server) exec(ctx context.Context, in struct {
 	if in.Seconds = cmp.Or(in.Seconds, defaultSeconds); in.Seconds < 0 || in.Seconds > maxSeconds {
 		return "", fmt.Errorf("timeout_seconds must be from 1 to %d; run anything longer in the background", maxSeconds)
 	}
-	if err := s.own(ctx, in.Sandbox); err != nil {
+	if err := s.own(ctx, &in.Sandbox); err != nil {
 		return "", err
 	}
 	var output ends
@@ -78,7 +78,7 @@ func (s *server) read(ctx context.Context, in struct {
 	Offset int64  `json:"offset,omitempty" jsonschema:"The byte to start at; a negative one counts from the end"`
 },
 ) (string, error) {
-	if err := s.own(ctx, in.Sandbox); err != nil {
+	if err := s.own(ctx, &in.Sandbox); err != nil {
 		return "", err
 	}
 	info, err := s.api.StatFile(ctx, &airlockv1.StatFileRequest{SandboxId: in.Sandbox, Path: in.Path, FollowLink: true})
@@ -124,9 +124,35 @@ func (s *server) write(ctx context.Context, in struct {
 	Content string `json:"content" jsonschema:"All of the file"`
 },
 ) (string, error) {
-	if err := s.own(ctx, in.Sandbox); err != nil {
+	if err := s.own(ctx, &in.Sandbox); err != nil {
 		return "", err
 	}
 	info, err := s.api.Upload(ctx, &airlockv1.WriteFileRequest{SandboxId: in.Sandbox, Path: in.Path}, strings.NewReader(in.Content))
 	return fmt.Sprintf("Wrote %d bytes to %.4096s.", len(in.Content), info.GetPath()), err
+}
+
+// changesPerPage of usual paths are about maxOutputBytes.
+const changesPerPage = 300
+
+func (s *server) diff(ctx context.Context, in struct {
+	inSandbox
+	Page string `json:"page,omitempty" jsonschema:"Where to go on, as the last answer said"`
+},
+) (string, error) {
+	if err := s.own(ctx, &in.Sandbox); err != nil {
+		return "", err
+	}
+	req := &airlockv1.ListChangesRequest{SandboxId: in.Sandbox, PageSize: changesPerPage, PageToken: in.Page}
+	page, err := s.api.ListChanges(ctx, req)
+	if err != nil {
+		return "", err
+	}
+	var lines ends
+	for _, change := range page.Changes {
+		fmt.Fprintf(&lines, "%.1s %s\n", change.Kind, change.Path)
+	}
+	if page.NextPageToken != "" {
+		fmt.Fprintf(&lines, "[There are more; go on with the page %q.]", page.NextPageToken)
+	}
+	return cmp.Or(lines.String(), "Nothing has changed."), nil
 }
