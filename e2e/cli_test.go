@@ -105,7 +105,7 @@ func TestEnvLinesReachTheStack(t *testing.T) {
 	b := shared(t).create(&airlockv1.CreateSandboxRequest{})
 	airlock := b.Command(b.ctx).Path
 	cmd := exec.CommandContext(b.ctx, "sh", "-c", `eval "$("$0" env)"; AIRLOCK_HOME=/nonexistent "$0" ls`, airlock)
-	cmd.Env = b.Env
+	cmd.Env = b.Stack.Env
 	contains(t, "ls", finish(t, cmd).stdout, b.Id)
 
 	cmd = b.Command(b.ctx, "ls")

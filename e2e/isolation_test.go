@@ -57,7 +57,8 @@ var attempts = map[string][]attempt{
 	"CreateSandbox": {{`"from_snapshot": "$SNAPSHOT"`, "SNAPSHOT_NOT_FOUND"}, {`"from_snapshot": "$NAME"`, "SNAPSHOT_NOT_FOUND"}, {`"secrets": {"V": "$SECRET"}`, "SECRET_NOT_FOUND"},
 		{`"template": "$TEMPLATE"`, noTemplate}, {`"template": "$DIGEST"`, noTemplate}},
 	"GetSandbox": byID, "DeleteSandbox": byID, "PauseSandbox": byID, "SuspendSandbox": byID, "ResumeSandbox": byID, "ForkSandbox": byID,
-	"ListSandboxes": ownOnly,
+	"ListSandboxes": ownOnly, "RestartSandbox": byID, "ListChanges": bySandbox,
+	"ResizeSandbox": {{`"id": "$BOX", "disk_mib": 9000`, noSandbox}},
 	"UpdateSandbox": {
 		{`"id": "$BOX", "sandbox": {"labels": {"a": "b"}}, "update_mask": "labels"`, noSandbox},
 		{`"id": "$OWN", "sandbox": {"secrets": {"V": "$SECRET"}}, "update_mask": "secrets"`, "SECRET_NOT_FOUND"},

@@ -42,7 +42,7 @@ func TestMCP(t *testing.T) {
 	flags := []string{"--allow", "docs.test", "--secret", "TOKEN", "--max-sandboxes", "3"}
 	m := s.model(flags...)
 	tools := must(m.ListTools(s.ctx, nil))(t).Tools
-	equal(t, "tools", len(tools), 8)
+	equal(t, "tools", len(tools), 10)
 	contains(t, "the description of "+tools[0].Name, tools[0].Description, "can reach docs.test, and the hosts of the credentials in the variables TOKEN")
 
 	id := m.call("create_sandbox")
@@ -78,4 +78,21 @@ func TestMCP(t *testing.T) {
 	}
 	equal(t, "sandboxes left", len(must(s.Client.ListSandboxes(s.ctx, &airlockv1.ListSandboxesRequest{}))(t).Sandboxes), 1)
 	h.received()
+}
+
+func TestMCPHasNamesDiffAndRestart(t *testing.T) {
+	beside(t)
+	_, s := shared(t).tenant()
+	s.create(&airlockv1.CreateSandboxRequest{Name: "users-own"})
+	m := s.model()
+	id := m.call("create_sandbox", "name", "scratch")
+	contains(t, "the list", m.call("list_sandboxes"), id+" (scratch)")
+	equal(t, "no changes", m.call("diff", "sandbox", "scratch"), "Nothing has changed.")
+	m.call("write_file", "sandbox", "scratch", "path", "/made", "content", "x")
+	equal(t, "a restart", m.call("restart", "sandbox", "scratch"), "Restarted.")
+	equal(t, "its changes", m.call("diff", "sandbox", "scratch"), "A /made\n")
+	for _, tool := range []string{"diff", "restart"} {
+		contains(t, tool+" of the user's", m.call(tool, "sandbox", "users-own"), "you have no sandbox")
+	}
+	equal(t, "a delete", m.call("delete", "id", "scratch"), "Deleted.")
 }

@@ -132,13 +132,35 @@ func (d *releaseData) moveThroughTheStore() {
 	d.tenant.ok("rm", b.Id)
 }
 
+// hasFieldsOf allows for fields that the release did not have.
+func hasFieldsOf(now, released map[string]any) bool {
+	for name, value := range released {
+		if present, ok := now[name]; !ok || !reflect.DeepEqual(present, value) {
+			return false
+		}
+	}
+	return true
+}
+
+// wantOldGuestsToRestart boots the disks of VMs that the release has started. Those are plain files
+// where the worker has adopted the VM.
+func (d *releaseData) wantOldGuestsToRestart() {
+	b := d.paused
+	d.tenant.fails([]string{"diff", b.Id}, "airlock restart")
+	d.tenant.ok("restart", b.Id)
+	contains(d.tenant.t, "its changes", d.tenant.ok("diff", b.Id), "A /root/heard")
+	d.tenant.fails([]string{"resize", b.Id, "--disk", "9G"}, "cannot grow")
+	b.suspend()
+	b.want("cat /root/heard", "pq")
+}
+
 // wantWhole checks all that storeWithRelease stored.
 func (d *releaseData) wantWhole() {
 	t := d.tenant.t
 	for _, r := range d.records {
 		now := listedBy(r.caller, r.args)
 		for _, item := range r.items {
-			if !slices.ContainsFunc(now, func(other map[string]any) bool { return reflect.DeepEqual(other, item) }) {
+			if !slices.ContainsFunc(now, func(other map[string]any) bool { return hasFieldsOf(other, item) }) {
 				t.Errorf("airlock %q no longer lists\n%s\nIt lists\n%s", r.args, jsonOf(t, item), jsonOf(t, now))
 			}
 		}
@@ -170,6 +192,7 @@ func (d *releaseData) wantWhole() {
 	// Today's worker must also be able to save a VM that the release's booted.
 	d.tenant.ok("suspend", d.running.Id)
 	d.running.tell("d", "abcd")
+	d.wantOldGuestsToRestart()
 }
 
 // wantReleasedClientsToWork uses the release's Go example, and those of its commands that wantWhole does not.

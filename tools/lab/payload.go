@@ -41,7 +41,7 @@ func prepareHost(ctx context.Context, cache image.Cache, j job, work string) (*h
 
 	tree, payload, scratch := filepath.Join(work, "tree"), filepath.Join(work, "payload.img"), filepath.Join(work, "scratch.img")
 	files := map[string]string{"firecracker/firecracker": j.firecracker + "/firecracker", "firecracker/jailer": j.firecracker + "/jailer"}
-	for _, name := range []string{"airlock", "airlockd", "airlock-agent", "busybox", "libc.so"} {
+	for _, name := range []string{"airlock", "airlockd", "airlock-agent", "busybox", "libc.so", "runc"} {
 		files["bin/"+name] = filepath.Join(j.bin, name)
 	}
 	for _, test := range j.tests {
