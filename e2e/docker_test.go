@@ -117,5 +117,9 @@ func TestOneContainer(t *testing.T) {
 		mount -t overlay -o lowerdir=image,upperdir=upper,workdir=work overlay bundle/rootfs
 		cd bundle; runc spec; jq -f /spec.jq config.json >changed; mv changed config.json`)
 	b.want("runc run --bundle /var/lib/docker/bundle one", "0::/workload/containers/docker/one\nhello from good.test")
-	b.want("cat /var/lib/docker/bundle/rootfs/etc/ssl/certs/ca-certificates.crt", "own")
+	const roots = "cat /var/lib/docker/bundle/rootfs/etc/ssl/certs/ca-certificates.crt"
+	b.want(roots, "own")
+	// So does BuildKit, which keeps its containers until it has made their layers.
+	b.sh("cd /var/lib/docker/bundle; rm config.json; runc spec; jq -f /spec.jq config.json >changed; mv changed config.json")
+	b.want("runc run --keep --bundle /var/lib/docker/bundle two | tail -1; echo; "+roots+"; runc delete two", "hello from good.test\nown")
 }

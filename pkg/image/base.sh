@@ -26,14 +26,20 @@ done
 cat >/usr/local/sbin/runc <<'END'
 #!/bin/sh
 # Has Airlock prepare each new container: it gets the sandbox's trust, and stays within the sandbox's limits.
-previous=
+previous= bundle= kept=
 for argument; do
-	if [ "$previous" = --bundle ]; then
-		/dev/.airlock-agent prepare-container "$argument" || exit
-	fi
+	[ "$previous" = --bundle ] && bundle=$argument
+	[ "$argument" = --keep ] && kept=yes
 	previous=$argument
 done
 PATH=/usr/local/bin:/usr/sbin:/usr/bin
-exec runc "$@"
+[ -n "$bundle" ] || exec runc "$@"
+/dev/.airlock-agent prepare-container "$bundle" || exit
+[ -n "$kept" ] || exec runc "$@"
+# BuildKit makes its layer before it deletes a container that it kept, and so before any hook runs.
+runc "$@"
+status=$?
+/dev/.airlock-agent release-container "$bundle" || exit
+exit $status
 END
 chmod 755 /usr/local/sbin/runc

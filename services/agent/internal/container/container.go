@@ -56,18 +56,25 @@ func Prepare(bundle string) error {
 	return writeJSON(filepath.Join(bundle, "config.json"), config)
 }
 
-// Release takes the roots back, once the container has stopped.
+// Release takes the roots back, once the container has stopped. A second call does nothing.
 func Release(bundle string) error {
-	bundle, config, err := readConfig(bundle)
-	if err != nil {
-		return err
+	lent := filepath.Join(bundle, lentFile)
+	data, err := os.ReadFile(lent)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
 	}
-	data, err := os.ReadFile(filepath.Join(bundle, lentFile))
 	if err != nil {
 		return err
 	}
 	var roots [][]byte
 	if err := json.Unmarshal(data, &roots); err != nil {
+		return err
+	}
+	if err := os.Remove(lent); err != nil {
+		return err
+	}
+	bundle, config, err := readConfig(bundle)
+	if err != nil {
 		return err
 	}
 	return inRoot(bundle, config, func() { trust.TakeBack(roots) })
