@@ -210,6 +210,30 @@ func TestAFailedResizeChangesNothing(t *testing.T) {
 		sb := f.sandbox(s)
 		equal(f.t, "the sandbox", fmt.Sprint(sb.State, " ", sb.Cpus), "RUNNING 1")
 		f.wantWrites(s)
+
+		_, err = f.client.PauseSandbox(as(s.tenant), &airlockv1.PauseSandboxRequest{Id: s.id})
+		check(f.t, err)
+		equal(f.t, "a paused one does not boot either", apierr.StartFailed.Has(f.resize(s, 2)), true)
+		equal(f.t, "its state", f.row(s.id).State, "paused")
+	})
+}
+
+func TestASandboxInUseIsResizedAtTheFirstTry(t *testing.T) {
+	simulate(t, 1, func(f *fleet) {
+		s := f.mustCreate(0)
+		resized := make(chan error, 1)
+		go func() { resized <- f.resize(s, 2) }()
+		f.await("it is being suspended", func() string {
+			if r := f.row(s.id); r.State == "running" && len(resized) == 0 {
+				return r.State
+			}
+			return ""
+		})
+		f.wantWrites(s)
+		check(f.t, <-resized)
+		equal(f.t, "its CPUs", f.sandbox(s).Cpus, 2)
+		suspends := column[string](f, "SELECT state::text FROM events WHERE sandbox_id = $1 AND state = 'suspended'", s.id)
+		equal(f.t, "its suspends", len(suspends), 1)
 	})
 }
 

@@ -16,7 +16,7 @@ import (
 const writableDisk = 2
 
 // keptFiles are those of a machine that outlast its VM.
-var keptFiles = []string{recordFile, serverFile, DiskPin, plainDisk, OriginDir}
+var keptFiles = []string{recordFile, firstRecordFile, serverFile, DiskPin, plainDisk, OriginDir}
 
 // OriginDir is the folder, in that of a machine or a saved one, with its read-only disks.
 const OriginDir = "origin"

@@ -23,6 +23,8 @@ import (
 const (
 	recordFile   = "machine.json"
 	recordFormat = 1
+	// firstRecordFile is the first record of a machine. The host has written it out even if it goes down during a later one.
+	firstRecordFile = "machine.first.json"
 )
 
 type record struct {
@@ -58,7 +60,13 @@ func (m *Machine) Keep(owner any) error {
 	if unix.Renameat2(unix.AT_FDCWD, path+".new", unix.AT_FDCWD, path, unix.RENAME_EXCHANGE) == nil {
 		return os.Remove(path + ".new")
 	}
-	return os.Rename(path+".new", path)
+	if err := os.Rename(path+".new", path); err != nil {
+		return err
+	}
+	if err := os.Link(path, m.path(firstRecordFile)); !errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	return nil
 }
 
 // Recovered is a machine that an earlier process kept.
@@ -80,6 +88,9 @@ func (h *Host) Recover() ([]Recovered, error) {
 		pids, err := h.cgroups.Child(name).PIDs()
 		if err != nil {
 			return nil, err
+		}
+		if unreadable != nil && len(pids) == 0 {
+			unreadable = atomicfile.ReadJSON(filepath.Join(h.dir, name, firstRecordFile), recordFormat, &r)
 		}
 		// Without a record it was never handed to anyone.
 		if unreadable != nil && len(pids) > 0 && !errors.Is(unreadable, fs.ErrNotExist) {

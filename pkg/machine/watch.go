@@ -69,17 +69,17 @@ func (m *Machine) blameServer(exit error) {
 	}
 }
 
-var lastWords = regexp.MustCompile(`Kernel panic - not syncing: ([ -~]{0,200})|reboot: (Power down|Power off not available|System halted|Restarting system)`)
+var lastWords = regexp.MustCompile(`Kernel panic - not syncing: ([ -~]{0,200})|reboot: (Power down|Power off not available|System halted|Restarting system)|sysrq: Resetting`)
 
 func explainEnd(console string, oomKilled bool, exit error) string {
 	if oomKilled {
 		return "the host killed the VMM for exceeding its memory limit"
 	}
 	if all := lastWords.FindAllStringSubmatch(console, -1); all != nil {
-		switch last := all[len(all)-1]; last[2] {
-		case "":
+		switch last := all[len(all)-1]; {
+		case strings.HasPrefix(last[0], "Kernel panic"):
 			return "the guest's kernel panicked: " + strings.TrimSuffix(last[1], " ]---")
-		case "Restarting system":
+		case last[2] == "Restarting system", last[2] == "":
 			return rebooted
 		default:
 			return "the guest powered off"
@@ -88,5 +88,6 @@ func explainEnd(console string, oomKilled bool, exit error) string {
 	if exit != nil {
 		return fmt.Sprintf("the VMM ended (%v)", exit)
 	}
-	return rebooted // A reset without last words, such as by SysRq, ends the VMM in good order.
+	// It is no reboot, since an adopted VMM seems to end in good order even when it is killed.
+	return "the VMM ended"
 }

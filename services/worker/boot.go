@@ -25,12 +25,9 @@ type startup struct {
 	err  error
 }
 
-// prepareBoot gives a guest that has just booted its disk's new size, and starts its systemd. What
-// its template starts besides waits for the network, and so for the order to run.
+// prepareBoot starts the systemd of a guest that has just booted. What its
+// template starts besides waits for the network, and so for the order to run.
 func prepareBoot(ctx context.Context, vm VM, record *sandboxRecord, warm *airlockv1.WarmStart) error {
-	if err := growToShape(ctx, vm, record); err != nil {
-		return err
-	}
 	// A build wants the files alone.
 	if record.ForBuild || !origin.Starts(warm) {
 		return nil
@@ -48,12 +45,18 @@ func prepareBoot(ctx context.Context, vm VM, record *sandboxRecord, warm *airloc
 	return err
 }
 
-// growToShape is for a disk that was saved before its sandbox was resized.
-func growToShape(ctx context.Context, vm VM, record *sandboxRecord) error {
-	if vm.DiskMiB() >= int(record.Shape.DiskMiB) {
+// growToShape is for a disk that was saved before its sandbox was resized. One that
+// cannot grow fails only the start that asked for that, so that its files stay in reach.
+func (s *sandbox) growToShape(ctx context.Context, vm VM, mib int32, must bool) error {
+	if !must && vm.DiskMiB() >= int(mib) {
 		return nil
 	}
-	return vm.Grow(ctx, int(record.Shape.DiskMiB))
+	err := vm.Grow(ctx, int(mib))
+	if err != nil && !must {
+		s.logFailure(ctx, slog.LevelWarn, "a guest keeps its smaller disk", err)
+		return nil
+	}
+	return err
 }
 
 // beginStartup runs the start command that a boot still owes, if any. It needs s.control.

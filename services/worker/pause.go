@@ -102,6 +102,7 @@ func (w *Worker) pause(s *sandbox, step int64, order *fleetv1.Order_Pause) error
 	if !inUse && s.phase == phase {
 		s.phase = fleetv1.SandboxStatus_PAUSED
 	}
+	s.pausedForRestart = order.ForRestart
 	w.mu.Unlock()
 	if phase == fleetv1.SandboxStatus_QUARANTINED {
 		w.beatNow.Send()

@@ -127,7 +127,8 @@ func (w *Worker) explain(ctx context.Context, s *sandbox, err error) error {
 			"`airlock restart %[1]s` boots it with the present one", s.ID)
 	}
 	w.mu.Lock()
-	why, rebooted := s.whyNotRunning(), s.rebooted
+	why := s.whyNotRunning()
+	rebooted := s.rebooted || s.pausedForRestart && s.ending == suspended
 	w.mu.Unlock()
 	if rebooted {
 		return apierr.SandboxEnded.New("sandbox %s restarted during the call; its files are kept, and its commands are gone", s.ID)

@@ -92,6 +92,8 @@ type sandbox struct {
 	capture *capture
 	// rebooted is set if its VM has ended, or is ending, only to boot again.
 	rebooted bool
+	// pausedForRestart is as in the last order to pause.
+	pausedForRestart bool
 	// unknownDisk is to a kept disk what quarantine is to a VM.
 	unknownDisk bool
 }

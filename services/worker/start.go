@@ -171,13 +171,10 @@ func (w *Worker) fromSnapshot(
 			return err
 		}
 		w.giveRoots(ctx, s, vm)
-		if booted {
-			return prepareBoot(ctx, vm, record, cmp.Or(restored.Origin.TemplateStart, start.WarmStart))
+		if err := s.growToShape(ctx, vm, record.Shape.DiskMiB, start.MustGrow); err != nil || !booted {
+			return err
 		}
-		if err := growToShape(ctx, vm, record); err != nil {
-			s.logFailure(ctx, slog.LevelWarn, "a guest keeps the smaller disk of its snapshot", err)
-		}
-		return nil
+		return prepareBoot(ctx, vm, record, cmp.Or(restored.Origin.TemplateStart, start.WarmStart))
 	})
 }
 

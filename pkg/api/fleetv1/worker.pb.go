@@ -1062,7 +1062,9 @@ type Order_Start struct {
 	// In place of a snapshot: the generation whose disk this worker has kept.
 	KeptDisk int64 `protobuf:"varint,14,opt,name=kept_disk,json=keptDisk,proto3" json:"kept_disk,omitempty"`
 	// What to run after a boot from a disk, if that is from a release whose origins did not say.
-	WarmStart     *airlockv1.WarmStart `protobuf:"bytes,15,opt,name=warm_start,json=warmStart,proto3" json:"warm_start,omitempty"`
+	WarmStart *airlockv1.WarmStart `protobuf:"bytes,15,opt,name=warm_start,json=warmStart,proto3" json:"warm_start,omitempty"`
+	// The start fails unless the disk grows to the shape's size. Otherwise that is only tried.
+	MustGrow      bool `protobuf:"varint,16,opt,name=must_grow,json=mustGrow,proto3" json:"must_grow,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1200,6 +1202,13 @@ func (x *Order_Start) GetWarmStart() *airlockv1.WarmStart {
 		return x.WarmStart
 	}
 	return nil
+}
+
+func (x *Order_Start) GetMustGrow() bool {
+	if x != nil {
+		return x.MustGrow
+	}
+	return false
 }
 
 // Shuts the guest down, and answers with FAILED once only its disk is left.
@@ -1429,7 +1438,9 @@ type Order_Pause struct {
 	// Has the guest write its disk first.
 	Sync bool `protobuf:"varint,2,opt,name=sync,proto3" json:"sync,omitempty"`
 	// Waits long for that, since the disk may be booted without the memory.
-	Patient       bool `protobuf:"varint,3,opt,name=patient,proto3" json:"patient,omitempty"`
+	Patient bool `protobuf:"varint,3,opt,name=patient,proto3" json:"patient,omitempty"`
+	// The suspend that this begins is to end in a restart, which the calls that it cuts are told.
+	ForRestart    bool `protobuf:"varint,4,opt,name=for_restart,json=forRestart,proto3" json:"for_restart,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1481,6 +1492,13 @@ func (x *Order_Pause) GetSync() bool {
 func (x *Order_Pause) GetPatient() bool {
 	if x != nil {
 		return x.Patient
+	}
+	return false
+}
+
+func (x *Order_Pause) GetForRestart() bool {
+	if x != nil {
+		return x.ForRestart
 	}
 	return false
 }
@@ -2038,7 +2056,7 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\aencoded\x18\x01 \x01(\fR\aencoded\x12\x19\n" +
 	"\bstore_id\x18\x02 \x01(\tR\astoreId\x127\n" +
 	"\n" +
-	"egress_cap\x18\x03 \x01(\v2\x18.airlock.v1.EgressPolicyR\tegressCap\"\x8f\x11\n" +
+	"egress_cap\x18\x03 \x01(\v2\x18.airlock.v1.EgressPolicyR\tegressCap\"\xcd\x11\n" +
 	"\x05Order\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1e\n" +
@@ -2063,7 +2081,7 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\x04grow\x18\x10 \x01(\v2\x1c.airlock.fleet.v1.Order.GrowH\x00R\x04grow\x12-\n" +
 	"\x03env\x18\x11 \x01(\v2\x1b.airlock.fleet.v1.Order.EnvR\x03env\x12\x12\n" +
 	"\x04step\x18\b \x01(\x03R\x04step\x12 \n" +
-	"\vtraceparent\x18\f \x01(\tR\vtraceparent\x1a\x9a\x05\n" +
+	"\vtraceparent\x18\f \x01(\tR\vtraceparent\x1a\xb7\x05\n" +
 	"\x05Start\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12-\n" +
 	"\x05shape\x18\x02 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x128\n" +
@@ -2081,7 +2099,8 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\x06shared\x18\r \x01(\v2%.airlock.fleet.v1.Order.SharedCaptureR\x06shared\x12\x1b\n" +
 	"\tkept_disk\x18\x0e \x01(\x03R\bkeptDisk\x124\n" +
 	"\n" +
-	"warm_start\x18\x0f \x01(\v2\x15.airlock.v1.WarmStartR\twarmStart\x1a6\n" +
+	"warm_start\x18\x0f \x01(\v2\x15.airlock.v1.WarmStartR\twarmStart\x12\x1b\n" +
+	"\tmust_grow\x18\x10 \x01(\bR\bmustGrow\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a\x06\n" +
@@ -2096,11 +2115,13 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\aDestroy\x12\x1c\n" +
 	"\tsuspended\x18\x01 \x01(\bR\tsuspended\x12 \n" +
 	"\vquarantined\x18\x02 \x01(\bR\vquarantined\x1a\x05\n" +
-	"\x03Run\x1a[\n" +
+	"\x03Run\x1a|\n" +
 	"\x05Pause\x12$\n" +
 	"\x0eif_idle_millis\x18\x01 \x01(\x03R\fifIdleMillis\x12\x12\n" +
 	"\x04sync\x18\x02 \x01(\bR\x04sync\x12\x18\n" +
-	"\apatient\x18\x03 \x01(\bR\apatient\x1a\x96\x01\n" +
+	"\apatient\x18\x03 \x01(\bR\apatient\x12\x1f\n" +
+	"\vfor_restart\x18\x04 \x01(\bR\n" +
+	"forRestart\x1a\x96\x01\n" +
 	"\aCapture\x12\x16\n" +
 	"\x06ticket\x18\x01 \x01(\x03R\x06ticket\x12\x12\n" +
 	"\x04kept\x18\x02 \x03(\tR\x04kept\x12\x14\n" +

@@ -328,6 +328,9 @@ type Sandbox struct {
 	Restarts          int32
 	RestartedTime     *time.Time
 	RestartDueTime    *time.Time
+	WantedCpus        int32
+	WantedMemoryMib   int32
+	WantedDiskMib     int32
 }
 
 type Snapshot struct {

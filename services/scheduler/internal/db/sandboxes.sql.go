@@ -59,7 +59,7 @@ func (q *Queries) RoomLock(ctx context.Context) error {
 
 const roomPromised = `-- name: RoomPromised :one
 SELECT count(*)::integer AS sandboxes, coalesce(sum(cpus), 0)::integer AS cpus, coalesce(sum(memory_mib), 0)::integer AS memory_mib
-FROM sandboxes WHERE wants_resume AND state <> 'resuming'
+FROM sandboxes WHERE wants_resume AND state NOT IN ('resuming', 'restarting')
 `
 
 type RoomPromisedRow struct {
@@ -80,13 +80,13 @@ const sandboxBegin = `-- name: SandboxBegin :one
 WITH begun AS (
     UPDATE sandboxes s SET state = $1, prior_state = s.state, step = $2
     WHERE s.id = $3 AND s.tenant_id = $4 AND s.state = $5 AND s.step < $2
-    RETURNING s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time
+    RETURNING s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib
 ), remembered AS (
     INSERT INTO idempotency_keys (tenant_id, key, fingerprint, response)
     SELECT b.tenant_id, $6::text, $7::bytea, $8::bytea FROM begun b
     WHERE $6::text <> ''
 )
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time FROM begun
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib FROM begun
 `
 
 type SandboxBeginParams struct {
@@ -169,6 +169,9 @@ type SandboxBeginRow struct {
 	Restarts          int32
 	RestartedTime     *time.Time
 	RestartDueTime    *time.Time
+	WantedCpus        int32
+	WantedMemoryMib   int32
+	WantedDiskMib     int32
 }
 
 func (q *Queries) SandboxBegin(ctx context.Context, arg SandboxBeginParams) (SandboxBeginRow, error) {
@@ -252,6 +255,9 @@ func (q *Queries) SandboxBegin(ctx context.Context, arg SandboxBeginParams) (San
 		&i.Restarts,
 		&i.RestartedTime,
 		&i.RestartDueTime,
+		&i.WantedCpus,
+		&i.WantedMemoryMib,
+		&i.WantedDiskMib,
 	)
 	return i, err
 }
@@ -316,7 +322,7 @@ func (q *Queries) SandboxCountByState(ctx context.Context) ([]SandboxCountByStat
 const sandboxFinish = `-- name: SandboxFinish :one
 UPDATE sandboxes SET state = $1, if_idle_millis = 0, pool_hit = $2, template_digest = $3
 WHERE id = $4 AND state = $5 AND step = $6 AND generation = $7 AND set_config('synchronous_commit', 'off', true) = 'off'
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib
 `
 
 type SandboxFinishParams struct {
@@ -411,12 +417,15 @@ func (q *Queries) SandboxFinish(ctx context.Context, arg SandboxFinishParams) (S
 		&i.Restarts,
 		&i.RestartedTime,
 		&i.RestartDueTime,
+		&i.WantedCpus,
+		&i.WantedMemoryMib,
+		&i.WantedDiskMib,
 	)
 	return i, err
 }
 
 const sandboxGet = `-- name: SandboxGet :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time FROM sandboxes WHERE id = $1 AND tenant_id = $2
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib FROM sandboxes WHERE id = $1 AND tenant_id = $2
 `
 
 type SandboxGetParams struct {
@@ -496,12 +505,15 @@ func (q *Queries) SandboxGet(ctx context.Context, arg SandboxGetParams) (Sandbox
 		&i.Restarts,
 		&i.RestartedTime,
 		&i.RestartDueTime,
+		&i.WantedCpus,
+		&i.WantedMemoryMib,
+		&i.WantedDiskMib,
 	)
 	return i, err
 }
 
 const sandboxGetByName = `-- name: SandboxGetByName :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time FROM sandboxes WHERE tenant_id = $1 AND name = $2 AND name <> ''
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib FROM sandboxes WHERE tenant_id = $1 AND name = $2 AND name <> ''
 ORDER BY delete_time DESC NULLS FIRST LIMIT 1
 `
 
@@ -583,6 +595,9 @@ func (q *Queries) SandboxGetByName(ctx context.Context, arg SandboxGetByNamePara
 		&i.Restarts,
 		&i.RestartedTime,
 		&i.RestartDueTime,
+		&i.WantedCpus,
+		&i.WantedMemoryMib,
+		&i.WantedDiskMib,
 	)
 	return i, err
 }
@@ -617,7 +632,7 @@ VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13,
     $14, $15, $16, $17, $18, $19, $20, $21, $22,
     $23, $24, $25, $26, coalesce($27::text[], '{}'),
     $28, coalesce($29::bigint[], '{}'), $30, $31)
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib
 `
 
 type SandboxInsertParams struct {
@@ -762,6 +777,9 @@ func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (S
 		&i.Restarts,
 		&i.RestartedTime,
 		&i.RestartDueTime,
+		&i.WantedCpus,
+		&i.WantedMemoryMib,
+		&i.WantedDiskMib,
 	)
 	return i, err
 }
@@ -816,7 +834,8 @@ SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, d
     recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
     expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports,
     held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids,
-    name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time
+    name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time,
+    wanted_cpus, wanted_memory_mib, wanted_disk_mib
 FROM sandboxes
 WHERE id = ANY (ARRAY(SELECT a.id FROM matching a WHERE NOT $1::boolean AND a.seq > $2::bigint ORDER BY a.seq LIMIT $3::integer)
     || ARRAY(SELECT d.id FROM matching d WHERE $1::boolean AND d.seq < $2::bigint ORDER BY d.seq DESC LIMIT $3::integer))
@@ -902,6 +921,9 @@ type SandboxListRow struct {
 	Restarts          int32
 	RestartedTime     *time.Time
 	RestartDueTime    *time.Time
+	WantedCpus        int32
+	WantedMemoryMib   int32
+	WantedDiskMib     int32
 }
 
 // It has the table's columns, with the two large ones left empty.
@@ -991,6 +1013,9 @@ func (q *Queries) SandboxList(ctx context.Context, arg SandboxListParams) ([]San
 			&i.Restarts,
 			&i.RestartedTime,
 			&i.RestartDueTime,
+			&i.WantedCpus,
+			&i.WantedMemoryMib,
+			&i.WantedDiskMib,
 		); err != nil {
 			return nil, err
 		}
@@ -1003,7 +1028,7 @@ func (q *Queries) SandboxList(ctx context.Context, arg SandboxListParams) ([]San
 }
 
 const sandboxListDisksToStore = `-- name: SandboxListDisksToStore :many
-SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time FROM sandboxes s JOIN workers w ON w.name = s.disk_worker
+SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib FROM sandboxes s JOIN workers w ON w.name = s.disk_worker
 WHERE s.disk_generation > 0 AND s.state = 'failed' AND (w.removed OR NOT w.lost)
     AND (s.capture_id IS NOT NULL OR w.removed OR (s.step < $1 OR w.draining)
         AND (s.problem_time IS NULL OR s.problem_time < $2::timestamptz))
@@ -1095,6 +1120,9 @@ func (q *Queries) SandboxListDisksToStore(ctx context.Context, arg SandboxListDi
 			&i.Restarts,
 			&i.RestartedTime,
 			&i.RestartDueTime,
+			&i.WantedCpus,
+			&i.WantedMemoryMib,
+			&i.WantedDiskMib,
 		); err != nil {
 			return nil, err
 		}
@@ -1210,7 +1238,7 @@ func (q *Queries) SandboxListForWorker(ctx context.Context, worker string) ([]Sa
 }
 
 const sandboxListKeptDisks = `-- name: SandboxListKeptDisks :many
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time FROM sandboxes WHERE disk_generation > 0 AND disk_worker = $1
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib FROM sandboxes WHERE disk_generation > 0 AND disk_worker = $1
 `
 
 func (q *Queries) SandboxListKeptDisks(ctx context.Context, worker string) ([]Sandbox, error) {
@@ -1291,6 +1319,9 @@ func (q *Queries) SandboxListKeptDisks(ctx context.Context, worker string) ([]Sa
 			&i.Restarts,
 			&i.RestartedTime,
 			&i.RestartDueTime,
+			&i.WantedCpus,
+			&i.WantedMemoryMib,
+			&i.WantedDiskMib,
 		); err != nil {
 			return nil, err
 		}
@@ -1303,7 +1334,7 @@ func (q *Queries) SandboxListKeptDisks(ctx context.Context, worker string) ([]Sa
 }
 
 const sandboxListLongCaptures = `-- name: SandboxListLongCaptures :many
-SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time FROM sandboxes s JOIN images i ON i.id = s.capture_id WHERE i.create_time < now() - interval '5 minutes'
+SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib FROM sandboxes s JOIN images i ON i.id = s.capture_id WHERE i.create_time < now() - interval '5 minutes'
 `
 
 func (q *Queries) SandboxListLongCaptures(ctx context.Context) ([]Sandbox, error) {
@@ -1384,6 +1415,9 @@ func (q *Queries) SandboxListLongCaptures(ctx context.Context) ([]Sandbox, error
 			&i.Restarts,
 			&i.RestartedTime,
 			&i.RestartDueTime,
+			&i.WantedCpus,
+			&i.WantedMemoryMib,
+			&i.WantedDiskMib,
 		); err != nil {
 			return nil, err
 		}
@@ -1438,7 +1472,7 @@ func (q *Queries) SandboxListNamed(ctx context.Context, ids []string) ([]Sandbox
 }
 
 const sandboxListStranded = `-- name: SandboxListStranded :many
-SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time FROM workers w JOIN sandboxes s ON s.worker = w.name AND placed(s.state)
+SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib FROM workers w JOIN sandboxes s ON s.worker = w.name AND placed(s.state)
 WHERE w.lost AND w.name = $1 AND (s.state <> 'lost' OR w.removed OR s.checkpoint_millis > 0 AND s.image_id IS NOT NULL)
 `
 
@@ -1521,6 +1555,9 @@ func (q *Queries) SandboxListStranded(ctx context.Context, worker string) ([]San
 			&i.Restarts,
 			&i.RestartedTime,
 			&i.RestartDueTime,
+			&i.WantedCpus,
+			&i.WantedMemoryMib,
+			&i.WantedDiskMib,
 		); err != nil {
 			return nil, err
 		}
@@ -1533,7 +1570,7 @@ func (q *Queries) SandboxListStranded(ctx context.Context, worker string) ([]San
 }
 
 const sandboxListToRestart = `-- name: SandboxListToRestart :many
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time FROM sandboxes WHERE restart_due_time <= $1::timestamptz AND state = 'failed' ORDER BY restart_due_time LIMIT 64
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib FROM sandboxes WHERE restart_due_time <= $1::timestamptz AND state = 'failed' ORDER BY restart_due_time LIMIT 64
 `
 
 func (q *Queries) SandboxListToRestart(ctx context.Context, now time.Time) ([]Sandbox, error) {
@@ -1614,6 +1651,9 @@ func (q *Queries) SandboxListToRestart(ctx context.Context, now time.Time) ([]Sa
 			&i.Restarts,
 			&i.RestartedTime,
 			&i.RestartDueTime,
+			&i.WantedCpus,
+			&i.WantedMemoryMib,
+			&i.WantedDiskMib,
 		); err != nil {
 			return nil, err
 		}
@@ -1626,7 +1666,7 @@ func (q *Queries) SandboxListToRestart(ctx context.Context, now time.Time) ([]Sa
 }
 
 const sandboxListToResume = `-- name: SandboxListToResume :many
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time FROM sandboxes
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib FROM sandboxes
 WHERE wants_resume AND state = 'suspended' AND (problem_time IS NULL OR problem_time < $1::timestamptz)
 ORDER BY seq LIMIT 64
 `
@@ -1709,6 +1749,9 @@ func (q *Queries) SandboxListToResume(ctx context.Context, failedBefore time.Tim
 			&i.Restarts,
 			&i.RestartedTime,
 			&i.RestartDueTime,
+			&i.WantedCpus,
+			&i.WantedMemoryMib,
+			&i.WantedDiskMib,
 		); err != nil {
 			return nil, err
 		}
@@ -1759,7 +1802,7 @@ func (q *Queries) SandboxLocate(ctx context.Context, arg SandboxLocateParams) (S
 }
 
 const sandboxLock = `-- name: SandboxLock :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time FROM sandboxes WHERE id = $1 AND tenant_id = $2 FOR NO KEY UPDATE
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib FROM sandboxes WHERE id = $1 AND tenant_id = $2 FOR NO KEY UPDATE
 `
 
 type SandboxLockParams struct {
@@ -1839,6 +1882,9 @@ func (q *Queries) SandboxLock(ctx context.Context, arg SandboxLockParams) (Sandb
 		&i.Restarts,
 		&i.RestartedTime,
 		&i.RestartDueTime,
+		&i.WantedCpus,
+		&i.WantedMemoryMib,
+		&i.WantedDiskMib,
 	)
 	return i, err
 }
@@ -1872,8 +1918,9 @@ UPDATE sandboxes SET state = $1, prior_state = $2, step = $3, failed_steps = $4,
     cpus = $35, memory_mib = $36, disk_mib = $37,
     disk_worker = $38, disk_generation = $39, disk_stored = $40,
     restarts = $41, restarted_time = $42, restart_due_time = $43,
+    wanted_cpus = $44, wanted_memory_mib = $45, wanted_disk_mib = $46,
     env = CASE WHEN $24::timestamptz IS NULL THEN coalesce(nullif(env, ''), '{}') ELSE '' END
-WHERE id = $44
+WHERE id = $47
 RETURNING expire_time, held_expire_time, min_ttl_millis, disk_only
 `
 
@@ -1921,6 +1968,9 @@ type SandboxSaveParams struct {
 	Restarts         int32
 	RestartedTime    *time.Time
 	RestartDueTime   *time.Time
+	WantedCpus       int32
+	WantedMemoryMib  int32
+	WantedDiskMib    int32
 	ID               string
 }
 
@@ -1977,6 +2027,9 @@ func (q *Queries) SandboxSave(ctx context.Context, arg SandboxSaveParams) (Sandb
 		arg.Restarts,
 		arg.RestartedTime,
 		arg.RestartDueTime,
+		arg.WantedCpus,
+		arg.WantedMemoryMib,
+		arg.WantedDiskMib,
 		arg.ID,
 	)
 	var i SandboxSaveRow
@@ -1999,7 +2052,7 @@ UPDATE sandboxes SET labels = $1, expire_time = $2, expire_suspends = $3, wake_o
     -- Only a checkpoint that was taken under a lease can be recovered from unasked.
     image_id = CASE WHEN placed(state) AND load_id IS NULL AND (checkpoint_millis > 0) <> ($11::bigint > 0) THEN NULL ELSE image_id END
 WHERE id = $21
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib
 `
 
 type SandboxUpdateParams struct {
@@ -2120,6 +2173,9 @@ func (q *Queries) SandboxUpdate(ctx context.Context, arg SandboxUpdateParams) (S
 		&i.Restarts,
 		&i.RestartedTime,
 		&i.RestartDueTime,
+		&i.WantedCpus,
+		&i.WantedMemoryMib,
+		&i.WantedDiskMib,
 	)
 	return i, err
 }

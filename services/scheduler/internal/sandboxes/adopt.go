@@ -125,6 +125,7 @@ func adopt(ctx context.Context, q *db.Queries, beat *fleetv1.Report, status *fle
 	}
 	c := newChange(q, row)
 	c.setGeneration(status.Generation)
+	c.setSize(sh)
 	c.Worker = beat.Worker
 	c.Vmm = beat.Vmm
 	c.Emulated = beat.Emulated

@@ -9,6 +9,7 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/shape"
 	"github.com/airlock/airlock/services/scheduler/internal/database"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
 	"github.com/airlock/airlock/services/scheduler/internal/lifecycle"
@@ -53,12 +54,21 @@ func (c *change) apply(ctx context.Context, event lifecycle.Event, why error) er
 		}
 		c.nextStep()
 	}
+	// The VM may have run, and its disk then reads chunks of what it was started from.
+	if from == lifecycle.Creating && (event == lifecycle.Die || event == lifecycle.Lose) {
+		c.LoadedCaptureID = c.LoadingCaptureID
+	}
 	if lifecycle.Busy(from) {
 		c.LoadingCaptureID = nil
 		c.FromDisk = false
 		c.IfIdleMillis = 0
 	}
-	if next != lifecycle.Suspending && next != lifecycle.Suspended && next != lifecycle.Resuming {
+	if next != lifecycle.Suspending && next != lifecycle.Suspended {
+		c.wantSize(shape.Shape{})
+	}
+	// A restart from a suspend that fails leaves the resume owed.
+	undoable := next == lifecycle.Restarting && prior == lifecycle.Suspended
+	if next != lifecycle.Suspending && next != lifecycle.Suspended && next != lifecycle.Resuming && !undoable {
 		c.WantsResume = false
 	}
 	if from == lifecycle.Suspending || from == lifecycle.Failed || next == lifecycle.Lost || !lifecycle.Placed(next) || lifecycle.Gone(next) {
@@ -73,6 +83,9 @@ func (c *change) apply(ctx context.Context, event lifecycle.Event, why error) er
 		if err := c.undoRestart(ctx, why); err != nil {
 			return err
 		}
+	}
+	if from == lifecycle.RollingBack && next == lifecycle.Failed && c.AutoRestart && hasDisk(c.Sandbox) {
+		c.scheduleRestart()
 	}
 	if lifecycle.Gone(next) || next == lifecycle.Suspended || event == lifecycle.Adopt {
 		c.forgetDisk()
@@ -211,6 +224,9 @@ func (c *change) save(ctx context.Context) error {
 		Restarts:         c.Restarts,
 		RestartedTime:    c.RestartedTime,
 		RestartDueTime:   c.RestartDueTime,
+		WantedCpus:       c.WantedCpus,
+		WantedMemoryMib:  c.WantedMemoryMib,
+		WantedDiskMib:    c.WantedDiskMib,
 	})
 	if err != nil {
 		return err

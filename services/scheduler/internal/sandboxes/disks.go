@@ -27,6 +27,9 @@ func diskOf(row db.Sandbox) fleet.Placement {
 	return fleet.Placement{SandboxID: row.ID, Worker: row.DiskWorker, Generation: row.DiskGeneration}
 }
 
+// hasDisk reports whether a failed sandbox can be restarted.
+func hasDisk(row db.Sandbox) bool { return row.DiskGeneration > 0 || row.DiskStored }
+
 // keepDisk notes that the present placement's VM has ended, and that its worker keeps the disk.
 func (c *change) keepDisk() {
 	c.DiskWorker = c.Worker

@@ -133,7 +133,12 @@ func (d *Driver) send(ctx context.Context, row db.Sandbox, order *fleetv1.Order)
 func (d *Driver) sendState(ctx context.Context, row db.Sandbox) (*fleetv1.SandboxStatus, error) {
 	if row.State != lifecycle.Running && row.State != lifecycle.Resuming {
 		// The guest must not run again for a capture, so it writes its disk now.
-		pause := &fleetv1.Order_Pause{IfIdleMillis: row.IfIdleMillis, Sync: true, Patient: row.State == lifecycle.Suspending}
+		pause := &fleetv1.Order_Pause{
+			IfIdleMillis: row.IfIdleMillis,
+			Sync:         true,
+			Patient:      row.State == lifecycle.Suspending,
+			ForRestart:   owesResize(row),
+		}
 		return d.send(ctx, row, &fleetv1.Order{Step: row.Step, Action: &fleetv1.Order_Pause_{Pause: pause}})
 	}
 	if row.PolicyVersion > row.EnforcedVersion {

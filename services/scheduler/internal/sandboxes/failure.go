@@ -89,7 +89,7 @@ func errFailed(row db.Sandbox) error {
 	switch {
 	case row.RestartDueTime != nil:
 		advice = "it is about to be restarted, which `airlock restart %s` does at once"
-	case row.DiskGeneration == 0 && !row.DiskStored:
+	case !hasDisk(row):
 		advice = "its disk is gone, but `airlock rollback %s` can take it to a snapshot"
 	}
 	return apierr.NotRunning.New("sandbox %s has failed: %s; %s, and `airlock get %[1]s` shows its console",

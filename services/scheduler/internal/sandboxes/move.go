@@ -11,6 +11,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/daemon"
+	"github.com/airlock/airlock/pkg/shape"
 	"github.com/airlock/airlock/services/scheduler/internal/database"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
 	"github.com/airlock/airlock/services/scheduler/internal/fleet"
@@ -154,6 +155,7 @@ func (m *Mover) resume(ctx context.Context, row db.Sandbox) job {
 		}
 		_, err := m.driver.update(ctx, row, func(_ context.Context, c *change) error {
 			c.noteProblem(why, 0)
+			c.wantSize(shape.Shape{}) // The next try is at its old size.
 			return nil
 		})
 		if err != nil {

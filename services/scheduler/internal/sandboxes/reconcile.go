@@ -144,8 +144,8 @@ func (r *Reconciler) repair(
 
 	switch {
 	case !lifecycle.Placed(full.State):
-	case full.State == lifecycle.Creating &&
-		(row.AgeSeconds > hostUptime || status == nil && time.Since(full.CreateTime) > staleStart):
+	case full.State == lifecycle.Creating && status == nil &&
+		(row.AgeSeconds > hostUptime || time.Since(full.CreateTime) > staleStart):
 		// It may have run and been used, before the host went down or since the
 		// record's backup. A blank one must not take its place.
 		_, err = r.driver.noteEnd(ctx, full, nil)

@@ -1,6 +1,7 @@
 package sandboxes
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -24,8 +25,9 @@ var (
 
 // resizer changes sandboxes' sizes.
 //
-// A new size with a restart goes by way of a suspend. So the sandbox can move, and if
-// it does not boot at that size, it can still carry on as it was.
+// A new size with a restart goes by way of a suspend. So the sandbox can move, and if it does not boot
+// at that size, it can still carry on as it was. The size is recorded with the suspend, and whatever
+// wakes the sandbox next tries it once: this call, a use of the sandbox, or any scheduler.
 type resizer struct {
 	db          *database.DB
 	view        *fleet.View
@@ -43,6 +45,8 @@ type resize struct {
 	grown fleet.Placement
 	// suspended is set once the call has suspended the sandbox.
 	suspended bool
+	// wokenFrom is the state from which the call has woken it, if it has.
+	wokenFrom lifecycle.State
 }
 
 func (r *resizer) ResizeSandbox(ctx context.Context, req *airlockv1.ResizeSandboxRequest) (*airlockv1.Sandbox, error) {
@@ -58,42 +62,83 @@ func (r *resizer) ResizeSandbox(ctx context.Context, req *airlockv1.ResizeSandbo
 		})
 		switch {
 		case errors.Is(err, errMustRun):
+			call.wokenFrom = cmp.Or(call.wokenFrom, call.sandbox.State)
 			_, err = r.transitions.ResumeSandbox(own, &airlockv1.ResumeSandboxRequest{Id: req.Id})
 		case errors.Is(err, errMustGrow):
 			err = r.grow(ctx, call)
 		case errors.Is(err, errMustLeave):
-			call.suspended = true
-			err = r.mover.vacate(own, req.Id)
+			err = r.suspend(own, call)
 		case err == nil:
 			return describe(row)
 		}
 		if err != nil {
-			r.resumeIfSuspended(own, call)
+			r.undo(own, call)
 			return nil, err
 		}
 	}
-	r.resumeIfSuspended(own, call)
+	r.undo(own, call)
 	return nil, apierr.Unavailable.New("other calls kept waking or suspending sandbox %s; try again", req.Id)
 }
 
 // maxResizeSteps bounds the tries at a sandbox that others keep changing.
 const maxResizeSteps = 16
 
-// resumeIfSuspended undoes the suspend of a resize that has failed. If it cannot, a later use wakes the sandbox.
-func (r *resizer) resumeIfSuspended(ctx context.Context, call *resize) {
-	if !call.suspended {
-		return
-	}
-	row, err := r.driver.updateAny(context.WithoutCancel(ctx), call.sandbox, func(_ context.Context, c *change) error {
-		if c.State == lifecycle.Suspended || c.State == lifecycle.Suspending {
-			c.WantsResume = true
-			c.dirty = true
+// suspend records the wanted size too. It does nothing to a sandbox that no longer runs.
+func (r *resizer) suspend(ctx context.Context, call *resize) error {
+	_, err := r.transitions.request(ctx, call.req, call.req.Id, func(c *change, _ []string) (*fleetv1.Ticket, error) {
+		if c.State != lifecycle.Running {
+			return nothingToDo()
 		}
-		return nil
+		if err := c.beginSuspend(ctx); err != nil {
+			return nil, err
+		}
+		call.suspended = true
+		c.WantsResume = true
+		c.wantSize(templates.Resize(shapeOfRow(c.Sandbox), call.req))
+		return c.ticket(nil)
 	})
-	if err == nil && row.WantsResume {
-		_, _ = r.mover.resume(ctx, row).Wait(ctx) // If this fails, it is tried again in the background.
+	return err
+}
+
+// undo puts a sandbox back into the state in which a resize that has failed found it.
+// If that fails too, the sandbox is still whole, and the caller has the first error.
+func (r *resizer) undo(ctx context.Context, call *resize) {
+	if ctx.Err() != nil {
+		return // The caller has left, and what is recorded is seen through.
 	}
+	if call.suspended {
+		row, err := r.driver.updateAny(ctx, call.sandbox, func(_ context.Context, c *change) error {
+			c.wantSize(shape.Shape{})
+			return nil
+		})
+		if err == nil && row.WantsResume {
+			_, _ = r.mover.resume(ctx, row).Wait(ctx)
+		}
+	}
+	switch call.wokenFrom {
+	case lifecycle.Paused:
+		_, _ = r.transitions.PauseSandbox(ctx, &airlockv1.PauseSandboxRequest{Id: call.req.Id})
+	case lifecycle.Suspended:
+		_, _ = r.transitions.SuspendSandbox(ctx, &airlockv1.SuspendSandboxRequest{Id: call.req.Id})
+	default:
+	}
+}
+
+func owesResize(row db.Sandbox) bool { return row.WantsResume && row.WantedCpus > 0 }
+
+func (c *change) wantSize(size shape.Shape) {
+	c.WantedCpus = size.CPUs
+	c.WantedMemoryMib = size.MemoryMiB
+	c.WantedDiskMib = size.DiskMiB
+	c.dirty = true
+}
+
+func wantedSize(row db.Sandbox) shape.Shape {
+	size := shapeOfRow(row)
+	size.CPUs = row.WantedCpus
+	size.MemoryMiB = row.WantedMemoryMib
+	size.DiskMiB = row.WantedDiskMib
+	return size
 }
 
 func (call *resize) plan(ctx context.Context, c *change, view *fleet.View, full []string) (*fleetv1.Ticket, error) {
@@ -103,6 +148,10 @@ func (call *resize) plan(ctx context.Context, c *change, view *fleet.View, full 
 	switch {
 	case size.DiskMiB < was.DiskMiB:
 		return nil, errShrink(was)
+	case call.suspended && size == was: // Another has seen it through.
+		return nothingToDo()
+	case call.suspended && lifecycle.Placed(c.State):
+		return nil, apierr.StartFailed.New("sandbox %s did not start at that size, and carries on as it was", c.ID)
 	case call.req.Restart && size == was:
 		return c.ticket(c.beginRestart(ctx, view, size, full))
 	case size == was:
@@ -131,6 +180,9 @@ func (call *resize) plan(ctx context.Context, c *change, view *fleet.View, full 
 	if err := c.checkRoomFor(ctx, view, size); err != nil {
 		return nil, err
 	}
+	if c.State != lifecycle.Running {
+		return nil, errMustRun
+	}
 	return nil, errMustLeave
 }
 
@@ -148,12 +200,12 @@ func (call *resize) planGrowth(c *change, view *fleet.View, size shape.Shape) (*
 		c.setSize(size)
 		return nothingToDo()
 	}
-	if c.State != lifecycle.Running {
-		return nil, errMustRun
-	}
-	if beat, _ := view.LastBeat(c.Worker); beat != nil && beat.Capacity.GetDiskMib() < size.DiskMiB {
+	if beat, _ := view.LastBeat(c.Worker); lifecycle.Placed(c.State) && beat != nil && beat.Capacity.GetDiskMib() < size.DiskMiB {
 		return nil, apierr.NoCapacity.New("worker %s has room for a disk of %d MiB; ask for less, "+
 			"or add --restart, which can move the sandbox", c.Worker, beat.Capacity.GetDiskMib())
+	}
+	if c.State != lifecycle.Running {
+		return nil, errMustRun
 	}
 	return nil, errMustGrow
 }

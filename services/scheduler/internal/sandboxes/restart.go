@@ -208,10 +208,15 @@ func (r *Restarter) restartUnasked(ctx context.Context, row db.Sandbox) (db.Sand
 	}
 	// A restart that could not begin, as for lack of room, does not count towards the limit.
 	return r.driver.update(ctx, row, func(_ context.Context, c *change) error {
-		if c.RestartDueTime != nil {
-			c.noteProblem(why, 0)
-			c.RestartDueTime = new(time.Now().Add(resumeRetry))
+		if c.RestartDueTime == nil {
+			return nil
 		}
+		// The time of a problem also spaces the tries at storing the disk, which must still come.
+		if c.Problem == nil || c.DiskGeneration == 0 {
+			c.noteProblem(why, 0)
+		}
+		c.RestartDueTime = new(time.Now().Add(resumeRetry))
+		c.dirty = true
 		return nil
 	})
 }

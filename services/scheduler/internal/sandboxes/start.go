@@ -135,6 +135,8 @@ func (d *Driver) startOrder(ctx context.Context, row db.Sandbox) (*fleetv1.Order
 	}
 	if row.LoadingCaptureID != nil {
 		capture, err := d.db.CaptureGet(ctx, *row.LoadingCaptureID)
+		asksForSize := row.State == lifecycle.Creating || row.State == lifecycle.Restarting
+		start.MustGrow = asksForSize && row.DiskMib > ShapeOfCapture(capture).DiskMiB
 		if capture.Digest == "" {
 			start.Shared = &fleetv1.Order_SharedCapture{SandboxId: row.ParentID, Ticket: ticketOf(capture)}
 		} else {

@@ -9,6 +9,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/shape"
 	"github.com/airlock/airlock/services/scheduler/internal/database"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
 	"github.com/airlock/airlock/services/scheduler/internal/fleet"
@@ -139,7 +140,7 @@ func (t *Transitions) DeleteSandbox(ctx context.Context, req *airlockv1.DeleteSa
 func (c *change) stayAsleep() (*fleetv1.Ticket, error) {
 	if c.WantsResume {
 		c.WantsResume = false
-		c.dirty = true
+		c.wantSize(shape.Shape{})
 	}
 	return nothingToDo()
 }
@@ -159,6 +160,9 @@ func (c *change) beginResume(
 ) (*fleetv1.Ticket, error) {
 	if c.State == lifecycle.Running {
 		return nothingToDo()
+	}
+	if c.State == lifecycle.Suspended && owesResize(c.Sandbox) {
+		return c.ticket(c.beginRestart(ctx, view, wantedSize(c.Sandbox), full))
 	}
 	if err := c.apply(ctx, lifecycle.Resume, nil); err != nil {
 		return nil, err

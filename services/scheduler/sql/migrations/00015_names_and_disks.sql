@@ -10,7 +10,11 @@ ALTER TABLE sandboxes
     -- The restarts in a row that no caller asked for, when the last ended, and when the next is due.
     ADD COLUMN restarts integer NOT NULL DEFAULT 0,
     ADD COLUMN restarted_time timestamptz,
-    ADD COLUMN restart_due_time timestamptz;
+    ADD COLUMN restart_due_time timestamptz,
+    -- The size at which a sandbox that wants to resume is to be booted instead. Zero stands for none.
+    ADD COLUMN wanted_cpus integer NOT NULL DEFAULT 0,
+    ADD COLUMN wanted_memory_mib integer NOT NULL DEFAULT 0,
+    ADD COLUMN wanted_disk_mib integer NOT NULL DEFAULT 0;
 
 -- A name is free again as soon as its sandbox is being deleted.
 CREATE UNIQUE INDEX sandbox_names ON sandboxes (tenant_id, name) WHERE name <> '' AND delete_time IS NULL;

@@ -50,7 +50,8 @@ SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, d
     recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
     expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports,
     held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids,
-    name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time
+    name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time,
+    wanted_cpus, wanted_memory_mib, wanted_disk_mib
 FROM sandboxes
 WHERE id = ANY (ARRAY(SELECT a.id FROM matching a WHERE NOT sqlc.arg(newest_first)::boolean AND a.seq > sqlc.arg(after)::bigint ORDER BY a.seq LIMIT sqlc.arg(page_size)::integer)
     || ARRAY(SELECT d.id FROM matching d WHERE sqlc.arg(newest_first)::boolean AND d.seq < sqlc.arg(after)::bigint ORDER BY d.seq DESC LIMIT sqlc.arg(page_size)::integer))
@@ -116,7 +117,7 @@ SELECT pg_advisory_xact_lock(7700004);
 -- name: RoomPromised :one
 -- What moves and recoveries are about to need.
 SELECT count(*)::integer AS sandboxes, coalesce(sum(cpus), 0)::integer AS cpus, coalesce(sum(memory_mib), 0)::integer AS memory_mib
-FROM sandboxes WHERE wants_resume AND state <> 'resuming';
+FROM sandboxes WHERE wants_resume AND state NOT IN ('resuming', 'restarting');
 
 -- name: SandboxListStranded :many
 -- Those on lost workers for which something is left to do.
@@ -154,6 +155,7 @@ UPDATE sandboxes SET state = @state, prior_state = @prior_state, step = @step, f
     cpus = @cpus, memory_mib = @memory_mib, disk_mib = @disk_mib,
     disk_worker = @disk_worker, disk_generation = @disk_generation, disk_stored = @disk_stored,
     restarts = @restarts, restarted_time = @restarted_time, restart_due_time = @restart_due_time,
+    wanted_cpus = @wanted_cpus, wanted_memory_mib = @wanted_memory_mib, wanted_disk_mib = @wanted_disk_mib,
     env = CASE WHEN sqlc.narg(delete_time)::timestamptz IS NULL THEN coalesce(nullif(env, ''), '{}') ELSE '' END
 WHERE id = @id
 RETURNING expire_time, held_expire_time, min_ttl_millis, disk_only;
