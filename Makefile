@@ -79,6 +79,7 @@ lab: setup
 		-bin .build/lab/bin .build/lab/driver.test .build/lab/e2e.test
 
 bench: test-setup
+	@tools/setup/test-debs '$(TEST_BIN)'
 	go build -o '$(TEST_BIN)/bench' ./tools/bench
 	AIRLOCK_TEST_BIN='$(TEST_BIN)' $(AS_ROOT) '$(TEST_BIN)/bench' -save .build/bench.json $(BENCH_FLAGS)
 

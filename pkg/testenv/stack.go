@@ -217,13 +217,18 @@ func (s *Stack) awaitSweep() error {
 
 // FillPool sets the size of the default pool, and waits until it is reached.
 func (s *Stack) FillPool(ctx context.Context, size int32) error {
-	pool, err := s.Client.SetPool(ctx, &airlockv1.SetPoolRequest{Template: "base", Size: &size})
+	return s.FillPoolOf(ctx, "base", size)
+}
+
+// FillPoolOf is FillPool for any template.
+func (s *Stack) FillPoolOf(ctx context.Context, template string, size int32) error {
+	pool, err := s.Client.SetPool(ctx, &airlockv1.SetPoolRequest{Template: template, Size: &size})
 	for err == nil && pool.Ready != size*int32(max(1, len(s.Containers))) {
 		if pool.Problem != "" {
 			return errors.New(pool.Problem)
 		}
 		time.Sleep(50 * time.Millisecond) // The API has no event for this.
-		pool, err = s.Client.SetPool(ctx, &airlockv1.SetPoolRequest{Template: "base", Size: &size})
+		pool, err = s.Client.SetPool(ctx, &airlockv1.SetPoolRequest{Template: template, Size: &size})
 	}
 	return err
 }

@@ -12,14 +12,16 @@ import (
 	"github.com/airlock/airlock/pkg/origin"
 	"github.com/airlock/airlock/pkg/shape"
 	"github.com/airlock/airlock/pkg/testenv"
+	"github.com/airlock/airlock/pkg/vmm"
 )
 
 // bare is the same VMM, guest and confinement, driven from this process with no
 // service, record or store around it.
 type bare struct {
-	host *machine.Host
-	hw   machine.Hardware
-	dir  string
+	host   *machine.Host
+	hw     machine.Hardware
+	dir    string
+	kernel vmm.Kernel
 	// origin is a guest that was saved as a template's is.
 	origin string
 }
@@ -39,11 +41,10 @@ func (b *bench) withBare(ctx context.Context, measure func(*bare, *machine.Machi
 		return err
 	}
 	defer func() { err = errors.Join(err, v.host.Clear(), os.RemoveAll(v.dir)) }()
-	kernel, err := kit.Boot(v.dir)
-	if err != nil {
+	if v.kernel, err = kit.Boot(v.dir); err != nil {
 		return err
 	}
-	m, err := v.host.Boot(ctx, v.hw, kernel)
+	m, err := v.host.Boot(ctx, v.hw, v.kernel)
 	if err != nil {
 		return err
 	}
