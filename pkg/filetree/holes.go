@@ -69,9 +69,8 @@ func (p *packer) addSparse(f *os.File, h *tar.Header, runs []run) error {
 		stored += r.length
 	}
 	index = append(index, padding(int64(len(index)))...)
-	h.PAXRecords = map[string]string{
-		standIn + "major": "1", standIn + "minor": "0", standIn + "name": h.Name, standIn + "realsize": fmt.Sprint(h.Size),
-	}
+	// The name is not among these, since it could hold the text of one. Readers then take the header's.
+	h.PAXRecords = map[string]string{standIn + "major": "1", standIn + "minor": "0", standIn + "realsize": fmt.Sprint(h.Size)}
 	h.Typeflag = tar.TypeReg
 	h.Size = int64(len(index)) + stored
 	var header bytes.Buffer
