@@ -17,7 +17,7 @@ import (
 func TestOneEnvironment(t *testing.T) {
 	startHosts(t)
 	_, s := shared(t).tenant()
-	dir := files(t, "Dockerfile", "FROM base\nCOPY --chmod=a+x tool /opt/tool/bin/\nENV PATH=/opt/tool/bin:$PATH WORD=template\n",
+	dir := files(t, "Dockerfile", "FROM base\nCOPY --chmod=a+x tool /opt/tool/bin/\nENV PATH=/opt/tool/bin:$PATH WORD=template\nWORKDIR /app\n",
 		"tool", "#!/bin/sh\necho $WORD $OWN $(curl -s --cacert \"$REQUESTS_CA_BUNDLE\" https://api.test/)\n")
 	s.build("tools", "--dockerfile", dir)
 	b := s.own(&airlockv1.Sandbox{Id: s.ok("create", "--template", "tools", "--env", "OWN=own", "--allow", "api.test")})
@@ -30,12 +30,14 @@ func TestOneEnvironment(t *testing.T) {
 		equal(t, way, resp.Stdout+resp.Stderr, want+"\n")
 	}
 	equal(t, "over SSH", s.ok("ssh", b.Id, "--", "tool"), want)
+	b.overSSH().wantOutput("scp -q config $HOST:~/copied; ssh $HOST 'ls copied; pwd'", "copied\n/root\n")
 	given := map[string]string{"PATH": "/given:/usr/bin", "WORD": "call"}
 	equal(t, "what a call gives", b.exec(&airlockv1.ExecRequest{Command: `bash -lc 'echo $PATH $WORD'`, Env: given}).Stdout, "/given:/usr/bin call\n")
 
 	b.sh("echo MINE=kept >>/etc/environment")
-	s.ok("update", b.Id, "--env", "OWN=later")
-	b.want("sudo printenv MINE OWN", "kept\nlater")
+	s.ok("update", b.Id, "--env", "OWN=later", "--env", `ODD=a#"$b`)
+	b.want("sudo printenv MINE OWN ODD", "kept\nlater\na#\"$b")
+	b.want("echo 'PATH=/added:$PATH' >/etc/profile.d/00-added.sh; bash -lc 'echo $PATH' | cut -d: -f1,2", "/added:/opt/tool/bin")
 }
 
 func TestTheGuestIsAComputer(t *testing.T) {

@@ -3,6 +3,7 @@ package e2e
 import (
 	"io"
 	"log"
+	"net/http"
 	"net/http/httptest"
 	"os"
 	"path/filepath"
@@ -80,7 +81,16 @@ func TestDocker(t *testing.T) {
 	answers(b)
 	const started = "docker inspect -f '{{.State.StartedAt}}' app-web-1"
 	since := b.sh(started)
+	asked := make(chan struct{})
+	h.Handle("/wait", http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+		close(asked)
+		<-r.Context().Done()
+	}))
+	waiting := b.start(&airlockv1.StartProcessRequest{Command: "docker exec app-web-1 curl -s http://good.test/wait"})
+	<-asked
 	children, _ := b.fork(b.ctx, &airlockv1.ForkSandboxRequest{})
+	const curlWasReset = 56
+	equal(t, "a container's connection in a fork", children[0].wait(waiting.Id).ExitCode, curlWasReset)
 	b.suspend()
 	for _, b := range []*box{children[0], b} {
 		answers(b)

@@ -45,8 +45,9 @@ func TestReboot(t *testing.T) {
 	// These write the disk themselves.
 	b.reboots("echo y >>/root/f; busybox reboot")
 	b.reboots("echo z >>/root/f; reboot")
+	b.reboots("sync; echo b >/proc/sysrq-trigger")
 	b.want("cat /root/f", "x\ny\nz")
-	equal(t, "its history", fmt.Sprint(b.history()), "[CREATED RESTARTED RESTARTED RESTARTED]")
+	equal(t, "its history", fmt.Sprint(b.history()), "[CREATED RESTARTED RESTARTED RESTARTED RESTARTED]")
 }
 
 func TestRestart(t *testing.T) {
@@ -70,6 +71,15 @@ func TestRestart(t *testing.T) {
 	b.fails([]string{"exec", b.Id, "true"}, "airlock restart "+b.Id)
 	b.do("restart", airlockv1.Sandbox_RUNNING)
 	b.want("cat /root/f", "off")
+}
+
+func TestAFullDiskBoots(t *testing.T) {
+	beside(t)
+	b := shared(t).create(&airlockv1.CreateSandboxRequest{DiskMib: new(int32(64)), Env: map[string]string{"A": "1"}})
+	b.sh("mkdir /full; cd /full; cat /dev/zero >blocks; seq 9000 | xargs touch; sync; cat /dev/zero >>blocks; true")
+	b.want("df --output=iavail / | tail -n 1 | tr -d ' '", "0")
+	b.ok("restart", b.Id)
+	b.want("echo $A; cat /etc/resolv.conf | cut -d' ' -f1; rm -r /full; echo room >/f; cat /f", "1\nnameserver\nroom")
 }
 
 func TestAutoRestart(t *testing.T) {

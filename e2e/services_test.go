@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/http"
 	"os"
+	"strings"
 	"testing"
 	"time"
 
@@ -70,8 +71,11 @@ func TestSystemd(t *testing.T) {
 
 	s.ok("restart", b.Id)
 	b.want(query+"'TABLE t'; rm /stopped; "+said, "42\n"+hello)
+	s.ok("update", b.Id, "--remove-env", "OWN", "--env", `ODD=100% "é" \`)
+	b.want("systemctl restart hello; "+said+"; stat -f -c %T /tmp", strings.Replace(hello, "own ", "", 1)+"\noverlayfs")
 	b.reboots("systemctl reboot")
 	eventually(t, "its unit is up", func() bool { return b.sh("systemctl is-active hello || true") == "active" })
+	b.want("systemd-run -qP printenv ODD", `100% "é" \`)
 	_, err := b.try(&airlockv1.ExecRequest{Command: "rm /stopped; poweroff; sleep 999"})
 	wantError(t, err, apierr.SandboxEnded, "powered off")
 }

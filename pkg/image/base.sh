@@ -17,10 +17,21 @@ END
 echo 'LANG=C.UTF-8' >/etc/default/locale
 
 # The agent takes these signals as systemd does. Each waits, so that its caller's next command finds the new boot.
+# They are in /usr/local, since many packages bring ones that need systemd to be running.
 for command in reboot:5 poweroff:4 halt:3; do
-	printf '#!/bin/sh\nkill -s RTMIN+%s 1 && exec sleep infinity\n' "${command#*:}" >"/usr/sbin/${command%:*}"
-	chmod 755 "/usr/sbin/${command%:*}"
+	printf '#!/bin/sh\nkill -s RTMIN+%s 1 && exec sleep infinity\n' "${command#*:}" >"/usr/local/sbin/${command%:*}"
+	chmod 755 "/usr/local/sbin/${command%:*}"
 done
+cat >/usr/sbin/shutdown <<'END'
+#!/bin/sh
+case $* in
+'-r now') exec /usr/local/sbin/reboot ;;
+'-h now' | '-P now' | now) exec /usr/local/sbin/poweroff ;;
+esac
+echo 'without systemd there are only "shutdown -r now" and "shutdown -h now"' >&2
+exit 1
+END
+chmod 755 /usr/sbin/shutdown
 
 # Docker looks for runc on the PATH, and so finds this first, however it was installed.
 cat >/usr/local/sbin/runc <<'END'

@@ -43,6 +43,7 @@ func runCommand(args []string) int {
 }
 
 func serveSFTP() error {
+	_ = os.Chdir(os.Getenv("HOME")) // A user need not have one.
 	// With a larger pipe, the agent and this process take fewer turns.
 	_, _ = unix.FcntlInt(os.Stdin.Fd(), unix.F_SETPIPE_SZ, limits.ChunkBytes)
 	_, _ = unix.FcntlInt(os.Stdout.Fd(), unix.F_SETPIPE_SZ, limits.ChunkBytes)

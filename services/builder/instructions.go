@@ -70,6 +70,10 @@ func (j *job) from(ctx context.Context, name string) (*stage, error) {
 	if s := j.stages[j.plan.StageOf(name)]; s != nil {
 		return s, nil
 	}
+	if j.plan.StageOf(name) != nil {
+		return nil, fmt.Errorf("only an image's ONBUILD needs the stage %q, so it was not built; "+
+			"have an instruction of the Dockerfile use it too", name)
+	}
 	return j.source(ctx, name)
 }
 

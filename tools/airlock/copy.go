@@ -11,6 +11,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/client"
 	"github.com/airlock/airlock/pkg/rawtext"
 )
@@ -25,16 +27,23 @@ func splitPlace(place string) (sandbox, path string) {
 	return "", place
 }
 
-// splitPlaces reads both. Of two that look remote, one with punctuation before its colon is a path here.
-func splitPlaces(src, dst string, job *client.Copy) (from, to string) {
+// splitPlaces reads both. Of two that look remote, one with punctuation
+// before its colon is a path here, unless a sandbox has that name.
+func splitPlaces(ctx context.Context, c *client.Client, src, dst string, job *client.Copy) (from, to string) {
 	from, job.From = splitPlace(src)
 	to, job.To = splitPlace(dst)
-	const punctuation = "_.-"
+	isPath := func(name string) bool {
+		if !strings.ContainsAny(name, "_.-") {
+			return false
+		}
+		_, err := c.GetSandbox(ctx, &airlockv1.GetSandboxRequest{Id: name})
+		return apierr.NoSandbox.Has(err)
+	}
 	switch {
-	case from == "" || to == "" || strings.ContainsAny(from, punctuation) == strings.ContainsAny(to, punctuation):
-	case strings.ContainsAny(from, punctuation):
+	case from == "" || to == "":
+	case isPath(from):
 		from, job.From = "", src
-	default:
+	case isPath(to):
 		to, job.To = "", dst
 	}
 	return from, to
@@ -50,7 +59,7 @@ If DST is a folder or ends in a slash, SRC goes into it; otherwise it becomes DS
 A SRC that ends in "/." stands for its contents. Write ./a:b for a name with a colon.`,
 		Example: "  airlock cp ./project $id:/work\n  airlock cp $id:/work/dist .",
 		RunE: withClient(func(ctx context.Context, c *client.Client, args []string) error {
-			from, to := splitPlaces(args[0], args[1], &job)
+			from, to := splitPlaces(ctx, c, args[0], args[1], &job)
 			if (from == "") == (to == "") || job.From == "" || job.To == "" {
 				return errors.New("one of SRC and DST must be ID:PATH, and the other a path here")
 			}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log"
 	"net"
 	"os"
 	"runtime"
@@ -36,11 +37,13 @@ func Network() (net.Listener, error) {
 	if err != nil {
 		return nil, err
 	}
+	if err := setResolver(); err != nil {
+		log.Print("set the resolver: ", err)
+	}
 	return listener, errors.Join(
 		main.LinkSetUp(loopback),
 		main.LinkSetName(card, "eth0"),
 		disableIPv6("eth0"),
-		setResolver(),
 		guest.Workload.RaiseGuestEnd(main, card),
 		main.RouteAdd(&netlink.Route{LinkIndex: card.Attrs().Index, Gw: guest.Workload.Host.AsSlice()}),
 	)
@@ -99,10 +102,15 @@ func findCard(h *netlink.Handle, link guest.Link) (netlink.Link, error) {
 	return nil, fmt.Errorf("no network card has the address %s", link.GuestMAC)
 }
 
-// setResolver replaces what an image has there, which may be a dangling link.
+// setResolver replaces what an image has there, which may be a dangling link. On a full disk it leaves that.
 func setResolver() error {
-	const path = "/etc/resolv.conf"
-	return errors.Join(os.MkdirAll("/etc", 0o755), os.RemoveAll(path), os.WriteFile(path, fmt.Appendln(nil, "nameserver", guest.Workload.Host), 0o644))
+	const path, next = "/etc/resolv.conf", "/etc/resolv.conf.new"
+	defer os.Remove(next)
+	err := errors.Join(os.MkdirAll("/etc", 0o755), os.WriteFile(next, fmt.Appendln(nil, "nameserver", guest.Workload.Host), 0o644))
+	if err != nil {
+		return err
+	}
+	return errors.Join(os.RemoveAll(path), os.Rename(next, path))
 }
 
 // disableIPv6 keeps programs from trying addresses that lead nowhere.

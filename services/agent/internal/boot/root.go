@@ -52,6 +52,7 @@ func Filesystems() (*Disk, error) {
 	); err != nil {
 		return nil, err
 	}
+	releaseReserve()
 	if err := errors.Join(os.MkdirAll("/disk/upper", 0o755), os.MkdirAll("/disk/work", 0o755)); err != nil {
 		return nil, err
 	}
@@ -71,6 +72,7 @@ func Filesystems() (*Disk, error) {
 	); err != nil {
 		return nil, err
 	}
+	holdReserve()
 	disk, err := openDisk(disks[guest.DiskLabel], lower)
 	if err != nil {
 		return nil, err

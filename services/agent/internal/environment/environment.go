@@ -14,7 +14,8 @@ import (
 	"strings"
 	"sync"
 	"unicode"
-	"unicode/utf8"
+
+	"github.com/airlock/airlock/pkg/guest"
 )
 
 // CallPath holds the PATH that a call has given its command, so that a login shell can restore it.
@@ -35,7 +36,7 @@ const (
 )
 
 // Files are those that Publish writes.
-var Files = []string{profileFile, pamFile, sudoFile}
+var Files = []string{profileFile, pamFile, sudoFile, unitsFile}
 
 var nameForm = regexp.MustCompile(`^[A-Za-z_][A-Za-z0-9_]*$`)
 
@@ -76,23 +77,10 @@ func (p *Publisher) writeFiles(env map[string]string) error {
 		write(profileFile, profile(env), 0o644),
 		write(pamFile, withBlock(string(present), env), 0o644),
 	)
-	if err != nil || p.inFiles != nil && p.inFiles["PATH"] == env["PATH"] {
+	if err != nil || p.inFiles != nil && sudoers(p.inFiles) == sudoers(env) {
 		return err
 	}
-	return write(sudoFile, sudoers(env["PATH"]), 0o440)
-}
-
-func (p *Publisher) tellSystemd(env map[string]string) error {
-	gone := slices.DeleteFunc(shared(p.inUnits), func(name string) bool {
-		_, kept := env[name]
-		return kept
-	})
-	if len(gone) > 0 {
-		if err := p.Systemctl(append([]string{"unset-environment"}, gone...)...); err != nil {
-			return err
-		}
-	}
-	return p.Systemctl(append([]string{"set-environment"}, ForUnits(env)...)...)
+	return write(sudoFile, sudoers(env), 0o440)
 }
 
 // shared lists, in order, the variables that every user's programs get.
@@ -102,15 +90,19 @@ func shared(env map[string]string) []string {
 	})
 }
 
-// ForUnits gives as NAME=VALUE the variables that systemd takes.
-func ForUnits(env map[string]string) (assignments []string) {
-	for _, name := range shared(env) {
-		if utf8.ValidString(env[name]) {
-			assignments = append(assignments, name+"="+env[name])
-		}
-	}
-	return assignments
-}
+// restorePath keeps in front what other start-up files have added. It takes the PATH, and the name of CallPath.
+const restorePath = `airlock_path=%s
+airlock_path=${%s-$airlock_path} airlock_rest=$PATH: airlock_added=
+while [ -n "$airlock_rest" ]; do
+	airlock_folder=${airlock_rest%%%%:*} airlock_rest=${airlock_rest#*:}
+	case :$airlock_path:` + guest.DefaultPath + `:/usr/local/games:/usr/games:: in
+	*:"$airlock_folder":*) ;;
+	*) airlock_added=$airlock_added$airlock_folder: ;;
+	esac
+done
+export PATH="$airlock_added$airlock_path"
+unset airlock_path airlock_rest airlock_added airlock_folder
+`
 
 // profile undoes what /etc/profile has done to PATH. It leaves other variables that are set, since a call may have.
 func profile(env map[string]string) string {
@@ -119,7 +111,7 @@ func profile(env map[string]string) string {
 	for _, name := range shared(env) {
 		quoted := "'" + strings.ReplaceAll(env[name], "'", `'\''`) + "'"
 		if name == "PATH" {
-			fmt.Fprintf(&text, "PATH=%s\nexport PATH=\"${%s-$PATH}\"\n", quoted, CallPath)
+			fmt.Fprintf(&text, restorePath, quoted, CallPath)
 		} else {
 			fmt.Fprintf(&text, "[ \"${%s+set}\" ] || export %[1]s=%s\n", name, quoted)
 		}
@@ -152,12 +144,25 @@ func withBlock(present string, env map[string]string) string {
 	return text + blockEnd + after
 }
 
-func sudoers(path string) string {
+// sudoers has sudo keep from its caller what pamFile cannot hold.
+func sudoers(env map[string]string) string {
 	text := warning + "Defaults env_file=" + pamFile + "\n"
-	if plain(path) && path != "" {
-		text += `Defaults secure_path="` + path + "\"\n"
+	for _, name := range shared(env) {
+		if !plain(env[name]) {
+			text += `Defaults env_keep += "` + name + "\"\n"
+		}
 	}
-	return text
+	if !plain(env["PATH"]) || env["PATH"] == "" {
+		return text
+	}
+	// Without root's folders, dpkg refuses to run.
+	folders := filepath.SplitList(env["PATH"])
+	for _, folder := range filepath.SplitList(guest.DefaultPath) {
+		if !slices.Contains(folders, folder) {
+			folders = append(folders, folder)
+		}
+	}
+	return text + `Defaults secure_path="` + strings.Join(folders, ":") + "\"\n"
 }
 
 // write renames, since programs may be reading.

@@ -57,7 +57,7 @@ func resetConnections() (err error) {
 	for _, c := range outward(sockets.Read()) {
 		err = errors.Join(err, netlink.SocketDestroy(net.TCPAddrFromAddrPort(c.Local), net.TCPAddrFromAddrPort(c.Remote)))
 	}
-	return err
+	return errors.Join(err, resetInContainers())
 }
 
 // outward picks the connections that wait on another machine.

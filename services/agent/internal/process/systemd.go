@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log"
 	"os"
 	"strings"
 	"syscall"
@@ -50,11 +51,11 @@ func (s *Service) StartSystemd(env map[string]string, ended func(reboot bool)) (
 	if d.outer, err = os.Open("/proc/self/ns/pid"); err != nil {
 		return err
 	}
-	argv := []string{SystemdLauncher, program, "--show-status=no"}
-	for _, assignment := range environment.ForUnits(env) {
-		argv = append(argv, "systemd.setenv="+assignment)
+	// On a full disk systemd still starts, with the variables of its last boot.
+	if err := environment.WriteForUnits(env); err != nil {
+		log.Print("write the variables of units: ", err)
 	}
-	exited, err := s.launchSystemd(d, argv)
+	exited, err := s.launchSystemd(d, []string{SystemdLauncher, program, "--show-status=no"})
 	if err != nil {
 		return err
 	}

@@ -77,6 +77,9 @@ func export(out *archive, what agentv1.Step_Export) error {
 	case agentv1.Step_LAYER:
 		return out.addUpper(layerDir, "")
 	case agentv1.Step_WRITES:
+		if entries, _ := os.ReadDir(diskDir + "/docker"); len(entries) > 0 {
+			fmt.Fprintln(os.Stderr, "Docker's images, containers and volumes are left out; only a template with the snapshot's memory has them")
+		}
 		// Without the mounts below it.
 		if err := mount("/", mergedDir, "", unix.MS_BIND, ""); err != nil {
 			return err

@@ -13,6 +13,9 @@ import (
 // maxBundleBytes is far above any real bundle.
 const maxBundleBytes = 16 << 20
 
+// anchors is to Fedora what local is to Debian and Alpine. It is used only where it exists.
+const anchors = "/etc/pki/ca-trust/source/anchors"
+
 // containerBundles adds Alpine's second name for its bundle.
 var containerBundles = slices.Concat([]string{bundle}, otherBundles, []string{"/etc/ssl/cert.pem"})
 
@@ -26,6 +29,7 @@ func Lend(roots [][]byte, folder string) map[string]string {
 		own = append(own, encode(root)...)
 		// For a bundle that is installed or rebuilt later. A root that cannot be written to has neither.
 		_ = write(fmt.Sprintf("%s/airlock-%d.crt", local, i), encode(root))
+		_ = os.WriteFile(fmt.Sprintf("%s/airlock-%d.crt", anchors, i), encode(root), 0o644)
 	}
 	found := ""
 	for _, path := range containerBundles {
@@ -44,6 +48,7 @@ func TakeBack(roots [][]byte) {
 	}
 	for i := range roots {
 		os.Remove(fmt.Sprintf("%s/airlock-%d.crt", local, i))
+		os.Remove(fmt.Sprintf("%s/airlock-%d.crt", anchors, i))
 	}
 }
 

@@ -5,7 +5,9 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"strconv"
 	"strings"
+	"unicode"
 	"unicode/utf8"
 
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -132,7 +134,7 @@ func (s *server) write(ctx context.Context, in struct {
 }
 
 // changesPerPage of usual paths are about maxOutputBytes.
-const changesPerPage = 300
+const changesPerPage = 200
 
 func (s *server) diff(ctx context.Context, in struct {
 	inSandbox
@@ -147,9 +149,13 @@ func (s *server) diff(ctx context.Context, in struct {
 	if err != nil {
 		return "", err
 	}
-	var lines ends
+	var lines strings.Builder
 	for _, change := range page.Changes {
-		fmt.Fprintf(&lines, "%.1s %s\n", change.Kind, change.Path)
+		path := fmt.Sprintf("%.512s", change.Path)
+		if strings.ContainsFunc(path, unicode.IsControl) {
+			path = strconv.Quote(path)
+		}
+		fmt.Fprintf(&lines, "%.1s %s\n", change.Kind, path)
 	}
 	if page.NextPageToken != "" {
 		fmt.Fprintf(&lines, "[There are more; go on with the page %q.]", page.NextPageToken)

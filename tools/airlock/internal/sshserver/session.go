@@ -24,6 +24,8 @@ const (
 	callPatience = 10 * time.Second
 	// maxSide is the API's bound on a terminal's columns and rows.
 	maxSide = 10_000
+	// goHome starts a command where sshd would, and so where scp, rsync and git expect relative paths to begin.
+	goHome = "cd 2>/dev/null; "
 )
 
 // session is one command. The names of its requests, and their fields, are those of RFC 4254.
@@ -59,7 +61,7 @@ func (s *server) serveSession(ctx context.Context, asked ssh.NewChannel) {
 			go one.run(ctx)
 		}
 	}
-	// As when a terminal closes. A command that has ended may have left others running on purpose.
+	// As when a terminal closes. What it has detached, such as tmux, goes on.
 	if one.begun && !one.exited.Load() {
 		one.signal(context.WithoutCancel(ctx), "SIGHUP")
 	}
@@ -82,9 +84,9 @@ func (s *session) obey(ctx context.Context, request *ssh.Request) bool {
 	case request.Type == "env":
 		return s.setVariable(request.Payload)
 	case request.Type == "shell":
-		s.req.Command = `exec "$0" -l`
+		s.req.Command = goHome + `exec "$0" -l`
 	case request.Type == "exec" && hasText:
-		s.req.Command = cmp.Or(rawtext.Encode(text.Text), ":")
+		s.req.Command = goHome + cmp.Or(rawtext.Encode(text.Text), ":")
 	case request.Type == "subsystem" && text.Text == "sftp":
 		s.req.Argv = []string{guest.AgentProgram, guest.SFTPCommand}
 	default:
@@ -143,9 +145,12 @@ func (s *session) resize(ctx context.Context, payload []byte) bool {
 	})
 }
 
+// signal reaches the first process alone, as with sshd. A shell passes a hang-up on to its jobs.
 func (s *session) signal(ctx context.Context, name string) {
 	s.callProcess(ctx, func(ctx context.Context, id string) error {
-		_, err := s.api.SignalProcess(ctx, &airlockv1.SignalProcessRequest{SandboxId: s.sandbox, ProcessId: id, Signal: name})
+		_, err := s.api.SignalProcess(ctx, &airlockv1.SignalProcessRequest{
+			SandboxId: s.sandbox, ProcessId: id, Signal: name, MainOnly: true,
+		})
 		return err
 	})
 }
