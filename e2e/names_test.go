@@ -6,8 +6,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"golang.org/x/sync/errgroup"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
 )
 
 func TestNames(t *testing.T) {

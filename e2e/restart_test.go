@@ -76,7 +76,7 @@ func TestRestart(t *testing.T) {
 func TestAFullDiskBoots(t *testing.T) {
 	beside(t)
 	b := shared(t).create(&airlockv1.CreateSandboxRequest{DiskMib: new(int32(64)), Env: map[string]string{"A": "1"}})
-	b.sh("mkdir /full; cd /full; cat /dev/zero >blocks; seq 9000 | xargs touch; sync; cat /dev/zero >>blocks; true")
+	b.sh("mkdir /full; cd /full; seq 9000 | xargs touch; cat /dev/zero >1; sync; cat /dev/zero >>1; true")
 	b.want("df --output=iavail / | tail -n 1 | tr -d ' '", "0")
 	b.ok("restart", b.Id)
 	b.want("echo $A; cat /etc/resolv.conf | cut -d' ' -f1; rm -r /full; echo room >/f; cat /f", "1\nnameserver\nroom")

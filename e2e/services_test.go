@@ -9,11 +9,12 @@ import (
 	"testing"
 	"time"
 
+	"google.golang.org/protobuf/types/known/durationpb"
+
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/guest"
 	"github.com/airlock/airlock/pkg/testenv"
-	"google.golang.org/protobuf/types/known/durationpb"
 )
 
 // slowPatience covers the installation of large packages under emulation.

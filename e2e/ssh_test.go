@@ -13,6 +13,7 @@ import (
 	"testing"
 
 	"github.com/creack/pty"
+
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/testenv"
 )

@@ -6,10 +6,11 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/airlock/airlock/pkg/api/agentv1"
-	"github.com/airlock/airlock/pkg/apierr"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/airlock/airlock/pkg/api/agentv1"
+	"github.com/airlock/airlock/pkg/apierr"
 )
 
 // writableDisk is that one's place among a machine's disks.

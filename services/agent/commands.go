@@ -7,13 +7,14 @@ import (
 	"os"
 
 	"github.com/pkg/sftp"
+	"golang.org/x/sys/unix"
+
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/guest"
 	"github.com/airlock/airlock/pkg/limits"
 	"github.com/airlock/airlock/services/agent/internal/container"
 	"github.com/airlock/airlock/services/agent/internal/ports"
 	"github.com/airlock/airlock/services/agent/internal/step"
-	"golang.org/x/sys/unix"
 )
 
 // withArgument are the commands that take one argument.

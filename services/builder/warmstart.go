@@ -6,10 +6,11 @@ import (
 	"slices"
 	"strings"
 
+	"google.golang.org/protobuf/proto"
+
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/ports"
 	"github.com/airlock/airlock/pkg/rawtext"
-	"google.golang.org/protobuf/proto"
 )
 
 // warmStartOf is the build's own, or else that of the template that it starts from. It is nil if neither has one.

@@ -7,9 +7,10 @@ import (
 	"fmt"
 	"os"
 
+	"github.com/spf13/cobra"
+
 	"github.com/airlock/airlock/pkg/client"
 	"github.com/airlock/airlock/pkg/rawtext"
-	"github.com/spf13/cobra"
 )
 
 func diffCommand() *cobra.Command {

@@ -11,11 +11,12 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/spf13/cobra"
+
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/client"
 	"github.com/airlock/airlock/pkg/rawtext"
 	"github.com/airlock/airlock/tools/airlock/internal/sshserver"
-	"github.com/spf13/cobra"
 )
 
 const (

@@ -6,12 +6,13 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/airlock/airlock/pkg/api/airlockv1"
-	"github.com/airlock/airlock/pkg/client"
-	"github.com/airlock/airlock/pkg/rawtext"
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 	"google.golang.org/protobuf/types/known/fieldmaskpb"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/client"
+	"github.com/airlock/airlock/pkg/rawtext"
 )
 
 // updatePaths has the field that each flag of `airlock update` changes.

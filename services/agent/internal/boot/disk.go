@@ -11,8 +11,9 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/airlock/airlock/pkg/daemon"
 	"golang.org/x/sys/unix"
+
+	"github.com/airlock/airlock/pkg/daemon"
 )
 
 // ContainerFolders lie on the disk's own filesystem, since overlayfs cannot keep its writes on another overlay.

@@ -11,10 +11,11 @@ import (
 	"slices"
 	"strings"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/filetree"
 	"github.com/airlock/airlock/pkg/limits"
-	"golang.org/x/sys/unix"
 )
 
 // Trees are the open top folders of the parts of an overlay.

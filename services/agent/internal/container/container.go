@@ -15,15 +15,17 @@ import (
 	"strconv"
 	"strings"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/airlock/airlock/pkg/guest"
 	"github.com/airlock/airlock/services/agent/internal/process"
 	"github.com/airlock/airlock/services/agent/internal/trust"
-	"golang.org/x/sys/unix"
 )
 
 const (
-	// PrepareCommand and ReleaseCommand have the agent's program call Prepare and Release.
+	// PrepareCommand has the agent's program call Prepare.
 	PrepareCommand = "prepare-container"
+	// ReleaseCommand has it call Release.
 	ReleaseCommand = "release-container"
 
 	// trustFolder is below the container's /dev, since a mount point there stays out of its image.

@@ -3,8 +3,9 @@ package identity
 import (
 	"context"
 
-	"github.com/airlock/airlock/pkg/api/agentv1"
 	"golang.org/x/sys/unix"
+
+	"github.com/airlock/airlock/pkg/api/agentv1"
 )
 
 // Sync implements agentv1.AgentServiceServer.

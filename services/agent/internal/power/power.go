@@ -10,8 +10,9 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/airlock/airlock/services/agent/internal/process"
 	"golang.org/x/sys/unix"
+
+	"github.com/airlock/airlock/services/agent/internal/process"
 )
 
 // These are systemd's signals for process 1: SIGRTMIN and 3 or 5.

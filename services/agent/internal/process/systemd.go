@@ -10,9 +10,10 @@ import (
 	"syscall"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/airlock/airlock/pkg/guest"
 	"github.com/airlock/airlock/services/agent/internal/environment"
-	"golang.org/x/sys/unix"
 )
 
 const (

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"time"
 
+	"google.golang.org/protobuf/proto"
+
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
@@ -16,7 +18,6 @@ import (
 	"github.com/airlock/airlock/services/scheduler/internal/db"
 	"github.com/airlock/airlock/services/scheduler/internal/fleet"
 	"github.com/airlock/airlock/services/scheduler/internal/lifecycle"
-	"google.golang.org/protobuf/proto"
 )
 
 // errMustStore means that a kept disk must go to the store, since its worker cannot boot it.

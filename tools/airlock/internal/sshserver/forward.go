@@ -9,12 +9,13 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/crypto/ssh"
+
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/client"
 	"github.com/airlock/airlock/pkg/guest"
 	"github.com/airlock/airlock/pkg/rawtext"
-	"golang.org/x/crypto/ssh"
 )
 
 // forward serves one connection of -L, -D or -W. It is made from inside the sandbox, and so under its rules.

@@ -13,9 +13,10 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/crypto/ssh"
+
 	"github.com/airlock/airlock/pkg/client"
 	"github.com/airlock/airlock/pkg/rawtext"
-	"golang.org/x/crypto/ssh"
 )
 
 // DefaultUser stands for the template's user.

@@ -10,11 +10,12 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/crypto/ssh"
+
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/client"
 	"github.com/airlock/airlock/pkg/guest"
 	"github.com/airlock/airlock/pkg/rawtext"
-	"golang.org/x/crypto/ssh"
 )
 
 const (
