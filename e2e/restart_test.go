@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -114,6 +115,10 @@ func TestDisksOutliveTheirHost(t *testing.T) {
 	for _, p := range doomed {
 		p.Kill()
 	}
+	// As if the host had gone down before it wrote the last change of the record.
+	records := must(filepath.Glob(s.MachinesDir() + "/*/machine.json"))(t)
+	equal(t, "the records", len(records), 1)
+	check(t, errors.Join(os.Remove(records[0]), os.WriteFile(records[0], nil, 0o600)))
 	check(t, s.Up())
 	b.awaitState(airlockv1.Sandbox_FAILED)
 	s.ok("down")

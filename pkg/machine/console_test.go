@@ -25,3 +25,18 @@ func FuzzConsole(f *testing.F) {
 		}
 	})
 }
+
+// An adopted VMM's status is unknown, so one that was killed seems to have ended in good order.
+func TestOnlyTheGuestsWordsMakeAReboot(t *testing.T) {
+	for console, want := range map[string]string{
+		"":                                     "the VMM ended",
+		"[ 9.1] reboot: Restarting system\n":   rebooted,
+		"[ 9.1] sysrq: Resetting\n":            rebooted,
+		"[ 9.1] reboot: Power down\n":          "the guest powered off",
+		"[ 9.1] Kernel panic - not syncing: x": "the guest's kernel panicked: x",
+	} {
+		if got := explainEnd(console, false, nil); got != want {
+			t.Errorf("%q: got %q, want %q", console, got, want)
+		}
+	}
+}
