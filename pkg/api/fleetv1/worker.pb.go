@@ -10,14 +10,13 @@
 package fleetv1
 
 import (
-	reflect "reflect"
-	sync "sync"
-	unsafe "unsafe"
-
 	airlockv1 "github.com/airlock/airlock/pkg/api/airlockv1"
 	snapshotv1 "github.com/airlock/airlock/pkg/api/snapshotv1"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	reflect "reflect"
+	sync "sync"
+	unsafe "unsafe"
 )
 
 const (
