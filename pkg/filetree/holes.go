@@ -79,7 +79,9 @@ func (p *packer) addSparse(f *os.File, h *tar.Header, runs []run) error {
 	}
 	head := header.Bytes()
 	for key := range h.PAXRecords {
-		head = bytes.Replace(head, []byte(" "+key+"="), []byte(" "+sparsePrefix+key[len(standIn):]+"="), 1)
+		// The records follow a block that has the name, and come before any record of that.
+		records := head[blockBytes:]
+		copy(records[bytes.Index(records, []byte(key)):], sparsePrefix)
 	}
 	if err := p.out.Flush(); err != nil {
 		return err
