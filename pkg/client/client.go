@@ -40,6 +40,7 @@ import (
 type Client struct {
 	airlockv1.SandboxServiceClient
 	airlockv1.SnapshotServiceClient
+	airlockv1.VolumeServiceClient
 	airlockv1.ProcessServiceClient
 	airlockv1.FileServiceClient
 	airlockv1.PoolServiceClient
@@ -120,6 +121,7 @@ func Over(conn grpc.ClientConnInterface) *Client {
 	return &Client{
 		SandboxServiceClient:  airlockv1.NewSandboxServiceClient(conn),
 		SnapshotServiceClient: airlockv1.NewSnapshotServiceClient(conn),
+		VolumeServiceClient:   airlockv1.NewVolumeServiceClient(conn),
 		ProcessServiceClient:  airlockv1.NewProcessServiceClient(conn),
 		FileServiceClient:     airlockv1.NewFileServiceClient(conn),
 		EgressServiceClient:   airlockv1.NewEgressServiceClient(conn),

@@ -22,6 +22,7 @@ import (
 // that is a folder or ends in a slash, and otherwise as To. A From that ends in
 // "/." stands for its contents. Both are plain paths, not encoded ones.
 type Copy struct {
+	// Sandbox may also be "volume:NAME".
 	Sandbox  string
 	From, To string
 	// User owns what is copied in. Relative paths in the sandbox start at its home.

@@ -27,6 +27,14 @@ func (c *Client) Snapshots(ctx context.Context, sandbox string) iter.Seq2[*airlo
 	})
 }
 
+// Volumes lists all volumes, page by page.
+func (c *Client) Volumes(ctx context.Context) iter.Seq2[*airlockv1.Volume, error] {
+	return pages(func(token string) ([]*airlockv1.Volume, string, error) {
+		resp, err := c.ListVolumes(ctx, &airlockv1.ListVolumesRequest{PageToken: token, PageSize: 1000})
+		return resp.GetVolumes(), resp.GetNextPageToken(), err
+	})
+}
+
 // Templates lists all versions, or those under one name, page by page.
 func (c *Client) Templates(ctx context.Context, name string) iter.Seq2[*airlockv1.Template, error] {
 	return pages(func(token string) ([]*airlockv1.Template, string, error) {

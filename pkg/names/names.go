@@ -14,3 +14,6 @@ var (
 
 // Valid reports whether text could be a name, which no id could.
 func Valid(text string) bool { return nameForm.MatchString(text) && !idForm.MatchString(text) }
+
+// VolumePrefix before a volume's name or id makes it stand for a sandbox, in the calls for files and tokens.
+const VolumePrefix = "volume:"

@@ -13,6 +13,8 @@ import (
 const (
 	// IdempotencyKey comes from the caller, and is passed all the way down.
 	IdempotencyKey = "idempotency-key"
+	// CommitFirst comes from the caller. It has a read of a volume commit that volume's writer first.
+	CommitFirst = "commit-first"
 	// Tenant is whom a gateway has authenticated.
 	Tenant = "airlock-tenant"
 	// KeyID is the key that it did so by.

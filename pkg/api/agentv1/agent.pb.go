@@ -960,6 +960,228 @@ func (*GrowDiskResponse) Descriptor() ([]byte, []int) {
 	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{20}
 }
 
+type MountVolumesRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Mounts        []*Mount               `protobuf:"bytes,1,rep,name=mounts,proto3" json:"mounts,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MountVolumesRequest) Reset() {
+	*x = MountVolumesRequest{}
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MountVolumesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MountVolumesRequest) ProtoMessage() {}
+
+func (x *MountVolumesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MountVolumesRequest.ProtoReflect.Descriptor instead.
+func (*MountVolumesRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *MountVolumesRequest) GetMounts() []*Mount {
+	if x != nil {
+		return x.Mounts
+	}
+	return nil
+}
+
+// A volume on one of the guest's spare drives.
+type Mount struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Slot  int32                  `protobuf:"varint,1,opt,name=slot,proto3" json:"slot,omitempty"`
+	// With "/", the guest serves the volume's files in place of its own, and runs no command.
+	Path          string `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	ReadOnly      bool   `protobuf:"varint,3,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	SizeMib       int32  `protobuf:"varint,4,opt,name=size_mib,json=sizeMib,proto3" json:"size_mib,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Mount) Reset() {
+	*x = Mount{}
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Mount) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Mount) ProtoMessage() {}
+
+func (x *Mount) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Mount.ProtoReflect.Descriptor instead.
+func (*Mount) Descriptor() ([]byte, []int) {
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *Mount) GetSlot() int32 {
+	if x != nil {
+		return x.Slot
+	}
+	return 0
+}
+
+func (x *Mount) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *Mount) GetReadOnly() bool {
+	if x != nil {
+		return x.ReadOnly
+	}
+	return false
+}
+
+func (x *Mount) GetSizeMib() int32 {
+	if x != nil {
+		return x.SizeMib
+	}
+	return 0
+}
+
+type MountVolumesResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MountVolumesResponse) Reset() {
+	*x = MountVolumesResponse{}
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MountVolumesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MountVolumesResponse) ProtoMessage() {}
+
+func (x *MountVolumesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MountVolumesResponse.ProtoReflect.Descriptor instead.
+func (*MountVolumesResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{23}
+}
+
+type SyncVolumesRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SyncVolumesRequest) Reset() {
+	*x = SyncVolumesRequest{}
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[24]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SyncVolumesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SyncVolumesRequest) ProtoMessage() {}
+
+func (x *SyncVolumesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[24]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SyncVolumesRequest.ProtoReflect.Descriptor instead.
+func (*SyncVolumesRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{24}
+}
+
+type SyncVolumesResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SyncVolumesResponse) Reset() {
+	*x = SyncVolumesResponse{}
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[25]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SyncVolumesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SyncVolumesResponse) ProtoMessage() {}
+
+func (x *SyncVolumesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[25]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SyncVolumesResponse.ProtoReflect.Descriptor instead.
+func (*SyncVolumesResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{25}
+}
+
 // For a guest that is now in another VM.
 type ResumeRequest_Moved struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -976,7 +1198,7 @@ type ResumeRequest_Moved struct {
 
 func (x *ResumeRequest_Moved) Reset() {
 	*x = ResumeRequest_Moved{}
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[24]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -988,7 +1210,7 @@ func (x *ResumeRequest_Moved) String() string {
 func (*ResumeRequest_Moved) ProtoMessage() {}
 
 func (x *ResumeRequest_Moved) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[24]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1118,7 +1340,17 @@ const file_airlock_agent_v1_agent_proto_rawDesc = "" +
 	"\x0fGrowDiskRequest\x12\x1d\n" +
 	"\n" +
 	"size_bytes\x18\x01 \x01(\x03R\tsizeBytes\"\x12\n" +
-	"\x10GrowDiskResponse2\xc0\x06\n" +
+	"\x10GrowDiskResponse\"F\n" +
+	"\x13MountVolumesRequest\x12/\n" +
+	"\x06mounts\x18\x01 \x03(\v2\x17.airlock.agent.v1.MountR\x06mounts\"g\n" +
+	"\x05Mount\x12\x12\n" +
+	"\x04slot\x18\x01 \x01(\x05R\x04slot\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\tR\x04path\x12\x1b\n" +
+	"\tread_only\x18\x03 \x01(\bR\breadOnly\x12\x19\n" +
+	"\bsize_mib\x18\x04 \x01(\x05R\asizeMib\"\x16\n" +
+	"\x14MountVolumesResponse\"\x14\n" +
+	"\x12SyncVolumesRequest\"\x15\n" +
+	"\x13SyncVolumesResponse2\xfb\a\n" +
 	"\fAgentService\x12E\n" +
 	"\x04Ping\x12\x1d.airlock.agent.v1.PingRequest\x1a\x1e.airlock.agent.v1.PingResponse\x12T\n" +
 	"\tConfigure\x12\".airlock.agent.v1.ConfigureRequest\x1a#.airlock.agent.v1.ConfigureResponse\x12H\n" +
@@ -1129,7 +1361,9 @@ const file_airlock_agent_v1_agent_proto_rawDesc = "" +
 	"\vGetActivity\x12$.airlock.agent.v1.GetActivityRequest\x1a%.airlock.agent.v1.GetActivityResponse\x12]\n" +
 	"\fStartSystemd\x12%.airlock.agent.v1.StartSystemdRequest\x1a&.airlock.agent.v1.StartSystemdResponse\x12Q\n" +
 	"\bShutDown\x12!.airlock.agent.v1.ShutDownRequest\x1a\".airlock.agent.v1.ShutDownResponse\x12Q\n" +
-	"\bGrowDisk\x12!.airlock.agent.v1.GrowDiskRequest\x1a\".airlock.agent.v1.GrowDiskResponseB2Z0github.com/airlock/airlock/pkg/api/agentv1b\x06proto3"
+	"\bGrowDisk\x12!.airlock.agent.v1.GrowDiskRequest\x1a\".airlock.agent.v1.GrowDiskResponse\x12]\n" +
+	"\fMountVolumes\x12%.airlock.agent.v1.MountVolumesRequest\x1a&.airlock.agent.v1.MountVolumesResponse\x12Z\n" +
+	"\vSyncVolumes\x12$.airlock.agent.v1.SyncVolumesRequest\x1a%.airlock.agent.v1.SyncVolumesResponseB2Z0github.com/airlock/airlock/pkg/api/agentv1b\x06proto3"
 
 var (
 	file_airlock_agent_v1_agent_proto_rawDescOnce sync.Once
@@ -1143,7 +1377,7 @@ func file_airlock_agent_v1_agent_proto_rawDescGZIP() []byte {
 	return file_airlock_agent_v1_agent_proto_rawDescData
 }
 
-var file_airlock_agent_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 26)
+var file_airlock_agent_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 31)
 var file_airlock_agent_v1_agent_proto_goTypes = []any{
 	(*PingRequest)(nil),          // 0: airlock.agent.v1.PingRequest
 	(*PingResponse)(nil),         // 1: airlock.agent.v1.PingResponse
@@ -1166,45 +1400,55 @@ var file_airlock_agent_v1_agent_proto_goTypes = []any{
 	(*ShutDownResponse)(nil),     // 18: airlock.agent.v1.ShutDownResponse
 	(*GrowDiskRequest)(nil),      // 19: airlock.agent.v1.GrowDiskRequest
 	(*GrowDiskResponse)(nil),     // 20: airlock.agent.v1.GrowDiskResponse
-	nil,                          // 21: airlock.agent.v1.ConfigureRequest.EnvEntry
-	nil,                          // 22: airlock.agent.v1.ChangeEnvRequest.SetEntry
-	nil,                          // 23: airlock.agent.v1.ChangeEnvRequest.SetEncodedEntry
-	(*ResumeRequest_Moved)(nil),  // 24: airlock.agent.v1.ResumeRequest.Moved
-	nil,                          // 25: airlock.agent.v1.ResumeRequest.Moved.EnvEntry
+	(*MountVolumesRequest)(nil),  // 21: airlock.agent.v1.MountVolumesRequest
+	(*Mount)(nil),                // 22: airlock.agent.v1.Mount
+	(*MountVolumesResponse)(nil), // 23: airlock.agent.v1.MountVolumesResponse
+	(*SyncVolumesRequest)(nil),   // 24: airlock.agent.v1.SyncVolumesRequest
+	(*SyncVolumesResponse)(nil),  // 25: airlock.agent.v1.SyncVolumesResponse
+	nil,                          // 26: airlock.agent.v1.ConfigureRequest.EnvEntry
+	nil,                          // 27: airlock.agent.v1.ChangeEnvRequest.SetEntry
+	nil,                          // 28: airlock.agent.v1.ChangeEnvRequest.SetEncodedEntry
+	(*ResumeRequest_Moved)(nil),  // 29: airlock.agent.v1.ResumeRequest.Moved
+	nil,                          // 30: airlock.agent.v1.ResumeRequest.Moved.EnvEntry
 }
 var file_airlock_agent_v1_agent_proto_depIdxs = []int32{
-	21, // 0: airlock.agent.v1.ConfigureRequest.env:type_name -> airlock.agent.v1.ConfigureRequest.EnvEntry
+	26, // 0: airlock.agent.v1.ConfigureRequest.env:type_name -> airlock.agent.v1.ConfigureRequest.EnvEntry
 	3,  // 1: airlock.agent.v1.ConfigureRequest.defaults:type_name -> airlock.agent.v1.Defaults
-	22, // 2: airlock.agent.v1.ChangeEnvRequest.set:type_name -> airlock.agent.v1.ChangeEnvRequest.SetEntry
-	23, // 3: airlock.agent.v1.ChangeEnvRequest.set_encoded:type_name -> airlock.agent.v1.ChangeEnvRequest.SetEncodedEntry
-	24, // 4: airlock.agent.v1.ResumeRequest.moved:type_name -> airlock.agent.v1.ResumeRequest.Moved
-	25, // 5: airlock.agent.v1.ResumeRequest.Moved.env:type_name -> airlock.agent.v1.ResumeRequest.Moved.EnvEntry
-	3,  // 6: airlock.agent.v1.ResumeRequest.Moved.defaults:type_name -> airlock.agent.v1.Defaults
-	0,  // 7: airlock.agent.v1.AgentService.Ping:input_type -> airlock.agent.v1.PingRequest
-	2,  // 8: airlock.agent.v1.AgentService.Configure:input_type -> airlock.agent.v1.ConfigureRequest
-	5,  // 9: airlock.agent.v1.AgentService.Trust:input_type -> airlock.agent.v1.TrustRequest
-	7,  // 10: airlock.agent.v1.AgentService.ChangeEnv:input_type -> airlock.agent.v1.ChangeEnvRequest
-	9,  // 11: airlock.agent.v1.AgentService.Sync:input_type -> airlock.agent.v1.SyncRequest
-	11, // 12: airlock.agent.v1.AgentService.Resume:input_type -> airlock.agent.v1.ResumeRequest
-	13, // 13: airlock.agent.v1.AgentService.GetActivity:input_type -> airlock.agent.v1.GetActivityRequest
-	15, // 14: airlock.agent.v1.AgentService.StartSystemd:input_type -> airlock.agent.v1.StartSystemdRequest
-	17, // 15: airlock.agent.v1.AgentService.ShutDown:input_type -> airlock.agent.v1.ShutDownRequest
-	19, // 16: airlock.agent.v1.AgentService.GrowDisk:input_type -> airlock.agent.v1.GrowDiskRequest
-	1,  // 17: airlock.agent.v1.AgentService.Ping:output_type -> airlock.agent.v1.PingResponse
-	4,  // 18: airlock.agent.v1.AgentService.Configure:output_type -> airlock.agent.v1.ConfigureResponse
-	6,  // 19: airlock.agent.v1.AgentService.Trust:output_type -> airlock.agent.v1.TrustResponse
-	8,  // 20: airlock.agent.v1.AgentService.ChangeEnv:output_type -> airlock.agent.v1.ChangeEnvResponse
-	10, // 21: airlock.agent.v1.AgentService.Sync:output_type -> airlock.agent.v1.SyncResponse
-	12, // 22: airlock.agent.v1.AgentService.Resume:output_type -> airlock.agent.v1.ResumeResponse
-	14, // 23: airlock.agent.v1.AgentService.GetActivity:output_type -> airlock.agent.v1.GetActivityResponse
-	16, // 24: airlock.agent.v1.AgentService.StartSystemd:output_type -> airlock.agent.v1.StartSystemdResponse
-	18, // 25: airlock.agent.v1.AgentService.ShutDown:output_type -> airlock.agent.v1.ShutDownResponse
-	20, // 26: airlock.agent.v1.AgentService.GrowDisk:output_type -> airlock.agent.v1.GrowDiskResponse
-	17, // [17:27] is the sub-list for method output_type
-	7,  // [7:17] is the sub-list for method input_type
-	7,  // [7:7] is the sub-list for extension type_name
-	7,  // [7:7] is the sub-list for extension extendee
-	0,  // [0:7] is the sub-list for field type_name
+	27, // 2: airlock.agent.v1.ChangeEnvRequest.set:type_name -> airlock.agent.v1.ChangeEnvRequest.SetEntry
+	28, // 3: airlock.agent.v1.ChangeEnvRequest.set_encoded:type_name -> airlock.agent.v1.ChangeEnvRequest.SetEncodedEntry
+	29, // 4: airlock.agent.v1.ResumeRequest.moved:type_name -> airlock.agent.v1.ResumeRequest.Moved
+	22, // 5: airlock.agent.v1.MountVolumesRequest.mounts:type_name -> airlock.agent.v1.Mount
+	30, // 6: airlock.agent.v1.ResumeRequest.Moved.env:type_name -> airlock.agent.v1.ResumeRequest.Moved.EnvEntry
+	3,  // 7: airlock.agent.v1.ResumeRequest.Moved.defaults:type_name -> airlock.agent.v1.Defaults
+	0,  // 8: airlock.agent.v1.AgentService.Ping:input_type -> airlock.agent.v1.PingRequest
+	2,  // 9: airlock.agent.v1.AgentService.Configure:input_type -> airlock.agent.v1.ConfigureRequest
+	5,  // 10: airlock.agent.v1.AgentService.Trust:input_type -> airlock.agent.v1.TrustRequest
+	7,  // 11: airlock.agent.v1.AgentService.ChangeEnv:input_type -> airlock.agent.v1.ChangeEnvRequest
+	9,  // 12: airlock.agent.v1.AgentService.Sync:input_type -> airlock.agent.v1.SyncRequest
+	11, // 13: airlock.agent.v1.AgentService.Resume:input_type -> airlock.agent.v1.ResumeRequest
+	13, // 14: airlock.agent.v1.AgentService.GetActivity:input_type -> airlock.agent.v1.GetActivityRequest
+	15, // 15: airlock.agent.v1.AgentService.StartSystemd:input_type -> airlock.agent.v1.StartSystemdRequest
+	17, // 16: airlock.agent.v1.AgentService.ShutDown:input_type -> airlock.agent.v1.ShutDownRequest
+	19, // 17: airlock.agent.v1.AgentService.GrowDisk:input_type -> airlock.agent.v1.GrowDiskRequest
+	21, // 18: airlock.agent.v1.AgentService.MountVolumes:input_type -> airlock.agent.v1.MountVolumesRequest
+	24, // 19: airlock.agent.v1.AgentService.SyncVolumes:input_type -> airlock.agent.v1.SyncVolumesRequest
+	1,  // 20: airlock.agent.v1.AgentService.Ping:output_type -> airlock.agent.v1.PingResponse
+	4,  // 21: airlock.agent.v1.AgentService.Configure:output_type -> airlock.agent.v1.ConfigureResponse
+	6,  // 22: airlock.agent.v1.AgentService.Trust:output_type -> airlock.agent.v1.TrustResponse
+	8,  // 23: airlock.agent.v1.AgentService.ChangeEnv:output_type -> airlock.agent.v1.ChangeEnvResponse
+	10, // 24: airlock.agent.v1.AgentService.Sync:output_type -> airlock.agent.v1.SyncResponse
+	12, // 25: airlock.agent.v1.AgentService.Resume:output_type -> airlock.agent.v1.ResumeResponse
+	14, // 26: airlock.agent.v1.AgentService.GetActivity:output_type -> airlock.agent.v1.GetActivityResponse
+	16, // 27: airlock.agent.v1.AgentService.StartSystemd:output_type -> airlock.agent.v1.StartSystemdResponse
+	18, // 28: airlock.agent.v1.AgentService.ShutDown:output_type -> airlock.agent.v1.ShutDownResponse
+	20, // 29: airlock.agent.v1.AgentService.GrowDisk:output_type -> airlock.agent.v1.GrowDiskResponse
+	23, // 30: airlock.agent.v1.AgentService.MountVolumes:output_type -> airlock.agent.v1.MountVolumesResponse
+	25, // 31: airlock.agent.v1.AgentService.SyncVolumes:output_type -> airlock.agent.v1.SyncVolumesResponse
+	20, // [20:32] is the sub-list for method output_type
+	8,  // [8:20] is the sub-list for method input_type
+	8,  // [8:8] is the sub-list for extension type_name
+	8,  // [8:8] is the sub-list for extension extendee
+	0,  // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_airlock_agent_v1_agent_proto_init() }
@@ -1218,7 +1462,7 @@ func file_airlock_agent_v1_agent_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_agent_v1_agent_proto_rawDesc), len(file_airlock_agent_v1_agent_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   26,
+			NumMessages:   31,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -29,6 +29,8 @@ const (
 	AgentService_StartSystemd_FullMethodName = "/airlock.agent.v1.AgentService/StartSystemd"
 	AgentService_ShutDown_FullMethodName     = "/airlock.agent.v1.AgentService/ShutDown"
 	AgentService_GrowDisk_FullMethodName     = "/airlock.agent.v1.AgentService/GrowDisk"
+	AgentService_MountVolumes_FullMethodName = "/airlock.agent.v1.AgentService/MountVolumes"
+	AgentService_SyncVolumes_FullMethodName  = "/airlock.agent.v1.AgentService/SyncVolumes"
 )
 
 // AgentServiceClient is the client API for AgentService service.
@@ -59,6 +61,10 @@ type AgentServiceClient interface {
 	ShutDown(ctx context.Context, in *ShutDownRequest, opts ...grpc.CallOption) (*ShutDownResponse, error)
 	// Grows the filesystem, after the disk under it.
 	GrowDisk(ctx context.Context, in *GrowDiskRequest, opts ...grpc.CallOption) (*GrowDiskResponse, error)
+	// Mounts the volumes that are not mounted yet, and grows the filesystems of those that can be written.
+	MountVolumes(ctx context.Context, in *MountVolumesRequest, opts ...grpc.CallOption) (*MountVolumesResponse, error)
+	// Writes what is cached of the volumes.
+	SyncVolumes(ctx context.Context, in *SyncVolumesRequest, opts ...grpc.CallOption) (*SyncVolumesResponse, error)
 }
 
 type agentServiceClient struct {
@@ -169,6 +175,26 @@ func (c *agentServiceClient) GrowDisk(ctx context.Context, in *GrowDiskRequest, 
 	return out, nil
 }
 
+func (c *agentServiceClient) MountVolumes(ctx context.Context, in *MountVolumesRequest, opts ...grpc.CallOption) (*MountVolumesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(MountVolumesResponse)
+	err := c.cc.Invoke(ctx, AgentService_MountVolumes_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *agentServiceClient) SyncVolumes(ctx context.Context, in *SyncVolumesRequest, opts ...grpc.CallOption) (*SyncVolumesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(SyncVolumesResponse)
+	err := c.cc.Invoke(ctx, AgentService_SyncVolumes_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // AgentServiceServer is the server API for AgentService service.
 // All implementations must embed UnimplementedAgentServiceServer
 // for forward compatibility.
@@ -197,6 +223,10 @@ type AgentServiceServer interface {
 	ShutDown(context.Context, *ShutDownRequest) (*ShutDownResponse, error)
 	// Grows the filesystem, after the disk under it.
 	GrowDisk(context.Context, *GrowDiskRequest) (*GrowDiskResponse, error)
+	// Mounts the volumes that are not mounted yet, and grows the filesystems of those that can be written.
+	MountVolumes(context.Context, *MountVolumesRequest) (*MountVolumesResponse, error)
+	// Writes what is cached of the volumes.
+	SyncVolumes(context.Context, *SyncVolumesRequest) (*SyncVolumesResponse, error)
 	mustEmbedUnimplementedAgentServiceServer()
 }
 
@@ -236,6 +266,12 @@ func (UnimplementedAgentServiceServer) ShutDown(context.Context, *ShutDownReques
 }
 func (UnimplementedAgentServiceServer) GrowDisk(context.Context, *GrowDiskRequest) (*GrowDiskResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GrowDisk not implemented")
+}
+func (UnimplementedAgentServiceServer) MountVolumes(context.Context, *MountVolumesRequest) (*MountVolumesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method MountVolumes not implemented")
+}
+func (UnimplementedAgentServiceServer) SyncVolumes(context.Context, *SyncVolumesRequest) (*SyncVolumesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method SyncVolumes not implemented")
 }
 func (UnimplementedAgentServiceServer) mustEmbedUnimplementedAgentServiceServer() {}
 func (UnimplementedAgentServiceServer) testEmbeddedByValue()                      {}
@@ -438,6 +474,42 @@ func _AgentService_GrowDisk_Handler(srv interface{}, ctx context.Context, dec fu
 	return interceptor(ctx, in, info, handler)
 }
 
+func _AgentService_MountVolumes_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(MountVolumesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AgentServiceServer).MountVolumes(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AgentService_MountVolumes_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AgentServiceServer).MountVolumes(ctx, req.(*MountVolumesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _AgentService_SyncVolumes_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(SyncVolumesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AgentServiceServer).SyncVolumes(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AgentService_SyncVolumes_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AgentServiceServer).SyncVolumes(ctx, req.(*SyncVolumesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // AgentService_ServiceDesc is the grpc.ServiceDesc for AgentService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -484,6 +556,14 @@ var AgentService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "GrowDisk",
 			Handler:    _AgentService_GrowDisk_Handler,
+		},
+		{
+			MethodName: "MountVolumes",
+			Handler:    _AgentService_MountVolumes_Handler,
+		},
+		{
+			MethodName: "SyncVolumes",
+			Handler:    _AgentService_SyncVolumes_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

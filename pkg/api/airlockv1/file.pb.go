@@ -147,7 +147,7 @@ func (x FileEvent_Type) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use FileEvent_Type.Descriptor instead.
 func (FileEvent_Type) EnumDescriptor() ([]byte, []int) {
-	return file_airlock_v1_file_proto_rawDescGZIP(), []int{11, 0}
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{12, 0}
 }
 
 type Change_Kind int32
@@ -201,7 +201,7 @@ func (x Change_Kind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Change_Kind.Descriptor instead.
 func (Change_Kind) EnumDescriptor() ([]byte, []int) {
-	return file_airlock_v1_file_proto_rawDescGZIP(), []int{18, 0}
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{19, 0}
 }
 
 // An entry of a folder.
@@ -953,6 +953,92 @@ func (x *MoveFileRequest) GetOverwrite() bool {
 	return false
 }
 
+// What it leaves out stays as it is.
+type UpdateFileRequest struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	SandboxId string                 `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
+	Path      string                 `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	User      string                 `protobuf:"bytes,3,opt,name=user,proto3" json:"user,omitempty"`
+	// Octal.
+	Mode          string  `protobuf:"bytes,4,opt,name=mode,proto3" json:"mode,omitempty"`
+	Uid           *uint32 `protobuf:"varint,5,opt,name=uid,proto3,oneof" json:"uid,omitempty"`
+	Gid           *uint32 `protobuf:"varint,6,opt,name=gid,proto3,oneof" json:"gid,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateFileRequest) Reset() {
+	*x = UpdateFileRequest{}
+	mi := &file_airlock_v1_file_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateFileRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateFileRequest) ProtoMessage() {}
+
+func (x *UpdateFileRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_file_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateFileRequest.ProtoReflect.Descriptor instead.
+func (*UpdateFileRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *UpdateFileRequest) GetSandboxId() string {
+	if x != nil {
+		return x.SandboxId
+	}
+	return ""
+}
+
+func (x *UpdateFileRequest) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *UpdateFileRequest) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *UpdateFileRequest) GetMode() string {
+	if x != nil {
+		return x.Mode
+	}
+	return ""
+}
+
+func (x *UpdateFileRequest) GetUid() uint32 {
+	if x != nil && x.Uid != nil {
+		return *x.Uid
+	}
+	return 0
+}
+
+func (x *UpdateFileRequest) GetGid() uint32 {
+	if x != nil && x.Gid != nil {
+		return *x.Gid
+	}
+	return 0
+}
+
 type RemoveFileRequest struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	SandboxId string                 `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
@@ -968,7 +1054,7 @@ type RemoveFileRequest struct {
 
 func (x *RemoveFileRequest) Reset() {
 	*x = RemoveFileRequest{}
-	mi := &file_airlock_v1_file_proto_msgTypes[9]
+	mi := &file_airlock_v1_file_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -980,7 +1066,7 @@ func (x *RemoveFileRequest) String() string {
 func (*RemoveFileRequest) ProtoMessage() {}
 
 func (x *RemoveFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_file_proto_msgTypes[9]
+	mi := &file_airlock_v1_file_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -993,7 +1079,7 @@ func (x *RemoveFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveFileRequest.ProtoReflect.Descriptor instead.
 func (*RemoveFileRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_file_proto_rawDescGZIP(), []int{9}
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *RemoveFileRequest) GetSandboxId() string {
@@ -1044,7 +1130,7 @@ type WatchFilesRequest struct {
 
 func (x *WatchFilesRequest) Reset() {
 	*x = WatchFilesRequest{}
-	mi := &file_airlock_v1_file_proto_msgTypes[10]
+	mi := &file_airlock_v1_file_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1056,7 +1142,7 @@ func (x *WatchFilesRequest) String() string {
 func (*WatchFilesRequest) ProtoMessage() {}
 
 func (x *WatchFilesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_file_proto_msgTypes[10]
+	mi := &file_airlock_v1_file_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1069,7 +1155,7 @@ func (x *WatchFilesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchFilesRequest.ProtoReflect.Descriptor instead.
 func (*WatchFilesRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_file_proto_rawDescGZIP(), []int{10}
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *WatchFilesRequest) GetSandboxId() string {
@@ -1115,7 +1201,7 @@ type FileEvent struct {
 
 func (x *FileEvent) Reset() {
 	*x = FileEvent{}
-	mi := &file_airlock_v1_file_proto_msgTypes[11]
+	mi := &file_airlock_v1_file_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1127,7 +1213,7 @@ func (x *FileEvent) String() string {
 func (*FileEvent) ProtoMessage() {}
 
 func (x *FileEvent) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_file_proto_msgTypes[11]
+	mi := &file_airlock_v1_file_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1140,7 +1226,7 @@ func (x *FileEvent) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FileEvent.ProtoReflect.Descriptor instead.
 func (*FileEvent) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_file_proto_rawDescGZIP(), []int{11}
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *FileEvent) GetType() FileEvent_Type {
@@ -1187,7 +1273,7 @@ type ReadArchiveRequest struct {
 
 func (x *ReadArchiveRequest) Reset() {
 	*x = ReadArchiveRequest{}
-	mi := &file_airlock_v1_file_proto_msgTypes[12]
+	mi := &file_airlock_v1_file_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1199,7 +1285,7 @@ func (x *ReadArchiveRequest) String() string {
 func (*ReadArchiveRequest) ProtoMessage() {}
 
 func (x *ReadArchiveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_file_proto_msgTypes[12]
+	mi := &file_airlock_v1_file_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1212,7 +1298,7 @@ func (x *ReadArchiveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadArchiveRequest.ProtoReflect.Descriptor instead.
 func (*ReadArchiveRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_file_proto_rawDescGZIP(), []int{12}
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ReadArchiveRequest) GetSandboxId() string {
@@ -1262,7 +1348,7 @@ type ReadArchiveResponse struct {
 
 func (x *ReadArchiveResponse) Reset() {
 	*x = ReadArchiveResponse{}
-	mi := &file_airlock_v1_file_proto_msgTypes[13]
+	mi := &file_airlock_v1_file_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1274,7 +1360,7 @@ func (x *ReadArchiveResponse) String() string {
 func (*ReadArchiveResponse) ProtoMessage() {}
 
 func (x *ReadArchiveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_file_proto_msgTypes[13]
+	mi := &file_airlock_v1_file_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1287,7 +1373,7 @@ func (x *ReadArchiveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadArchiveResponse.ProtoReflect.Descriptor instead.
 func (*ReadArchiveResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_file_proto_rawDescGZIP(), []int{13}
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *ReadArchiveResponse) GetData() []byte {
@@ -1319,7 +1405,7 @@ type WriteArchiveRequest struct {
 
 func (x *WriteArchiveRequest) Reset() {
 	*x = WriteArchiveRequest{}
-	mi := &file_airlock_v1_file_proto_msgTypes[14]
+	mi := &file_airlock_v1_file_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1331,7 +1417,7 @@ func (x *WriteArchiveRequest) String() string {
 func (*WriteArchiveRequest) ProtoMessage() {}
 
 func (x *WriteArchiveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_file_proto_msgTypes[14]
+	mi := &file_airlock_v1_file_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1344,7 +1430,7 @@ func (x *WriteArchiveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteArchiveRequest.ProtoReflect.Descriptor instead.
 func (*WriteArchiveRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_file_proto_rawDescGZIP(), []int{14}
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *WriteArchiveRequest) GetSandboxId() string {
@@ -1385,7 +1471,7 @@ type WriteArchiveResponse struct {
 
 func (x *WriteArchiveResponse) Reset() {
 	*x = WriteArchiveResponse{}
-	mi := &file_airlock_v1_file_proto_msgTypes[15]
+	mi := &file_airlock_v1_file_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1397,7 +1483,7 @@ func (x *WriteArchiveResponse) String() string {
 func (*WriteArchiveResponse) ProtoMessage() {}
 
 func (x *WriteArchiveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_file_proto_msgTypes[15]
+	mi := &file_airlock_v1_file_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1410,7 +1496,7 @@ func (x *WriteArchiveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteArchiveResponse.ProtoReflect.Descriptor instead.
 func (*WriteArchiveResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_file_proto_rawDescGZIP(), []int{15}
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *WriteArchiveResponse) GetSkipped() []string {
@@ -1433,7 +1519,7 @@ type ListChangesRequest struct {
 
 func (x *ListChangesRequest) Reset() {
 	*x = ListChangesRequest{}
-	mi := &file_airlock_v1_file_proto_msgTypes[16]
+	mi := &file_airlock_v1_file_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1445,7 +1531,7 @@ func (x *ListChangesRequest) String() string {
 func (*ListChangesRequest) ProtoMessage() {}
 
 func (x *ListChangesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_file_proto_msgTypes[16]
+	mi := &file_airlock_v1_file_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1458,7 +1544,7 @@ func (x *ListChangesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListChangesRequest.ProtoReflect.Descriptor instead.
 func (*ListChangesRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_file_proto_rawDescGZIP(), []int{16}
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ListChangesRequest) GetSandboxId() string {
@@ -1493,7 +1579,7 @@ type ListChangesResponse struct {
 
 func (x *ListChangesResponse) Reset() {
 	*x = ListChangesResponse{}
-	mi := &file_airlock_v1_file_proto_msgTypes[17]
+	mi := &file_airlock_v1_file_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1505,7 +1591,7 @@ func (x *ListChangesResponse) String() string {
 func (*ListChangesResponse) ProtoMessage() {}
 
 func (x *ListChangesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_file_proto_msgTypes[17]
+	mi := &file_airlock_v1_file_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1518,7 +1604,7 @@ func (x *ListChangesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListChangesResponse.ProtoReflect.Descriptor instead.
 func (*ListChangesResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_file_proto_rawDescGZIP(), []int{17}
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ListChangesResponse) GetChanges() []*Change {
@@ -1546,7 +1632,7 @@ type Change struct {
 
 func (x *Change) Reset() {
 	*x = Change{}
-	mi := &file_airlock_v1_file_proto_msgTypes[18]
+	mi := &file_airlock_v1_file_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1558,7 +1644,7 @@ func (x *Change) String() string {
 func (*Change) ProtoMessage() {}
 
 func (x *Change) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_file_proto_msgTypes[18]
+	mi := &file_airlock_v1_file_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1571,7 +1657,7 @@ func (x *Change) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Change.ProtoReflect.Descriptor instead.
 func (*Change) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_file_proto_rawDescGZIP(), []int{18}
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Change) GetKind() Change_Kind {
@@ -1678,7 +1764,17 @@ const file_airlock_v1_file_proto_rawDesc = "" +
 	"\x04path\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x04path\x12\x12\n" +
 	"\x04user\x18\x03 \x01(\tR\x04user\x12(\n" +
 	"\vdestination\x18\x04 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\vdestination\x12\x1c\n" +
-	"\toverwrite\x18\x05 \x01(\bR\toverwrite\"\xad\x01\n" +
+	"\toverwrite\x18\x05 \x01(\bR\toverwrite\"\xbc\x01\n" +
+	"\x11UpdateFileRequest\x12%\n" +
+	"\n" +
+	"sandbox_id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\tsandboxId\x12\x1a\n" +
+	"\x04path\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x04path\x12\x12\n" +
+	"\x04user\x18\x03 \x01(\tR\x04user\x12\x12\n" +
+	"\x04mode\x18\x04 \x01(\tR\x04mode\x12\x15\n" +
+	"\x03uid\x18\x05 \x01(\rH\x00R\x03uid\x88\x01\x01\x12\x15\n" +
+	"\x03gid\x18\x06 \x01(\rH\x01R\x03gid\x88\x01\x01B\x06\n" +
+	"\x04_uidB\x06\n" +
+	"\x04_gid\"\xad\x01\n" +
 	"\x11RemoveFileRequest\x12%\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\tsandboxId\x12\x1a\n" +
@@ -1742,7 +1838,7 @@ const file_airlock_v1_file_proto_rawDesc = "" +
 	"\x10KIND_UNSPECIFIED\x10\x00\x12\t\n" +
 	"\x05ADDED\x10\x01\x12\v\n" +
 	"\aCHANGED\x10\x02\x12\v\n" +
-	"\aDELETED\x10\x032\xc6\b\n" +
+	"\aDELETED\x10\x032\xbb\t\n" +
 	"\vFileService\x12G\n" +
 	"\bReadFile\x12\x1b.airlock.v1.ReadFileRequest\x1a\x1c.airlock.v1.ReadFileResponse0\x01\x12A\n" +
 	"\tWriteFile\x12\x1c.airlock.v1.WriteFileRequest\x1a\x14.airlock.v1.FileInfo(\x01\x12l\n" +
@@ -1750,7 +1846,9 @@ const file_airlock_v1_file_proto_rawDesc = "" +
 	"\tListFiles\x12\x1c.airlock.v1.ListFilesRequest\x1a\x1d.airlock.v1.ListFilesResponse\"-\x82\xd3\xe4\x93\x02'\x12%/v1/sandboxes/{sandbox_id}/files/list\x12t\n" +
 	"\n" +
 	"MakeFolder\x12\x1d.airlock.v1.MakeFolderRequest\x1a\x14.airlock.v1.FileInfo\"1\x82\xd3\xe4\x93\x02+:\x01*\"&/v1/sandboxes/{sandbox_id}/files/mkdir\x12o\n" +
-	"\bMoveFile\x12\x1b.airlock.v1.MoveFileRequest\x1a\x14.airlock.v1.FileInfo\"0\x82\xd3\xe4\x93\x02*:\x01*\"%/v1/sandboxes/{sandbox_id}/files/move\x12m\n" +
+	"\bMoveFile\x12\x1b.airlock.v1.MoveFileRequest\x1a\x14.airlock.v1.FileInfo\"0\x82\xd3\xe4\x93\x02*:\x01*\"%/v1/sandboxes/{sandbox_id}/files/move\x12s\n" +
+	"\n" +
+	"UpdateFile\x12\x1d.airlock.v1.UpdateFileRequest\x1a\x14.airlock.v1.FileInfo\"0\x82\xd3\xe4\x93\x02*:\x01*2%/v1/sandboxes/{sandbox_id}/files/stat\x12m\n" +
 	"\n" +
 	"RemoveFile\x12\x1d.airlock.v1.RemoveFileRequest\x1a\x16.google.protobuf.Empty\"(\x82\xd3\xe4\x93\x02\"* /v1/sandboxes/{sandbox_id}/files\x12D\n" +
 	"\n" +
@@ -1772,7 +1870,7 @@ func file_airlock_v1_file_proto_rawDescGZIP() []byte {
 }
 
 var file_airlock_v1_file_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_airlock_v1_file_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
+var file_airlock_v1_file_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_airlock_v1_file_proto_goTypes = []any{
 	(FileInfo_Type)(0),            // 0: airlock.v1.FileInfo.Type
 	(FileEvent_Type)(0),           // 1: airlock.v1.FileEvent.Type
@@ -1786,26 +1884,27 @@ var file_airlock_v1_file_proto_goTypes = []any{
 	(*ListFilesResponse)(nil),     // 9: airlock.v1.ListFilesResponse
 	(*MakeFolderRequest)(nil),     // 10: airlock.v1.MakeFolderRequest
 	(*MoveFileRequest)(nil),       // 11: airlock.v1.MoveFileRequest
-	(*RemoveFileRequest)(nil),     // 12: airlock.v1.RemoveFileRequest
-	(*WatchFilesRequest)(nil),     // 13: airlock.v1.WatchFilesRequest
-	(*FileEvent)(nil),             // 14: airlock.v1.FileEvent
-	(*ReadArchiveRequest)(nil),    // 15: airlock.v1.ReadArchiveRequest
-	(*ReadArchiveResponse)(nil),   // 16: airlock.v1.ReadArchiveResponse
-	(*WriteArchiveRequest)(nil),   // 17: airlock.v1.WriteArchiveRequest
-	(*WriteArchiveResponse)(nil),  // 18: airlock.v1.WriteArchiveResponse
-	(*ListChangesRequest)(nil),    // 19: airlock.v1.ListChangesRequest
-	(*ListChangesResponse)(nil),   // 20: airlock.v1.ListChangesResponse
-	(*Change)(nil),                // 21: airlock.v1.Change
-	(*timestamppb.Timestamp)(nil), // 22: google.protobuf.Timestamp
-	(*emptypb.Empty)(nil),         // 23: google.protobuf.Empty
+	(*UpdateFileRequest)(nil),     // 12: airlock.v1.UpdateFileRequest
+	(*RemoveFileRequest)(nil),     // 13: airlock.v1.RemoveFileRequest
+	(*WatchFilesRequest)(nil),     // 14: airlock.v1.WatchFilesRequest
+	(*FileEvent)(nil),             // 15: airlock.v1.FileEvent
+	(*ReadArchiveRequest)(nil),    // 16: airlock.v1.ReadArchiveRequest
+	(*ReadArchiveResponse)(nil),   // 17: airlock.v1.ReadArchiveResponse
+	(*WriteArchiveRequest)(nil),   // 18: airlock.v1.WriteArchiveRequest
+	(*WriteArchiveResponse)(nil),  // 19: airlock.v1.WriteArchiveResponse
+	(*ListChangesRequest)(nil),    // 20: airlock.v1.ListChangesRequest
+	(*ListChangesResponse)(nil),   // 21: airlock.v1.ListChangesResponse
+	(*Change)(nil),                // 22: airlock.v1.Change
+	(*timestamppb.Timestamp)(nil), // 23: google.protobuf.Timestamp
+	(*emptypb.Empty)(nil),         // 24: google.protobuf.Empty
 }
 var file_airlock_v1_file_proto_depIdxs = []int32{
 	0,  // 0: airlock.v1.FileInfo.type:type_name -> airlock.v1.FileInfo.Type
-	22, // 1: airlock.v1.FileInfo.modify_time:type_name -> google.protobuf.Timestamp
+	23, // 1: airlock.v1.FileInfo.modify_time:type_name -> google.protobuf.Timestamp
 	3,  // 2: airlock.v1.ReadFileResponse.info:type_name -> airlock.v1.FileInfo
 	3,  // 3: airlock.v1.ListFilesResponse.files:type_name -> airlock.v1.FileInfo
 	1,  // 4: airlock.v1.FileEvent.type:type_name -> airlock.v1.FileEvent.Type
-	21, // 5: airlock.v1.ListChangesResponse.changes:type_name -> airlock.v1.Change
+	22, // 5: airlock.v1.ListChangesResponse.changes:type_name -> airlock.v1.Change
 	2,  // 6: airlock.v1.Change.kind:type_name -> airlock.v1.Change.Kind
 	4,  // 7: airlock.v1.FileService.ReadFile:input_type -> airlock.v1.ReadFileRequest
 	6,  // 8: airlock.v1.FileService.WriteFile:input_type -> airlock.v1.WriteFileRequest
@@ -1813,24 +1912,26 @@ var file_airlock_v1_file_proto_depIdxs = []int32{
 	8,  // 10: airlock.v1.FileService.ListFiles:input_type -> airlock.v1.ListFilesRequest
 	10, // 11: airlock.v1.FileService.MakeFolder:input_type -> airlock.v1.MakeFolderRequest
 	11, // 12: airlock.v1.FileService.MoveFile:input_type -> airlock.v1.MoveFileRequest
-	12, // 13: airlock.v1.FileService.RemoveFile:input_type -> airlock.v1.RemoveFileRequest
-	13, // 14: airlock.v1.FileService.WatchFiles:input_type -> airlock.v1.WatchFilesRequest
-	15, // 15: airlock.v1.FileService.ReadArchive:input_type -> airlock.v1.ReadArchiveRequest
-	17, // 16: airlock.v1.FileService.WriteArchive:input_type -> airlock.v1.WriteArchiveRequest
-	19, // 17: airlock.v1.FileService.ListChanges:input_type -> airlock.v1.ListChangesRequest
-	5,  // 18: airlock.v1.FileService.ReadFile:output_type -> airlock.v1.ReadFileResponse
-	3,  // 19: airlock.v1.FileService.WriteFile:output_type -> airlock.v1.FileInfo
-	3,  // 20: airlock.v1.FileService.StatFile:output_type -> airlock.v1.FileInfo
-	9,  // 21: airlock.v1.FileService.ListFiles:output_type -> airlock.v1.ListFilesResponse
-	3,  // 22: airlock.v1.FileService.MakeFolder:output_type -> airlock.v1.FileInfo
-	3,  // 23: airlock.v1.FileService.MoveFile:output_type -> airlock.v1.FileInfo
-	23, // 24: airlock.v1.FileService.RemoveFile:output_type -> google.protobuf.Empty
-	14, // 25: airlock.v1.FileService.WatchFiles:output_type -> airlock.v1.FileEvent
-	16, // 26: airlock.v1.FileService.ReadArchive:output_type -> airlock.v1.ReadArchiveResponse
-	18, // 27: airlock.v1.FileService.WriteArchive:output_type -> airlock.v1.WriteArchiveResponse
-	20, // 28: airlock.v1.FileService.ListChanges:output_type -> airlock.v1.ListChangesResponse
-	18, // [18:29] is the sub-list for method output_type
-	7,  // [7:18] is the sub-list for method input_type
+	12, // 13: airlock.v1.FileService.UpdateFile:input_type -> airlock.v1.UpdateFileRequest
+	13, // 14: airlock.v1.FileService.RemoveFile:input_type -> airlock.v1.RemoveFileRequest
+	14, // 15: airlock.v1.FileService.WatchFiles:input_type -> airlock.v1.WatchFilesRequest
+	16, // 16: airlock.v1.FileService.ReadArchive:input_type -> airlock.v1.ReadArchiveRequest
+	18, // 17: airlock.v1.FileService.WriteArchive:input_type -> airlock.v1.WriteArchiveRequest
+	20, // 18: airlock.v1.FileService.ListChanges:input_type -> airlock.v1.ListChangesRequest
+	5,  // 19: airlock.v1.FileService.ReadFile:output_type -> airlock.v1.ReadFileResponse
+	3,  // 20: airlock.v1.FileService.WriteFile:output_type -> airlock.v1.FileInfo
+	3,  // 21: airlock.v1.FileService.StatFile:output_type -> airlock.v1.FileInfo
+	9,  // 22: airlock.v1.FileService.ListFiles:output_type -> airlock.v1.ListFilesResponse
+	3,  // 23: airlock.v1.FileService.MakeFolder:output_type -> airlock.v1.FileInfo
+	3,  // 24: airlock.v1.FileService.MoveFile:output_type -> airlock.v1.FileInfo
+	3,  // 25: airlock.v1.FileService.UpdateFile:output_type -> airlock.v1.FileInfo
+	24, // 26: airlock.v1.FileService.RemoveFile:output_type -> google.protobuf.Empty
+	15, // 27: airlock.v1.FileService.WatchFiles:output_type -> airlock.v1.FileEvent
+	17, // 28: airlock.v1.FileService.ReadArchive:output_type -> airlock.v1.ReadArchiveResponse
+	19, // 29: airlock.v1.FileService.WriteArchive:output_type -> airlock.v1.WriteArchiveResponse
+	21, // 30: airlock.v1.FileService.ListChanges:output_type -> airlock.v1.ListChangesResponse
+	19, // [19:31] is the sub-list for method output_type
+	7,  // [7:19] is the sub-list for method input_type
 	7,  // [7:7] is the sub-list for extension type_name
 	7,  // [7:7] is the sub-list for extension extendee
 	0,  // [0:7] is the sub-list for field type_name
@@ -1844,13 +1945,14 @@ func file_airlock_v1_file_proto_init() {
 	file_airlock_v1_file_proto_msgTypes[1].OneofWrappers = []any{}
 	file_airlock_v1_file_proto_msgTypes[2].OneofWrappers = []any{}
 	file_airlock_v1_file_proto_msgTypes[3].OneofWrappers = []any{}
+	file_airlock_v1_file_proto_msgTypes[9].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_v1_file_proto_rawDesc), len(file_airlock_v1_file_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   19,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -26,6 +26,7 @@ const (
 	FileService_ListFiles_FullMethodName    = "/airlock.v1.FileService/ListFiles"
 	FileService_MakeFolder_FullMethodName   = "/airlock.v1.FileService/MakeFolder"
 	FileService_MoveFile_FullMethodName     = "/airlock.v1.FileService/MoveFile"
+	FileService_UpdateFile_FullMethodName   = "/airlock.v1.FileService/UpdateFile"
 	FileService_RemoveFile_FullMethodName   = "/airlock.v1.FileService/RemoveFile"
 	FileService_WatchFiles_FullMethodName   = "/airlock.v1.FileService/WatchFiles"
 	FileService_ReadArchive_FullMethodName  = "/airlock.v1.FileService/ReadArchive"
@@ -43,6 +44,9 @@ const (
 // lower-case hex digits. Each request's `user` (a name or number, with an
 // optional ":group"; default the template's USER, or else root) owns what the call
 // creates. A relative path starts at the template's WORKDIR, or else that user's home.
+//
+// With "volume:NAME" as its `sandbox_id`, a call acts on that volume, whose top is "/". A read sees the last
+// commit. A write needs the volume to have no writer, and is committed whole or not at all.
 type FileServiceClient interface {
 	// Streams a file, or a range of it. Over HTTP, as raw bytes:
 	// GET /v1/sandboxes/{sandbox_id}/files?path=.
@@ -59,6 +63,8 @@ type FileServiceClient interface {
 	MakeFolder(ctx context.Context, in *MakeFolderRequest, opts ...grpc.CallOption) (*FileInfo, error)
 	// Renames a file or folder, and makes the folders above its new place.
 	MoveFile(ctx context.Context, in *MoveFileRequest, opts ...grpc.CallOption) (*FileInfo, error)
+	// Changes the mode or the owner of a file or folder, or of what a link points to.
+	UpdateFile(ctx context.Context, in *UpdateFileRequest, opts ...grpc.CallOption) (*FileInfo, error)
 	// Removes a file, link or folder.
 	RemoveFile(ctx context.Context, in *RemoveFileRequest, opts ...grpc.CallOption) (*emptypb.Empty, error)
 	// Streams changes to a file or in a folder. Over HTTP, as server-sent events:
@@ -155,6 +161,16 @@ func (c *fileServiceClient) MoveFile(ctx context.Context, in *MoveFileRequest, o
 	return out, nil
 }
 
+func (c *fileServiceClient) UpdateFile(ctx context.Context, in *UpdateFileRequest, opts ...grpc.CallOption) (*FileInfo, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(FileInfo)
+	err := c.cc.Invoke(ctx, FileService_UpdateFile_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *fileServiceClient) RemoveFile(ctx context.Context, in *RemoveFileRequest, opts ...grpc.CallOption) (*emptypb.Empty, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(emptypb.Empty)
@@ -236,6 +252,9 @@ func (c *fileServiceClient) ListChanges(ctx context.Context, in *ListChangesRequ
 // lower-case hex digits. Each request's `user` (a name or number, with an
 // optional ":group"; default the template's USER, or else root) owns what the call
 // creates. A relative path starts at the template's WORKDIR, or else that user's home.
+//
+// With "volume:NAME" as its `sandbox_id`, a call acts on that volume, whose top is "/". A read sees the last
+// commit. A write needs the volume to have no writer, and is committed whole or not at all.
 type FileServiceServer interface {
 	// Streams a file, or a range of it. Over HTTP, as raw bytes:
 	// GET /v1/sandboxes/{sandbox_id}/files?path=.
@@ -252,6 +271,8 @@ type FileServiceServer interface {
 	MakeFolder(context.Context, *MakeFolderRequest) (*FileInfo, error)
 	// Renames a file or folder, and makes the folders above its new place.
 	MoveFile(context.Context, *MoveFileRequest) (*FileInfo, error)
+	// Changes the mode or the owner of a file or folder, or of what a link points to.
+	UpdateFile(context.Context, *UpdateFileRequest) (*FileInfo, error)
 	// Removes a file, link or folder.
 	RemoveFile(context.Context, *RemoveFileRequest) (*emptypb.Empty, error)
 	// Streams changes to a file or in a folder. Over HTTP, as server-sent events:
@@ -293,6 +314,9 @@ func (UnimplementedFileServiceServer) MakeFolder(context.Context, *MakeFolderReq
 }
 func (UnimplementedFileServiceServer) MoveFile(context.Context, *MoveFileRequest) (*FileInfo, error) {
 	return nil, status.Error(codes.Unimplemented, "method MoveFile not implemented")
+}
+func (UnimplementedFileServiceServer) UpdateFile(context.Context, *UpdateFileRequest) (*FileInfo, error) {
+	return nil, status.Error(codes.Unimplemented, "method UpdateFile not implemented")
 }
 func (UnimplementedFileServiceServer) RemoveFile(context.Context, *RemoveFileRequest) (*emptypb.Empty, error) {
 	return nil, status.Error(codes.Unimplemented, "method RemoveFile not implemented")
@@ -420,6 +444,24 @@ func _FileService_MoveFile_Handler(srv interface{}, ctx context.Context, dec fun
 	return interceptor(ctx, in, info, handler)
 }
 
+func _FileService_UpdateFile_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(UpdateFileRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FileServiceServer).UpdateFile(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: FileService_UpdateFile_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FileServiceServer).UpdateFile(ctx, req.(*UpdateFileRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _FileService_RemoveFile_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(RemoveFileRequest)
 	if err := dec(in); err != nil {
@@ -507,6 +549,10 @@ var FileService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "MoveFile",
 			Handler:    _FileService_MoveFile_Handler,
+		},
+		{
+			MethodName: "UpdateFile",
+			Handler:    _FileService_UpdateFile_Handler,
 		},
 		{
 			MethodName: "RemoveFile",

@@ -380,8 +380,9 @@ func (x *RevokeKeyRequest) GetId() string {
 }
 
 type CreateTokenRequest struct {
-	state     protoimpl.MessageState `protogen:"open.v1"`
-	SandboxId string                 `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// With "volume:NAME", the token can only use that volume's files, as "volume:ID".
+	SandboxId string `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
 	// Default one hour, and at most a day.
 	Ttl *durationpb.Duration `protobuf:"bytes,2,opt,name=ttl,proto3" json:"ttl,omitempty"`
 	// In place of a ttl: it lasts as long as the sandbox and the key that asks. That key

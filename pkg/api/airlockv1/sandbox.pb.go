@@ -285,7 +285,9 @@ type Sandbox struct {
 	// Whether it is restarted unasked when it fails, with a back-off and a limit.
 	AutoRestart bool `protobuf:"varint,33,opt,name=auto_restart,json=autoRestart,proto3" json:"auto_restart,omitempty"`
 	// Input only: variables to set, for the commands that start from now on. The others stay.
-	Env           map[string]string `protobuf:"bytes,34,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Env map[string]string `protobuf:"bytes,34,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Output only.
+	Volumes       []*VolumeMount `protobuf:"bytes,35,rep,name=volumes,proto3" json:"volumes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -558,6 +560,13 @@ func (x *Sandbox) GetEnv() map[string]string {
 	return nil
 }
 
+func (x *Sandbox) GetVolumes() []*VolumeMount {
+	if x != nil {
+		return x.Volumes
+	}
+	return nil
+}
+
 // An error that is part of an answer.
 type Problem struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -720,7 +729,9 @@ type CreateSandboxRequest struct {
 	// If a sandbox has the name already, answers with that one as it is.
 	IfMissing bool `protobuf:"varint,21,opt,name=if_missing,json=ifMissing,proto3" json:"if_missing,omitempty"`
 	// As in Sandbox.
-	AutoRestart   bool `protobuf:"varint,22,opt,name=auto_restart,json=autoRestart,proto3" json:"auto_restart,omitempty"`
+	AutoRestart bool `protobuf:"varint,22,opt,name=auto_restart,json=autoRestart,proto3" json:"auto_restart,omitempty"`
+	// Up to 4, with the copies that a snapshot brings. With `boot_from_disk`, one at the path of a copy replaces that.
+	Volumes       []*VolumeMount `protobuf:"bytes,23,rep,name=volumes,proto3" json:"volumes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -907,6 +918,13 @@ func (x *CreateSandboxRequest) GetAutoRestart() bool {
 		return x.AutoRestart
 	}
 	return false
+}
+
+func (x *CreateSandboxRequest) GetVolumes() []*VolumeMount {
+	if x != nil {
+		return x.Volumes
+	}
+	return nil
 }
 
 type GetSandboxRequest struct {
@@ -1204,10 +1222,12 @@ func (x *UpdateSandboxRequest) GetRemoveEnv() []string {
 }
 
 type DeleteSandboxRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	// Leaves its volumes at their last commits. That frees them of a sandbox whose worker is lost.
+	DiscardUncommitted bool `protobuf:"varint,2,opt,name=discard_uncommitted,json=discardUncommitted,proto3" json:"discard_uncommitted,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
 }
 
 func (x *DeleteSandboxRequest) Reset() {
@@ -1245,6 +1265,13 @@ func (x *DeleteSandboxRequest) GetId() string {
 		return x.Id
 	}
 	return ""
+}
+
+func (x *DeleteSandboxRequest) GetDiscardUncommitted() bool {
+	if x != nil {
+		return x.DiscardUncommitted
+	}
+	return false
 }
 
 type PauseSandboxRequest struct {
@@ -1441,8 +1468,11 @@ type RollbackSandboxRequest struct {
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	// An id or a name.
 	Snapshot string `protobuf:"bytes,2,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
-	// As in ResumeSandboxRequest.
-	BootFromDisk  bool `protobuf:"varint,3,opt,name=boot_from_disk,json=bootFromDisk,proto3" json:"boot_from_disk,omitempty"`
+	// As in ResumeSandboxRequest. The volumes that it writes then stay at their last commits.
+	BootFromDisk bool `protobuf:"varint,3,opt,name=boot_from_disk,json=bootFromDisk,proto3" json:"boot_from_disk,omitempty"`
+	// Takes those volumes back to the snapshot too, which discards their later commits.
+	// With neither this nor `boot_from_disk`, a rollback past a commit is refused.
+	RewindVolumes bool `protobuf:"varint,4,opt,name=rewind_volumes,json=rewindVolumes,proto3" json:"rewind_volumes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1494,6 +1524,13 @@ func (x *RollbackSandboxRequest) GetSnapshot() string {
 func (x *RollbackSandboxRequest) GetBootFromDisk() bool {
 	if x != nil {
 		return x.BootFromDisk
+	}
+	return false
+}
+
+func (x *RollbackSandboxRequest) GetRewindVolumes() bool {
+	if x != nil {
+		return x.RewindVolumes
 	}
 	return false
 }
@@ -1834,7 +1871,7 @@ var File_airlock_v1_sandbox_proto protoreflect.FileDescriptor
 const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
 	"\x18airlock/v1/sandbox.proto\x12\n" +
-	"airlock.v1\x1a\x17airlock/v1/egress.proto\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9d\x11\n" +
+	"airlock.v1\x1a\x17airlock/v1/egress.proto\x1a\x17airlock/v1/volume.proto\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd0\x11\n" +
 	"\aSandbox\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12/\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x19.airlock.v1.Sandbox.StateR\x05state\x12\x1a\n" +
@@ -1878,7 +1915,8 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\tdisk_only\x18\x1f \x01(\bR\bdiskOnly\x12\x1c\n" +
 	"\x04name\x18  \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\x04name\x12!\n" +
 	"\fauto_restart\x18! \x01(\bR\vautoRestart\x12X\n" +
-	"\x03env\x18\" \x03(\v2\x1c.airlock.v1.Sandbox.EnvEntryB(\xbaH%\x9a\x01\"\x10\x80\b\"\x15r\x132\x11^[^=\\x00]{1,256}$*\x06r\x04(\xd0\xf7\aR\x03env\x1a9\n" +
+	"\x03env\x18\" \x03(\v2\x1c.airlock.v1.Sandbox.EnvEntryB(\xbaH%\x9a\x01\"\x10\x80\b\"\x15r\x132\x11^[^=\\x00]{1,256}$*\x06r\x04(\xd0\xf7\aR\x03env\x121\n" +
+	"\avolumes\x18# \x03(\v2\x17.airlock.v1.VolumeMountR\avolumes\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a:\n" +
@@ -1919,7 +1957,7 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\x0foutcome_unknown\x18\x03 \x01(\bR\x0eoutcomeUnknown\";\n" +
 	"\aFailure\x12\x16\n" +
 	"\x06reason\x18\x01 \x01(\tR\x06reason\x12\x18\n" +
-	"\aconsole\x18\x02 \x01(\tR\aconsole\"\xcb\f\n" +
+	"\aconsole\x18\x02 \x01(\tR\aconsole\"\x88\r\n" +
 	"\x14CreateSandboxRequest\x12$\n" +
 	"\btemplate\x18\x01 \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\btemplate\x12\"\n" +
 	"\x04cpus\x18\x02 \x01(\x05B\t\xbaH\x06\x1a\x04\x18 (\x01H\x00R\x04cpus\x88\x01\x01\x120\n" +
@@ -1950,7 +1988,8 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\x04name\x18\x14 \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\x04name\x12\x1d\n" +
 	"\n" +
 	"if_missing\x18\x15 \x01(\bR\tifMissing\x12!\n" +
-	"\fauto_restart\x18\x16 \x01(\bR\vautoRestart\x1a6\n" +
+	"\fauto_restart\x18\x16 \x01(\bR\vautoRestart\x12;\n" +
+	"\avolumes\x18\x17 \x03(\v2\x17.airlock.v1.VolumeMountB\b\xbaH\x05\x92\x01\x02\x10@R\avolumes\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
@@ -1987,9 +2026,10 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\fmerge_labels\x18\x06 \x01(\bR\vmergeLabels\x12-\n" +
 	"\rremove_labels\x18\a \x03(\tB\b\xbaH\x05\x92\x01\x02\x10@R\fremoveLabels\x12(\n" +
 	"\n" +
-	"remove_env\x18\b \x03(\tB\t\xbaH\x06\x92\x01\x03\x10\x80\bR\tremoveEnv\".\n" +
+	"remove_env\x18\b \x03(\tB\t\xbaH\x06\x92\x01\x03\x10\x80\bR\tremoveEnv\"_\n" +
 	"\x14DeleteSandboxRequest\x12\x16\n" +
-	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\"-\n" +
+	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\x12/\n" +
+	"\x13discard_uncommitted\x18\x02 \x01(\bR\x12discardUncommitted\"-\n" +
 	"\x13PauseSandboxRequest\x12\x16\n" +
 	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\"s\n" +
 	"\x15SuspendSandboxRequest\x12\x16\n" +
@@ -2005,11 +2045,12 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\rBootCondition\x12\x1e\n" +
 	"\x1aBOOT_CONDITION_UNSPECIFIED\x10\x00\x12\r\n" +
 	"\tSUSPENDED\x10\x01\x12\r\n" +
-	"\tDISK_ONLY\x10\x02\"z\n" +
+	"\tDISK_ONLY\x10\x02\"\xa1\x01\n" +
 	"\x16RollbackSandboxRequest\x12\x16\n" +
 	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\x12\"\n" +
 	"\bsnapshot\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\bsnapshot\x12$\n" +
-	"\x0eboot_from_disk\x18\x03 \x01(\bR\fbootFromDisk\"/\n" +
+	"\x0eboot_from_disk\x18\x03 \x01(\bR\fbootFromDisk\x12%\n" +
+	"\x0erewind_volumes\x18\x04 \x01(\bR\rrewindVolumes\"/\n" +
 	"\x15RestartSandboxRequest\x12\x16\n" +
 	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\"\xf0\x01\n" +
 	"\x14ResizeSandboxRequest\x12\x16\n" +
@@ -2106,8 +2147,9 @@ var file_airlock_v1_sandbox_proto_goTypes = []any{
 	(*timestamppb.Timestamp)(nil),           // 29: google.protobuf.Timestamp
 	(*durationpb.Duration)(nil),             // 30: google.protobuf.Duration
 	(*EgressPolicy)(nil),                    // 31: airlock.v1.EgressPolicy
-	(*fieldmaskpb.FieldMask)(nil),           // 32: google.protobuf.FieldMask
-	(*emptypb.Empty)(nil),                   // 33: google.protobuf.Empty
+	(*VolumeMount)(nil),                     // 32: airlock.v1.VolumeMount
+	(*fieldmaskpb.FieldMask)(nil),           // 33: google.protobuf.FieldMask
+	(*emptypb.Empty)(nil),                   // 34: google.protobuf.Empty
 }
 var file_airlock_v1_sandbox_proto_depIdxs = []int32{
 	0,  // 0: airlock.v1.Sandbox.state:type_name -> airlock.v1.Sandbox.State
@@ -2125,57 +2167,59 @@ var file_airlock_v1_sandbox_proto_depIdxs = []int32{
 	29, // 12: airlock.v1.Sandbox.recovered_from:type_name -> google.protobuf.Timestamp
 	4,  // 13: airlock.v1.Sandbox.problem:type_name -> airlock.v1.Problem
 	22, // 14: airlock.v1.Sandbox.env:type_name -> airlock.v1.Sandbox.EnvEntry
-	23, // 15: airlock.v1.CreateSandboxRequest.env:type_name -> airlock.v1.CreateSandboxRequest.EnvEntry
-	24, // 16: airlock.v1.CreateSandboxRequest.labels:type_name -> airlock.v1.CreateSandboxRequest.LabelsEntry
-	30, // 17: airlock.v1.CreateSandboxRequest.ttl:type_name -> google.protobuf.Duration
-	1,  // 18: airlock.v1.CreateSandboxRequest.expire_action:type_name -> airlock.v1.Sandbox.ExpireAction
-	31, // 19: airlock.v1.CreateSandboxRequest.egress:type_name -> airlock.v1.EgressPolicy
-	25, // 20: airlock.v1.CreateSandboxRequest.secrets:type_name -> airlock.v1.CreateSandboxRequest.SecretsEntry
-	30, // 21: airlock.v1.CreateSandboxRequest.idle_pause:type_name -> google.protobuf.Duration
-	30, // 22: airlock.v1.CreateSandboxRequest.idle_suspend:type_name -> google.protobuf.Duration
-	30, // 23: airlock.v1.CreateSandboxRequest.checkpoint_interval:type_name -> google.protobuf.Duration
-	0,  // 24: airlock.v1.ListSandboxesRequest.state:type_name -> airlock.v1.Sandbox.State
-	3,  // 25: airlock.v1.ListSandboxesResponse.sandboxes:type_name -> airlock.v1.Sandbox
-	3,  // 26: airlock.v1.UpdateSandboxRequest.sandbox:type_name -> airlock.v1.Sandbox
-	32, // 27: airlock.v1.UpdateSandboxRequest.update_mask:type_name -> google.protobuf.FieldMask
-	0,  // 28: airlock.v1.UpdateSandboxRequest.if_state:type_name -> airlock.v1.Sandbox.State
-	2,  // 29: airlock.v1.ResumeSandboxRequest.boot_from_disk_if:type_name -> airlock.v1.ResumeSandboxRequest.BootCondition
-	30, // 30: airlock.v1.ResumeSandboxRequest.min_ttl:type_name -> google.protobuf.Duration
-	26, // 31: airlock.v1.ForkSandboxRequest.env:type_name -> airlock.v1.ForkSandboxRequest.EnvEntry
-	27, // 32: airlock.v1.ForkSandboxRequest.labels:type_name -> airlock.v1.ForkSandboxRequest.LabelsEntry
-	30, // 33: airlock.v1.ForkSandboxRequest.ttl:type_name -> google.protobuf.Duration
-	28, // 34: airlock.v1.ForkSandboxResponse.children:type_name -> airlock.v1.ForkSandboxResponse.Child
-	3,  // 35: airlock.v1.ForkSandboxResponse.Child.sandbox:type_name -> airlock.v1.Sandbox
-	4,  // 36: airlock.v1.ForkSandboxResponse.Child.problem:type_name -> airlock.v1.Problem
-	6,  // 37: airlock.v1.SandboxService.CreateSandbox:input_type -> airlock.v1.CreateSandboxRequest
-	7,  // 38: airlock.v1.SandboxService.GetSandbox:input_type -> airlock.v1.GetSandboxRequest
-	8,  // 39: airlock.v1.SandboxService.ListSandboxes:input_type -> airlock.v1.ListSandboxesRequest
-	10, // 40: airlock.v1.SandboxService.UpdateSandbox:input_type -> airlock.v1.UpdateSandboxRequest
-	11, // 41: airlock.v1.SandboxService.DeleteSandbox:input_type -> airlock.v1.DeleteSandboxRequest
-	12, // 42: airlock.v1.SandboxService.PauseSandbox:input_type -> airlock.v1.PauseSandboxRequest
-	13, // 43: airlock.v1.SandboxService.SuspendSandbox:input_type -> airlock.v1.SuspendSandboxRequest
-	14, // 44: airlock.v1.SandboxService.ResumeSandbox:input_type -> airlock.v1.ResumeSandboxRequest
-	18, // 45: airlock.v1.SandboxService.ForkSandbox:input_type -> airlock.v1.ForkSandboxRequest
-	15, // 46: airlock.v1.SandboxService.RollbackSandbox:input_type -> airlock.v1.RollbackSandboxRequest
-	16, // 47: airlock.v1.SandboxService.RestartSandbox:input_type -> airlock.v1.RestartSandboxRequest
-	17, // 48: airlock.v1.SandboxService.ResizeSandbox:input_type -> airlock.v1.ResizeSandboxRequest
-	3,  // 49: airlock.v1.SandboxService.CreateSandbox:output_type -> airlock.v1.Sandbox
-	3,  // 50: airlock.v1.SandboxService.GetSandbox:output_type -> airlock.v1.Sandbox
-	9,  // 51: airlock.v1.SandboxService.ListSandboxes:output_type -> airlock.v1.ListSandboxesResponse
-	3,  // 52: airlock.v1.SandboxService.UpdateSandbox:output_type -> airlock.v1.Sandbox
-	33, // 53: airlock.v1.SandboxService.DeleteSandbox:output_type -> google.protobuf.Empty
-	3,  // 54: airlock.v1.SandboxService.PauseSandbox:output_type -> airlock.v1.Sandbox
-	3,  // 55: airlock.v1.SandboxService.SuspendSandbox:output_type -> airlock.v1.Sandbox
-	3,  // 56: airlock.v1.SandboxService.ResumeSandbox:output_type -> airlock.v1.Sandbox
-	19, // 57: airlock.v1.SandboxService.ForkSandbox:output_type -> airlock.v1.ForkSandboxResponse
-	3,  // 58: airlock.v1.SandboxService.RollbackSandbox:output_type -> airlock.v1.Sandbox
-	3,  // 59: airlock.v1.SandboxService.RestartSandbox:output_type -> airlock.v1.Sandbox
-	3,  // 60: airlock.v1.SandboxService.ResizeSandbox:output_type -> airlock.v1.Sandbox
-	49, // [49:61] is the sub-list for method output_type
-	37, // [37:49] is the sub-list for method input_type
-	37, // [37:37] is the sub-list for extension type_name
-	37, // [37:37] is the sub-list for extension extendee
-	0,  // [0:37] is the sub-list for field type_name
+	32, // 15: airlock.v1.Sandbox.volumes:type_name -> airlock.v1.VolumeMount
+	23, // 16: airlock.v1.CreateSandboxRequest.env:type_name -> airlock.v1.CreateSandboxRequest.EnvEntry
+	24, // 17: airlock.v1.CreateSandboxRequest.labels:type_name -> airlock.v1.CreateSandboxRequest.LabelsEntry
+	30, // 18: airlock.v1.CreateSandboxRequest.ttl:type_name -> google.protobuf.Duration
+	1,  // 19: airlock.v1.CreateSandboxRequest.expire_action:type_name -> airlock.v1.Sandbox.ExpireAction
+	31, // 20: airlock.v1.CreateSandboxRequest.egress:type_name -> airlock.v1.EgressPolicy
+	25, // 21: airlock.v1.CreateSandboxRequest.secrets:type_name -> airlock.v1.CreateSandboxRequest.SecretsEntry
+	30, // 22: airlock.v1.CreateSandboxRequest.idle_pause:type_name -> google.protobuf.Duration
+	30, // 23: airlock.v1.CreateSandboxRequest.idle_suspend:type_name -> google.protobuf.Duration
+	30, // 24: airlock.v1.CreateSandboxRequest.checkpoint_interval:type_name -> google.protobuf.Duration
+	32, // 25: airlock.v1.CreateSandboxRequest.volumes:type_name -> airlock.v1.VolumeMount
+	0,  // 26: airlock.v1.ListSandboxesRequest.state:type_name -> airlock.v1.Sandbox.State
+	3,  // 27: airlock.v1.ListSandboxesResponse.sandboxes:type_name -> airlock.v1.Sandbox
+	3,  // 28: airlock.v1.UpdateSandboxRequest.sandbox:type_name -> airlock.v1.Sandbox
+	33, // 29: airlock.v1.UpdateSandboxRequest.update_mask:type_name -> google.protobuf.FieldMask
+	0,  // 30: airlock.v1.UpdateSandboxRequest.if_state:type_name -> airlock.v1.Sandbox.State
+	2,  // 31: airlock.v1.ResumeSandboxRequest.boot_from_disk_if:type_name -> airlock.v1.ResumeSandboxRequest.BootCondition
+	30, // 32: airlock.v1.ResumeSandboxRequest.min_ttl:type_name -> google.protobuf.Duration
+	26, // 33: airlock.v1.ForkSandboxRequest.env:type_name -> airlock.v1.ForkSandboxRequest.EnvEntry
+	27, // 34: airlock.v1.ForkSandboxRequest.labels:type_name -> airlock.v1.ForkSandboxRequest.LabelsEntry
+	30, // 35: airlock.v1.ForkSandboxRequest.ttl:type_name -> google.protobuf.Duration
+	28, // 36: airlock.v1.ForkSandboxResponse.children:type_name -> airlock.v1.ForkSandboxResponse.Child
+	3,  // 37: airlock.v1.ForkSandboxResponse.Child.sandbox:type_name -> airlock.v1.Sandbox
+	4,  // 38: airlock.v1.ForkSandboxResponse.Child.problem:type_name -> airlock.v1.Problem
+	6,  // 39: airlock.v1.SandboxService.CreateSandbox:input_type -> airlock.v1.CreateSandboxRequest
+	7,  // 40: airlock.v1.SandboxService.GetSandbox:input_type -> airlock.v1.GetSandboxRequest
+	8,  // 41: airlock.v1.SandboxService.ListSandboxes:input_type -> airlock.v1.ListSandboxesRequest
+	10, // 42: airlock.v1.SandboxService.UpdateSandbox:input_type -> airlock.v1.UpdateSandboxRequest
+	11, // 43: airlock.v1.SandboxService.DeleteSandbox:input_type -> airlock.v1.DeleteSandboxRequest
+	12, // 44: airlock.v1.SandboxService.PauseSandbox:input_type -> airlock.v1.PauseSandboxRequest
+	13, // 45: airlock.v1.SandboxService.SuspendSandbox:input_type -> airlock.v1.SuspendSandboxRequest
+	14, // 46: airlock.v1.SandboxService.ResumeSandbox:input_type -> airlock.v1.ResumeSandboxRequest
+	18, // 47: airlock.v1.SandboxService.ForkSandbox:input_type -> airlock.v1.ForkSandboxRequest
+	15, // 48: airlock.v1.SandboxService.RollbackSandbox:input_type -> airlock.v1.RollbackSandboxRequest
+	16, // 49: airlock.v1.SandboxService.RestartSandbox:input_type -> airlock.v1.RestartSandboxRequest
+	17, // 50: airlock.v1.SandboxService.ResizeSandbox:input_type -> airlock.v1.ResizeSandboxRequest
+	3,  // 51: airlock.v1.SandboxService.CreateSandbox:output_type -> airlock.v1.Sandbox
+	3,  // 52: airlock.v1.SandboxService.GetSandbox:output_type -> airlock.v1.Sandbox
+	9,  // 53: airlock.v1.SandboxService.ListSandboxes:output_type -> airlock.v1.ListSandboxesResponse
+	3,  // 54: airlock.v1.SandboxService.UpdateSandbox:output_type -> airlock.v1.Sandbox
+	34, // 55: airlock.v1.SandboxService.DeleteSandbox:output_type -> google.protobuf.Empty
+	3,  // 56: airlock.v1.SandboxService.PauseSandbox:output_type -> airlock.v1.Sandbox
+	3,  // 57: airlock.v1.SandboxService.SuspendSandbox:output_type -> airlock.v1.Sandbox
+	3,  // 58: airlock.v1.SandboxService.ResumeSandbox:output_type -> airlock.v1.Sandbox
+	19, // 59: airlock.v1.SandboxService.ForkSandbox:output_type -> airlock.v1.ForkSandboxResponse
+	3,  // 60: airlock.v1.SandboxService.RollbackSandbox:output_type -> airlock.v1.Sandbox
+	3,  // 61: airlock.v1.SandboxService.RestartSandbox:output_type -> airlock.v1.Sandbox
+	3,  // 62: airlock.v1.SandboxService.ResizeSandbox:output_type -> airlock.v1.Sandbox
+	51, // [51:63] is the sub-list for method output_type
+	39, // [39:51] is the sub-list for method input_type
+	39, // [39:39] is the sub-list for extension type_name
+	39, // [39:39] is the sub-list for extension extendee
+	0,  // [0:39] is the sub-list for field type_name
 }
 
 func init() { file_airlock_v1_sandbox_proto_init() }
@@ -2184,6 +2228,7 @@ func file_airlock_v1_sandbox_proto_init() {
 		return
 	}
 	file_airlock_v1_egress_proto_init()
+	file_airlock_v1_volume_proto_init()
 	file_airlock_v1_sandbox_proto_msgTypes[0].OneofWrappers = []any{}
 	file_airlock_v1_sandbox_proto_msgTypes[3].OneofWrappers = []any{}
 	file_airlock_v1_sandbox_proto_msgTypes[14].OneofWrappers = []any{}

@@ -49,7 +49,7 @@ type SandboxServiceClient interface {
 	ListSandboxes(ctx context.Context, in *ListSandboxesRequest, opts ...grpc.CallOption) (*ListSandboxesResponse, error)
 	// Changes a sandbox's settings. New rules are in force when it answers.
 	UpdateSandbox(ctx context.Context, in *UpdateSandboxRequest, opts ...grpc.CallOption) (*Sandbox, error)
-	// Deletes a sandbox, and answers when its VM and disk are gone.
+	// Deletes a sandbox, and answers when its volumes are committed, and its VM and disk are gone.
 	DeleteSandbox(ctx context.Context, in *DeleteSandboxRequest, opts ...grpc.CallOption) (*emptypb.Empty, error)
 	// Stops a sandbox's CPUs, and keeps its memory on the worker. One that is paused
 	// or suspended stays as it is.
@@ -214,7 +214,7 @@ type SandboxServiceServer interface {
 	ListSandboxes(context.Context, *ListSandboxesRequest) (*ListSandboxesResponse, error)
 	// Changes a sandbox's settings. New rules are in force when it answers.
 	UpdateSandbox(context.Context, *UpdateSandboxRequest) (*Sandbox, error)
-	// Deletes a sandbox, and answers when its VM and disk are gone.
+	// Deletes a sandbox, and answers when its volumes are committed, and its VM and disk are gone.
 	DeleteSandbox(context.Context, *DeleteSandboxRequest) (*emptypb.Empty, error)
 	// Stops a sandbox's CPUs, and keeps its memory on the worker. One that is paused
 	// or suspended stays as it is.

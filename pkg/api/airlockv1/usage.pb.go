@@ -115,7 +115,7 @@ type Usage struct {
 	CpuTime *durationpb.Duration `protobuf:"bytes,1,opt,name=cpu_time,json=cpuTime,proto3" json:"cpu_time,omitempty"`
 	// The host's memory that it shares with no other sandbox.
 	MemoryBytes int64 `protobuf:"varint,2,opt,name=memory_bytes,json=memoryBytes,proto3" json:"memory_bytes,omitempty"`
-	// What its writable disk takes on the worker, with what it shares with snapshots and forks.
+	// What its writable disk and its volumes take on the worker, with what they share with snapshots and forks.
 	DiskBytes int64 `protobuf:"varint,3,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
 	// The size of the snapshot that it would resume or recover from.
 	StoredBytes int64 `protobuf:"varint,4,opt,name=stored_bytes,json=storedBytes,proto3" json:"stored_bytes,omitempty"`

@@ -871,6 +871,305 @@ func (*SyncPoliciesResponse) Descriptor() ([]byte, []int) {
 	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{15}
 }
 
+type OpenVolumeRequest struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Tenant string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	// An id or a name.
+	Volume string `protobuf:"bytes,2,opt,name=volume,proto3" json:"volume,omitempty"`
+	Write  bool   `protobuf:"varint,3,opt,name=write,proto3" json:"write,omitempty"`
+	// Has a read see what the volume's writer has written so far.
+	CommitFirst   bool `protobuf:"varint,4,opt,name=commit_first,json=commitFirst,proto3" json:"commit_first,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *OpenVolumeRequest) Reset() {
+	*x = OpenVolumeRequest{}
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *OpenVolumeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*OpenVolumeRequest) ProtoMessage() {}
+
+func (x *OpenVolumeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use OpenVolumeRequest.ProtoReflect.Descriptor instead.
+func (*OpenVolumeRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *OpenVolumeRequest) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *OpenVolumeRequest) GetVolume() string {
+	if x != nil {
+		return x.Volume
+	}
+	return ""
+}
+
+func (x *OpenVolumeRequest) GetWrite() bool {
+	if x != nil {
+		return x.Write
+	}
+	return false
+}
+
+func (x *OpenVolumeRequest) GetCommitFirst() bool {
+	if x != nil {
+		return x.CommitFirst
+	}
+	return false
+}
+
+type OpenVolumeResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	SandboxId     string                 `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *OpenVolumeResponse) Reset() {
+	*x = OpenVolumeResponse{}
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *OpenVolumeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*OpenVolumeResponse) ProtoMessage() {}
+
+func (x *OpenVolumeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use OpenVolumeResponse.ProtoReflect.Descriptor instead.
+func (*OpenVolumeResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *OpenVolumeResponse) GetSandboxId() string {
+	if x != nil {
+		return x.SandboxId
+	}
+	return ""
+}
+
+type KeepVolumeOpenRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Tenant        string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	SandboxId     string                 `protobuf:"bytes,2,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *KeepVolumeOpenRequest) Reset() {
+	*x = KeepVolumeOpenRequest{}
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *KeepVolumeOpenRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*KeepVolumeOpenRequest) ProtoMessage() {}
+
+func (x *KeepVolumeOpenRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use KeepVolumeOpenRequest.ProtoReflect.Descriptor instead.
+func (*KeepVolumeOpenRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *KeepVolumeOpenRequest) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *KeepVolumeOpenRequest) GetSandboxId() string {
+	if x != nil {
+		return x.SandboxId
+	}
+	return ""
+}
+
+type KeepVolumeOpenResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *KeepVolumeOpenResponse) Reset() {
+	*x = KeepVolumeOpenResponse{}
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *KeepVolumeOpenResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*KeepVolumeOpenResponse) ProtoMessage() {}
+
+func (x *KeepVolumeOpenResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use KeepVolumeOpenResponse.ProtoReflect.Descriptor instead.
+func (*KeepVolumeOpenResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{19}
+}
+
+type CloseVolumeRequest struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Tenant    string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	SandboxId string                 `protobuf:"bytes,2,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
+	// Fails unless the helper's writes have been committed.
+	Commit        bool `protobuf:"varint,3,opt,name=commit,proto3" json:"commit,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CloseVolumeRequest) Reset() {
+	*x = CloseVolumeRequest{}
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CloseVolumeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CloseVolumeRequest) ProtoMessage() {}
+
+func (x *CloseVolumeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CloseVolumeRequest.ProtoReflect.Descriptor instead.
+func (*CloseVolumeRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *CloseVolumeRequest) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *CloseVolumeRequest) GetSandboxId() string {
+	if x != nil {
+		return x.SandboxId
+	}
+	return ""
+}
+
+func (x *CloseVolumeRequest) GetCommit() bool {
+	if x != nil {
+		return x.Commit
+	}
+	return false
+}
+
+type CloseVolumeResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CloseVolumeResponse) Reset() {
+	*x = CloseVolumeResponse{}
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CloseVolumeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CloseVolumeResponse) ProtoMessage() {}
+
+func (x *CloseVolumeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CloseVolumeResponse.ProtoReflect.Descriptor instead.
+func (*CloseVolumeResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{21}
+}
+
 type AppendAuditRequest_Entry struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Microseconds since 1970, made unique on each gateway, and that gateway's number.
@@ -883,7 +1182,7 @@ type AppendAuditRequest_Entry struct {
 
 func (x *AppendAuditRequest_Entry) Reset() {
 	*x = AppendAuditRequest_Entry{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[16]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -895,7 +1194,7 @@ func (x *AppendAuditRequest_Entry) String() string {
 func (*AppendAuditRequest_Entry) ProtoMessage() {}
 
 func (x *AppendAuditRequest_Entry) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[16]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -999,7 +1298,26 @@ const file_airlock_fleet_v1_directory_proto_rawDesc = "" +
 	"\x13SyncPoliciesRequest\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x16\n" +
 	"\x06secret\x18\x02 \x01(\tR\x06secret\"\x16\n" +
-	"\x14SyncPoliciesResponse2\xc7\x05\n" +
+	"\x14SyncPoliciesResponse\"|\n" +
+	"\x11OpenVolumeRequest\x12\x16\n" +
+	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x16\n" +
+	"\x06volume\x18\x02 \x01(\tR\x06volume\x12\x14\n" +
+	"\x05write\x18\x03 \x01(\bR\x05write\x12!\n" +
+	"\fcommit_first\x18\x04 \x01(\bR\vcommitFirst\"3\n" +
+	"\x12OpenVolumeResponse\x12\x1d\n" +
+	"\n" +
+	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\"N\n" +
+	"\x15KeepVolumeOpenRequest\x12\x16\n" +
+	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x1d\n" +
+	"\n" +
+	"sandbox_id\x18\x02 \x01(\tR\tsandboxId\"\x18\n" +
+	"\x16KeepVolumeOpenResponse\"c\n" +
+	"\x12CloseVolumeRequest\x12\x16\n" +
+	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x1d\n" +
+	"\n" +
+	"sandbox_id\x18\x02 \x01(\tR\tsandboxId\x12\x16\n" +
+	"\x06commit\x18\x03 \x01(\bR\x06commit\"\x15\n" +
+	"\x13CloseVolumeResponse2\xe1\a\n" +
 	"\x10DirectoryService\x12]\n" +
 	"\fAuthenticate\x12%.airlock.fleet.v1.AuthenticateRequest\x1a&.airlock.fleet.v1.AuthenticateResponse\x12Z\n" +
 	"\vGetKeyEpoch\x12$.airlock.fleet.v1.GetKeyEpochRequest\x1a%.airlock.fleet.v1.GetKeyEpochResponse\x12Z\n" +
@@ -1008,7 +1326,11 @@ const file_airlock_fleet_v1_directory_proto_rawDesc = "" +
 	"\x06Locate\x12\x1f.airlock.fleet.v1.LocateRequest\x1a .airlock.fleet.v1.LocateResponse\x12G\n" +
 	"\x04Wake\x12\x1d.airlock.fleet.v1.WakeRequest\x1a .airlock.fleet.v1.LocateResponse\x12K\n" +
 	"\x06Vacate\x12\x1f.airlock.fleet.v1.VacateRequest\x1a .airlock.fleet.v1.VacateResponse\x12]\n" +
-	"\fSyncPolicies\x12%.airlock.fleet.v1.SyncPoliciesRequest\x1a&.airlock.fleet.v1.SyncPoliciesResponseB2Z0github.com/airlock/airlock/pkg/api/fleetv1b\x06proto3"
+	"\fSyncPolicies\x12%.airlock.fleet.v1.SyncPoliciesRequest\x1a&.airlock.fleet.v1.SyncPoliciesResponse\x12W\n" +
+	"\n" +
+	"OpenVolume\x12#.airlock.fleet.v1.OpenVolumeRequest\x1a$.airlock.fleet.v1.OpenVolumeResponse\x12c\n" +
+	"\x0eKeepVolumeOpen\x12'.airlock.fleet.v1.KeepVolumeOpenRequest\x1a(.airlock.fleet.v1.KeepVolumeOpenResponse\x12Z\n" +
+	"\vCloseVolume\x12$.airlock.fleet.v1.CloseVolumeRequest\x1a%.airlock.fleet.v1.CloseVolumeResponseB2Z0github.com/airlock/airlock/pkg/api/fleetv1b\x06proto3"
 
 var (
 	file_airlock_fleet_v1_directory_proto_rawDescOnce sync.Once
@@ -1022,7 +1344,7 @@ func file_airlock_fleet_v1_directory_proto_rawDescGZIP() []byte {
 	return file_airlock_fleet_v1_directory_proto_rawDescData
 }
 
-var file_airlock_fleet_v1_directory_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
+var file_airlock_fleet_v1_directory_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
 var file_airlock_fleet_v1_directory_proto_goTypes = []any{
 	(*AuthenticateRequest)(nil),      // 0: airlock.fleet.v1.AuthenticateRequest
 	(*AuthenticateResponse)(nil),     // 1: airlock.fleet.v1.AuthenticateResponse
@@ -1040,15 +1362,21 @@ var file_airlock_fleet_v1_directory_proto_goTypes = []any{
 	(*VacateResponse)(nil),           // 13: airlock.fleet.v1.VacateResponse
 	(*SyncPoliciesRequest)(nil),      // 14: airlock.fleet.v1.SyncPoliciesRequest
 	(*SyncPoliciesResponse)(nil),     // 15: airlock.fleet.v1.SyncPoliciesResponse
-	(*AppendAuditRequest_Entry)(nil), // 16: airlock.fleet.v1.AppendAuditRequest.Entry
-	(*timestamppb.Timestamp)(nil),    // 17: google.protobuf.Timestamp
-	(*airlockv1.AuditEntry)(nil),     // 18: airlock.v1.AuditEntry
+	(*OpenVolumeRequest)(nil),        // 16: airlock.fleet.v1.OpenVolumeRequest
+	(*OpenVolumeResponse)(nil),       // 17: airlock.fleet.v1.OpenVolumeResponse
+	(*KeepVolumeOpenRequest)(nil),    // 18: airlock.fleet.v1.KeepVolumeOpenRequest
+	(*KeepVolumeOpenResponse)(nil),   // 19: airlock.fleet.v1.KeepVolumeOpenResponse
+	(*CloseVolumeRequest)(nil),       // 20: airlock.fleet.v1.CloseVolumeRequest
+	(*CloseVolumeResponse)(nil),      // 21: airlock.fleet.v1.CloseVolumeResponse
+	(*AppendAuditRequest_Entry)(nil), // 22: airlock.fleet.v1.AppendAuditRequest.Entry
+	(*timestamppb.Timestamp)(nil),    // 23: google.protobuf.Timestamp
+	(*airlockv1.AuditEntry)(nil),     // 24: airlock.v1.AuditEntry
 }
 var file_airlock_fleet_v1_directory_proto_depIdxs = []int32{
-	17, // 0: airlock.fleet.v1.AuthenticateResponse.expire_time:type_name -> google.protobuf.Timestamp
+	23, // 0: airlock.fleet.v1.AuthenticateResponse.expire_time:type_name -> google.protobuf.Timestamp
 	4,  // 1: airlock.fleet.v1.GetKeyEpochResponse.changes:type_name -> airlock.fleet.v1.KeyChanges
-	16, // 2: airlock.fleet.v1.AppendAuditRequest.entries:type_name -> airlock.fleet.v1.AppendAuditRequest.Entry
-	18, // 3: airlock.fleet.v1.AppendAuditRequest.Entry.entry:type_name -> airlock.v1.AuditEntry
+	22, // 2: airlock.fleet.v1.AppendAuditRequest.entries:type_name -> airlock.fleet.v1.AppendAuditRequest.Entry
+	24, // 3: airlock.fleet.v1.AppendAuditRequest.Entry.entry:type_name -> airlock.v1.AuditEntry
 	0,  // 4: airlock.fleet.v1.DirectoryService.Authenticate:input_type -> airlock.fleet.v1.AuthenticateRequest
 	2,  // 5: airlock.fleet.v1.DirectoryService.GetKeyEpoch:input_type -> airlock.fleet.v1.GetKeyEpochRequest
 	5,  // 6: airlock.fleet.v1.DirectoryService.AppendAudit:input_type -> airlock.fleet.v1.AppendAuditRequest
@@ -1057,16 +1385,22 @@ var file_airlock_fleet_v1_directory_proto_depIdxs = []int32{
 	11, // 9: airlock.fleet.v1.DirectoryService.Wake:input_type -> airlock.fleet.v1.WakeRequest
 	12, // 10: airlock.fleet.v1.DirectoryService.Vacate:input_type -> airlock.fleet.v1.VacateRequest
 	14, // 11: airlock.fleet.v1.DirectoryService.SyncPolicies:input_type -> airlock.fleet.v1.SyncPoliciesRequest
-	1,  // 12: airlock.fleet.v1.DirectoryService.Authenticate:output_type -> airlock.fleet.v1.AuthenticateResponse
-	3,  // 13: airlock.fleet.v1.DirectoryService.GetKeyEpoch:output_type -> airlock.fleet.v1.GetKeyEpochResponse
-	6,  // 14: airlock.fleet.v1.DirectoryService.AppendAudit:output_type -> airlock.fleet.v1.AppendAuditResponse
-	8,  // 15: airlock.fleet.v1.DirectoryService.ResolveName:output_type -> airlock.fleet.v1.ResolveNameResponse
-	10, // 16: airlock.fleet.v1.DirectoryService.Locate:output_type -> airlock.fleet.v1.LocateResponse
-	10, // 17: airlock.fleet.v1.DirectoryService.Wake:output_type -> airlock.fleet.v1.LocateResponse
-	13, // 18: airlock.fleet.v1.DirectoryService.Vacate:output_type -> airlock.fleet.v1.VacateResponse
-	15, // 19: airlock.fleet.v1.DirectoryService.SyncPolicies:output_type -> airlock.fleet.v1.SyncPoliciesResponse
-	12, // [12:20] is the sub-list for method output_type
-	4,  // [4:12] is the sub-list for method input_type
+	16, // 12: airlock.fleet.v1.DirectoryService.OpenVolume:input_type -> airlock.fleet.v1.OpenVolumeRequest
+	18, // 13: airlock.fleet.v1.DirectoryService.KeepVolumeOpen:input_type -> airlock.fleet.v1.KeepVolumeOpenRequest
+	20, // 14: airlock.fleet.v1.DirectoryService.CloseVolume:input_type -> airlock.fleet.v1.CloseVolumeRequest
+	1,  // 15: airlock.fleet.v1.DirectoryService.Authenticate:output_type -> airlock.fleet.v1.AuthenticateResponse
+	3,  // 16: airlock.fleet.v1.DirectoryService.GetKeyEpoch:output_type -> airlock.fleet.v1.GetKeyEpochResponse
+	6,  // 17: airlock.fleet.v1.DirectoryService.AppendAudit:output_type -> airlock.fleet.v1.AppendAuditResponse
+	8,  // 18: airlock.fleet.v1.DirectoryService.ResolveName:output_type -> airlock.fleet.v1.ResolveNameResponse
+	10, // 19: airlock.fleet.v1.DirectoryService.Locate:output_type -> airlock.fleet.v1.LocateResponse
+	10, // 20: airlock.fleet.v1.DirectoryService.Wake:output_type -> airlock.fleet.v1.LocateResponse
+	13, // 21: airlock.fleet.v1.DirectoryService.Vacate:output_type -> airlock.fleet.v1.VacateResponse
+	15, // 22: airlock.fleet.v1.DirectoryService.SyncPolicies:output_type -> airlock.fleet.v1.SyncPoliciesResponse
+	17, // 23: airlock.fleet.v1.DirectoryService.OpenVolume:output_type -> airlock.fleet.v1.OpenVolumeResponse
+	19, // 24: airlock.fleet.v1.DirectoryService.KeepVolumeOpen:output_type -> airlock.fleet.v1.KeepVolumeOpenResponse
+	21, // 25: airlock.fleet.v1.DirectoryService.CloseVolume:output_type -> airlock.fleet.v1.CloseVolumeResponse
+	15, // [15:26] is the sub-list for method output_type
+	4,  // [4:15] is the sub-list for method input_type
 	4,  // [4:4] is the sub-list for extension type_name
 	4,  // [4:4] is the sub-list for extension extendee
 	0,  // [0:4] is the sub-list for field type_name
@@ -1083,7 +1417,7 @@ func file_airlock_fleet_v1_directory_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_fleet_v1_directory_proto_rawDesc), len(file_airlock_fleet_v1_directory_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   17,
+			NumMessages:   23,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -19,14 +19,17 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	DirectoryService_Authenticate_FullMethodName = "/airlock.fleet.v1.DirectoryService/Authenticate"
-	DirectoryService_GetKeyEpoch_FullMethodName  = "/airlock.fleet.v1.DirectoryService/GetKeyEpoch"
-	DirectoryService_AppendAudit_FullMethodName  = "/airlock.fleet.v1.DirectoryService/AppendAudit"
-	DirectoryService_ResolveName_FullMethodName  = "/airlock.fleet.v1.DirectoryService/ResolveName"
-	DirectoryService_Locate_FullMethodName       = "/airlock.fleet.v1.DirectoryService/Locate"
-	DirectoryService_Wake_FullMethodName         = "/airlock.fleet.v1.DirectoryService/Wake"
-	DirectoryService_Vacate_FullMethodName       = "/airlock.fleet.v1.DirectoryService/Vacate"
-	DirectoryService_SyncPolicies_FullMethodName = "/airlock.fleet.v1.DirectoryService/SyncPolicies"
+	DirectoryService_Authenticate_FullMethodName   = "/airlock.fleet.v1.DirectoryService/Authenticate"
+	DirectoryService_GetKeyEpoch_FullMethodName    = "/airlock.fleet.v1.DirectoryService/GetKeyEpoch"
+	DirectoryService_AppendAudit_FullMethodName    = "/airlock.fleet.v1.DirectoryService/AppendAudit"
+	DirectoryService_ResolveName_FullMethodName    = "/airlock.fleet.v1.DirectoryService/ResolveName"
+	DirectoryService_Locate_FullMethodName         = "/airlock.fleet.v1.DirectoryService/Locate"
+	DirectoryService_Wake_FullMethodName           = "/airlock.fleet.v1.DirectoryService/Wake"
+	DirectoryService_Vacate_FullMethodName         = "/airlock.fleet.v1.DirectoryService/Vacate"
+	DirectoryService_SyncPolicies_FullMethodName   = "/airlock.fleet.v1.DirectoryService/SyncPolicies"
+	DirectoryService_OpenVolume_FullMethodName     = "/airlock.fleet.v1.DirectoryService/OpenVolume"
+	DirectoryService_KeepVolumeOpen_FullMethodName = "/airlock.fleet.v1.DirectoryService/KeepVolumeOpen"
+	DirectoryService_CloseVolume_FullMethodName    = "/airlock.fleet.v1.DirectoryService/CloseVolume"
 )
 
 // DirectoryServiceClient is the client API for DirectoryService service.
@@ -52,6 +55,12 @@ type DirectoryServiceClient interface {
 	Vacate(ctx context.Context, in *VacateRequest, opts ...grpc.CallOption) (*VacateResponse, error)
 	// Answers once a tenant's sandboxes have the policies that the record says.
 	SyncPolicies(ctx context.Context, in *SyncPoliciesRequest, opts ...grpc.CallOption) (*SyncPoliciesResponse, error)
+	// Starts a helper: a sandbox that serves a volume's files for one call.
+	OpenVolume(ctx context.Context, in *OpenVolumeRequest, opts ...grpc.CallOption) (*OpenVolumeResponse, error)
+	// Moves a helper's deadline, at which it is deleted with no commit.
+	KeepVolumeOpen(ctx context.Context, in *KeepVolumeOpenRequest, opts ...grpc.CallOption) (*KeepVolumeOpenResponse, error)
+	// Deletes a helper.
+	CloseVolume(ctx context.Context, in *CloseVolumeRequest, opts ...grpc.CallOption) (*CloseVolumeResponse, error)
 }
 
 type directoryServiceClient struct {
@@ -142,6 +151,36 @@ func (c *directoryServiceClient) SyncPolicies(ctx context.Context, in *SyncPolic
 	return out, nil
 }
 
+func (c *directoryServiceClient) OpenVolume(ctx context.Context, in *OpenVolumeRequest, opts ...grpc.CallOption) (*OpenVolumeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(OpenVolumeResponse)
+	err := c.cc.Invoke(ctx, DirectoryService_OpenVolume_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *directoryServiceClient) KeepVolumeOpen(ctx context.Context, in *KeepVolumeOpenRequest, opts ...grpc.CallOption) (*KeepVolumeOpenResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(KeepVolumeOpenResponse)
+	err := c.cc.Invoke(ctx, DirectoryService_KeepVolumeOpen_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *directoryServiceClient) CloseVolume(ctx context.Context, in *CloseVolumeRequest, opts ...grpc.CallOption) (*CloseVolumeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CloseVolumeResponse)
+	err := c.cc.Invoke(ctx, DirectoryService_CloseVolume_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // DirectoryServiceServer is the server API for DirectoryService service.
 // All implementations must embed UnimplementedDirectoryServiceServer
 // for forward compatibility.
@@ -165,6 +204,12 @@ type DirectoryServiceServer interface {
 	Vacate(context.Context, *VacateRequest) (*VacateResponse, error)
 	// Answers once a tenant's sandboxes have the policies that the record says.
 	SyncPolicies(context.Context, *SyncPoliciesRequest) (*SyncPoliciesResponse, error)
+	// Starts a helper: a sandbox that serves a volume's files for one call.
+	OpenVolume(context.Context, *OpenVolumeRequest) (*OpenVolumeResponse, error)
+	// Moves a helper's deadline, at which it is deleted with no commit.
+	KeepVolumeOpen(context.Context, *KeepVolumeOpenRequest) (*KeepVolumeOpenResponse, error)
+	// Deletes a helper.
+	CloseVolume(context.Context, *CloseVolumeRequest) (*CloseVolumeResponse, error)
 	mustEmbedUnimplementedDirectoryServiceServer()
 }
 
@@ -198,6 +243,15 @@ func (UnimplementedDirectoryServiceServer) Vacate(context.Context, *VacateReques
 }
 func (UnimplementedDirectoryServiceServer) SyncPolicies(context.Context, *SyncPoliciesRequest) (*SyncPoliciesResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method SyncPolicies not implemented")
+}
+func (UnimplementedDirectoryServiceServer) OpenVolume(context.Context, *OpenVolumeRequest) (*OpenVolumeResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method OpenVolume not implemented")
+}
+func (UnimplementedDirectoryServiceServer) KeepVolumeOpen(context.Context, *KeepVolumeOpenRequest) (*KeepVolumeOpenResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method KeepVolumeOpen not implemented")
+}
+func (UnimplementedDirectoryServiceServer) CloseVolume(context.Context, *CloseVolumeRequest) (*CloseVolumeResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method CloseVolume not implemented")
 }
 func (UnimplementedDirectoryServiceServer) mustEmbedUnimplementedDirectoryServiceServer() {}
 func (UnimplementedDirectoryServiceServer) testEmbeddedByValue()                          {}
@@ -364,6 +418,60 @@ func _DirectoryService_SyncPolicies_Handler(srv interface{}, ctx context.Context
 	return interceptor(ctx, in, info, handler)
 }
 
+func _DirectoryService_OpenVolume_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(OpenVolumeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(DirectoryServiceServer).OpenVolume(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: DirectoryService_OpenVolume_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(DirectoryServiceServer).OpenVolume(ctx, req.(*OpenVolumeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _DirectoryService_KeepVolumeOpen_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(KeepVolumeOpenRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(DirectoryServiceServer).KeepVolumeOpen(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: DirectoryService_KeepVolumeOpen_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(DirectoryServiceServer).KeepVolumeOpen(ctx, req.(*KeepVolumeOpenRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _DirectoryService_CloseVolume_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CloseVolumeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(DirectoryServiceServer).CloseVolume(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: DirectoryService_CloseVolume_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(DirectoryServiceServer).CloseVolume(ctx, req.(*CloseVolumeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // DirectoryService_ServiceDesc is the grpc.ServiceDesc for DirectoryService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -402,6 +510,18 @@ var DirectoryService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "SyncPolicies",
 			Handler:    _DirectoryService_SyncPolicies_Handler,
+		},
+		{
+			MethodName: "OpenVolume",
+			Handler:    _DirectoryService_OpenVolume_Handler,
+		},
+		{
+			MethodName: "KeepVolumeOpen",
+			Handler:    _DirectoryService_KeepVolumeOpen_Handler,
+		},
+		{
+			MethodName: "CloseVolume",
+			Handler:    _DirectoryService_CloseVolume_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

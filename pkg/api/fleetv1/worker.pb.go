@@ -10,6 +10,7 @@
 package fleetv1
 
 import (
+	agentv1 "github.com/airlock/airlock/pkg/api/agentv1"
 	airlockv1 "github.com/airlock/airlock/pkg/api/airlockv1"
 	snapshotv1 "github.com/airlock/airlock/pkg/api/snapshotv1"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
@@ -93,7 +94,7 @@ func (x SandboxStatus_Phase) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use SandboxStatus_Phase.Descriptor instead.
 func (SandboxStatus_Phase) EnumDescriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{3, 0}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{4, 0}
 }
 
 // A template and a size: what one origin and one pool are made for.
@@ -228,6 +229,78 @@ func (x *StoredTemplate) GetEgressCap() *airlockv1.EgressPolicy {
 	return nil
 }
 
+// A volume of a sandbox.
+type Volume struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Mount *agentv1.Mount         `protobuf:"bytes,1,opt,name=mount,proto3" json:"mount,omitempty"`
+	// For errors.
+	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// Fills the drive from `digest`, in place of what the sandbox's snapshot or disk has there.
+	Attach bool `protobuf:"varint,3,opt,name=attach,proto3" json:"attach,omitempty"`
+	// Empty for a volume with no commit.
+	Digest        string `protobuf:"bytes,4,opt,name=digest,proto3" json:"digest,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Volume) Reset() {
+	*x = Volume{}
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Volume) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Volume) ProtoMessage() {}
+
+func (x *Volume) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Volume.ProtoReflect.Descriptor instead.
+func (*Volume) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Volume) GetMount() *agentv1.Mount {
+	if x != nil {
+		return x.Mount
+	}
+	return nil
+}
+
+func (x *Volume) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Volume) GetAttach() bool {
+	if x != nil {
+		return x.Attach
+	}
+	return false
+}
+
+func (x *Volume) GetDigest() string {
+	if x != nil {
+		return x.Digest
+	}
+	return ""
+}
+
 // Tells a worker what to do with one placement. The answer is a SandboxStatus.
 type Order struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
@@ -247,6 +320,7 @@ type Order struct {
 	//	*Order_PublishBase_
 	//	*Order_Stop_
 	//	*Order_Grow_
+	//	*Order_GrowVolumes_
 	Action isOrder_Action `protobuf_oneof:"action"`
 	// Comes with a policy, whose version covers it.
 	Env *Order_Env `protobuf:"bytes,17,opt,name=env,proto3" json:"env,omitempty"`
@@ -260,7 +334,7 @@ type Order struct {
 
 func (x *Order) Reset() {
 	*x = Order{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[2]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -272,7 +346,7 @@ func (x *Order) String() string {
 func (*Order) ProtoMessage() {}
 
 func (x *Order) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[2]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -285,7 +359,7 @@ func (x *Order) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order.ProtoReflect.Descriptor instead.
 func (*Order) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Order) GetSandboxId() string {
@@ -417,6 +491,15 @@ func (x *Order) GetGrow() *Order_Grow {
 	return nil
 }
 
+func (x *Order) GetGrowVolumes() *Order_GrowVolumes {
+	if x != nil {
+		if x, ok := x.Action.(*Order_GrowVolumes_); ok {
+			return x.GrowVolumes
+		}
+	}
+	return nil
+}
+
 func (x *Order) GetEnv() *Order_Env {
 	if x != nil {
 		return x.Env
@@ -492,6 +575,10 @@ type Order_Grow_ struct {
 	Grow *Order_Grow `protobuf:"bytes,16,opt,name=grow,proto3,oneof"`
 }
 
+type Order_GrowVolumes_ struct {
+	GrowVolumes *Order_GrowVolumes `protobuf:"bytes,18,opt,name=grow_volumes,json=growVolumes,proto3,oneof"`
+}
+
 func (*Order_Start_) isOrder_Action() {}
 
 func (*Order_Destroy_) isOrder_Action() {}
@@ -516,6 +603,8 @@ func (*Order_Stop_) isOrder_Action() {}
 
 func (*Order_Grow_) isOrder_Action() {}
 
+func (*Order_GrowVolumes_) isOrder_Action() {}
+
 // What a worker knows of one placement.
 type SandboxStatus struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -531,8 +620,9 @@ type SandboxStatus struct {
 	// Whether it FAILED, and its disk is kept until an order to destroy it.
 	HasDisk bool `protobuf:"varint,19,opt,name=has_disk,json=hasDisk,proto3" json:"has_disk,omitempty"`
 	// Set in quarantine, since the record may not know them.
-	Tenant string `protobuf:"bytes,15,opt,name=tenant,proto3" json:"tenant,omitempty"`
-	Shape  *Shape `protobuf:"bytes,16,opt,name=shape,proto3" json:"shape,omitempty"`
+	Tenant  string    `protobuf:"bytes,15,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Shape   *Shape    `protobuf:"bytes,16,opt,name=shape,proto3" json:"shape,omitempty"`
+	Volumes []*Volume `protobuf:"bytes,23,rep,name=volumes,proto3" json:"volumes,omitempty"`
 	// A Report leaves out this and the rest.
 	PoolHit        bool               `protobuf:"varint,4,opt,name=pool_hit,json=poolHit,proto3" json:"pool_hit,omitempty"`
 	TemplateDigest string             `protobuf:"bytes,5,opt,name=template_digest,json=templateDigest,proto3" json:"template_digest,omitempty"`
@@ -559,7 +649,7 @@ type SandboxStatus struct {
 
 func (x *SandboxStatus) Reset() {
 	*x = SandboxStatus{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[3]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -571,7 +661,7 @@ func (x *SandboxStatus) String() string {
 func (*SandboxStatus) ProtoMessage() {}
 
 func (x *SandboxStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[3]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -584,7 +674,7 @@ func (x *SandboxStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SandboxStatus.ProtoReflect.Descriptor instead.
 func (*SandboxStatus) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{3}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *SandboxStatus) GetSandboxId() string {
@@ -653,6 +743,13 @@ func (x *SandboxStatus) GetTenant() string {
 func (x *SandboxStatus) GetShape() *Shape {
 	if x != nil {
 		return x.Shape
+	}
+	return nil
+}
+
+func (x *SandboxStatus) GetVolumes() []*Volume {
+	if x != nil {
+		return x.Volumes
 	}
 	return nil
 }
@@ -771,14 +868,16 @@ type Report struct {
 	// Why it cannot start sandboxes now. Empty if it can.
 	Unfit string `protobuf:"bytes,16,opt,name=unfit,proto3" json:"unfit,omitempty"`
 	// Differs each time that the worker's process starts.
-	Incarnation   string `protobuf:"bytes,17,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
+	Incarnation string `protobuf:"bytes,17,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
+	// Whether it is of a release that has volumes.
+	HasVolumes    bool `protobuf:"varint,18,opt,name=has_volumes,json=hasVolumes,proto3" json:"has_volumes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Report) Reset() {
 	*x = Report{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[4]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -790,7 +889,7 @@ func (x *Report) String() string {
 func (*Report) ProtoMessage() {}
 
 func (x *Report) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[4]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -803,7 +902,7 @@ func (x *Report) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Report.ProtoReflect.Descriptor instead.
 func (*Report) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{4}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Report) GetWorker() string {
@@ -925,6 +1024,13 @@ func (x *Report) GetIncarnation() string {
 	return ""
 }
 
+func (x *Report) GetHasVolumes() bool {
+	if x != nil {
+		return x.HasVolumes
+	}
+	return false
+}
+
 type ReportReply struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// All the pools that the worker should keep.
@@ -949,7 +1055,7 @@ type ReportReply struct {
 
 func (x *ReportReply) Reset() {
 	*x = ReportReply{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[5]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -961,7 +1067,7 @@ func (x *ReportReply) String() string {
 func (*ReportReply) ProtoMessage() {}
 
 func (x *ReportReply) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[5]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -974,7 +1080,7 @@ func (x *ReportReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportReply.ProtoReflect.Descriptor instead.
 func (*ReportReply) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{5}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ReportReply) GetPools() []*ReportReply_Pool {
@@ -1063,14 +1169,15 @@ type Order_Start struct {
 	// What to run after a boot from a disk, if that is from a release whose origins did not say.
 	WarmStart *airlockv1.WarmStart `protobuf:"bytes,15,opt,name=warm_start,json=warmStart,proto3" json:"warm_start,omitempty"`
 	// The start fails unless the disk grows to the shape's size. Otherwise that is only tried.
-	MustGrow      bool `protobuf:"varint,16,opt,name=must_grow,json=mustGrow,proto3" json:"must_grow,omitempty"`
+	MustGrow      bool      `protobuf:"varint,16,opt,name=must_grow,json=mustGrow,proto3" json:"must_grow,omitempty"`
+	Volumes       []*Volume `protobuf:"bytes,17,rep,name=volumes,proto3" json:"volumes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Order_Start) Reset() {
 	*x = Order_Start{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[6]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1082,7 +1189,7 @@ func (x *Order_Start) String() string {
 func (*Order_Start) ProtoMessage() {}
 
 func (x *Order_Start) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[6]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1095,7 +1202,7 @@ func (x *Order_Start) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_Start.ProtoReflect.Descriptor instead.
 func (*Order_Start) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 0}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{3, 0}
 }
 
 func (x *Order_Start) GetTenant() string {
@@ -1210,6 +1317,13 @@ func (x *Order_Start) GetMustGrow() bool {
 	return false
 }
 
+func (x *Order_Start) GetVolumes() []*Volume {
+	if x != nil {
+		return x.Volumes
+	}
+	return nil
+}
+
 // Shuts the guest down, and answers with FAILED once only its disk is left.
 type Order_Stop struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1219,7 +1333,7 @@ type Order_Stop struct {
 
 func (x *Order_Stop) Reset() {
 	*x = Order_Stop{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[7]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1231,7 +1345,7 @@ func (x *Order_Stop) String() string {
 func (*Order_Stop) ProtoMessage() {}
 
 func (x *Order_Stop) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[7]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1244,7 +1358,7 @@ func (x *Order_Stop) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_Stop.ProtoReflect.Descriptor instead.
 func (*Order_Stop) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 1}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{3, 1}
 }
 
 // Grows the disk of a running sandbox.
@@ -1257,7 +1371,7 @@ type Order_Grow struct {
 
 func (x *Order_Grow) Reset() {
 	*x = Order_Grow{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[8]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1269,7 +1383,7 @@ func (x *Order_Grow) String() string {
 func (*Order_Grow) ProtoMessage() {}
 
 func (x *Order_Grow) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[8]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1282,7 +1396,7 @@ func (x *Order_Grow) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_Grow.ProtoReflect.Descriptor instead.
 func (*Order_Grow) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 2}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{3, 2}
 }
 
 func (x *Order_Grow) GetDiskMib() int32 {
@@ -1290,6 +1404,51 @@ func (x *Order_Grow) GetDiskMib() int32 {
 		return x.DiskMib
 	}
 	return 0
+}
+
+// Grows the volumes of a sandbox that runs, and otherwise once it does.
+type Order_GrowVolumes struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Volumes       []*Volume              `protobuf:"bytes,1,rep,name=volumes,proto3" json:"volumes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Order_GrowVolumes) Reset() {
+	*x = Order_GrowVolumes{}
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Order_GrowVolumes) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Order_GrowVolumes) ProtoMessage() {}
+
+func (x *Order_GrowVolumes) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Order_GrowVolumes.ProtoReflect.Descriptor instead.
+func (*Order_GrowVolumes) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{3, 3}
+}
+
+func (x *Order_GrowVolumes) GetVolumes() []*Volume {
+	if x != nil {
+		return x.Volumes
+	}
+	return nil
 }
 
 // A sandbox's own variables.
@@ -1302,7 +1461,7 @@ type Order_Env struct {
 
 func (x *Order_Env) Reset() {
 	*x = Order_Env{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[9]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1314,7 +1473,7 @@ func (x *Order_Env) String() string {
 func (*Order_Env) ProtoMessage() {}
 
 func (x *Order_Env) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[9]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1327,7 +1486,7 @@ func (x *Order_Env) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_Env.ProtoReflect.Descriptor instead.
 func (*Order_Env) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 3}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{3, 4}
 }
 
 func (x *Order_Env) GetValues() map[string]string {
@@ -1350,7 +1509,7 @@ type Order_Destroy struct {
 
 func (x *Order_Destroy) Reset() {
 	*x = Order_Destroy{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[10]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1362,7 +1521,7 @@ func (x *Order_Destroy) String() string {
 func (*Order_Destroy) ProtoMessage() {}
 
 func (x *Order_Destroy) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[10]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1375,7 +1534,7 @@ func (x *Order_Destroy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_Destroy.ProtoReflect.Descriptor instead.
 func (*Order_Destroy) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 4}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{3, 5}
 }
 
 func (x *Order_Destroy) GetSuspended() bool {
@@ -1401,7 +1560,7 @@ type Order_Run struct {
 
 func (x *Order_Run) Reset() {
 	*x = Order_Run{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[11]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1413,7 +1572,7 @@ func (x *Order_Run) String() string {
 func (*Order_Run) ProtoMessage() {}
 
 func (x *Order_Run) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[11]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1426,7 +1585,7 @@ func (x *Order_Run) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_Run.ProtoReflect.Descriptor instead.
 func (*Order_Run) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 5}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{3, 6}
 }
 
 // Pauses the sandbox until an order to run.
@@ -1446,7 +1605,7 @@ type Order_Pause struct {
 
 func (x *Order_Pause) Reset() {
 	*x = Order_Pause{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[12]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1458,7 +1617,7 @@ func (x *Order_Pause) String() string {
 func (*Order_Pause) ProtoMessage() {}
 
 func (x *Order_Pause) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[12]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1471,7 +1630,7 @@ func (x *Order_Pause) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_Pause.ProtoReflect.Descriptor instead.
 func (*Order_Pause) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 6}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{3, 7}
 }
 
 func (x *Order_Pause) GetIfIdleMillis() int64 {
@@ -1514,14 +1673,20 @@ type Order_Capture struct {
 	// Answers as soon as they can, with `shared` set and nothing in `captured`.
 	AnswerWhenShared bool `protobuf:"varint,4,opt,name=answer_when_shared,json=answerWhenShared,proto3" json:"answer_when_shared,omitempty"`
 	// Takes the disk that is kept of a VM that has ended.
-	KeptDisk      bool `protobuf:"varint,5,opt,name=kept_disk,json=keptDisk,proto3" json:"kept_disk,omitempty"`
+	KeptDisk bool `protobuf:"varint,5,opt,name=kept_disk,json=keptDisk,proto3" json:"kept_disk,omitempty"`
+	// Takes the volumes alone, from the VM or else from its kept disk.
+	VolumesOnly bool `protobuf:"varint,6,opt,name=volumes_only,json=volumesOnly,proto3" json:"volumes_only,omitempty"`
+	// Fails unless the guest has written out what it caches of its volumes.
+	MustSync bool `protobuf:"varint,7,opt,name=must_sync,json=mustSync,proto3" json:"must_sync,omitempty"`
+	// The digests of the volumes' versions that the record keeps for the sandbox.
+	KeptVolumes   []string `protobuf:"bytes,8,rep,name=kept_volumes,json=keptVolumes,proto3" json:"kept_volumes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Order_Capture) Reset() {
 	*x = Order_Capture{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[13]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1533,7 +1698,7 @@ func (x *Order_Capture) String() string {
 func (*Order_Capture) ProtoMessage() {}
 
 func (x *Order_Capture) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[13]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1546,7 +1711,7 @@ func (x *Order_Capture) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_Capture.ProtoReflect.Descriptor instead.
 func (*Order_Capture) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 7}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{3, 8}
 }
 
 func (x *Order_Capture) GetTicket() int64 {
@@ -1584,6 +1749,27 @@ func (x *Order_Capture) GetKeptDisk() bool {
 	return false
 }
 
+func (x *Order_Capture) GetVolumesOnly() bool {
+	if x != nil {
+		return x.VolumesOnly
+	}
+	return false
+}
+
+func (x *Order_Capture) GetMustSync() bool {
+	if x != nil {
+		return x.MustSync
+	}
+	return false
+}
+
+func (x *Order_Capture) GetKeptVolumes() []string {
+	if x != nil {
+		return x.KeptVolumes
+	}
+	return nil
+}
+
 // Names a capture by its order.
 type Order_SharedCapture struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1595,7 +1781,7 @@ type Order_SharedCapture struct {
 
 func (x *Order_SharedCapture) Reset() {
 	*x = Order_SharedCapture{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[14]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1607,7 +1793,7 @@ func (x *Order_SharedCapture) String() string {
 func (*Order_SharedCapture) ProtoMessage() {}
 
 func (x *Order_SharedCapture) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[14]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1620,7 +1806,7 @@ func (x *Order_SharedCapture) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_SharedCapture.ProtoReflect.Descriptor instead.
 func (*Order_SharedCapture) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 8}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{3, 9}
 }
 
 func (x *Order_SharedCapture) GetSandboxId() string {
@@ -1646,7 +1832,7 @@ type Order_Quarantine struct {
 
 func (x *Order_Quarantine) Reset() {
 	*x = Order_Quarantine{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[15]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1658,7 +1844,7 @@ func (x *Order_Quarantine) String() string {
 func (*Order_Quarantine) ProtoMessage() {}
 
 func (x *Order_Quarantine) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[15]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1671,7 +1857,7 @@ func (x *Order_Quarantine) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_Quarantine.ProtoReflect.Descriptor instead.
 func (*Order_Quarantine) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 9}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{3, 10}
 }
 
 // Asks for its usage.
@@ -1683,7 +1869,7 @@ type Order_Measure struct {
 
 func (x *Order_Measure) Reset() {
 	*x = Order_Measure{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[16]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1695,7 +1881,7 @@ func (x *Order_Measure) String() string {
 func (*Order_Measure) ProtoMessage() {}
 
 func (x *Order_Measure) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[16]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1708,7 +1894,7 @@ func (x *Order_Measure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_Measure.ProtoReflect.Descriptor instead.
 func (*Order_Measure) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 10}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{3, 11}
 }
 
 // Puts the image of the worker's "base" into the object store. It is for no sandbox.
@@ -1721,7 +1907,7 @@ type Order_PublishBase struct {
 
 func (x *Order_PublishBase) Reset() {
 	*x = Order_PublishBase{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[17]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1733,7 +1919,7 @@ func (x *Order_PublishBase) String() string {
 func (*Order_PublishBase) ProtoMessage() {}
 
 func (x *Order_PublishBase) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[17]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1746,7 +1932,7 @@ func (x *Order_PublishBase) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Order_PublishBase.ProtoReflect.Descriptor instead.
 func (*Order_PublishBase) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{2, 11}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{3, 12}
 }
 
 func (x *Order_PublishBase) GetStoreId() string {
@@ -1757,18 +1943,19 @@ func (x *Order_PublishBase) GetStoreId() string {
 }
 
 type SandboxStatus_Captured struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Ref           *snapshotv1.Ref        `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
-	Platform      *snapshotv1.Platform   `protobuf:"bytes,2,opt,name=platform,proto3" json:"platform,omitempty"`
-	SizeBytes     int64                  `protobuf:"varint,3,opt,name=size_bytes,json=sizeBytes,proto3" json:"size_bytes,omitempty"`
-	AddedBytes    int64                  `protobuf:"varint,4,opt,name=added_bytes,json=addedBytes,proto3" json:"added_bytes,omitempty"`
+	state         protoimpl.MessageState          `protogen:"open.v1"`
+	Ref           *snapshotv1.Ref                 `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	Platform      *snapshotv1.Platform            `protobuf:"bytes,2,opt,name=platform,proto3" json:"platform,omitempty"`
+	SizeBytes     int64                           `protobuf:"varint,3,opt,name=size_bytes,json=sizeBytes,proto3" json:"size_bytes,omitempty"`
+	AddedBytes    int64                           `protobuf:"varint,4,opt,name=added_bytes,json=addedBytes,proto3" json:"added_bytes,omitempty"`
+	Volumes       []*SandboxStatus_CapturedVolume `protobuf:"bytes,5,rep,name=volumes,proto3" json:"volumes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *SandboxStatus_Captured) Reset() {
 	*x = SandboxStatus_Captured{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[20]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1780,7 +1967,7 @@ func (x *SandboxStatus_Captured) String() string {
 func (*SandboxStatus_Captured) ProtoMessage() {}
 
 func (x *SandboxStatus_Captured) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[20]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1793,7 +1980,7 @@ func (x *SandboxStatus_Captured) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SandboxStatus_Captured.ProtoReflect.Descriptor instead.
 func (*SandboxStatus_Captured) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{3, 0}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{4, 0}
 }
 
 func (x *SandboxStatus_Captured) GetRef() *snapshotv1.Ref {
@@ -1824,6 +2011,81 @@ func (x *SandboxStatus_Captured) GetAddedBytes() int64 {
 	return 0
 }
 
+func (x *SandboxStatus_Captured) GetVolumes() []*SandboxStatus_CapturedVolume {
+	if x != nil {
+		return x.Volumes
+	}
+	return nil
+}
+
+type SandboxStatus_CapturedVolume struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Slot          int32                  `protobuf:"varint,1,opt,name=slot,proto3" json:"slot,omitempty"`
+	Digest        string                 `protobuf:"bytes,2,opt,name=digest,proto3" json:"digest,omitempty"`
+	SizeBytes     int64                  `protobuf:"varint,3,opt,name=size_bytes,json=sizeBytes,proto3" json:"size_bytes,omitempty"`
+	AddedBytes    int64                  `protobuf:"varint,4,opt,name=added_bytes,json=addedBytes,proto3" json:"added_bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SandboxStatus_CapturedVolume) Reset() {
+	*x = SandboxStatus_CapturedVolume{}
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SandboxStatus_CapturedVolume) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SandboxStatus_CapturedVolume) ProtoMessage() {}
+
+func (x *SandboxStatus_CapturedVolume) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SandboxStatus_CapturedVolume.ProtoReflect.Descriptor instead.
+func (*SandboxStatus_CapturedVolume) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{4, 1}
+}
+
+func (x *SandboxStatus_CapturedVolume) GetSlot() int32 {
+	if x != nil {
+		return x.Slot
+	}
+	return 0
+}
+
+func (x *SandboxStatus_CapturedVolume) GetDigest() string {
+	if x != nil {
+		return x.Digest
+	}
+	return ""
+}
+
+func (x *SandboxStatus_CapturedVolume) GetSizeBytes() int64 {
+	if x != nil {
+		return x.SizeBytes
+	}
+	return 0
+}
+
+func (x *SandboxStatus_CapturedVolume) GetAddedBytes() int64 {
+	if x != nil {
+		return x.AddedBytes
+	}
+	return 0
+}
+
 type Report_Capacity struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Cpus      int32                  `protobuf:"varint,1,opt,name=cpus,proto3" json:"cpus,omitempty"`
@@ -1841,7 +2103,7 @@ type Report_Capacity struct {
 
 func (x *Report_Capacity) Reset() {
 	*x = Report_Capacity{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[21]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1853,7 +2115,7 @@ func (x *Report_Capacity) String() string {
 func (*Report_Capacity) ProtoMessage() {}
 
 func (x *Report_Capacity) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[21]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1866,7 +2128,7 @@ func (x *Report_Capacity) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Report_Capacity.ProtoReflect.Descriptor instead.
 func (*Report_Capacity) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{4, 0}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{5, 0}
 }
 
 func (x *Report_Capacity) GetCpus() int32 {
@@ -1922,7 +2184,7 @@ type Report_Pool struct {
 
 func (x *Report_Pool) Reset() {
 	*x = Report_Pool{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[22]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1934,7 +2196,7 @@ func (x *Report_Pool) String() string {
 func (*Report_Pool) ProtoMessage() {}
 
 func (x *Report_Pool) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[22]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1947,7 +2209,7 @@ func (x *Report_Pool) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Report_Pool.ProtoReflect.Descriptor instead.
 func (*Report_Pool) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{4, 1}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{5, 1}
 }
 
 func (x *Report_Pool) GetShape() *Shape {
@@ -1984,7 +2246,7 @@ type ReportReply_Pool struct {
 
 func (x *ReportReply_Pool) Reset() {
 	*x = ReportReply_Pool{}
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[23]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1996,7 +2258,7 @@ func (x *ReportReply_Pool) String() string {
 func (*ReportReply_Pool) ProtoMessage() {}
 
 func (x *ReportReply_Pool) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[23]
+	mi := &file_airlock_fleet_v1_worker_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2009,7 +2271,7 @@ func (x *ReportReply_Pool) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportReply_Pool.ProtoReflect.Descriptor instead.
 func (*ReportReply_Pool) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{5, 0}
+	return file_airlock_fleet_v1_worker_proto_rawDescGZIP(), []int{6, 0}
 }
 
 func (x *ReportReply_Pool) GetShape() *Shape {
@@ -2044,7 +2306,7 @@ var File_airlock_fleet_v1_worker_proto protoreflect.FileDescriptor
 
 const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\n" +
-	"\x1dairlock/fleet/v1/worker.proto\x12\x10airlock.fleet.v1\x1a\x1dairlock/fleet/v1/egress.proto\x1a\"airlock/snapshot/v1/manifest.proto\x1a\x17airlock/v1/egress.proto\x1a\x18airlock/v1/sandbox.proto\x1a\x19airlock/v1/template.proto\x1a\x16airlock/v1/usage.proto\"q\n" +
+	"\x1dairlock/fleet/v1/worker.proto\x12\x10airlock.fleet.v1\x1a\x1cairlock/agent/v1/agent.proto\x1a\x1dairlock/fleet/v1/egress.proto\x1a\"airlock/snapshot/v1/manifest.proto\x1a\x17airlock/v1/egress.proto\x1a\x18airlock/v1/sandbox.proto\x1a\x19airlock/v1/template.proto\x1a\x16airlock/v1/usage.proto\"q\n" +
 	"\x05Shape\x12\x1a\n" +
 	"\btemplate\x18\x01 \x01(\tR\btemplate\x12\x12\n" +
 	"\x04cpus\x18\x02 \x01(\x05R\x04cpus\x12\x1d\n" +
@@ -2055,7 +2317,12 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\aencoded\x18\x01 \x01(\fR\aencoded\x12\x19\n" +
 	"\bstore_id\x18\x02 \x01(\tR\astoreId\x127\n" +
 	"\n" +
-	"egress_cap\x18\x03 \x01(\v2\x18.airlock.v1.EgressPolicyR\tegressCap\"\xcd\x11\n" +
+	"egress_cap\x18\x03 \x01(\v2\x18.airlock.v1.EgressPolicyR\tegressCap\"{\n" +
+	"\x06Volume\x12-\n" +
+	"\x05mount\x18\x01 \x01(\v2\x17.airlock.agent.v1.MountR\x05mount\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12\x16\n" +
+	"\x06attach\x18\x03 \x01(\bR\x06attach\x12\x16\n" +
+	"\x06digest\x18\x04 \x01(\tR\x06digest\"\xf1\x13\n" +
 	"\x05Order\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1e\n" +
@@ -2077,10 +2344,11 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\ameasure\x18\r \x01(\v2\x1f.airlock.fleet.v1.Order.MeasureH\x00R\ameasure\x12H\n" +
 	"\fpublish_base\x18\x0e \x01(\v2#.airlock.fleet.v1.Order.PublishBaseH\x00R\vpublishBase\x122\n" +
 	"\x04stop\x18\x0f \x01(\v2\x1c.airlock.fleet.v1.Order.StopH\x00R\x04stop\x122\n" +
-	"\x04grow\x18\x10 \x01(\v2\x1c.airlock.fleet.v1.Order.GrowH\x00R\x04grow\x12-\n" +
+	"\x04grow\x18\x10 \x01(\v2\x1c.airlock.fleet.v1.Order.GrowH\x00R\x04grow\x12H\n" +
+	"\fgrow_volumes\x18\x12 \x01(\v2#.airlock.fleet.v1.Order.GrowVolumesH\x00R\vgrowVolumes\x12-\n" +
 	"\x03env\x18\x11 \x01(\v2\x1b.airlock.fleet.v1.Order.EnvR\x03env\x12\x12\n" +
 	"\x04step\x18\b \x01(\x03R\x04step\x12 \n" +
-	"\vtraceparent\x18\f \x01(\tR\vtraceparent\x1a\xb7\x05\n" +
+	"\vtraceparent\x18\f \x01(\tR\vtraceparent\x1a\xeb\x05\n" +
 	"\x05Start\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12-\n" +
 	"\x05shape\x18\x02 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x128\n" +
@@ -2099,13 +2367,16 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\tkept_disk\x18\x0e \x01(\x03R\bkeptDisk\x124\n" +
 	"\n" +
 	"warm_start\x18\x0f \x01(\v2\x15.airlock.v1.WarmStartR\twarmStart\x12\x1b\n" +
-	"\tmust_grow\x18\x10 \x01(\bR\bmustGrow\x1a6\n" +
+	"\tmust_grow\x18\x10 \x01(\bR\bmustGrow\x122\n" +
+	"\avolumes\x18\x11 \x03(\v2\x18.airlock.fleet.v1.VolumeR\avolumes\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a\x06\n" +
 	"\x04Stop\x1a!\n" +
 	"\x04Grow\x12\x19\n" +
-	"\bdisk_mib\x18\x01 \x01(\x05R\adiskMib\x1a\x81\x01\n" +
+	"\bdisk_mib\x18\x01 \x01(\x05R\adiskMib\x1aA\n" +
+	"\vGrowVolumes\x122\n" +
+	"\avolumes\x18\x01 \x03(\v2\x18.airlock.fleet.v1.VolumeR\avolumes\x1a\x81\x01\n" +
 	"\x03Env\x12?\n" +
 	"\x06values\x18\x01 \x03(\v2'.airlock.fleet.v1.Order.Env.ValuesEntryR\x06values\x1a9\n" +
 	"\vValuesEntry\x12\x10\n" +
@@ -2120,13 +2391,16 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\x04sync\x18\x02 \x01(\bR\x04sync\x12\x18\n" +
 	"\apatient\x18\x03 \x01(\bR\apatient\x12\x1f\n" +
 	"\vfor_restart\x18\x04 \x01(\bR\n" +
-	"forRestart\x1a\x96\x01\n" +
+	"forRestart\x1a\xf9\x01\n" +
 	"\aCapture\x12\x16\n" +
 	"\x06ticket\x18\x01 \x01(\x03R\x06ticket\x12\x12\n" +
 	"\x04kept\x18\x02 \x03(\tR\x04kept\x12\x14\n" +
 	"\x05share\x18\x03 \x01(\bR\x05share\x12,\n" +
 	"\x12answer_when_shared\x18\x04 \x01(\bR\x10answerWhenShared\x12\x1b\n" +
-	"\tkept_disk\x18\x05 \x01(\bR\bkeptDisk\x1aF\n" +
+	"\tkept_disk\x18\x05 \x01(\bR\bkeptDisk\x12!\n" +
+	"\fvolumes_only\x18\x06 \x01(\bR\vvolumesOnly\x12\x1b\n" +
+	"\tmust_sync\x18\a \x01(\bR\bmustSync\x12!\n" +
+	"\fkept_volumes\x18\b \x03(\tR\vkeptVolumes\x1aF\n" +
 	"\rSharedCapture\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x16\n" +
@@ -2136,7 +2410,8 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\aMeasure\x1a(\n" +
 	"\vPublishBase\x12\x19\n" +
 	"\bstore_id\x18\x01 \x01(\tR\astoreIdB\b\n" +
-	"\x06action\"\xf6\b\n" +
+	"\x06action\"\xf2\n" +
+	"\n" +
 	"\rSandboxStatus\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1e\n" +
@@ -2151,7 +2426,8 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\x06leased\x18\r \x01(\bR\x06leased\x12\x19\n" +
 	"\bhas_disk\x18\x13 \x01(\bR\ahasDisk\x12\x16\n" +
 	"\x06tenant\x18\x0f \x01(\tR\x06tenant\x12-\n" +
-	"\x05shape\x18\x10 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x12\x19\n" +
+	"\x05shape\x18\x10 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x122\n" +
+	"\avolumes\x18\x17 \x03(\v2\x18.airlock.fleet.v1.VolumeR\avolumes\x12\x19\n" +
 	"\bpool_hit\x18\x04 \x01(\bR\apoolHit\x12'\n" +
 	"\x0ftemplate_digest\x18\x05 \x01(\tR\x0etemplateDigest\x12-\n" +
 	"\afailure\x18\x06 \x01(\v2\x13.airlock.v1.FailureR\afailure\x12\x12\n" +
@@ -2164,10 +2440,18 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\x06shared\x18\x12 \x01(\bR\x06shared\x12\x1a\n" +
 	"\brebooted\x18\x14 \x01(\bR\brebooted\x12\x19\n" +
 	"\bdisk_mib\x18\x15 \x01(\x05R\adiskMib\x128\n" +
-	"\rstart_problem\x18\x16 \x01(\v2\x13.airlock.v1.ProblemR\fstartProblem\x1a\xb1\x01\n" +
+	"\rstart_problem\x18\x16 \x01(\v2\x13.airlock.v1.ProblemR\fstartProblem\x1a\xfb\x01\n" +
 	"\bCaptured\x12*\n" +
 	"\x03ref\x18\x01 \x01(\v2\x18.airlock.snapshot.v1.RefR\x03ref\x129\n" +
 	"\bplatform\x18\x02 \x01(\v2\x1d.airlock.snapshot.v1.PlatformR\bplatform\x12\x1d\n" +
+	"\n" +
+	"size_bytes\x18\x03 \x01(\x03R\tsizeBytes\x12\x1f\n" +
+	"\vadded_bytes\x18\x04 \x01(\x03R\n" +
+	"addedBytes\x12H\n" +
+	"\avolumes\x18\x05 \x03(\v2..airlock.fleet.v1.SandboxStatus.CapturedVolumeR\avolumes\x1a|\n" +
+	"\x0eCapturedVolume\x12\x12\n" +
+	"\x04slot\x18\x01 \x01(\x05R\x04slot\x12\x16\n" +
+	"\x06digest\x18\x02 \x01(\tR\x06digest\x12\x1d\n" +
 	"\n" +
 	"size_bytes\x18\x03 \x01(\x03R\tsizeBytes\x12\x1f\n" +
 	"\vadded_bytes\x18\x04 \x01(\x03R\n" +
@@ -2184,7 +2468,7 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\vQUARANTINED\x10\x06\x12\f\n" +
 	"\bSTOPPING\x10\a\x12\n" +
 	"\n" +
-	"\x06PAUSED\x10\b\"\xaf\a\n" +
+	"\x06PAUSED\x10\b\"\xd0\a\n" +
 	"\x06Report\x12\x16\n" +
 	"\x06worker\x18\x01 \x01(\tR\x06worker\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x10\n" +
@@ -2203,7 +2487,9 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\amachine\x18\x0e \x01(\tR\amachine\x12\x19\n" +
 	"\bbase_sum\x18\x0f \x01(\tR\abaseSum\x12\x14\n" +
 	"\x05unfit\x18\x10 \x01(\tR\x05unfit\x12 \n" +
-	"\vincarnation\x18\x11 \x01(\tR\vincarnation\x1a\xbe\x01\n" +
+	"\vincarnation\x18\x11 \x01(\tR\vincarnation\x12\x1f\n" +
+	"\vhas_volumes\x18\x12 \x01(\bR\n" +
+	"hasVolumes\x1a\xbe\x01\n" +
 	"\bCapacity\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\x05R\x04cpus\x12\x1d\n" +
 	"\n" +
@@ -2245,88 +2531,98 @@ func file_airlock_fleet_v1_worker_proto_rawDescGZIP() []byte {
 }
 
 var file_airlock_fleet_v1_worker_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_airlock_fleet_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
+var file_airlock_fleet_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 27)
 var file_airlock_fleet_v1_worker_proto_goTypes = []any{
-	(SandboxStatus_Phase)(0),       // 0: airlock.fleet.v1.SandboxStatus.Phase
-	(*Shape)(nil),                  // 1: airlock.fleet.v1.Shape
-	(*StoredTemplate)(nil),         // 2: airlock.fleet.v1.StoredTemplate
-	(*Order)(nil),                  // 3: airlock.fleet.v1.Order
-	(*SandboxStatus)(nil),          // 4: airlock.fleet.v1.SandboxStatus
-	(*Report)(nil),                 // 5: airlock.fleet.v1.Report
-	(*ReportReply)(nil),            // 6: airlock.fleet.v1.ReportReply
-	(*Order_Start)(nil),            // 7: airlock.fleet.v1.Order.Start
-	(*Order_Stop)(nil),             // 8: airlock.fleet.v1.Order.Stop
-	(*Order_Grow)(nil),             // 9: airlock.fleet.v1.Order.Grow
-	(*Order_Env)(nil),              // 10: airlock.fleet.v1.Order.Env
-	(*Order_Destroy)(nil),          // 11: airlock.fleet.v1.Order.Destroy
-	(*Order_Run)(nil),              // 12: airlock.fleet.v1.Order.Run
-	(*Order_Pause)(nil),            // 13: airlock.fleet.v1.Order.Pause
-	(*Order_Capture)(nil),          // 14: airlock.fleet.v1.Order.Capture
-	(*Order_SharedCapture)(nil),    // 15: airlock.fleet.v1.Order.SharedCapture
-	(*Order_Quarantine)(nil),       // 16: airlock.fleet.v1.Order.Quarantine
-	(*Order_Measure)(nil),          // 17: airlock.fleet.v1.Order.Measure
-	(*Order_PublishBase)(nil),      // 18: airlock.fleet.v1.Order.PublishBase
-	nil,                            // 19: airlock.fleet.v1.Order.Start.EnvEntry
-	nil,                            // 20: airlock.fleet.v1.Order.Env.ValuesEntry
-	(*SandboxStatus_Captured)(nil), // 21: airlock.fleet.v1.SandboxStatus.Captured
-	(*Report_Capacity)(nil),        // 22: airlock.fleet.v1.Report.Capacity
-	(*Report_Pool)(nil),            // 23: airlock.fleet.v1.Report.Pool
-	(*ReportReply_Pool)(nil),       // 24: airlock.fleet.v1.ReportReply.Pool
-	(*airlockv1.EgressPolicy)(nil), // 25: airlock.v1.EgressPolicy
-	(*Policy)(nil),                 // 26: airlock.fleet.v1.Policy
-	(*snapshotv1.Ref)(nil),         // 27: airlock.snapshot.v1.Ref
-	(*airlockv1.Failure)(nil),      // 28: airlock.v1.Failure
-	(*airlockv1.Problem)(nil),      // 29: airlock.v1.Problem
-	(*airlockv1.Usage)(nil),        // 30: airlock.v1.Usage
-	(*snapshotv1.Platform)(nil),    // 31: airlock.snapshot.v1.Platform
-	(*airlockv1.WarmStart)(nil),    // 32: airlock.v1.WarmStart
+	(SandboxStatus_Phase)(0),             // 0: airlock.fleet.v1.SandboxStatus.Phase
+	(*Shape)(nil),                        // 1: airlock.fleet.v1.Shape
+	(*StoredTemplate)(nil),               // 2: airlock.fleet.v1.StoredTemplate
+	(*Volume)(nil),                       // 3: airlock.fleet.v1.Volume
+	(*Order)(nil),                        // 4: airlock.fleet.v1.Order
+	(*SandboxStatus)(nil),                // 5: airlock.fleet.v1.SandboxStatus
+	(*Report)(nil),                       // 6: airlock.fleet.v1.Report
+	(*ReportReply)(nil),                  // 7: airlock.fleet.v1.ReportReply
+	(*Order_Start)(nil),                  // 8: airlock.fleet.v1.Order.Start
+	(*Order_Stop)(nil),                   // 9: airlock.fleet.v1.Order.Stop
+	(*Order_Grow)(nil),                   // 10: airlock.fleet.v1.Order.Grow
+	(*Order_GrowVolumes)(nil),            // 11: airlock.fleet.v1.Order.GrowVolumes
+	(*Order_Env)(nil),                    // 12: airlock.fleet.v1.Order.Env
+	(*Order_Destroy)(nil),                // 13: airlock.fleet.v1.Order.Destroy
+	(*Order_Run)(nil),                    // 14: airlock.fleet.v1.Order.Run
+	(*Order_Pause)(nil),                  // 15: airlock.fleet.v1.Order.Pause
+	(*Order_Capture)(nil),                // 16: airlock.fleet.v1.Order.Capture
+	(*Order_SharedCapture)(nil),          // 17: airlock.fleet.v1.Order.SharedCapture
+	(*Order_Quarantine)(nil),             // 18: airlock.fleet.v1.Order.Quarantine
+	(*Order_Measure)(nil),                // 19: airlock.fleet.v1.Order.Measure
+	(*Order_PublishBase)(nil),            // 20: airlock.fleet.v1.Order.PublishBase
+	nil,                                  // 21: airlock.fleet.v1.Order.Start.EnvEntry
+	nil,                                  // 22: airlock.fleet.v1.Order.Env.ValuesEntry
+	(*SandboxStatus_Captured)(nil),       // 23: airlock.fleet.v1.SandboxStatus.Captured
+	(*SandboxStatus_CapturedVolume)(nil), // 24: airlock.fleet.v1.SandboxStatus.CapturedVolume
+	(*Report_Capacity)(nil),              // 25: airlock.fleet.v1.Report.Capacity
+	(*Report_Pool)(nil),                  // 26: airlock.fleet.v1.Report.Pool
+	(*ReportReply_Pool)(nil),             // 27: airlock.fleet.v1.ReportReply.Pool
+	(*airlockv1.EgressPolicy)(nil),       // 28: airlock.v1.EgressPolicy
+	(*agentv1.Mount)(nil),                // 29: airlock.agent.v1.Mount
+	(*Policy)(nil),                       // 30: airlock.fleet.v1.Policy
+	(*snapshotv1.Ref)(nil),               // 31: airlock.snapshot.v1.Ref
+	(*airlockv1.Failure)(nil),            // 32: airlock.v1.Failure
+	(*airlockv1.Problem)(nil),            // 33: airlock.v1.Problem
+	(*airlockv1.Usage)(nil),              // 34: airlock.v1.Usage
+	(*snapshotv1.Platform)(nil),          // 35: airlock.snapshot.v1.Platform
+	(*airlockv1.WarmStart)(nil),          // 36: airlock.v1.WarmStart
 }
 var file_airlock_fleet_v1_worker_proto_depIdxs = []int32{
-	25, // 0: airlock.fleet.v1.StoredTemplate.egress_cap:type_name -> airlock.v1.EgressPolicy
-	7,  // 1: airlock.fleet.v1.Order.start:type_name -> airlock.fleet.v1.Order.Start
-	11, // 2: airlock.fleet.v1.Order.destroy:type_name -> airlock.fleet.v1.Order.Destroy
-	12, // 3: airlock.fleet.v1.Order.run:type_name -> airlock.fleet.v1.Order.Run
-	16, // 4: airlock.fleet.v1.Order.quarantine:type_name -> airlock.fleet.v1.Order.Quarantine
-	26, // 5: airlock.fleet.v1.Order.set_policy:type_name -> airlock.fleet.v1.Policy
-	13, // 6: airlock.fleet.v1.Order.pause:type_name -> airlock.fleet.v1.Order.Pause
-	14, // 7: airlock.fleet.v1.Order.capture:type_name -> airlock.fleet.v1.Order.Capture
-	27, // 8: airlock.fleet.v1.Order.fetch:type_name -> airlock.snapshot.v1.Ref
-	17, // 9: airlock.fleet.v1.Order.measure:type_name -> airlock.fleet.v1.Order.Measure
-	18, // 10: airlock.fleet.v1.Order.publish_base:type_name -> airlock.fleet.v1.Order.PublishBase
-	8,  // 11: airlock.fleet.v1.Order.stop:type_name -> airlock.fleet.v1.Order.Stop
-	9,  // 12: airlock.fleet.v1.Order.grow:type_name -> airlock.fleet.v1.Order.Grow
-	10, // 13: airlock.fleet.v1.Order.env:type_name -> airlock.fleet.v1.Order.Env
-	0,  // 14: airlock.fleet.v1.SandboxStatus.phase:type_name -> airlock.fleet.v1.SandboxStatus.Phase
-	1,  // 15: airlock.fleet.v1.SandboxStatus.shape:type_name -> airlock.fleet.v1.Shape
-	28, // 16: airlock.fleet.v1.SandboxStatus.failure:type_name -> airlock.v1.Failure
-	29, // 17: airlock.fleet.v1.SandboxStatus.problem:type_name -> airlock.v1.Problem
-	21, // 18: airlock.fleet.v1.SandboxStatus.captured:type_name -> airlock.fleet.v1.SandboxStatus.Captured
-	30, // 19: airlock.fleet.v1.SandboxStatus.usage:type_name -> airlock.v1.Usage
-	29, // 20: airlock.fleet.v1.SandboxStatus.start_problem:type_name -> airlock.v1.Problem
-	22, // 21: airlock.fleet.v1.Report.capacity:type_name -> airlock.fleet.v1.Report.Capacity
-	1,  // 22: airlock.fleet.v1.Report.origins:type_name -> airlock.fleet.v1.Shape
-	23, // 23: airlock.fleet.v1.Report.pools:type_name -> airlock.fleet.v1.Report.Pool
-	4,  // 24: airlock.fleet.v1.Report.sandboxes:type_name -> airlock.fleet.v1.SandboxStatus
-	31, // 25: airlock.fleet.v1.Report.platform:type_name -> airlock.snapshot.v1.Platform
-	24, // 26: airlock.fleet.v1.ReportReply.pools:type_name -> airlock.fleet.v1.ReportReply.Pool
-	1,  // 27: airlock.fleet.v1.Order.Start.shape:type_name -> airlock.fleet.v1.Shape
-	19, // 28: airlock.fleet.v1.Order.Start.env:type_name -> airlock.fleet.v1.Order.Start.EnvEntry
-	26, // 29: airlock.fleet.v1.Order.Start.policy:type_name -> airlock.fleet.v1.Policy
-	27, // 30: airlock.fleet.v1.Order.Start.snapshot:type_name -> airlock.snapshot.v1.Ref
-	2,  // 31: airlock.fleet.v1.Order.Start.template:type_name -> airlock.fleet.v1.StoredTemplate
-	15, // 32: airlock.fleet.v1.Order.Start.shared:type_name -> airlock.fleet.v1.Order.SharedCapture
-	32, // 33: airlock.fleet.v1.Order.Start.warm_start:type_name -> airlock.v1.WarmStart
-	20, // 34: airlock.fleet.v1.Order.Env.values:type_name -> airlock.fleet.v1.Order.Env.ValuesEntry
-	27, // 35: airlock.fleet.v1.SandboxStatus.Captured.ref:type_name -> airlock.snapshot.v1.Ref
-	31, // 36: airlock.fleet.v1.SandboxStatus.Captured.platform:type_name -> airlock.snapshot.v1.Platform
-	1,  // 37: airlock.fleet.v1.Report.Pool.shape:type_name -> airlock.fleet.v1.Shape
-	1,  // 38: airlock.fleet.v1.ReportReply.Pool.shape:type_name -> airlock.fleet.v1.Shape
-	2,  // 39: airlock.fleet.v1.ReportReply.Pool.template:type_name -> airlock.fleet.v1.StoredTemplate
-	40, // [40:40] is the sub-list for method output_type
-	40, // [40:40] is the sub-list for method input_type
-	40, // [40:40] is the sub-list for extension type_name
-	40, // [40:40] is the sub-list for extension extendee
-	0,  // [0:40] is the sub-list for field type_name
+	28, // 0: airlock.fleet.v1.StoredTemplate.egress_cap:type_name -> airlock.v1.EgressPolicy
+	29, // 1: airlock.fleet.v1.Volume.mount:type_name -> airlock.agent.v1.Mount
+	8,  // 2: airlock.fleet.v1.Order.start:type_name -> airlock.fleet.v1.Order.Start
+	13, // 3: airlock.fleet.v1.Order.destroy:type_name -> airlock.fleet.v1.Order.Destroy
+	14, // 4: airlock.fleet.v1.Order.run:type_name -> airlock.fleet.v1.Order.Run
+	18, // 5: airlock.fleet.v1.Order.quarantine:type_name -> airlock.fleet.v1.Order.Quarantine
+	30, // 6: airlock.fleet.v1.Order.set_policy:type_name -> airlock.fleet.v1.Policy
+	15, // 7: airlock.fleet.v1.Order.pause:type_name -> airlock.fleet.v1.Order.Pause
+	16, // 8: airlock.fleet.v1.Order.capture:type_name -> airlock.fleet.v1.Order.Capture
+	31, // 9: airlock.fleet.v1.Order.fetch:type_name -> airlock.snapshot.v1.Ref
+	19, // 10: airlock.fleet.v1.Order.measure:type_name -> airlock.fleet.v1.Order.Measure
+	20, // 11: airlock.fleet.v1.Order.publish_base:type_name -> airlock.fleet.v1.Order.PublishBase
+	9,  // 12: airlock.fleet.v1.Order.stop:type_name -> airlock.fleet.v1.Order.Stop
+	10, // 13: airlock.fleet.v1.Order.grow:type_name -> airlock.fleet.v1.Order.Grow
+	11, // 14: airlock.fleet.v1.Order.grow_volumes:type_name -> airlock.fleet.v1.Order.GrowVolumes
+	12, // 15: airlock.fleet.v1.Order.env:type_name -> airlock.fleet.v1.Order.Env
+	0,  // 16: airlock.fleet.v1.SandboxStatus.phase:type_name -> airlock.fleet.v1.SandboxStatus.Phase
+	1,  // 17: airlock.fleet.v1.SandboxStatus.shape:type_name -> airlock.fleet.v1.Shape
+	3,  // 18: airlock.fleet.v1.SandboxStatus.volumes:type_name -> airlock.fleet.v1.Volume
+	32, // 19: airlock.fleet.v1.SandboxStatus.failure:type_name -> airlock.v1.Failure
+	33, // 20: airlock.fleet.v1.SandboxStatus.problem:type_name -> airlock.v1.Problem
+	23, // 21: airlock.fleet.v1.SandboxStatus.captured:type_name -> airlock.fleet.v1.SandboxStatus.Captured
+	34, // 22: airlock.fleet.v1.SandboxStatus.usage:type_name -> airlock.v1.Usage
+	33, // 23: airlock.fleet.v1.SandboxStatus.start_problem:type_name -> airlock.v1.Problem
+	25, // 24: airlock.fleet.v1.Report.capacity:type_name -> airlock.fleet.v1.Report.Capacity
+	1,  // 25: airlock.fleet.v1.Report.origins:type_name -> airlock.fleet.v1.Shape
+	26, // 26: airlock.fleet.v1.Report.pools:type_name -> airlock.fleet.v1.Report.Pool
+	5,  // 27: airlock.fleet.v1.Report.sandboxes:type_name -> airlock.fleet.v1.SandboxStatus
+	35, // 28: airlock.fleet.v1.Report.platform:type_name -> airlock.snapshot.v1.Platform
+	27, // 29: airlock.fleet.v1.ReportReply.pools:type_name -> airlock.fleet.v1.ReportReply.Pool
+	1,  // 30: airlock.fleet.v1.Order.Start.shape:type_name -> airlock.fleet.v1.Shape
+	21, // 31: airlock.fleet.v1.Order.Start.env:type_name -> airlock.fleet.v1.Order.Start.EnvEntry
+	30, // 32: airlock.fleet.v1.Order.Start.policy:type_name -> airlock.fleet.v1.Policy
+	31, // 33: airlock.fleet.v1.Order.Start.snapshot:type_name -> airlock.snapshot.v1.Ref
+	2,  // 34: airlock.fleet.v1.Order.Start.template:type_name -> airlock.fleet.v1.StoredTemplate
+	17, // 35: airlock.fleet.v1.Order.Start.shared:type_name -> airlock.fleet.v1.Order.SharedCapture
+	36, // 36: airlock.fleet.v1.Order.Start.warm_start:type_name -> airlock.v1.WarmStart
+	3,  // 37: airlock.fleet.v1.Order.Start.volumes:type_name -> airlock.fleet.v1.Volume
+	3,  // 38: airlock.fleet.v1.Order.GrowVolumes.volumes:type_name -> airlock.fleet.v1.Volume
+	22, // 39: airlock.fleet.v1.Order.Env.values:type_name -> airlock.fleet.v1.Order.Env.ValuesEntry
+	31, // 40: airlock.fleet.v1.SandboxStatus.Captured.ref:type_name -> airlock.snapshot.v1.Ref
+	35, // 41: airlock.fleet.v1.SandboxStatus.Captured.platform:type_name -> airlock.snapshot.v1.Platform
+	24, // 42: airlock.fleet.v1.SandboxStatus.Captured.volumes:type_name -> airlock.fleet.v1.SandboxStatus.CapturedVolume
+	1,  // 43: airlock.fleet.v1.Report.Pool.shape:type_name -> airlock.fleet.v1.Shape
+	1,  // 44: airlock.fleet.v1.ReportReply.Pool.shape:type_name -> airlock.fleet.v1.Shape
+	2,  // 45: airlock.fleet.v1.ReportReply.Pool.template:type_name -> airlock.fleet.v1.StoredTemplate
+	46, // [46:46] is the sub-list for method output_type
+	46, // [46:46] is the sub-list for method input_type
+	46, // [46:46] is the sub-list for extension type_name
+	46, // [46:46] is the sub-list for extension extendee
+	0,  // [0:46] is the sub-list for field type_name
 }
 
 func init() { file_airlock_fleet_v1_worker_proto_init() }
@@ -2335,7 +2631,7 @@ func file_airlock_fleet_v1_worker_proto_init() {
 		return
 	}
 	file_airlock_fleet_v1_egress_proto_init()
-	file_airlock_fleet_v1_worker_proto_msgTypes[2].OneofWrappers = []any{
+	file_airlock_fleet_v1_worker_proto_msgTypes[3].OneofWrappers = []any{
 		(*Order_Start_)(nil),
 		(*Order_Destroy_)(nil),
 		(*Order_Run_)(nil),
@@ -2348,6 +2644,7 @@ func file_airlock_fleet_v1_worker_proto_init() {
 		(*Order_PublishBase_)(nil),
 		(*Order_Stop_)(nil),
 		(*Order_Grow_)(nil),
+		(*Order_GrowVolumes_)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -2355,7 +2652,7 @@ func file_airlock_fleet_v1_worker_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_fleet_v1_worker_proto_rawDesc), len(file_airlock_fleet_v1_worker_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   24,
+			NumMessages:   27,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -32,6 +32,7 @@ type AttachRequest struct {
 	Top string `protobuf:"bytes,3,opt,name=top,proto3" json:"top,omitempty"`
 	// Layers that it only reads. Each has one view for all machines, under its id.
 	Shared        []string `protobuf:"bytes,4,rep,name=shared,proto3" json:"shared,omitempty"`
+	Drives        []*Drive `protobuf:"bytes,5,rep,name=drives,proto3" json:"drives,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -94,6 +95,84 @@ func (x *AttachRequest) GetShared() []string {
 	return nil
 }
 
+func (x *AttachRequest) GetDrives() []*Drive {
+	if x != nil {
+		return x.Drives
+	}
+	return nil
+}
+
+// A view whose size never changes, so that a layer can be put behind it while its VMM runs.
+// It reads as zeros past that layer's end.
+type Drive struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	View  string                 `protobuf:"bytes,1,opt,name=view,proto3" json:"view,omitempty"`
+	Size  int64                  `protobuf:"varint,2,opt,name=size,proto3" json:"size,omitempty"`
+	// Empty while it has no layer.
+	Top           string `protobuf:"bytes,3,opt,name=top,proto3" json:"top,omitempty"`
+	ReadOnly      bool   `protobuf:"varint,4,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Drive) Reset() {
+	*x = Drive{}
+	mi := &file_airlock_layer_v1_view_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Drive) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Drive) ProtoMessage() {}
+
+func (x *Drive) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_layer_v1_view_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Drive.ProtoReflect.Descriptor instead.
+func (*Drive) Descriptor() ([]byte, []int) {
+	return file_airlock_layer_v1_view_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Drive) GetView() string {
+	if x != nil {
+		return x.View
+	}
+	return ""
+}
+
+func (x *Drive) GetSize() int64 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
+}
+
+func (x *Drive) GetTop() string {
+	if x != nil {
+		return x.Top
+	}
+	return ""
+}
+
+func (x *Drive) GetReadOnly() bool {
+	if x != nil {
+		return x.ReadOnly
+	}
+	return false
+}
+
 type DetachRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Machine       string                 `protobuf:"bytes,1,opt,name=machine,proto3" json:"machine,omitempty"`
@@ -103,7 +182,7 @@ type DetachRequest struct {
 
 func (x *DetachRequest) Reset() {
 	*x = DetachRequest{}
-	mi := &file_airlock_layer_v1_view_proto_msgTypes[1]
+	mi := &file_airlock_layer_v1_view_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -115,7 +194,7 @@ func (x *DetachRequest) String() string {
 func (*DetachRequest) ProtoMessage() {}
 
 func (x *DetachRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_layer_v1_view_proto_msgTypes[1]
+	mi := &file_airlock_layer_v1_view_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -128,7 +207,7 @@ func (x *DetachRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DetachRequest.ProtoReflect.Descriptor instead.
 func (*DetachRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_layer_v1_view_proto_rawDescGZIP(), []int{1}
+	return file_airlock_layer_v1_view_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *DetachRequest) GetMachine() string {
@@ -147,7 +226,7 @@ type GetFirstReadsRequest struct {
 
 func (x *GetFirstReadsRequest) Reset() {
 	*x = GetFirstReadsRequest{}
-	mi := &file_airlock_layer_v1_view_proto_msgTypes[2]
+	mi := &file_airlock_layer_v1_view_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -159,7 +238,7 @@ func (x *GetFirstReadsRequest) String() string {
 func (*GetFirstReadsRequest) ProtoMessage() {}
 
 func (x *GetFirstReadsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_layer_v1_view_proto_msgTypes[2]
+	mi := &file_airlock_layer_v1_view_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -172,7 +251,7 @@ func (x *GetFirstReadsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetFirstReadsRequest.ProtoReflect.Descriptor instead.
 func (*GetFirstReadsRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_layer_v1_view_proto_rawDescGZIP(), []int{2}
+	return file_airlock_layer_v1_view_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *GetFirstReadsRequest) GetView() string {
@@ -191,7 +270,7 @@ type GetFirstReadsResponse struct {
 
 func (x *GetFirstReadsResponse) Reset() {
 	*x = GetFirstReadsResponse{}
-	mi := &file_airlock_layer_v1_view_proto_msgTypes[3]
+	mi := &file_airlock_layer_v1_view_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -203,7 +282,7 @@ func (x *GetFirstReadsResponse) String() string {
 func (*GetFirstReadsResponse) ProtoMessage() {}
 
 func (x *GetFirstReadsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_layer_v1_view_proto_msgTypes[3]
+	mi := &file_airlock_layer_v1_view_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -216,7 +295,7 @@ func (x *GetFirstReadsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetFirstReadsResponse.ProtoReflect.Descriptor instead.
 func (*GetFirstReadsResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_layer_v1_view_proto_rawDescGZIP(), []int{3}
+	return file_airlock_layer_v1_view_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *GetFirstReadsResponse) GetWindows() []int64 {
@@ -241,7 +320,7 @@ type Want struct {
 
 func (x *Want) Reset() {
 	*x = Want{}
-	mi := &file_airlock_layer_v1_view_proto_msgTypes[4]
+	mi := &file_airlock_layer_v1_view_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -253,7 +332,7 @@ func (x *Want) String() string {
 func (*Want) ProtoMessage() {}
 
 func (x *Want) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_layer_v1_view_proto_msgTypes[4]
+	mi := &file_airlock_layer_v1_view_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -266,7 +345,7 @@ func (x *Want) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Want.ProtoReflect.Descriptor instead.
 func (*Want) Descriptor() ([]byte, []int) {
-	return file_airlock_layer_v1_view_proto_rawDescGZIP(), []int{4}
+	return file_airlock_layer_v1_view_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Want) GetMachine() string {
@@ -313,7 +392,7 @@ type SupplyRequest struct {
 
 func (x *SupplyRequest) Reset() {
 	*x = SupplyRequest{}
-	mi := &file_airlock_layer_v1_view_proto_msgTypes[5]
+	mi := &file_airlock_layer_v1_view_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -325,7 +404,7 @@ func (x *SupplyRequest) String() string {
 func (*SupplyRequest) ProtoMessage() {}
 
 func (x *SupplyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_layer_v1_view_proto_msgTypes[5]
+	mi := &file_airlock_layer_v1_view_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -338,7 +417,7 @@ func (x *SupplyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SupplyRequest.ProtoReflect.Descriptor instead.
 func (*SupplyRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_layer_v1_view_proto_rawDescGZIP(), []int{5}
+	return file_airlock_layer_v1_view_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *SupplyRequest) GetChunkId() []byte {
@@ -352,12 +431,18 @@ var File_airlock_layer_v1_view_proto protoreflect.FileDescriptor
 
 const file_airlock_layer_v1_view_proto_rawDesc = "" +
 	"\n" +
-	"\x1bairlock/layer/v1/view.proto\x12\x10airlock.layer.v1\x1a\x1bgoogle/protobuf/empty.proto\"e\n" +
+	"\x1bairlock/layer/v1/view.proto\x12\x10airlock.layer.v1\x1a\x1bgoogle/protobuf/empty.proto\"\x96\x01\n" +
 	"\rAttachRequest\x12\x18\n" +
 	"\amachine\x18\x01 \x01(\tR\amachine\x12\x10\n" +
 	"\x03uid\x18\x02 \x01(\rR\x03uid\x12\x10\n" +
 	"\x03top\x18\x03 \x01(\tR\x03top\x12\x16\n" +
-	"\x06shared\x18\x04 \x03(\tR\x06shared\")\n" +
+	"\x06shared\x18\x04 \x03(\tR\x06shared\x12/\n" +
+	"\x06drives\x18\x05 \x03(\v2\x17.airlock.layer.v1.DriveR\x06drives\"^\n" +
+	"\x05Drive\x12\x12\n" +
+	"\x04view\x18\x01 \x01(\tR\x04view\x12\x12\n" +
+	"\x04size\x18\x02 \x01(\x03R\x04size\x12\x10\n" +
+	"\x03top\x18\x03 \x01(\tR\x03top\x12\x1b\n" +
+	"\tread_only\x18\x04 \x01(\bR\breadOnly\")\n" +
 	"\rDetachRequest\x12\x18\n" +
 	"\amachine\x18\x01 \x01(\tR\amachine\"*\n" +
 	"\x14GetFirstReadsRequest\x12\x12\n" +
@@ -390,30 +475,32 @@ func file_airlock_layer_v1_view_proto_rawDescGZIP() []byte {
 	return file_airlock_layer_v1_view_proto_rawDescData
 }
 
-var file_airlock_layer_v1_view_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
+var file_airlock_layer_v1_view_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_airlock_layer_v1_view_proto_goTypes = []any{
 	(*AttachRequest)(nil),         // 0: airlock.layer.v1.AttachRequest
-	(*DetachRequest)(nil),         // 1: airlock.layer.v1.DetachRequest
-	(*GetFirstReadsRequest)(nil),  // 2: airlock.layer.v1.GetFirstReadsRequest
-	(*GetFirstReadsResponse)(nil), // 3: airlock.layer.v1.GetFirstReadsResponse
-	(*Want)(nil),                  // 4: airlock.layer.v1.Want
-	(*SupplyRequest)(nil),         // 5: airlock.layer.v1.SupplyRequest
-	(*emptypb.Empty)(nil),         // 6: google.protobuf.Empty
+	(*Drive)(nil),                 // 1: airlock.layer.v1.Drive
+	(*DetachRequest)(nil),         // 2: airlock.layer.v1.DetachRequest
+	(*GetFirstReadsRequest)(nil),  // 3: airlock.layer.v1.GetFirstReadsRequest
+	(*GetFirstReadsResponse)(nil), // 4: airlock.layer.v1.GetFirstReadsResponse
+	(*Want)(nil),                  // 5: airlock.layer.v1.Want
+	(*SupplyRequest)(nil),         // 6: airlock.layer.v1.SupplyRequest
+	(*emptypb.Empty)(nil),         // 7: google.protobuf.Empty
 }
 var file_airlock_layer_v1_view_proto_depIdxs = []int32{
-	0, // 0: airlock.layer.v1.ViewService.Attach:input_type -> airlock.layer.v1.AttachRequest
-	1, // 1: airlock.layer.v1.ViewService.Detach:input_type -> airlock.layer.v1.DetachRequest
-	2, // 2: airlock.layer.v1.ViewService.GetFirstReads:input_type -> airlock.layer.v1.GetFirstReadsRequest
-	5, // 3: airlock.layer.v1.ViewService.Supply:input_type -> airlock.layer.v1.SupplyRequest
-	6, // 4: airlock.layer.v1.ViewService.Attach:output_type -> google.protobuf.Empty
-	6, // 5: airlock.layer.v1.ViewService.Detach:output_type -> google.protobuf.Empty
-	3, // 6: airlock.layer.v1.ViewService.GetFirstReads:output_type -> airlock.layer.v1.GetFirstReadsResponse
-	4, // 7: airlock.layer.v1.ViewService.Supply:output_type -> airlock.layer.v1.Want
-	4, // [4:8] is the sub-list for method output_type
-	0, // [0:4] is the sub-list for method input_type
-	0, // [0:0] is the sub-list for extension type_name
-	0, // [0:0] is the sub-list for extension extendee
-	0, // [0:0] is the sub-list for field type_name
+	1, // 0: airlock.layer.v1.AttachRequest.drives:type_name -> airlock.layer.v1.Drive
+	0, // 1: airlock.layer.v1.ViewService.Attach:input_type -> airlock.layer.v1.AttachRequest
+	2, // 2: airlock.layer.v1.ViewService.Detach:input_type -> airlock.layer.v1.DetachRequest
+	3, // 3: airlock.layer.v1.ViewService.GetFirstReads:input_type -> airlock.layer.v1.GetFirstReadsRequest
+	6, // 4: airlock.layer.v1.ViewService.Supply:input_type -> airlock.layer.v1.SupplyRequest
+	7, // 5: airlock.layer.v1.ViewService.Attach:output_type -> google.protobuf.Empty
+	7, // 6: airlock.layer.v1.ViewService.Detach:output_type -> google.protobuf.Empty
+	4, // 7: airlock.layer.v1.ViewService.GetFirstReads:output_type -> airlock.layer.v1.GetFirstReadsResponse
+	5, // 8: airlock.layer.v1.ViewService.Supply:output_type -> airlock.layer.v1.Want
+	5, // [5:9] is the sub-list for method output_type
+	1, // [1:5] is the sub-list for method input_type
+	1, // [1:1] is the sub-list for extension type_name
+	1, // [1:1] is the sub-list for extension extendee
+	0, // [0:1] is the sub-list for field type_name
 }
 
 func init() { file_airlock_layer_v1_view_proto_init() }
@@ -427,7 +514,7 @@ func file_airlock_layer_v1_view_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_layer_v1_view_proto_rawDesc), len(file_airlock_layer_v1_view_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   6,
+			NumMessages:   7,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

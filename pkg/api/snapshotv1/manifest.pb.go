@@ -24,7 +24,7 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// Describes a snapshot, an origin or a template's disk. It is named by the SHA-256 of its bytes.
+// Describes a snapshot, an origin, a volume or a template's disk. It is named by the SHA-256 of its bytes.
 type Manifest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The origin that a snapshot's files differ from. Empty in an origin.
@@ -45,8 +45,10 @@ type Manifest struct {
 	TemplateUser    string               `protobuf:"bytes,9,opt,name=template_user,json=templateUser,proto3" json:"template_user,omitempty"`
 	TemplateWorkdir string               `protobuf:"bytes,10,opt,name=template_workdir,json=templateWorkdir,proto3" json:"template_workdir,omitempty"`
 	TemplateStart   *airlockv1.WarmStart `protobuf:"bytes,11,opt,name=template_start,json=templateStart,proto3" json:"template_start,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// A snapshot's volumes, by their slots.
+	Volumes       []*Volume `protobuf:"bytes,12,rep,name=volumes,proto3" json:"volumes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Manifest) Reset() {
@@ -156,6 +158,75 @@ func (x *Manifest) GetTemplateStart() *airlockv1.WarmStart {
 	return nil
 }
 
+func (x *Manifest) GetVolumes() []*Volume {
+	if x != nil {
+		return x.Volumes
+	}
+	return nil
+}
+
+// What a snapshot has on one of its spare drives.
+type Volume struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Slot  int32                  `protobuf:"varint,1,opt,name=slot,proto3" json:"slot,omitempty"`
+	// A manifest under the same key, with the one file "disk".
+	Digest        string `protobuf:"bytes,2,opt,name=digest,proto3" json:"digest,omitempty"`
+	ReadOnly      bool   `protobuf:"varint,3,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Volume) Reset() {
+	*x = Volume{}
+	mi := &file_airlock_snapshot_v1_manifest_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Volume) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Volume) ProtoMessage() {}
+
+func (x *Volume) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_snapshot_v1_manifest_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Volume.ProtoReflect.Descriptor instead.
+func (*Volume) Descriptor() ([]byte, []int) {
+	return file_airlock_snapshot_v1_manifest_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Volume) GetSlot() int32 {
+	if x != nil {
+		return x.Slot
+	}
+	return 0
+}
+
+func (x *Volume) GetDigest() string {
+	if x != nil {
+		return x.Digest
+	}
+	return ""
+}
+
+func (x *Volume) GetReadOnly() bool {
+	if x != nil {
+		return x.ReadOnly
+	}
+	return false
+}
+
 // What saved memory is bound to.
 type Platform struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
@@ -177,7 +248,7 @@ type Platform struct {
 
 func (x *Platform) Reset() {
 	*x = Platform{}
-	mi := &file_airlock_snapshot_v1_manifest_proto_msgTypes[1]
+	mi := &file_airlock_snapshot_v1_manifest_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -189,7 +260,7 @@ func (x *Platform) String() string {
 func (*Platform) ProtoMessage() {}
 
 func (x *Platform) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_snapshot_v1_manifest_proto_msgTypes[1]
+	mi := &file_airlock_snapshot_v1_manifest_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -202,7 +273,7 @@ func (x *Platform) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Platform.ProtoReflect.Descriptor instead.
 func (*Platform) Descriptor() ([]byte, []int) {
-	return file_airlock_snapshot_v1_manifest_proto_rawDescGZIP(), []int{1}
+	return file_airlock_snapshot_v1_manifest_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Platform) GetVmm() string {
@@ -275,7 +346,7 @@ type File struct {
 
 func (x *File) Reset() {
 	*x = File{}
-	mi := &file_airlock_snapshot_v1_manifest_proto_msgTypes[2]
+	mi := &file_airlock_snapshot_v1_manifest_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -287,7 +358,7 @@ func (x *File) String() string {
 func (*File) ProtoMessage() {}
 
 func (x *File) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_snapshot_v1_manifest_proto_msgTypes[2]
+	mi := &file_airlock_snapshot_v1_manifest_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -300,7 +371,7 @@ func (x *File) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use File.ProtoReflect.Descriptor instead.
 func (*File) Descriptor() ([]byte, []int) {
-	return file_airlock_snapshot_v1_manifest_proto_rawDescGZIP(), []int{2}
+	return file_airlock_snapshot_v1_manifest_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *File) GetSize() int64 {
@@ -341,7 +412,7 @@ type Chunk struct {
 
 func (x *Chunk) Reset() {
 	*x = Chunk{}
-	mi := &file_airlock_snapshot_v1_manifest_proto_msgTypes[3]
+	mi := &file_airlock_snapshot_v1_manifest_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -353,7 +424,7 @@ func (x *Chunk) String() string {
 func (*Chunk) ProtoMessage() {}
 
 func (x *Chunk) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_snapshot_v1_manifest_proto_msgTypes[3]
+	mi := &file_airlock_snapshot_v1_manifest_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -366,7 +437,7 @@ func (x *Chunk) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Chunk.ProtoReflect.Descriptor instead.
 func (*Chunk) Descriptor() ([]byte, []int) {
-	return file_airlock_snapshot_v1_manifest_proto_rawDescGZIP(), []int{3}
+	return file_airlock_snapshot_v1_manifest_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Chunk) GetWindow() int64 {
@@ -408,7 +479,7 @@ type Ref struct {
 
 func (x *Ref) Reset() {
 	*x = Ref{}
-	mi := &file_airlock_snapshot_v1_manifest_proto_msgTypes[4]
+	mi := &file_airlock_snapshot_v1_manifest_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -420,7 +491,7 @@ func (x *Ref) String() string {
 func (*Ref) ProtoMessage() {}
 
 func (x *Ref) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_snapshot_v1_manifest_proto_msgTypes[4]
+	mi := &file_airlock_snapshot_v1_manifest_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -433,7 +504,7 @@ func (x *Ref) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ref.ProtoReflect.Descriptor instead.
 func (*Ref) Descriptor() ([]byte, []int) {
-	return file_airlock_snapshot_v1_manifest_proto_rawDescGZIP(), []int{4}
+	return file_airlock_snapshot_v1_manifest_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Ref) GetKeyId() string {
@@ -454,7 +525,7 @@ var File_airlock_snapshot_v1_manifest_proto protoreflect.FileDescriptor
 
 const file_airlock_snapshot_v1_manifest_proto_rawDesc = "" +
 	"\n" +
-	"\"airlock/snapshot/v1/manifest.proto\x12\x13airlock.snapshot.v1\x1a\x19airlock/v1/template.proto\"\xec\x05\n" +
+	"\"airlock/snapshot/v1/manifest.proto\x12\x13airlock.snapshot.v1\x1a\x19airlock/v1/template.proto\"\xa3\x06\n" +
 	"\bManifest\x12\x16\n" +
 	"\x06origin\x18\x01 \x01(\tR\x06origin\x12\x15\n" +
 	"\x06key_id\x18\x02 \x01(\tR\x05keyId\x129\n" +
@@ -468,7 +539,8 @@ const file_airlock_snapshot_v1_manifest_proto_rawDesc = "" +
 	"\rtemplate_user\x18\t \x01(\tR\ftemplateUser\x12)\n" +
 	"\x10template_workdir\x18\n" +
 	" \x01(\tR\x0ftemplateWorkdir\x12<\n" +
-	"\x0etemplate_start\x18\v \x01(\v2\x15.airlock.v1.WarmStartR\rtemplateStart\x1aS\n" +
+	"\x0etemplate_start\x18\v \x01(\v2\x15.airlock.v1.WarmStartR\rtemplateStart\x125\n" +
+	"\avolumes\x18\f \x03(\v2\x1b.airlock.snapshot.v1.VolumeR\avolumes\x1aS\n" +
 	"\n" +
 	"FilesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12/\n" +
@@ -479,7 +551,11 @@ const file_airlock_snapshot_v1_manifest_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
 	"\x10TemplateEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xff\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"Q\n" +
+	"\x06Volume\x12\x12\n" +
+	"\x04slot\x18\x01 \x01(\x05R\x04slot\x12\x16\n" +
+	"\x06digest\x18\x02 \x01(\tR\x06digest\x12\x1b\n" +
+	"\tread_only\x18\x03 \x01(\bR\breadOnly\"\xff\x01\n" +
 	"\bPlatform\x12\x10\n" +
 	"\x03vmm\x18\x01 \x01(\tR\x03vmm\x12\x1f\n" +
 	"\vvmm_version\x18\x02 \x01(\tR\n" +
@@ -517,31 +593,33 @@ func file_airlock_snapshot_v1_manifest_proto_rawDescGZIP() []byte {
 	return file_airlock_snapshot_v1_manifest_proto_rawDescData
 }
 
-var file_airlock_snapshot_v1_manifest_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
+var file_airlock_snapshot_v1_manifest_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_airlock_snapshot_v1_manifest_proto_goTypes = []any{
 	(*Manifest)(nil),            // 0: airlock.snapshot.v1.Manifest
-	(*Platform)(nil),            // 1: airlock.snapshot.v1.Platform
-	(*File)(nil),                // 2: airlock.snapshot.v1.File
-	(*Chunk)(nil),               // 3: airlock.snapshot.v1.Chunk
-	(*Ref)(nil),                 // 4: airlock.snapshot.v1.Ref
-	nil,                         // 5: airlock.snapshot.v1.Manifest.FilesEntry
-	nil,                         // 6: airlock.snapshot.v1.Manifest.DisksEntry
-	nil,                         // 7: airlock.snapshot.v1.Manifest.TemplateEnvEntry
-	(*airlockv1.WarmStart)(nil), // 8: airlock.v1.WarmStart
+	(*Volume)(nil),              // 1: airlock.snapshot.v1.Volume
+	(*Platform)(nil),            // 2: airlock.snapshot.v1.Platform
+	(*File)(nil),                // 3: airlock.snapshot.v1.File
+	(*Chunk)(nil),               // 4: airlock.snapshot.v1.Chunk
+	(*Ref)(nil),                 // 5: airlock.snapshot.v1.Ref
+	nil,                         // 6: airlock.snapshot.v1.Manifest.FilesEntry
+	nil,                         // 7: airlock.snapshot.v1.Manifest.DisksEntry
+	nil,                         // 8: airlock.snapshot.v1.Manifest.TemplateEnvEntry
+	(*airlockv1.WarmStart)(nil), // 9: airlock.v1.WarmStart
 }
 var file_airlock_snapshot_v1_manifest_proto_depIdxs = []int32{
-	1, // 0: airlock.snapshot.v1.Manifest.platform:type_name -> airlock.snapshot.v1.Platform
-	5, // 1: airlock.snapshot.v1.Manifest.files:type_name -> airlock.snapshot.v1.Manifest.FilesEntry
-	6, // 2: airlock.snapshot.v1.Manifest.disks:type_name -> airlock.snapshot.v1.Manifest.DisksEntry
-	7, // 3: airlock.snapshot.v1.Manifest.template_env:type_name -> airlock.snapshot.v1.Manifest.TemplateEnvEntry
-	8, // 4: airlock.snapshot.v1.Manifest.template_start:type_name -> airlock.v1.WarmStart
-	3, // 5: airlock.snapshot.v1.File.chunks:type_name -> airlock.snapshot.v1.Chunk
-	2, // 6: airlock.snapshot.v1.Manifest.FilesEntry.value:type_name -> airlock.snapshot.v1.File
-	7, // [7:7] is the sub-list for method output_type
-	7, // [7:7] is the sub-list for method input_type
-	7, // [7:7] is the sub-list for extension type_name
-	7, // [7:7] is the sub-list for extension extendee
-	0, // [0:7] is the sub-list for field type_name
+	2, // 0: airlock.snapshot.v1.Manifest.platform:type_name -> airlock.snapshot.v1.Platform
+	6, // 1: airlock.snapshot.v1.Manifest.files:type_name -> airlock.snapshot.v1.Manifest.FilesEntry
+	7, // 2: airlock.snapshot.v1.Manifest.disks:type_name -> airlock.snapshot.v1.Manifest.DisksEntry
+	8, // 3: airlock.snapshot.v1.Manifest.template_env:type_name -> airlock.snapshot.v1.Manifest.TemplateEnvEntry
+	9, // 4: airlock.snapshot.v1.Manifest.template_start:type_name -> airlock.v1.WarmStart
+	1, // 5: airlock.snapshot.v1.Manifest.volumes:type_name -> airlock.snapshot.v1.Volume
+	4, // 6: airlock.snapshot.v1.File.chunks:type_name -> airlock.snapshot.v1.Chunk
+	3, // 7: airlock.snapshot.v1.Manifest.FilesEntry.value:type_name -> airlock.snapshot.v1.File
+	8, // [8:8] is the sub-list for method output_type
+	8, // [8:8] is the sub-list for method input_type
+	8, // [8:8] is the sub-list for extension type_name
+	8, // [8:8] is the sub-list for extension extendee
+	0, // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_airlock_snapshot_v1_manifest_proto_init() }
@@ -555,7 +633,7 @@ func file_airlock_snapshot_v1_manifest_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_snapshot_v1_manifest_proto_rawDesc), len(file_airlock_snapshot_v1_manifest_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   8,
+			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
