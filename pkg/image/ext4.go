@@ -23,6 +23,17 @@ func MakeDisk(ctx context.Context, path, label string, sizeMiB int) error {
 		"-E", "lazy_itable_init=1,lazy_journal_init=1,nodiscard")
 }
 
+// MakeVolume is MakeDisk for a filesystem that users see the top of. That is empty, and any user may write there.
+func MakeVolume(ctx context.Context, path string, sizeMiB int) error {
+	if err := MakeDisk(ctx, path, "", sizeMiB); err != nil {
+		return err
+	}
+	if err := run(ctx, "debugfs", "-w", "-R", "rmdir lost+found", path); err != nil {
+		return err
+	}
+	return run(ctx, "debugfs", "-w", "-R", "set_inode_field / mode 040777", path)
+}
+
 // PackTree makes a filesystem with the files under dir, to be mounted read-only.
 func PackTree(ctx context.Context, path, label, dir string) error {
 	var size, inodes int64

@@ -118,6 +118,20 @@ func (l *Layer) WriteAt(p []byte, offset int64) (int, error) {
 	return len(p), nil
 }
 
+// Files lists those of a top, and of the layers below it that are not merged, in the order in which to sync them.
+// So a caller holds no lock while it does. One is closed once its layer is merged or out of use.
+func (l *Layer) Files() []*os.File {
+	if l == nil {
+		return nil
+	}
+	l.form.RLock()
+	defer l.form.RUnlock()
+	if l.index != nil {
+		return nil
+	}
+	return append(l.below.Files(), l.data, l.marks.file)
+}
+
 // copyUp brings a page into the top, so that a part of it can be written.
 func (l *Layer) copyUp(n int64) error {
 	if marked, _ := l.marks.run(n, 1); marked {

@@ -16,7 +16,7 @@ import (
 // writableDisk is that one's place among a machine's disks.
 const writableDisk = 2
 
-// keptFiles are those of a machine that outlast its VM.
+// keptFiles are those of a machine that outlast its VM, as its volumes do.
 var keptFiles = []string{recordFile, firstRecordFile, serverFile, DiskPin, plainDisk, OriginDir}
 
 // OriginDir is the folder, in that of a machine or a saved one, with its read-only disks.
@@ -50,8 +50,9 @@ func (h *Host) retire(name string) (*Disk, error) {
 	if err != nil {
 		return nil, err
 	}
+	volumes := VolumePins(disk.Dir())
 	for _, e := range entries {
-		if slices.Contains(keptFiles, e.Name()) {
+		if slices.Contains(keptFiles, e.Name()) || slices.Contains(volumes, disk.path(e.Name())) {
 			continue
 		}
 		if err := os.RemoveAll(disk.path(e.Name())); err != nil {

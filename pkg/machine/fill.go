@@ -42,7 +42,7 @@ func (m *Machine) shownPins() []string {
 		pins = slices.DeleteFunc(pins, func(pin string) bool { return strings.Contains(filepath.Base(pin), mapped) })
 		pins = slices.Insert(pins, 0, m.path(mappedPin))
 	}
-	return append(pins, m.path(DiskPin))
+	return slices.Concat(pins, []string{m.path(DiskPin)}, VolumePins(m.spec.Dir))
 }
 
 // fill fetches all that the machine lacks, so that it soon stops depending on the object store.
@@ -92,11 +92,11 @@ func (m *Machine) fillWith(batch []layer.Chunk) error {
 	return h.layers.FetchAll(m.life, m.source, batch, fillTransfers)
 }
 
-// Lacking lists the chunks of its disk and memory that are not on the host.
+// Lacking lists the chunks of its disk, memory and volumes that are not on the host.
 func (m *Machine) Lacking() map[layer.ChunkID]bool {
 	lacking := map[layer.ChunkID]bool{}
-	for _, name := range []string{DiskPin, MemoryPin} {
-		first, rest, _ := m.host.layers.Lacking(m.path(name)) // Then it has ended, or has a plain disk.
+	for _, pin := range append(VolumePins(m.spec.Dir), m.path(DiskPin), m.path(MemoryPin)) {
+		first, rest, _ := m.host.layers.Lacking(pin) // Then it has ended, or has a plain disk.
 		for _, c := range append(first, rest...) {
 			lacking[c.ID] = true
 		}

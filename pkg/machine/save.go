@@ -33,9 +33,9 @@ const (
 	mappedFile = "base"
 )
 
-// Notes are the files with what the host knows of a guest's memory: the names
-// that it has looked up, and the roots that it was given. Either may be missing.
-var Notes = []string{namesFile, trustedFile}
+// Notes are the files with what the host knows of a guest's memory: the names that it has
+// looked up, the roots that it was given, and that it has spare drives. Any may be missing.
+var Notes = []string{namesFile, trustedFile, drivesFile}
 
 func copyNotes(to, from string) error {
 	for _, name := range Notes {
@@ -64,6 +64,11 @@ func (m *Machine) Settle(ctx context.Context, space *snapshot.Space) error {
 	if err := merge(ctx, m.path(DiskPin), space); err != nil {
 		return err
 	}
+	for _, pin := range VolumePins(m.spec.Dir) {
+		if err := merge(ctx, pin, space); err != nil {
+			return err
+		}
+	}
 	if pin := m.existing(MemoryPin); pin != "" {
 		return m.host.layers.Merge(ctx, pin, space)
 	}
@@ -89,6 +94,9 @@ func (m *Machine) Save(ctx context.Context, dir string) (copied []sparse.Extent,
 		seal = m.copyPlainDisk
 	}
 	if err := seal(ctx, filepath.Join(dir, DiskPin)); err != nil {
+		return nil, err
+	}
+	if err := m.SaveVolumes(ctx, dir); err != nil {
 		return nil, err
 	}
 	return copied, copyNotes(dir, m.spec.Dir)

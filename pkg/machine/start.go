@@ -46,13 +46,19 @@ func (h *Host) Boot(ctx context.Context, hw Hardware, kernel vmm.Kernel) (*Machi
 // BootSaved is Boot with the disk of a saved machine.
 func (h *Host) BootSaved(ctx context.Context, hw Hardware, kernel vmm.Kernel, saved string) (*Machine, error) {
 	return h.boot(ctx, hw, kernel, func(m *Machine) error {
-		return h.layers.Cover(m.path(DiskPin), filepath.Join(saved, DiskPin), 0)
+		if err := h.layers.Cover(m.path(DiskPin), filepath.Join(saved, DiskPin), 0); err != nil {
+			return err
+		}
+		return m.takeVolumes(saved, true)
 	})
 }
 
 func (h *Host) boot(ctx context.Context, hw Hardware, kernel vmm.Kernel, makeDisk func(*Machine) error) (*Machine, error) {
 	return h.start(ctx, hw, func(ctx context.Context, m *Machine) error {
 		if err := makeDisk(m); err != nil {
+			return err
+		}
+		if err := os.WriteFile(m.path(drivesFile), fmt.Appendln(nil, guest.VolumeSlots), 0o600); err != nil {
 			return err
 		}
 		return m.run(ctx, "vmm.boot", func() (vmm.VM, error) { return h.driver.Boot(ctx, m.spec, kernel) })
@@ -91,6 +97,9 @@ func (m *Machine) takeLayers(saved string) (memory string, err error) {
 	// First, so that the plain file tells whether the folder was replaced meanwhile.
 	plain := os.Link(filepath.Join(saved, MemoryFile), m.path(mappedFile)) == nil
 	if err := m.host.layers.Cover(m.path(DiskPin), filepath.Join(saved, DiskPin), 0); err != nil {
+		return "", err
+	}
+	if err := m.takeVolumes(saved, false); err != nil {
 		return "", err
 	}
 	if err := os.Link(filepath.Join(saved, MemoryPin), m.path(MemoryPin)); err != nil {
@@ -195,6 +204,7 @@ func (m *Machine) furnish(hw Hardware) (err error) {
 }
 
 func (m *Machine) run(ctx context.Context, phase string, launch func() (vmm.VM, error)) error {
+	m.addDrives()
 	if err := m.showLayers(ctx); err != nil {
 		return err
 	}

@@ -15,7 +15,7 @@ type Usage struct {
 	CPU time.Duration
 	// MemoryBytes leaves out the clean pages that it shares with others.
 	MemoryBytes int64
-	// DiskBytes is what its writable disk takes, with what it shares. UnsavedBytes
+	// DiskBytes is what its writable disk and volumes take, with what they share. UnsavedBytes
 	// is the part of that which has been written since it was last saved or restored.
 	DiskBytes, UnsavedBytes int64
 }
@@ -49,5 +49,5 @@ func (m *Machine) diskSize() layer.Size {
 	if unix.Stat(m.path(plainDisk), &plain) == nil {
 		return layer.Size{Written: plain.Blocks * 512}
 	}
-	return m.host.layers.SizeOf(m.path(DiskPin))
+	return m.host.layers.SizeOf(append(VolumePins(m.spec.Dir), m.path(DiskPin))...)
 }

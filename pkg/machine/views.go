@@ -55,7 +55,11 @@ func (m *Machine) showLayers(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	req := &layerv1.AttachRequest{Machine: m.name, Uid: uint32(m.spec.UID), Top: top}
+	drives, err := m.drives()
+	if err != nil {
+		return err
+	}
+	req := &layerv1.AttachRequest{Machine: m.name, Uid: uint32(m.spec.UID), Top: top, Drives: drives}
 	for _, pin := range layer.PinsIn(m.spec.Dir) {
 		if name, shared := strings.CutPrefix(filepath.Base(pin), sharedPrefix); shared {
 			req.Shared = append(req.Shared, strings.TrimSuffix(name, layer.PinSuffix))

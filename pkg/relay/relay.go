@@ -37,6 +37,10 @@ type Call struct {
 	First  proto.Message
 	// Overhear, if set, gets each reply that is forwarded, in wire format.
 	Overhear func([]byte)
+	// BeforeReply, if set, runs before each reply is forwarded, and may fail the call instead.
+	BeforeReply func() error
+	// Moved, if set, is called for each message that is forwarded, either way.
+	Moved func()
 
 	stream  grpc.ServerStream
 	in      protoreflect.MessageType
@@ -171,6 +175,12 @@ func (c *Call) Forward(ctx context.Context, hop Hop) error {
 
 func (c *Call) passOn(reply *frame, hop Hop, replies sender) error {
 	defer reply.wire.Free()
+	c.noteMoved()
+	if c.BeforeReply != nil {
+		if err := c.BeforeReply(); err != nil {
+			return err
+		}
+	}
 	if c.Overhear != nil {
 		c.Overhear(reply.wire.Materialize())
 	}
@@ -182,6 +192,12 @@ func (c *Call) passOn(reply *frame, hop Hop, replies sender) error {
 		return err
 	}
 	return replies.send(append(slices.Clip(reply.wire), mem.SliceBuffer(more)))
+}
+
+func (c *Call) noteMoved() {
+	if c.Moved != nil {
+		c.Moved()
+	}
 }
 
 // inspect checks a reply, and returns the fields to add to it. Its copy of the reply is
@@ -221,6 +237,7 @@ func (c *Call) forwardRequests(
 			req.wire.Free()
 			return err
 		}
+		c.noteMoved()
 		err = requests.send(req.wire)
 		req.wire.Free()
 		if apierr.LimitReached.Has(err) {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/snapshotv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/guest"
 )
 
 const (
@@ -78,6 +79,10 @@ func parseManifest(data []byte) (*Manifest, error) {
 	}
 	for name, f := range m.Files {
 		valid = valid && nameForm.MatchString(name) && ValidFile(f)
+	}
+	valid = valid && len(m.Volumes) <= guest.VolumeSlots
+	for _, v := range m.Volumes {
+		valid = valid && v.Slot >= 0 && v.Slot < guest.VolumeSlots && IsDigest(v.Digest)
 	}
 	if !valid {
 		return nil, apierr.Damaged.New("the manifest %s is malformed", m.Digest)

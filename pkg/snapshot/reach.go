@@ -45,6 +45,11 @@ func (r *reach) manifest(ctx context.Context, space *Space, digest string) error
 			return err
 		}
 	}
+	for _, v := range m.Volumes {
+		if err := r.manifest(ctx, space, v.Digest); err != nil {
+			return err
+		}
+	}
 	return r.manifest(ctx, r.public, m.Origin)
 }
 

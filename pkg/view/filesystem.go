@@ -1,12 +1,13 @@
 package view
 
 import (
+	"errors"
+	"os"
 	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
-	"github.com/airlock/airlock/pkg/layer"
 	"github.com/airlock/airlock/pkg/sparse"
 )
 
@@ -107,7 +108,7 @@ func (f *fileSystem) Read(_ <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse.
 	offset := int64(min(in.Offset, uint64(v.size.Load())))
 	buf = buf[:min(int64(in.Size), int64(len(buf)), v.size.Load()-offset)]
 	v.reads.note(offset)
-	status := f.server.do(v, in.Uid, func(l *layer.Layer) error {
+	status := f.server.do(v, in.Uid, func(l content) error {
 		_, err := l.ReadAt(buf, offset)
 		return err
 	})
@@ -119,7 +120,7 @@ func (f *fileSystem) Read(_ <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse.
 }
 
 func (f *fileSystem) Write(_ <-chan struct{}, in *fuse.WriteIn, data []byte) (uint32, fuse.Status) {
-	return uint32(len(data)), f.change(&in.InHeader, func(l *layer.Layer) error {
+	return uint32(len(data)), f.change(&in.InHeader, func(l content) error {
 		_, err := l.WriteAt(data, int64(in.Offset))
 		return err
 	})
@@ -129,10 +130,10 @@ func (f *fileSystem) Fallocate(_ <-chan struct{}, in *fuse.FallocateIn) fuse.Sta
 	if in.Mode != unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE {
 		return fuse.ENOTSUP
 	}
-	return f.change(&in.InHeader, func(l *layer.Layer) error { return l.Discard(int64(in.Offset), int64(in.Length)) })
+	return f.change(&in.InHeader, func(l content) error { return l.Discard(int64(in.Offset), int64(in.Length)) })
 }
 
-func (f *fileSystem) change(in *fuse.InHeader, request func(*layer.Layer) error) fuse.Status {
+func (f *fileSystem) change(in *fuse.InHeader, request func(content) error) fuse.Status {
 	v := f.server.numbered(in.NodeId)
 	if v == nil {
 		return fuse.EIO
@@ -143,6 +144,18 @@ func (f *fileSystem) change(in *fuse.InHeader, request func(*layer.Layer) error)
 	return f.server.do(v, in.Uid, request)
 }
 
-// Fsync does not wait for the host's disk. Each write is with the host's kernel before it is
-// answered, which outlasts any process, and Firecracker syncs while the guest stands still.
-func (f *fileSystem) Fsync(<-chan struct{}, *fuse.FsyncIn) fuse.Status { return fuse.OK }
+// Fsync waits for the host's disk only on a drive. Each write is with the host's kernel before it
+// is answered, which outlasts any process, and Firecracker syncs while the guest stands still.
+func (f *fileSystem) Fsync(_ <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
+	v := f.server.numbered(in.NodeId)
+	if v == nil {
+		return fuse.OK
+	}
+	// Not under the view's lock, for which all views may come to wait.
+	for _, file := range v.filesToSync() {
+		if err := file.Sync(); err != nil && !errors.Is(err, os.ErrClosed) {
+			return statusOf(err)
+		}
+	}
+	return fuse.OK
+}

@@ -2,6 +2,8 @@ package view
 
 import (
 	"context"
+	"io"
+	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -51,7 +53,16 @@ type view struct {
 
 	// mu is held for each request, so that none is under way while the layer is replaced.
 	mu    sync.RWMutex
-	layer *layer.Layer
+	layer content
+}
+
+// content is what a view shows: a layer, or a drive.
+type content interface {
+	io.ReaderAt
+	io.WriterAt
+	Discard(offset, length int64) error
+	Size() int64
+	Close()
 }
 
 func newServer(layers *layer.Reader) *server {
@@ -62,7 +73,7 @@ func newServer(layers *layer.Reader) *server {
 }
 
 // replace takes nil to close the view.
-func (v *view) replace(with *layer.Layer) {
+func (v *view) replace(with content) {
 	v.mu.Lock()
 	before := v.layer
 	v.layer = with
@@ -74,21 +85,12 @@ func (v *view) replace(with *layer.Layer) {
 
 func (s *server) Attach(_ context.Context, req *layerv1.AttachRequest) (*emptypb.Empty, error) {
 	// Opened first, so that no request waits while a large table is read.
-	top, err := s.layers.Open(req.Top, true)
-	if err != nil {
-		return nil, err
-	}
-	shared := map[string]*layer.Layer{}
-	for _, id := range slices.Compact(slices.Sorted(slices.Values(req.Shared))) {
-		l, err := s.layers.Open(id, false)
-		if err != nil {
-			top.Close()
-			for _, opened := range shared {
-				opened.Close()
-			}
-			return nil, err
+	own, shared := map[string]content{}, map[string]content{}
+	if err := s.open(req, own, shared); err != nil {
+		for _, opened := range slices.AppendSeq(slices.Collect(maps.Values(own)), maps.Values(shared)) {
+			opened.Close()
 		}
-		shared[id] = l
+		return nil, err
 	}
 
 	s.mu.Lock()
@@ -99,7 +101,10 @@ func (s *server) Attach(_ context.Context, req *layerv1.AttachRequest) (*emptypb
 		s.machines[req.Machine] = c
 	}
 	before := c.views
-	c.views = []*view{s.show(req.Machine, top, req.Uid)}
+	c.views = nil
+	for name, l := range own {
+		c.views = append(c.views, s.show(name, l, req.Uid))
+	}
 	for id, l := range shared {
 		c.views = append(c.views, s.show(id, l, 0))
 	}
@@ -107,8 +112,32 @@ func (s *server) Attach(_ context.Context, req *layerv1.AttachRequest) (*emptypb
 	return &emptypb.Empty{}, nil
 }
 
+// open fills in a machine's own views and those that it shares, by their names.
+func (s *server) open(req *layerv1.AttachRequest, own, shared map[string]content) error {
+	top, err := s.layers.Open(req.Top, true)
+	if err != nil {
+		return err
+	}
+	own[req.Machine] = top
+	for _, asked := range req.Drives {
+		d, err := openDrive(s.layers, asked)
+		if err != nil {
+			return err
+		}
+		own[asked.View] = d
+	}
+	for _, id := range slices.Compact(slices.Sorted(slices.Values(req.Shared))) {
+		l, err := s.layers.Open(id, false)
+		if err != nil {
+			return err
+		}
+		shared[id] = l
+	}
+	return nil
+}
+
 // show needs s.mu, and takes over the layer.
-func (s *server) show(name string, l *layer.Layer, owner uint32) *view {
+func (s *server) show(name string, l content, owner uint32) *view {
 	v := s.byName[name]
 	if v == nil {
 		s.lastNode++

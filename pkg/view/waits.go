@@ -98,7 +98,7 @@ func (s *server) Supply(stream grpc.BidiStreamingServer[layerv1.SupplyRequest, l
 
 // do runs a request on a view's layer. One that lacks a chunk, or room on the host's disk, waits until its
 // machine is detached: an error would reach the guest's filesystem, and could damage it.
-func (s *server) do(v *view, uid uint32, request func(*layer.Layer) error) fuse.Status {
+func (s *server) do(v *view, uid uint32, request func(content) error) fuse.Status {
 	var began time.Time
 	for {
 		err := v.try(request)
@@ -122,7 +122,7 @@ func (s *server) do(v *view, uid uint32, request func(*layer.Layer) error) fuse.
 	}
 }
 
-func (v *view) try(request func(*layer.Layer) error) error {
+func (v *view) try(request func(content) error) error {
 	v.mu.RLock()
 	defer v.mu.RUnlock()
 	if v.layer == nil {

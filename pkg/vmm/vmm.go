@@ -98,6 +98,8 @@ func (s Spec) MemoryBytes() int64 { return int64(s.MemoryMiB) << 20 }
 type Disk struct {
 	Path     string
 	Writable bool
+	// Flushes passes the guest's flushes on to the file. Otherwise they are dropped.
+	Flushes bool
 }
 
 // Kernel is what a VM boots. Its files must be readable by everyone.

@@ -27,6 +27,7 @@ import (
 	"github.com/airlock/airlock/services/agent/internal/replay"
 	"github.com/airlock/airlock/services/agent/internal/trust"
 	"github.com/airlock/airlock/services/agent/internal/unread"
+	"github.com/airlock/airlock/services/agent/internal/volumes"
 )
 
 // unreadShare is the part of the guest's memory that replies may take while they wait for readers.
@@ -63,6 +64,10 @@ func run() error {
 	if err != nil {
 		return fmt.Errorf("set up filesystems: %w", err)
 	}
+	drives, err := volumes.New()
+	if err != nil {
+		return fmt.Errorf("find the drives for volumes: %w", err)
+	}
 	processes, err := process.NewService()
 	if err != nil {
 		return fmt.Errorf("set up cgroups: %w", err)
@@ -91,6 +96,7 @@ func run() error {
 		Callers:     callers,
 		Replays:     &replays,
 		Disk:        disk,
+		Volumes:     drives,
 		Power:       power.New(processes),
 		Environment: &environment.Publisher{Systemctl: processes.Systemctl},
 	})

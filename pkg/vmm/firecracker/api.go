@@ -95,8 +95,13 @@ func (a *api) boot(ctx context.Context, spec vmm.Spec, args string, balloon bool
 	}
 	for i, disk := range spec.Disks {
 		id := fmt.Sprint("disk", i)
+		cache := models.DriveCacheTypeUnsafe
+		if disk.Flushes {
+			cache = models.DriveCacheTypeWriteback
+		}
 		if _, err := a.ops.PutGuestDriveByID(ops.NewPutGuestDriveByIDParamsWithContext(ctx).WithDriveID(id).WithBody(&models.Drive{
 			DriveID: &id, PathOnHost: new(vmm.JailDisk(i)), IsReadOnly: new(!disk.Writable), IsRootDevice: new(false),
+			CacheType: &cache,
 		})); err != nil {
 			return explain(err)
 		}

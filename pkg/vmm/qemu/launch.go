@@ -132,9 +132,12 @@ func (d *Driver) args(spec vmm.Spec) []string {
 		if disk.Writable {
 			access = fmt.Sprintf("discard=unmap,throttling.bps-total=%d,throttling.iops-total=%d", spec.DiskRate.Bytes, spec.DiskRate.Operations)
 		}
-		// A view has each write with the host's kernel at once, and a flush adds nothing to that.
+		cache := "unsafe"
+		if disk.Flushes {
+			cache = "writeback"
+		}
 		args = append(args,
-			"-drive", fmt.Sprintf("id=disk%d,file=%s,format=raw,if=none,cache=unsafe,werror=report,file.locking=off,%s", i, vmm.JailDisk(i), access),
+			"-drive", fmt.Sprintf("id=disk%d,file=%s,format=raw,if=none,cache=%s,werror=report,file.locking=off,%s", i, vmm.JailDisk(i), cache, access),
 			"-device", fmt.Sprintf("virtio-blk-device,drive=disk%d", i))
 	}
 	for i, link := range guest.Links {

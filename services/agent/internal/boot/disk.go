@@ -87,11 +87,6 @@ func (d *Disk) Sync() error { return unix.Syncfs(int(d.top.Fd())) }
 
 // Grow makes the filesystem as large as its device is about to be. With a size of zero it only says whether it could.
 func (d *Disk) Grow(ctx context.Context, size int64) error {
-	const (
-		blockBytes = 4096
-		// resizeRequest is EXT4_IOC_RESIZE_FS.
-		resizeRequest = 0x40086610
-	)
 	device, err := os.Open(d.device)
 	if err != nil {
 		return err
@@ -113,11 +108,22 @@ func (d *Disk) Grow(ctx context.Context, size int64) error {
 			return ctx.Err()
 		}
 	}
+	return GrowFilesystem(d.top, size)
+}
+
+// GrowFilesystem grows the ext4 filesystem that a folder is on. At its present size it does nothing.
+func GrowFilesystem(dir *os.File, size int64) error {
+	const (
+		blockBytes = 4096
+		// resizeRequest is EXT4_IOC_RESIZE_FS.
+		resizeRequest = 0x40086610
+	)
 	blocks := uint64(size / blockBytes)
-	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, d.top.Fd(), resizeRequest, uintptr(unsafe.Pointer(&blocks))); errno != 0 {
+	_, _, errno := unix.Syscall(unix.SYS_IOCTL, dir.Fd(), resizeRequest, uintptr(unsafe.Pointer(&blocks)))
+	if errno != 0 {
 		return errno
 	}
-	return d.Sync()
+	return unix.Syncfs(int(dir.Fd()))
 }
 
 // checkGrowable refuses the layout of the first release's disks, which Linux cannot resize.

@@ -2,12 +2,10 @@
 package boot
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -112,43 +110,4 @@ func loadBootModules() error {
 		}
 	}
 	return os.RemoveAll(dir)
-}
-
-// FindDisks maps labels to devices, with "" for the image. VMMs differ in how
-// they order disks.
-func FindDisks() (map[string]string, error) {
-	disks := map[string]string{}
-	for i, device := range []string{"/dev/vda", "/dev/vdb", "/dev/vdc", "/dev/vdd"} {
-		label, err := readLabel(device)
-		if i == 3 && errors.Is(err, os.ErrNotExist) && disks[guest.LayerLabel] == "" {
-			break // Loading the driver has found all that there are.
-		}
-		for deadline := time.Now().Add(10 * time.Second); err != nil && time.Now().Before(deadline); {
-			time.Sleep(10 * time.Millisecond)
-			label, err = readLabel(device)
-		}
-		if err != nil {
-			return nil, err
-		}
-		if label != guest.DiskLabel && label != guest.ModulesLabel && label != guest.LayerLabel {
-			label = ""
-		}
-		disks[label] = device
-	}
-	if disks[""] == "" || disks[guest.DiskLabel] == "" || disks[guest.ModulesLabel] == "" {
-		return nil, fmt.Errorf("want an image, a modules disk and a writable disk, found %q", disks)
-	}
-	return disks, nil
-}
-
-func readLabel(device string) (string, error) {
-	const offset = 1024 + 0x78 // In ext4's superblock.
-	f, err := os.Open(device)
-	if err != nil {
-		return "", err
-	}
-	defer f.Close()
-	label := make([]byte, 16)
-	_, err = f.ReadAt(label, offset)
-	return string(bytes.TrimRight(label, "\x00")), err
 }

@@ -138,7 +138,8 @@ func explain(file string, err error) error {
 	case err == nil:
 		return nil
 	case kind == apierr.DiskFull:
-		return kind.New("%q: the sandbox's disk is full; remove files, or create a sandbox with a larger disk", file)
+		return kind.New("%q: its disk is full; remove files, or grow it with `airlock resize` or `airlock volume resize`",
+			file)
 	case known:
 		return kind.New("%q: %v", file, errno)
 	case errors.Is(err, filetree.ErrChanged):

@@ -27,6 +27,7 @@ import (
 	"github.com/airlock/airlock/services/agent/internal/process"
 	"github.com/airlock/airlock/services/agent/internal/replay"
 	"github.com/airlock/airlock/services/agent/internal/trust"
+	"github.com/airlock/airlock/services/agent/internal/volumes"
 )
 
 // Service implements the agent's own RPCs.
@@ -36,6 +37,7 @@ type Service struct {
 	Callers     *Callers
 	Replays     *replay.Memory
 	Disk        *boot.Disk
+	Volumes     *volumes.Set
 	Power       *power.Switch
 	Environment *environment.Publisher
 

@@ -34,3 +34,20 @@ func (s *Service) ShutDown(context.Context, *agentv1.ShutDownRequest) (*agentv1.
 func (s *Service) GrowDisk(ctx context.Context, req *agentv1.GrowDiskRequest) (*agentv1.GrowDiskResponse, error) {
 	return &agentv1.GrowDiskResponse{}, s.Disk.Grow(ctx, req.SizeBytes)
 }
+
+// MountVolumes implements agentv1.AgentServiceServer.
+func (s *Service) MountVolumes(
+	_ context.Context, req *agentv1.MountVolumesRequest,
+) (*agentv1.MountVolumesResponse, error) {
+	for _, mount := range req.Mounts {
+		if err := s.Volumes.Mount(mount); err != nil {
+			return nil, err
+		}
+	}
+	return &agentv1.MountVolumesResponse{}, nil
+}
+
+// SyncVolumes implements agentv1.AgentServiceServer.
+func (s *Service) SyncVolumes(context.Context, *agentv1.SyncVolumesRequest) (*agentv1.SyncVolumesResponse, error) {
+	return &agentv1.SyncVolumesResponse{}, s.Volumes.Sync()
+}
