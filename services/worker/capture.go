@@ -78,10 +78,16 @@ func (w *Worker) snapshot(
 	ctx context.Context, s *sandbox, c *capture, asked *fleetv1.Order_Capture,
 ) (_ *fleetv1.SandboxStatus_Captured, err error) {
 	defer daemon.Recover(ctx, "capture", &err)
-	ended := apierr.NotRunning.New("sandbox %s has ended", s.ID)
 	<-s.started
-	req := CaptureRequest{Sandbox: s.ID, Kept: asked.GetKept(), Saved: func() { close(c.saved) }}
-	if asked.GetKeptDisk() {
+	req := CaptureRequest{
+		Sandbox:     s.ID,
+		Kept:        asked.GetKept(),
+		KeptVolumes: asked.GetKeptVolumes(),
+		VolumesOnly: asked.GetVolumesOnly(),
+		Saved:       func() { close(c.saved) },
+	}
+	// A delete's last commit takes what is left of a VM that has just ended.
+	if asked.GetKeptDisk() || req.VolumesOnly && !asked.GetMustSync() && w.hasEnded(s) {
 		disk, err := w.keptDisk(s.Placement)
 		if err != nil {
 			return nil, err
@@ -89,36 +95,54 @@ func (w *Worker) snapshot(
 		return w.snapshots.CaptureDisk(ctx, s.Placement, disk, req)
 	}
 	if s.vm == nil || s.vm.Ended() {
-		return nil, ended
+		return nil, errEnded(s)
 	}
 	if c.share {
 		req.Share = sharedName(s.ID, c.ticket)
 	}
 	req.Still = func(save func() error) error {
-		phase, alive := w.control(s)
-		defer s.control.Unlock()
 		if c.share {
 			save = s.sharingOnce(c.ticket, save)
 		}
-		switch {
-		case !alive:
-			return ended
-		case phase != fleetv1.SandboxStatus_RUNNING:
-			return save()
-		}
-		s.syncDisk(false)
-		err := s.halt()
-		if err == nil {
-			err = save()
-		}
-		if stuck := s.proceed(); stuck != nil {
-			// The scheduler then keeps ordering it to run.
-			w.shift(s, phase, fleetv1.SandboxStatus_PAUSED)
-			return cmp.Or(err, stuck)
-		}
-		return err
+		return w.whileStill(s, asked, save)
 	}
 	return w.snapshots.Capture(ctx, s.Placement, s.vm, req)
+}
+
+func errEnded(s *sandbox) error { return apierr.NotRunning.New("sandbox %s has ended", s.ID) }
+
+// hasEnded reports whether only a kept disk is left of a sandbox that has started.
+func (w *Worker) hasEnded(s *sandbox) bool { return s.vm == nil || s.vm.Ended() && w.noteEnded(s) }
+
+// whileStill runs save while a guest stands still, once that has written what is to be captured.
+func (w *Worker) whileStill(s *sandbox, asked *fleetv1.Order_Capture, save func() error) error {
+	phase, alive := w.control(s)
+	defer s.control.Unlock()
+	switch {
+	case !alive:
+		return errEnded(s)
+	case phase != fleetv1.SandboxStatus_RUNNING && s.Unsynced && asked.GetMustSync():
+		return apierr.WrongState.New(
+			"the guest of sandbox %s had not written out its volumes when it was paused; resume it, and try again", s.ID)
+	case phase != fleetv1.SandboxStatus_RUNNING:
+		return save()
+	}
+	if !asked.GetVolumesOnly() {
+		s.syncDisk(false)
+	}
+	if err := w.syncVolumes(s); err != nil && asked.GetMustSync() {
+		return err
+	}
+	err := s.halt()
+	if err == nil {
+		err = save()
+	}
+	if stuck := s.proceed(); stuck != nil {
+		// The scheduler then keeps ordering it to run.
+		w.shift(s, phase, fleetv1.SandboxStatus_PAUSED)
+		return cmp.Or(err, stuck)
+	}
+	return err
 }
 
 // sharingOnce keeps the next worker process from taking a shared snapshot again, at

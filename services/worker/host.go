@@ -8,6 +8,7 @@ import (
 
 	"google.golang.org/grpc"
 
+	"github.com/airlock/airlock/pkg/api/agentv1"
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/api/snapshotv1"
@@ -92,6 +93,8 @@ type VM interface {
 	Sync(ctx context.Context) error
 	SyncOwnDisk(ctx context.Context) error
 	ShutDown(ctx context.Context) error
+	MountVolume(ctx context.Context, mount *agentv1.Mount) error
+	SyncVolumes(ctx context.Context) error
 	StartSystemd(ctx context.Context) error
 	// AwaitStart is origin.AwaitStart.
 	AwaitStart(ctx context.Context, w *airlockv1.WarmStart) error
@@ -134,6 +137,8 @@ type Snapshots interface {
 	CaptureDisk(ctx context.Context, p Placement, d KeptDisk, req CaptureRequest) (*fleetv1.SandboxStatus_Captured, error)
 	// BootDisk gives a running VM, whose writes leave the kept disk as it is.
 	BootDisk(ctx context.Context, p Placement, d KeptDisk, sh shape.Shape) (Restored, error)
+	// AttachVolume puts a version of a volume behind one of a VM's spare drives.
+	AttachVolume(ctx context.Context, p Placement, vm VM, v *fleetv1.Volume) error
 	// Fetch makes sure that the cache has all in which a snapshot differs from a VM, which may be nil.
 	Fetch(ctx context.Context, p Placement, vm VM, digest string) error
 	// Restore gives a running VM.

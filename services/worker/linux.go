@@ -189,6 +189,9 @@ func (s linuxSnapshots) Capture(
 	if err != nil {
 		return nil, err
 	}
+	if req.VolumesOnly {
+		return s.CaptureVolumes(ctx, vm.(linuxVM).Machine, space, req)
+	}
 	return s.Store.Capture(ctx, vm.(linuxVM).Machine, space, req)
 }
 
@@ -199,7 +202,14 @@ func (s linuxSnapshots) CaptureDisk(
 	if err != nil {
 		return nil, err
 	}
+	if req.VolumesOnly {
+		return s.CaptureKeptVolumes(ctx, d.(*machine.Disk), space, req)
+	}
 	return s.Store.CaptureDisk(ctx, d.(*machine.Disk), space, req)
+}
+
+func (s linuxSnapshots) AttachVolume(ctx context.Context, p Placement, vm VM, v *fleetv1.Volume) error {
+	return s.Store.AttachVolume(ctx, vm.(linuxVM).Machine, v, s.keys(p))
 }
 
 func (s linuxSnapshots) BootDisk(ctx context.Context, p Placement, d KeptDisk, sh shape.Shape) (Restored, error) {

@@ -83,6 +83,8 @@ func (w *Worker) carryOut(ctx context.Context, order *fleetv1.Order) *fleetv1.Sa
 		w.stop(s, order.Step)
 	case *fleetv1.Order_Grow_:
 		diskMiB, err = w.joinGrowth(s, action.Grow.GetDiskMib())
+	case *fleetv1.Order_GrowVolumes_:
+		err = w.growVolumes(s, action.GrowVolumes.GetVolumes())
 	case *fleetv1.Order_Pause_:
 		err = s.join(order, func() error { return w.pause(s, order.Step, action.Pause) })
 	case *fleetv1.Order_Capture_:
@@ -215,6 +217,7 @@ func (w *Worker) lookUp(ctx context.Context, p Placement, order *fleetv1.Order) 
 	s.sandboxRecord = sandboxRecord{
 		Placement: p, Tenant: start.Tenant, Shape: shape.FromProto(start.Shape),
 		Policy: storePolicy(start.Policy), Env: start.Env, Step: order.Step, Held: start.Held, ForBuild: start.ForBuild,
+		Volumes: recordVolumes(start.Volumes),
 	}
 	s.inForce.Store(start.Policy)
 	s.held.Store(start.Held)

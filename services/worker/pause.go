@@ -115,6 +115,7 @@ func (w *Worker) pause(s *sandbox, step int64, order *fleetv1.Order_Pause) error
 	}
 	if running && order.Sync {
 		s.syncDisk(order.Patient)
+		s.Unsynced = w.syncVolumes(s) != nil // A guest must not be able to refuse a pause.
 	}
 	if running && idleFor == 0 {
 		s.activity.touch()
@@ -150,6 +151,9 @@ func (w *Worker) run(s *sandbox, step int64) error {
 		return err
 	}
 	w.updateGuest(s)
+	if err := w.finishGrowth(s); err != nil {
+		s.logFailure(s.life, slog.LevelWarn, "a volume did not grow", err)
+	}
 	s.activity.touch()
 	w.shift(s, phase, fleetv1.SandboxStatus_RUNNING)
 	w.beginStartup(s)

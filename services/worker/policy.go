@@ -43,6 +43,10 @@ func placeholders(p *fleetv1.Policy) map[string]string {
 // setPolicy counts a policy as in force only once the gateway has it. Until then
 // the scheduler sends it again.
 func (w *Worker) setPolicy(s *sandbox, p *fleetv1.Policy, env *fleetv1.Order_Env) {
+	if p.Version > s.newPolicy.Load().GetVersion() {
+		s.newPolicy.Store(p)
+		s.policyWaits.Send()
+	}
 	phase, alive := w.control(s)
 	defer s.control.Unlock()
 	if !alive || p.Version <= s.inForce.Load().GetVersion() {
@@ -67,6 +71,23 @@ func (w *Worker) setPolicy(s *sandbox, p *fleetv1.Policy, env *fleetv1.Order_Env
 	s.inForce.Store(p)
 	if phase == fleetv1.SandboxStatus_RUNNING {
 		w.updateGuest(s)
+	}
+}
+
+// servingPolicies needs s.control. It gives the egress gateway each new policy while a call
+// to the guest lasts, so that a guest cannot keep its old rules by being slow.
+func (w *Worker) servingPolicies(s *sandbox, call func() error) error {
+	done := make(chan error, 1)
+	go func() { done <- call() }()
+	for {
+		select {
+		case err := <-done:
+			return err
+		case <-s.policyWaits:
+		}
+		if p := s.newPolicy.Load(); p.Version > s.inForce.Load().GetVersion() {
+			_ = w.egress.serve(s.Placement, s.vm, p, s.Held) // setPolicy does it again, and reports a failure.
+		}
 	}
 }
 

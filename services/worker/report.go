@@ -91,6 +91,7 @@ func (w *Worker) describe(whole bool) *fleetv1.Report {
 		Platform:          w.origins.Platform(),
 		BaseSum:           w.origins.BaseSum(),
 		Incarnation:       w.incarnation,
+		HasVolumes:        true,
 		Unfit:             w.Unfit(),
 	}
 	for _, sh := range w.origins.Ready() {
@@ -115,6 +116,9 @@ func (w *Worker) describe(whole bool) *fleetv1.Report {
 		if r.Sandboxes = append(r.Sandboxes, status); quarantined {
 			status.Phase = fleetv1.SandboxStatus_QUARANTINED
 			status.Tenant, status.Shape = s.Tenant, s.Shape.Proto()
+			for _, v := range s.Volumes {
+				status.Volumes = append(status.Volumes, v.describe())
+			}
 			capacity.Cpus, capacity.MemoryMib, capacity.Sandboxes = capacity.Cpus-s.Shape.CPUs, capacity.MemoryMib-s.Shape.MemoryMiB, capacity.Sandboxes-1
 		}
 	}

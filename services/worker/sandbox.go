@@ -12,6 +12,7 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/shape"
 	"github.com/airlock/airlock/pkg/telemetry"
 )
@@ -57,7 +58,10 @@ type sandboxRecord struct {
 	// SharedTicket is that of the last capture that children could start from before it was stored.
 	SharedTicket int64 `json:"shared_ticket"`
 	// WarmStart is what is still to be run after a boot, in protobuf's wire format.
-	WarmStart []byte `json:"warm_start"`
+	WarmStart []byte         `json:"warm_start"`
+	Volumes   []volumeRecord `json:"volumes"`
+	// Unsynced is set if its guest had not written out its volumes when it was last paused.
+	Unsynced bool `json:"unsynced"`
 }
 
 type sandbox struct {
@@ -77,8 +81,11 @@ type sandbox struct {
 
 	// control orders the steps that change a started VM.
 	control stepLock
-	orders  singleflight.Group
-	startup atomic.Pointer[startup]
+	// newPolicy is one that waits for control, and policyWaits says that there is one.
+	newPolicy   atomic.Pointer[fleetv1.Policy]
+	policyWaits daemon.Nudge
+	orders      singleflight.Group
+	startup     atomic.Pointer[startup]
 
 	// disk is set, under retiring, once the VM has ended and all else of it is gone.
 	disk     KeptDisk
@@ -134,6 +141,7 @@ const (
 
 func (w *Worker) newSandbox(phase fleetv1.SandboxStatus_Phase) *sandbox {
 	s := &sandbox{started: make(chan struct{}), control: make(stepLock, 1), retiring: make(stepLock, 1), phase: phase}
+	s.policyWaits = make(daemon.Nudge, 1)
 	s.life, s.cancel = context.WithCancel(w.life)
 	s.activity.touch()
 	return s

@@ -100,6 +100,12 @@ func (w *Worker) fromTemplate(
 	record.TemplateDigest = source.Digest
 	identity := record.giveIdentity(start, source.Env)
 
+	setUp := func(ctx context.Context, vm VM) error {
+		if err := w.configure(ctx, vm, identity); err != nil {
+			return err
+		}
+		return w.setUpVolumes(ctx, s, vm, start.Volumes, false)
+	}
 	if vm := w.pools.take(sh); vm != nil {
 		record.PoolHit = true
 		// A pooled VM gets a short wait, because a fresh restore can replace it.
@@ -108,7 +114,7 @@ func (w *Worker) fromTemplate(
 			if err := telemetry.Timed(ctx, "vmm.claim", resume); err != nil {
 				return err
 			}
-			return w.configure(ctx, vm, identity)
+			return setUp(ctx, vm)
 		})
 		if err == nil || ctx.Err() != nil || w.egress.hung.Load() {
 			return vm, err
@@ -121,7 +127,7 @@ func (w *Worker) fromTemplate(
 		return nil, err
 	}
 	return vm, w.handOver(ctx, startDeadline, vm, record, func(ctx context.Context) error {
-		return w.configure(ctx, vm, identity)
+		return setUp(ctx, vm)
 	})
 }
 
@@ -171,7 +177,10 @@ func (w *Worker) fromSnapshot(
 			return err
 		}
 		w.giveRoots(ctx, s, vm)
-		if err := s.growToShape(ctx, vm, record.Shape.DiskMiB, start.MustGrow); err != nil || !booted {
+		if err := s.growToShape(ctx, vm, record.Shape.DiskMiB, start.MustGrow); err != nil {
+			return err
+		}
+		if err := w.setUpVolumes(ctx, s, vm, start.Volumes, booted); err != nil || !booted {
 			return err
 		}
 		return prepareBoot(ctx, vm, record, cmp.Or(restored.Origin.TemplateStart, start.WarmStart))

@@ -23,6 +23,10 @@ type Request struct {
 	Sandbox string
 	// Kept lists the snapshots that the record keeps in the store for the sandbox. Their chunks are not looked for again.
 	Kept []string
+	// KeptVolumes is the same for the versions of its volumes.
+	KeptVolumes []string
+	// VolumesOnly leaves out memory and disk.
+	VolumesOnly bool
 	// Still runs save while the machine is paused.
 	Still func(save func() error) error
 	// Share, if set, is a name under which the snapshot can be restored on this worker before it is stored.
@@ -76,10 +80,16 @@ func (s *Store) store(ctx context.Context, u *upload, req Request) (*fleetv1.San
 			u.kept = append(u.kept, kept)
 		}
 	}
+	listed, stored, err := s.storeVolumes(ctx, u.space, u.dir, req.KeptVolumes)
+	if err != nil {
+		return nil, err
+	}
+	u.volumes = listed
 	manifest, captured, err := u.run(ctx, req.Sandbox)
 	if err != nil {
 		return nil, err
 	}
+	captured.Volumes = stored
 	s.keep(ctx, u.dir, manifest)
 	return captured, nil
 }

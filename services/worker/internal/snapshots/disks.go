@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
+	"github.com/airlock/airlock/pkg/layer"
 	"github.com/airlock/airlock/pkg/machine"
 	"github.com/airlock/airlock/pkg/origin"
 	"github.com/airlock/airlock/pkg/shape"
@@ -26,7 +27,9 @@ func (s *Store) BootDisk(
 	if err != nil {
 		return nil, nil, err
 	}
-	s.mergeIfDeep(ctx, filepath.Join(disk.Dir(), machine.DiskPin), keys)
+	for _, pin := range layer.PinsIn(disk.Dir()) {
+		s.mergeIfDeep(ctx, pin, keys)
+	}
 	ctx, cancel := context.WithTimeout(ctx, answerDeadline)
 	defer cancel()
 	m, err := s.origins.BootSaved(ctx, sh, disk.Dir(), keys.Source())
@@ -60,6 +63,9 @@ func (s *Store) CaptureDisk(
 		return nil, err
 	}
 	if err := os.Link(filepath.Join(disk.Dir(), machine.DiskPin), filepath.Join(dir, machine.DiskPin)); err != nil {
+		return nil, err
+	}
+	if err := linkKeptVolumes(dir, disk); err != nil {
 		return nil, err
 	}
 	return s.store(ctx, &upload{layers: s.host.Layers(), space: space, dir: dir, files: []string{snapshot.DiskFile}}, req)

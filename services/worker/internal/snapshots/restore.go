@@ -121,6 +121,7 @@ func (s *Store) download(ctx context.Context, space *snapshot.Space, digest, dir
 	}
 	group, going := errgroup.WithContext(ctx)
 	group.Go(func() error { return s.linkOrigin(going, space.Public(), m.Origin, origin.In(dir)) })
+	group.Go(func() error { return s.linkVolumes(going, space, m, dir) })
 	for name, file := range m.Files {
 		if _, large := layerPins[name]; !large {
 			group.Go(func() error { return downloadSmall(going, space, file, filepath.Join(dir, name)) })

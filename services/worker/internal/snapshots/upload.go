@@ -36,6 +36,8 @@ type upload struct {
 	files []string
 	// kept are manifests that are sure to be in the store, with all that they name.
 	kept []*snapshot.Manifest
+	// volumes have been stored already.
+	volumes []*snapshotv1.Volume
 	// firstReads are those of the machine's own restore.
 	firstReads map[string][]int64
 
@@ -58,6 +60,7 @@ func (u *upload) run(ctx context.Context, sandbox string) (*snapshot.Manifest, *
 	platform.ManifestFormat = snapshot.ManifestFormat
 	manifest, err := snapshot.NewManifest(&snapshotv1.Manifest{
 		Origin: u.base.Digest, Platform: platform, KeyId: u.space.KeyID(), SandboxId: sandbox, Files: files,
+		Volumes: u.volumes,
 	})
 	if err != nil {
 		return nil, nil, err
