@@ -74,6 +74,7 @@ func (f *fleet) checkStep() {
 	miscounts := column[string](f, selectMiscounts)
 	rows := f.rows()
 	stored := f.readSnapshots()
+	f.readVolume()
 	f.with(func() {
 		for _, miscount := range miscounts {
 			f.fail("miscounted: %s", miscount)
@@ -244,6 +245,8 @@ func (f *fleet) emptyAndCheck() {
 			check(f.t, err)
 		}
 	}
+	_, err := f.client.DeleteVolume(as(volumeTenant), &airlockv1.DeleteVolumeRequest{Id: volumeName})
+	check(f.t, err)
 	f.setPool(0)
 	f.settle()
 

@@ -123,6 +123,7 @@ func (f *fleet) setUp() {
 	_, err := f.client.CreateTenant(as("default"),
 		&airlockv1.CreateTenantRequest{Tenant: &airlockv1.Tenant{Id: "limited", Quota: quota}})
 	check(f.t, err)
+	f.createVolume()
 	f.setPool(1)
 	f.await("every worker is ready", func() string { return f.unreadyWorker() })
 	time.Sleep(2 * bus.BeatInterval) // By now both schedulers have heard them.

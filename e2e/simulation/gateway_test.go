@@ -57,7 +57,9 @@ func (f *fleet) writeAlong(ctx context.Context, route *fleetv1.LocateResponse, s
 		err := v.control(func() {
 			if written = !v.paused; written {
 				f.model.act(v.vm)
-				v.writes += fmt.Sprint(f.model.next(), " ")
+				text := fmt.Sprint(f.model.next(), " ")
+				v.writes += text
+				v.volume = v.volume.with(text)
 			}
 		})
 		if written {

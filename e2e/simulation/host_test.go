@@ -178,8 +178,8 @@ func (p *workerProcess) Recover() (found []worker.Recovered, _ error) {
 	return found, err
 }
 
-// startVM gives a running VM that has the writes.
-func (p *workerProcess) startVM(ctx context.Context, sh shape.Shape, writes string) (*vmHandle, error) {
+// startVM gives a running VM.
+func (p *workerProcess) startVM(ctx context.Context, sh shape.Shape, with contents) (*vmHandle, error) {
 	if err := p.work(ctx, 200*time.Millisecond); err != nil {
 		return nil, err
 	}
@@ -188,7 +188,7 @@ func (p *workerProcess) startVM(ctx context.Context, sh shape.Shape, writes stri
 			return nil, err
 		}
 	}
-	v := &vm{host: p.host, writes: writes, startedWith: writes, diskMiB: int(sh.DiskMiB)}
+	v := &vm{host: p.host, writes: with.writes, startedWith: with.writes, volume: with.volume, diskMiB: int(sh.DiskMiB)}
 	err := p.do(func() error {
 		if p.host.brokenVMMs > 0 {
 			return errors.New("the VMM did not start")
@@ -207,7 +207,7 @@ func (p *workerProcess) startVM(ctx context.Context, sh shape.Shape, writes stri
 type origins struct{ *workerProcess }
 
 func (o origins) Start(ctx context.Context, sh shape.Shape, _ *origin.Stored) (worker.VM, error) {
-	v, err := o.startVM(ctx, sh, "")
+	v, err := o.startVM(ctx, sh, contents{})
 	if err != nil {
 		return nil, err
 	}
@@ -215,7 +215,7 @@ func (o origins) Start(ctx context.Context, sh shape.Shape, _ *origin.Stored) (w
 }
 
 func (o origins) Warm(ctx context.Context, sh shape.Shape, _ *origin.Stored) (worker.VM, error) {
-	v, err := o.startVM(ctx, sh, "")
+	v, err := o.startVM(ctx, sh, contents{})
 	if err != nil {
 		return nil, err
 	}

@@ -14,6 +14,8 @@ type model struct {
 	created []*sandboxModel
 	// snapshots has the writes of each snapshot that users know of, and have not begun to delete.
 	snapshots map[string]string
+	// committed is the longest that the volume's last commit has been seen to be.
+	committed string
 	// counter makes each write, rule and idempotency key differ from all others.
 	counter int
 }
@@ -33,6 +35,8 @@ type sandboxModel struct {
 	restarted bool
 	// checkpointed is set once a user has asked for checkpoints.
 	checkpointed bool
+	// writer is set if it writes the volume, and discarded once a user has asked for its end with no commit.
+	writer, discarded bool
 	// captured has the writes that a recovery may take it back to.
 	captured map[string]bool
 	// rollbackTargets counts, by their snapshots' writes, the rollbacks that were not refused.

@@ -32,49 +32,49 @@ type snapshots struct{ *workerProcess }
 func (s snapshots) Capture(
 	ctx context.Context, p worker.Placement, v worker.VM, req worker.CaptureRequest,
 ) (*fleetv1.SandboxStatus_Captured, error) {
-	var writes string
+	var saved contents
 	err := req.Still(func() error {
 		if err := s.work(ctx, 50*time.Millisecond); err != nil {
 			return err
 		}
-		return v.(*vmHandle).save(&writes)
+		return v.(*vmHandle).save(&saved)
 	})
 	if err != nil {
 		return nil, err
 	}
-	return s.store(ctx, p, writes, req)
+	return s.store(ctx, p, saved, req)
 }
 
 func (s snapshots) CaptureDisk(
-	ctx context.Context, p worker.Placement, d worker.KeptDisk, _ worker.CaptureRequest,
+	ctx context.Context, p worker.Placement, d worker.KeptDisk, req worker.CaptureRequest,
 ) (*fleetv1.SandboxStatus_Captured, error) {
-	writes, err := s.readDisk(d)
+	saved, err := s.readDisk(d)
 	if err != nil {
 		return nil, err
 	}
-	return s.store(ctx, p, writes, worker.CaptureRequest{Saved: func() {}})
+	return s.store(ctx, p, saved, worker.CaptureRequest{VolumesOnly: req.VolumesOnly, Saved: func() {}})
 }
 
-func (s snapshots) readDisk(d worker.KeptDisk) (writes string, _ error) {
+func (s snapshots) readDisk(d worker.KeptDisk) (saved contents, _ error) {
 	v := d.(*vmHandle).vm
 	err := s.do(func() error {
 		if !s.host.vms[v] {
 			return errors.New("the disk has been removed")
 		}
-		writes = v.writes
+		saved = contents{v.writes, v.volume}
 		return nil
 	})
-	return writes, err
+	return saved, err
 }
 
 func (s snapshots) BootDisk(
 	ctx context.Context, p worker.Placement, d worker.KeptDisk, sh shape.Shape,
 ) (worker.Restored, error) {
-	writes, err := s.readDisk(d)
+	saved, err := s.readDisk(d)
 	if err != nil {
 		return worker.Restored{}, err
 	}
-	v, err := s.startVM(ctx, sh, writes)
+	v, err := s.startVM(ctx, sh, saved)
 	if err != nil {
 		return worker.Restored{}, err
 	}
@@ -82,29 +82,40 @@ func (s snapshots) BootDisk(
 }
 
 func (s snapshots) store(
-	ctx context.Context, p worker.Placement, writes string, req worker.CaptureRequest,
+	ctx context.Context, p worker.Placement, saved contents, req worker.CaptureRequest,
 ) (*fleetv1.SandboxStatus_Captured, error) {
-	m, err := snapshot.NewManifest(&snapshotv1.Manifest{SandboxId: p.ID,
-		TemplateEnv: map[string]string{writesKey: writes}})
+	captured := &fleetv1.SandboxStatus_Captured{Platform: origins{}.Platform()}
+	described := &snapshotv1.Manifest{SandboxId: p.ID, TemplateEnv: map[string]string{writesKey: saved.writes}}
+	var all []*snapshot.Manifest
+	if saved.volume != nil {
+		version := saved.volume.manifest()
+		all = append(all, version)
+		described.Volumes = []*snapshotv1.Volume{{Digest: version.Digest, ReadOnly: saved.volume.readOnly}}
+		described.TemplateEnv[volumeKey] = saved.volume.writes
+		captured.Volumes = []*fleetv1.SandboxStatus_CapturedVolume{{Digest: version.Digest}}
+	}
+	m, err := snapshot.NewManifest(described)
 	if err != nil {
 		return nil, err
 	}
 	if req.Share != "" {
 		s.shared.Store(req.Share, m)
 	}
-	req.Saved()
+	if !req.VolumesOnly {
+		req.Saved()
+	}
 	if err := s.reachStore(ctx); err != nil {
 		return nil, err
 	}
-	if err := s.fleet.space.PutManifest(ctx, m); err != nil {
-		return nil, err
+	for _, m := range append(all, m) {
+		if err := s.fleet.space.PutManifest(ctx, m); err != nil {
+			return nil, err
+		}
+		s.fleet.with(func() { s.host.cache[m.Digest] = m })
 	}
-	s.fleet.with(func() { s.host.cache[m.Digest] = m })
-	return &fleetv1.SandboxStatus_Captured{
-		Ref:       &snapshotv1.Ref{KeyId: s.fleet.space.KeyID(), Digest: m.Digest},
-		Platform:  origins{}.Platform(),
-		SizeBytes: int64(len(m.Bytes)),
-	}, nil
+	captured.Ref = &snapshotv1.Ref{KeyId: s.fleet.space.KeyID(), Digest: m.Digest}
+	captured.SizeBytes = int64(len(m.Bytes))
+	return captured, nil
 }
 
 func (s snapshots) reachStore(ctx context.Context) error {
@@ -154,7 +165,7 @@ func (s snapshots) Restore(ctx context.Context, _ worker.Placement, req worker.R
 	if err != nil {
 		return worker.Restored{}, err
 	}
-	v, err := s.startVM(ctx, req.Shape, writesOf(m))
+	v, err := s.startVM(ctx, req.Shape, contents{writesOf(m), volumeOf(m)})
 	if err != nil {
 		return worker.Restored{}, err
 	}

@@ -90,6 +90,7 @@ var actions = []action{
 	{"resize", 2, (*fleet).resize},
 	{"change rules", 3, (*fleet).changeRules},
 	{"change checkpoints", 1, (*fleet).changeCheckpoints},
+	{"commit", 3, (*fleet).commit},
 	{"delete", 3, (*fleet).delete},
 	{"delete a snapshot", 1, (*fleet).deleteSnapshot},
 	{"drain", 1, (*fleet).drain},
@@ -109,6 +110,10 @@ func (f *fleet) act(d draw) {
 		}
 		return pick(f.model.created, d.target/fewSandboxes)
 	})
+	// One sandbox at most writes the volume, so it gets more than its share of the calls.
+	if writer := f.writer(); s != nil && writer != nil && (a.name == "commit" || d.option%5 == 0) {
+		s = writer
+	}
 	if s == nil {
 		s = &sandboxModel{tenant: pick(tenants, d.target)}
 		a = action{name: "create", do: func(f *fleet, s *sandboxModel, option int) error {
@@ -136,6 +141,7 @@ const (
 	withDeadline
 	fromSnapshot
 	withAutoRestart
+	withVolume
 )
 
 func (f *fleet) create(tenant string, options int) (*sandboxModel, error) {
@@ -156,7 +162,14 @@ func (f *fleet) create(tenant string, options int) (*sandboxModel, error) {
 	if options&fromSnapshot != 0 {
 		req.FromSnapshot, writes = f.someSnapshot(tenant, options)
 	}
+	if options&withVolume != 0 && tenant == volumeTenant && req.FromSnapshot == "" {
+		req.Volumes = []*airlockv1.VolumeMount{{Volume: volumeName, Path: "/data"}}
+	}
 	sb, err := retrying(f, tenant, f.client.CreateSandbox, req)
+	if apierr.VolumeInUse.Has(err) && apierr.Refused(err) {
+		req.Volumes[0].ReadOnly = true
+		sb, err = retrying(f, tenant, f.client.CreateSandbox, req)
+	}
 	if apierr.Refused(err) {
 		made := column[string](f, "SELECT id FROM sandboxes WHERE labels->>'call' = $1 AND state <> 'deleted'",
 			req.Labels["call"])
@@ -180,6 +193,7 @@ func (f *fleet) promise(sb *airlockv1.Sandbox, tenant, writes string) *sandboxMo
 	}
 	s.tenant = tenant
 	s.promised = true
+	s.writer = len(sb.Volumes) > 0 && !sb.Volumes[0].ReadOnly && !sb.Volumes[0].Copy
 	s.checkpointed = sb.CheckpointInterval.AsDuration() > 0
 	// A create is also answered with a sandbox that a fault has ended on the way.
 	s.crashed = s.crashed || sb.State == airlockv1.Sandbox_FAILED || sb.State == airlockv1.Sandbox_LOST
@@ -210,8 +224,9 @@ func (f *fleet) pause(s *sandboxModel, _ int) error {
 }
 
 func (f *fleet) suspend(s *sandboxModel, _ int) error {
+	wantCommitted := f.volumeSoFar(s)
 	_, err := retrying(f, s.tenant, f.client.SuspendSandbox, &airlockv1.SuspendSandboxRequest{Id: s.id})
-	return err
+	return wantCommitted("suspend", err)
 }
 
 // resume also checks that a paused sandbox wakes under the rules on record, acknowledged or not.
@@ -286,9 +301,9 @@ func (f *fleet) writesSoFar(s *sandboxModel) func() string {
 }
 
 func (f *fleet) snapshot(s *sandboxModel, _ int) error {
-	earlier := f.writesSoFar(s)
+	earlier, wantCommitted := f.writesSoFar(s), f.volumeSoFar(s)
 	made, err := retrying(f, s.tenant, f.client.CreateSnapshot, &airlockv1.CreateSnapshotRequest{SandboxId: s.id})
-	if err != nil {
+	if wantCommitted("snapshot", err) != nil {
 		return err
 	}
 	want := earlier()
@@ -337,7 +352,8 @@ func (f *fleet) rollBack(s *sandboxModel, option int) error {
 	}
 	f.with(func() { s.rollbackTargets[writes]++ })
 	before := f.row(s.id)
-	_, err := retrying(f, s.tenant, f.client.RollbackSandbox, &airlockv1.RollbackSandboxRequest{Id: s.id, Snapshot: id})
+	req := &airlockv1.RollbackSandboxRequest{Id: s.id, Snapshot: id, BootFromDisk: option%3 == 1}
+	_, err := retrying(f, s.tenant, f.client.RollbackSandbox, req)
 	if apierr.Refused(err) {
 		f.with(func() { s.rollbackTargets[writes]-- })
 	}
@@ -351,16 +367,19 @@ func (f *fleet) rollBack(s *sandboxModel, option int) error {
 	return err
 }
 
-func (f *fleet) delete(s *sandboxModel, _ int) error {
+func (f *fleet) delete(s *sandboxModel, option int) error {
+	req := &airlockv1.DeleteSandboxRequest{Id: s.id, DiscardUncommitted: option%3 == 1}
+	wantCommitted := f.volumeSoFar(s)
 	f.with(func() {
 		s.doomed = true
+		s.discarded = s.discarded || req.DiscardUncommitted
 		f.model.created = slices.DeleteFunc(f.model.created, func(other *sandboxModel) bool { return other == s })
 	})
-	_, err := retrying(f, s.tenant, f.client.DeleteSandbox, &airlockv1.DeleteSandboxRequest{Id: s.id})
+	_, err := retrying(f, s.tenant, f.client.DeleteSandbox, req)
 	if state := f.row(s.id).State; err == nil && state != "deleted" {
 		f.with(func() { f.fail("the delete of %s was answered, and it is %s", s.id, state) })
 	}
-	return err
+	return wantCommitted("delete", err)
 }
 
 // drain empties a worker, and opens it again.

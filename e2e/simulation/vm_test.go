@@ -29,6 +29,10 @@ type vm struct {
 	// diskMiB is its disk's size. rebooted is set if its guest ended it so.
 	diskMiB  int
 	rebooted bool
+	// volume is nil if it has none.
+	volume *fakeVolume
+	// syncTakes is how long its guest draws out a sync of that.
+	syncTakes time.Duration
 
 	// These are set once a worker has made it a sandbox's.
 	owner json.RawMessage
@@ -155,8 +159,14 @@ func (h *vmHandle) SyncOwnDisk(context.Context) error                      { ret
 func (h *vmHandle) StartSystemd(context.Context) error                     { return nil }
 func (h *vmHandle) AwaitStart(context.Context, *airlockv1.WarmStart) error { return nil }
 
+// contents is what a capture keeps of a VM.
+type contents struct {
+	writes string
+	volume *fakeVolume
+}
+
 // save reads a paused guest.
-func (h *vmHandle) save(writes *string) (err error) {
+func (h *vmHandle) save(into *contents) (err error) {
 	gone := h.control(func() {
 		switch {
 		case !h.paused:
@@ -164,7 +174,7 @@ func (h *vmHandle) save(writes *string) (err error) {
 		case h.host.fullDisks > 0:
 			err = apierr.DiskFull.New("the worker's disk has no room for the snapshot")
 		}
-		*writes = h.writes
+		*into = contents{h.writes, h.volume}
 		h.host.fleet.model.of(h.ID).captured[h.writes] = true
 	})
 	return errors.Join(gone, err)

@@ -3,6 +3,7 @@
 // under internal/, each of which has one job:
 //
 //	sandboxes  their lives: creating, changing state, snapshots and repairs
+//	volumes    their record, and which sandboxes have them
 //	fleet      what is heard of the workers, choosing one, and sending it orders
 //	workers    their reports, losses, drains and identities
 //	pools      the warm VMs that they should keep
@@ -164,6 +165,7 @@ type directory struct {
 	*logs.Audit
 	*sandboxes.Directory
 	*sandboxes.Enforcer
+	*sandboxes.Helpers
 	*sandboxes.Mover
 }
 
@@ -172,6 +174,7 @@ func (s *Scheduler) Register(server grpc.ServiceRegistrar) {
 	audit := &logs.Audit{DB: s.db.Logs}
 	airlockv1.RegisterSandboxServiceServer(server, s.core.Service)
 	airlockv1.RegisterSnapshotServiceServer(server, s.core.Snapshots)
+	airlockv1.RegisterVolumeServiceServer(server, s.core.Volumes)
 	airlockv1.RegisterUsageServiceServer(server, s.core.Usage)
 	airlockv1.RegisterWorkerServiceServer(server, s.workers)
 	airlockv1.RegisterPoolServiceServer(server, s.pools)
@@ -191,6 +194,7 @@ func (s *Scheduler) Register(server grpc.ServiceRegistrar) {
 		Audit:         audit,
 		Directory:     s.core.Directory,
 		Enforcer:      s.core.Enforcer,
+		Helpers:       s.core.Helpers,
 		Mover:         s.core.Mover,
 	})
 }

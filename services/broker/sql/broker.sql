@@ -56,7 +56,9 @@ UPDATE authorities SET sealed = @sealed WHERE id = @id;
 -- name: SnapshotKeyOfPlacement :one
 SELECT b.tenant_id, k.id, k.sealed, (SELECT s.id FROM store s)::text AS store_id
 FROM sandboxes b LEFT JOIN snapshot_keys k ON k.tenant_id = b.tenant_id
-WHERE b.id = @id AND (b.worker = @worker AND b.generation = @generation AND placed(b.state) AND b.state <> 'deleting'
+WHERE b.id = @id AND (b.worker = @worker AND b.generation = @generation AND placed(b.state)
+        -- One that is being deleted may still have volumes to commit.
+        AND (b.state <> 'deleting' OR b.capture_id IS NOT NULL)
     OR b.disk_generation > 0 AND b.disk_worker = @worker AND b.disk_generation = @generation);
 
 -- name: SnapshotKeyAdd :exec

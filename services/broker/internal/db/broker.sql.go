@@ -358,7 +358,9 @@ func (q *Queries) SnapshotKeyList(ctx context.Context) ([]SnapshotKey, error) {
 const snapshotKeyOfPlacement = `-- name: SnapshotKeyOfPlacement :one
 SELECT b.tenant_id, k.id, k.sealed, (SELECT s.id FROM store s)::text AS store_id
 FROM sandboxes b LEFT JOIN snapshot_keys k ON k.tenant_id = b.tenant_id
-WHERE b.id = $1 AND (b.worker = $2 AND b.generation = $3 AND placed(b.state) AND b.state <> 'deleting'
+WHERE b.id = $1 AND (b.worker = $2 AND b.generation = $3 AND placed(b.state)
+        -- One that is being deleted may still have volumes to commit.
+        AND (b.state <> 'deleting' OR b.capture_id IS NOT NULL)
     OR b.disk_generation > 0 AND b.disk_worker = $2 AND b.disk_generation = $3)
 `
 

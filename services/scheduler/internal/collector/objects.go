@@ -87,6 +87,13 @@ func (l ledger) Live(ctx context.Context) ([]*snapshotv1.Ref, error) {
 	for _, row := range rows {
 		live = append(live, &snapshotv1.Ref{KeyId: row.KeyID, Digest: row.Digest})
 	}
+	versions, err := l.q.VolumeListLive(ctx)
+	if err != nil {
+		return nil, err
+	}
+	for _, v := range versions {
+		live = append(live, &snapshotv1.Ref{KeyId: v.KeyID, Digest: v.Digest})
+	}
 	return live, nil
 }
 

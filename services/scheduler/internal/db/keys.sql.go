@@ -394,7 +394,9 @@ func (q *Queries) TokenPrune(ctx context.Context, before time.Time) (int64, erro
 const tokenPruneLasting = `-- name: TokenPruneLasting :execrows
 DELETE FROM api_keys WHERE id IN (
     SELECT k.id FROM api_keys k LEFT JOIN sandboxes s ON s.id = k.sandbox_id
-    WHERE k.sandbox_id <> '' AND k.expire_time IS NULL AND (s.id IS NULL OR s.state = 'deleted' AND s.delete_time < $1::timestamptz) LIMIT 10000)
+    WHERE k.sandbox_id <> '' AND k.expire_time IS NULL AND (s.id IS NULL OR s.state = 'deleted' AND s.delete_time < $1::timestamptz)
+        AND NOT EXISTS (SELECT FROM volumes v WHERE 'volume:' || v.id = k.sandbox_id)
+    LIMIT 10000)
 `
 
 func (q *Queries) TokenPruneLasting(ctx context.Context, before time.Time) (int64, error) {

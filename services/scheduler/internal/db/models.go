@@ -214,6 +214,8 @@ type Capture struct {
 	AddedBytes     int64
 	Problem        []byte
 	TemplateDigest string
+	Mounts         []byte
+	VolumesOnly    bool
 }
 
 type Event struct {
@@ -331,6 +333,8 @@ type Sandbox struct {
 	WantedCpus        int32
 	WantedMemoryMib   int32
 	WantedDiskMib     int32
+	Mounts            []byte
+	Helper            bool
 }
 
 type Snapshot struct {
@@ -366,6 +370,19 @@ type Tenant struct {
 	MaxStoredBytes       *int64
 	MaxRequestsPerSecond *int32
 	EgressCap            []byte
+}
+
+type Volume struct {
+	ID          string
+	Seq         int64
+	TenantID    string
+	Name        string
+	SizeMib     int32
+	CreateTime  time.Time
+	Digest      string
+	StoredBytes int64
+	AddedBytes  int64
+	CommitTime  *time.Time
 }
 
 type Worker struct {

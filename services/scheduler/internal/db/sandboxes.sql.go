@@ -80,13 +80,13 @@ const sandboxBegin = `-- name: SandboxBegin :one
 WITH begun AS (
     UPDATE sandboxes s SET state = $1, prior_state = s.state, step = $2
     WHERE s.id = $3 AND s.tenant_id = $4 AND s.state = $5 AND s.step < $2
-    RETURNING s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib
+    RETURNING s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib, s.mounts, s.helper
 ), remembered AS (
     INSERT INTO idempotency_keys (tenant_id, key, fingerprint, response)
     SELECT b.tenant_id, $6::text, $7::bytea, $8::bytea FROM begun b
     WHERE $6::text <> ''
 )
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib FROM begun
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper FROM begun
 `
 
 type SandboxBeginParams struct {
@@ -172,6 +172,8 @@ type SandboxBeginRow struct {
 	WantedCpus        int32
 	WantedMemoryMib   int32
 	WantedDiskMib     int32
+	Mounts            []byte
+	Helper            bool
 }
 
 func (q *Queries) SandboxBegin(ctx context.Context, arg SandboxBeginParams) (SandboxBeginRow, error) {
@@ -258,6 +260,8 @@ func (q *Queries) SandboxBegin(ctx context.Context, arg SandboxBeginParams) (San
 		&i.WantedCpus,
 		&i.WantedMemoryMib,
 		&i.WantedDiskMib,
+		&i.Mounts,
+		&i.Helper,
 	)
 	return i, err
 }
@@ -322,7 +326,7 @@ func (q *Queries) SandboxCountByState(ctx context.Context) ([]SandboxCountByStat
 const sandboxFinish = `-- name: SandboxFinish :one
 UPDATE sandboxes SET state = $1, if_idle_millis = 0, pool_hit = $2, template_digest = $3
 WHERE id = $4 AND state = $5 AND step = $6 AND generation = $7 AND set_config('synchronous_commit', 'off', true) = 'off'
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper
 `
 
 type SandboxFinishParams struct {
@@ -420,12 +424,14 @@ func (q *Queries) SandboxFinish(ctx context.Context, arg SandboxFinishParams) (S
 		&i.WantedCpus,
 		&i.WantedMemoryMib,
 		&i.WantedDiskMib,
+		&i.Mounts,
+		&i.Helper,
 	)
 	return i, err
 }
 
 const sandboxGet = `-- name: SandboxGet :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib FROM sandboxes WHERE id = $1 AND tenant_id = $2
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper FROM sandboxes WHERE id = $1 AND tenant_id = $2
 `
 
 type SandboxGetParams struct {
@@ -508,12 +514,14 @@ func (q *Queries) SandboxGet(ctx context.Context, arg SandboxGetParams) (Sandbox
 		&i.WantedCpus,
 		&i.WantedMemoryMib,
 		&i.WantedDiskMib,
+		&i.Mounts,
+		&i.Helper,
 	)
 	return i, err
 }
 
 const sandboxGetByName = `-- name: SandboxGetByName :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib FROM sandboxes WHERE tenant_id = $1 AND name = $2 AND name <> ''
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper FROM sandboxes WHERE tenant_id = $1 AND name = $2 AND name <> ''
 ORDER BY delete_time DESC NULLS FIRST LIMIT 1
 `
 
@@ -598,6 +606,8 @@ func (q *Queries) SandboxGetByName(ctx context.Context, arg SandboxGetByNamePara
 		&i.WantedCpus,
 		&i.WantedMemoryMib,
 		&i.WantedDiskMib,
+		&i.Mounts,
+		&i.Helper,
 	)
 	return i, err
 }
@@ -622,17 +632,17 @@ func (q *Queries) SandboxGetPublic(ctx context.Context, id string) (SandboxGetPu
 const sandboxInsert = `-- name: SandboxInsert :one
 WITH remembered AS (
     INSERT INTO idempotency_keys (tenant_id, key, fingerprint, sandbox_id)
-    SELECT $2, $32::text, $33::bytea, $1
-    WHERE $32::text <> ''
+    SELECT $2, $34::text, $35::bytea, $1
+    WHERE $34::text <> ''
 )
 INSERT INTO sandboxes (id, tenant_id, template, cpus, memory_mib, disk_mib, env, labels, worker, vmm, emulated, wake_on_use, expire_time,
     allow_rules, deny_rules, secrets, load_id, from_disk, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
-    expire_suspends, from_snapshot, parent_id, template_digest, public_ports, expire_disk_only, kept_ids, name, auto_restart)
+    expire_suspends, from_snapshot, parent_id, template_digest, public_ports, expire_disk_only, kept_ids, name, auto_restart, mounts, helper)
 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13,
     $14, $15, $16, $17, $18, $19, $20, $21, $22,
     $23, $24, $25, $26, coalesce($27::text[], '{}'),
-    $28, coalesce($29::bigint[], '{}'), $30, $31)
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib
+    $28, coalesce($29::bigint[], '{}'), $30, $31, $32, $33)
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper
 `
 
 type SandboxInsertParams struct {
@@ -667,6 +677,8 @@ type SandboxInsertParams struct {
 	KeptCaptureIDs    []int64
 	Name              string
 	AutoRestart       bool
+	Mounts            []byte
+	Helper            bool
 	IdempotencyKey    string
 	Fingerprint       []byte
 }
@@ -704,6 +716,8 @@ func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (S
 		arg.KeptCaptureIDs,
 		arg.Name,
 		arg.AutoRestart,
+		arg.Mounts,
+		arg.Helper,
 		arg.IdempotencyKey,
 		arg.Fingerprint,
 	)
@@ -780,15 +794,17 @@ func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (S
 		&i.WantedCpus,
 		&i.WantedMemoryMib,
 		&i.WantedDiskMib,
+		&i.Mounts,
+		&i.Helper,
 	)
 	return i, err
 }
 
 const sandboxInsertAdopted = `-- name: SandboxInsertAdopted :exec
 INSERT INTO sandboxes (id, tenant_id, state, prior_state, template, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated,
-    wake_on_use, step, policy_version, kept_ids)
+    wake_on_use, step, policy_version, kept_ids, mounts)
 VALUES ($1, $2, 'paused', 'running', $3, $4, $5, $6, '{}', '{}', $7, $8, $9, $10,
-    true, next_version(0), next_version(0), '{0}')
+    true, next_version(0), next_version(0), '{0}', $11)
 `
 
 type SandboxInsertAdoptedParams struct {
@@ -802,6 +818,7 @@ type SandboxInsertAdoptedParams struct {
 	Generation int64
 	Vmm        string
 	Emulated   bool
+	Mounts     []byte
 }
 
 func (q *Queries) SandboxInsertAdopted(ctx context.Context, arg SandboxInsertAdoptedParams) error {
@@ -816,6 +833,7 @@ func (q *Queries) SandboxInsertAdopted(ctx context.Context, arg SandboxInsertAdo
 		arg.Generation,
 		arg.Vmm,
 		arg.Emulated,
+		arg.Mounts,
 	)
 	return err
 }
@@ -823,7 +841,7 @@ func (q *Queries) SandboxInsertAdopted(ctx context.Context, arg SandboxInsertAdo
 const sandboxList = `-- name: SandboxList :many
 WITH matching AS NOT MATERIALIZED (
     SELECT m.id, m.seq FROM sandboxes m
-    WHERE m.tenant_id = $4 AND m.state <> 'deleted' AND starts_with(m.id, $5::text)
+    WHERE m.tenant_id = $4 AND m.state <> 'deleted' AND NOT m.helper AND starts_with(m.id, $5::text)
         AND m.labels @> ALL ($6::text[]::jsonb[])
         AND (cardinality($7::text[]) = 0 OR m.state::text = ANY ($7::text[]))
 )
@@ -835,7 +853,7 @@ SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, d
     expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports,
     held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids,
     name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time,
-    wanted_cpus, wanted_memory_mib, wanted_disk_mib
+    wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper
 FROM sandboxes
 WHERE id = ANY (ARRAY(SELECT a.id FROM matching a WHERE NOT $1::boolean AND a.seq > $2::bigint ORDER BY a.seq LIMIT $3::integer)
     || ARRAY(SELECT d.id FROM matching d WHERE $1::boolean AND d.seq < $2::bigint ORDER BY d.seq DESC LIMIT $3::integer))
@@ -924,6 +942,8 @@ type SandboxListRow struct {
 	WantedCpus        int32
 	WantedMemoryMib   int32
 	WantedDiskMib     int32
+	Mounts            []byte
+	Helper            bool
 }
 
 // It has the table's columns, with the two large ones left empty.
@@ -1016,6 +1036,8 @@ func (q *Queries) SandboxList(ctx context.Context, arg SandboxListParams) ([]San
 			&i.WantedCpus,
 			&i.WantedMemoryMib,
 			&i.WantedDiskMib,
+			&i.Mounts,
+			&i.Helper,
 		); err != nil {
 			return nil, err
 		}
@@ -1028,7 +1050,7 @@ func (q *Queries) SandboxList(ctx context.Context, arg SandboxListParams) ([]San
 }
 
 const sandboxListDisksToStore = `-- name: SandboxListDisksToStore :many
-SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib FROM sandboxes s JOIN workers w ON w.name = s.disk_worker
+SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib, s.mounts, s.helper FROM sandboxes s JOIN workers w ON w.name = s.disk_worker
 WHERE s.disk_generation > 0 AND s.state = 'failed' AND (w.removed OR NOT w.lost)
     AND (s.capture_id IS NOT NULL OR w.removed OR (s.step < $1 OR w.draining)
         AND (s.problem_time IS NULL OR s.problem_time < $2::timestamptz))
@@ -1123,6 +1145,8 @@ func (q *Queries) SandboxListDisksToStore(ctx context.Context, arg SandboxListDi
 			&i.WantedCpus,
 			&i.WantedMemoryMib,
 			&i.WantedDiskMib,
+			&i.Mounts,
+			&i.Helper,
 		); err != nil {
 			return nil, err
 		}
@@ -1140,6 +1164,7 @@ WHERE expire_time <= $1::timestamptz AND state <> 'deleted' AND state NOT IN ('c
     AND expire_time > $2::timestamptz
     AND (NOT expire_suspends OR state = 'suspended'
         OR state IN ('running', 'paused') AND capture_id IS NULL AND (problem_time IS NULL OR problem_time < $3::timestamptz))
+ORDER BY mounts IS NOT NULL AND state IN ('lost', 'failed') -- These may wait for their workers.
 LIMIT 1000
 `
 
@@ -1238,7 +1263,7 @@ func (q *Queries) SandboxListForWorker(ctx context.Context, worker string) ([]Sa
 }
 
 const sandboxListKeptDisks = `-- name: SandboxListKeptDisks :many
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib FROM sandboxes WHERE disk_generation > 0 AND disk_worker = $1
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper FROM sandboxes WHERE disk_generation > 0 AND disk_worker = $1
 `
 
 func (q *Queries) SandboxListKeptDisks(ctx context.Context, worker string) ([]Sandbox, error) {
@@ -1322,6 +1347,8 @@ func (q *Queries) SandboxListKeptDisks(ctx context.Context, worker string) ([]Sa
 			&i.WantedCpus,
 			&i.WantedMemoryMib,
 			&i.WantedDiskMib,
+			&i.Mounts,
+			&i.Helper,
 		); err != nil {
 			return nil, err
 		}
@@ -1334,7 +1361,7 @@ func (q *Queries) SandboxListKeptDisks(ctx context.Context, worker string) ([]Sa
 }
 
 const sandboxListLongCaptures = `-- name: SandboxListLongCaptures :many
-SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib FROM sandboxes s JOIN images i ON i.id = s.capture_id WHERE i.create_time < now() - interval '5 minutes'
+SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib, s.mounts, s.helper FROM sandboxes s JOIN images i ON i.id = s.capture_id WHERE i.create_time < now() - interval '5 minutes'
 `
 
 func (q *Queries) SandboxListLongCaptures(ctx context.Context) ([]Sandbox, error) {
@@ -1418,6 +1445,8 @@ func (q *Queries) SandboxListLongCaptures(ctx context.Context) ([]Sandbox, error
 			&i.WantedCpus,
 			&i.WantedMemoryMib,
 			&i.WantedDiskMib,
+			&i.Mounts,
+			&i.Helper,
 		); err != nil {
 			return nil, err
 		}
@@ -1472,7 +1501,7 @@ func (q *Queries) SandboxListNamed(ctx context.Context, ids []string) ([]Sandbox
 }
 
 const sandboxListStranded = `-- name: SandboxListStranded :many
-SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib FROM workers w JOIN sandboxes s ON s.worker = w.name AND placed(s.state)
+SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib, s.mounts, s.helper FROM workers w JOIN sandboxes s ON s.worker = w.name AND placed(s.state)
 WHERE w.lost AND w.name = $1 AND (s.state <> 'lost' OR w.removed OR s.checkpoint_millis > 0 AND s.image_id IS NOT NULL)
 `
 
@@ -1558,6 +1587,8 @@ func (q *Queries) SandboxListStranded(ctx context.Context, worker string) ([]San
 			&i.WantedCpus,
 			&i.WantedMemoryMib,
 			&i.WantedDiskMib,
+			&i.Mounts,
+			&i.Helper,
 		); err != nil {
 			return nil, err
 		}
@@ -1570,7 +1601,7 @@ func (q *Queries) SandboxListStranded(ctx context.Context, worker string) ([]San
 }
 
 const sandboxListToRestart = `-- name: SandboxListToRestart :many
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib FROM sandboxes WHERE restart_due_time <= $1::timestamptz AND state = 'failed' ORDER BY restart_due_time LIMIT 64
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper FROM sandboxes WHERE restart_due_time <= $1::timestamptz AND state = 'failed' ORDER BY restart_due_time LIMIT 64
 `
 
 func (q *Queries) SandboxListToRestart(ctx context.Context, now time.Time) ([]Sandbox, error) {
@@ -1654,6 +1685,8 @@ func (q *Queries) SandboxListToRestart(ctx context.Context, now time.Time) ([]Sa
 			&i.WantedCpus,
 			&i.WantedMemoryMib,
 			&i.WantedDiskMib,
+			&i.Mounts,
+			&i.Helper,
 		); err != nil {
 			return nil, err
 		}
@@ -1666,7 +1699,7 @@ func (q *Queries) SandboxListToRestart(ctx context.Context, now time.Time) ([]Sa
 }
 
 const sandboxListToResume = `-- name: SandboxListToResume :many
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib FROM sandboxes
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper FROM sandboxes
 WHERE wants_resume AND state = 'suspended' AND (problem_time IS NULL OR problem_time < $1::timestamptz)
 ORDER BY seq LIMIT 64
 `
@@ -1752,6 +1785,8 @@ func (q *Queries) SandboxListToResume(ctx context.Context, failedBefore time.Tim
 			&i.WantedCpus,
 			&i.WantedMemoryMib,
 			&i.WantedDiskMib,
+			&i.Mounts,
+			&i.Helper,
 		); err != nil {
 			return nil, err
 		}
@@ -1802,7 +1837,7 @@ func (q *Queries) SandboxLocate(ctx context.Context, arg SandboxLocateParams) (S
 }
 
 const sandboxLock = `-- name: SandboxLock :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib FROM sandboxes WHERE id = $1 AND tenant_id = $2 FOR NO KEY UPDATE
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper FROM sandboxes WHERE id = $1 AND tenant_id = $2 FOR NO KEY UPDATE
 `
 
 type SandboxLockParams struct {
@@ -1885,6 +1920,8 @@ func (q *Queries) SandboxLock(ctx context.Context, arg SandboxLockParams) (Sandb
 		&i.WantedCpus,
 		&i.WantedMemoryMib,
 		&i.WantedDiskMib,
+		&i.Mounts,
+		&i.Helper,
 	)
 	return i, err
 }
@@ -1918,9 +1955,9 @@ UPDATE sandboxes SET state = $1, prior_state = $2, step = $3, failed_steps = $4,
     cpus = $35, memory_mib = $36, disk_mib = $37,
     disk_worker = $38, disk_generation = $39, disk_stored = $40,
     restarts = $41, restarted_time = $42, restart_due_time = $43,
-    wanted_cpus = $44, wanted_memory_mib = $45, wanted_disk_mib = $46,
+    wanted_cpus = $44, wanted_memory_mib = $45, wanted_disk_mib = $46, mounts = $47,
     env = CASE WHEN $24::timestamptz IS NULL THEN coalesce(nullif(env, ''), '{}') ELSE '' END
-WHERE id = $47
+WHERE id = $48
 RETURNING expire_time, held_expire_time, min_ttl_millis, disk_only
 `
 
@@ -1971,6 +2008,7 @@ type SandboxSaveParams struct {
 	WantedCpus       int32
 	WantedMemoryMib  int32
 	WantedDiskMib    int32
+	Mounts           []byte
 	ID               string
 }
 
@@ -2030,6 +2068,7 @@ func (q *Queries) SandboxSave(ctx context.Context, arg SandboxSaveParams) (Sandb
 		arg.WantedCpus,
 		arg.WantedMemoryMib,
 		arg.WantedDiskMib,
+		arg.Mounts,
 		arg.ID,
 	)
 	var i SandboxSaveRow
@@ -2052,7 +2091,7 @@ UPDATE sandboxes SET labels = $1, expire_time = $2, expire_suspends = $3, wake_o
     -- Only a checkpoint that was taken under a lease can be recovered from unasked.
     image_id = CASE WHEN placed(state) AND load_id IS NULL AND (checkpoint_millis > 0) <> ($11::bigint > 0) THEN NULL ELSE image_id END
 WHERE id = $21
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper
 `
 
 type SandboxUpdateParams struct {
@@ -2176,6 +2215,8 @@ func (q *Queries) SandboxUpdate(ctx context.Context, arg SandboxUpdateParams) (S
 		&i.WantedCpus,
 		&i.WantedMemoryMib,
 		&i.WantedDiskMib,
+		&i.Mounts,
+		&i.Helper,
 	)
 	return i, err
 }

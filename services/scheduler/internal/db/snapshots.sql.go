@@ -27,7 +27,7 @@ func (q *Queries) CaptureFail(ctx context.Context, arg CaptureFailParams) error 
 }
 
 const captureGet = `-- name: CaptureGet :one
-SELECT id, tenant_id, template, cpus, memory_mib, disk_mib, create_time, key_id, digest, platform, size_bytes, added_bytes, problem, template_digest FROM images WHERE id = $1
+SELECT id, tenant_id, template, cpus, memory_mib, disk_mib, create_time, key_id, digest, platform, size_bytes, added_bytes, problem, template_digest, mounts, volumes_only FROM images WHERE id = $1
 `
 
 func (q *Queries) CaptureGet(ctx context.Context, id int64) (Capture, error) {
@@ -48,13 +48,15 @@ func (q *Queries) CaptureGet(ctx context.Context, id int64) (Capture, error) {
 		&i.AddedBytes,
 		&i.Problem,
 		&i.TemplateDigest,
+		&i.Mounts,
+		&i.VolumesOnly,
 	)
 	return i, err
 }
 
 const captureInsert = `-- name: CaptureInsert :one
-INSERT INTO images (tenant_id, template, cpus, memory_mib, disk_mib, template_digest)
-VALUES ($1, $2, $3, $4, $5, $6)
+INSERT INTO images (tenant_id, template, cpus, memory_mib, disk_mib, template_digest, mounts, volumes_only)
+VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
 RETURNING id
 `
 
@@ -65,6 +67,8 @@ type CaptureInsertParams struct {
 	MemoryMib      int32
 	DiskMib        int32
 	TemplateDigest string
+	Mounts         []byte
+	VolumesOnly    bool
 }
 
 func (q *Queries) CaptureInsert(ctx context.Context, arg CaptureInsertParams) (int64, error) {
@@ -75,6 +79,8 @@ func (q *Queries) CaptureInsert(ctx context.Context, arg CaptureInsertParams) (i
 		arg.MemoryMib,
 		arg.DiskMib,
 		arg.TemplateDigest,
+		arg.Mounts,
+		arg.VolumesOnly,
 	)
 	var id int64
 	err := row.Scan(&id)
@@ -151,6 +157,7 @@ func (q *Queries) CaptureListLive(ctx context.Context) ([]CaptureListLiveRow, er
 const captureListUnwanted = `-- name: CaptureListUnwanted :many
 SELECT d.digest::text FROM unnest($1::text[]) AS d (digest)
 WHERE NOT EXISTS (SELECT FROM live_images l WHERE l.digest = d.digest)
+EXCEPT SELECT v.digest FROM live_versions v
 `
 
 func (q *Queries) CaptureListUnwanted(ctx context.Context, digests []string) ([]string, error) {
@@ -191,8 +198,9 @@ func (q *Queries) CapturePrune(ctx context.Context) error {
 }
 
 const captureStore = `-- name: CaptureStore :exec
-UPDATE images SET key_id = $1, digest = $2, platform = $3, size_bytes = $4, added_bytes = $5
-WHERE id = $6
+UPDATE images SET key_id = $1, digest = $2, platform = $3, size_bytes = $4, added_bytes = $5,
+    mounts = $6
+WHERE id = $7
 `
 
 type CaptureStoreParams struct {
@@ -201,6 +209,7 @@ type CaptureStoreParams struct {
 	Platform   []byte
 	SizeBytes  int64
 	AddedBytes int64
+	Mounts     []byte
 	ID         int64
 }
 
@@ -211,6 +220,7 @@ func (q *Queries) CaptureStore(ctx context.Context, arg CaptureStoreParams) erro
 		arg.Platform,
 		arg.SizeBytes,
 		arg.AddedBytes,
+		arg.Mounts,
 		arg.ID,
 	)
 	return err
@@ -237,7 +247,7 @@ func (q *Queries) SnapshotDelete(ctx context.Context, id string) error {
 }
 
 const snapshotGet = `-- name: SnapshotGet :one
-SELECT n.id, n.seq, n.tenant_id, n.name, n.kind, n.sandbox_id, n.image_id, n.env, n.create_time, i.id, i.tenant_id, i.template, i.cpus, i.memory_mib, i.disk_mib, i.create_time, i.key_id, i.digest, i.platform, i.size_bytes, i.added_bytes, i.problem, i.template_digest FROM snapshots n JOIN images i ON i.id = n.image_id
+SELECT n.id, n.seq, n.tenant_id, n.name, n.kind, n.sandbox_id, n.image_id, n.env, n.create_time, i.id, i.tenant_id, i.template, i.cpus, i.memory_mib, i.disk_mib, i.create_time, i.key_id, i.digest, i.platform, i.size_bytes, i.added_bytes, i.problem, i.template_digest, i.mounts, i.volumes_only FROM snapshots n JOIN images i ON i.id = n.image_id
 WHERE n.tenant_id = $1 AND (n.id = $2 OR n.name = $2)
 `
 
@@ -278,6 +288,8 @@ func (q *Queries) SnapshotGet(ctx context.Context, arg SnapshotGetParams) (Snaps
 		&i.Capture.AddedBytes,
 		&i.Capture.Problem,
 		&i.Capture.TemplateDigest,
+		&i.Capture.Mounts,
+		&i.Capture.VolumesOnly,
 	)
 	return i, err
 }
@@ -311,7 +323,7 @@ func (q *Queries) SnapshotInsert(ctx context.Context, arg SnapshotInsertParams) 
 }
 
 const snapshotList = `-- name: SnapshotList :many
-SELECT n.id, n.seq, n.name, n.kind, n.sandbox_id, n.create_time, i.id, i.tenant_id, i.template, i.cpus, i.memory_mib, i.disk_mib, i.create_time, i.key_id, i.digest, i.platform, i.size_bytes, i.added_bytes, i.problem, i.template_digest FROM snapshots n JOIN images i ON i.id = n.image_id
+SELECT n.id, n.seq, n.name, n.kind, n.sandbox_id, n.create_time, i.id, i.tenant_id, i.template, i.cpus, i.memory_mib, i.disk_mib, i.create_time, i.key_id, i.digest, i.platform, i.size_bytes, i.added_bytes, i.problem, i.template_digest, i.mounts, i.volumes_only FROM snapshots n JOIN images i ON i.id = n.image_id
 WHERE n.tenant_id = $1 AND n.kind <> 'fork' AND n.seq > $2 AND ($3::text = '' OR n.sandbox_id = $3::text)
 ORDER BY n.seq
 LIMIT $4
@@ -369,6 +381,8 @@ func (q *Queries) SnapshotList(ctx context.Context, arg SnapshotListParams) ([]S
 			&i.Capture.AddedBytes,
 			&i.Capture.Problem,
 			&i.Capture.TemplateDigest,
+			&i.Capture.Mounts,
+			&i.Capture.VolumesOnly,
 		); err != nil {
 			return nil, err
 		}

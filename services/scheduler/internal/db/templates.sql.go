@@ -246,7 +246,7 @@ func (q *Queries) TemplatesLock(ctx context.Context, tenantID string) error {
 }
 
 const versionCapture = `-- name: VersionCapture :one
-SELECT i.id, i.tenant_id, i.template, i.cpus, i.memory_mib, i.disk_mib, i.create_time, i.key_id, i.digest, i.platform, i.size_bytes, i.added_bytes, i.problem, i.template_digest FROM images i
+SELECT i.id, i.tenant_id, i.template, i.cpus, i.memory_mib, i.disk_mib, i.create_time, i.key_id, i.digest, i.platform, i.size_bytes, i.added_bytes, i.problem, i.template_digest, i.mounts, i.volumes_only FROM images i
 WHERE i.tenant_id = $1 AND i.digest = $2
     AND (EXISTS (SELECT FROM template_versions v WHERE v.image_id = i.id) OR EXISTS (SELECT FROM builds b WHERE b.image_id = i.id))
 LIMIT 1
@@ -275,6 +275,8 @@ func (q *Queries) VersionCapture(ctx context.Context, arg VersionCaptureParams) 
 		&i.AddedBytes,
 		&i.Problem,
 		&i.TemplateDigest,
+		&i.Mounts,
+		&i.VolumesOnly,
 	)
 	return i, err
 }

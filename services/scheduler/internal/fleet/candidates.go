@@ -29,6 +29,8 @@ var (
 	ErrNoWorker = errors.New("no worker has been heard")
 	// ErrOldWorkers is for a template that no worker is new enough to start.
 	ErrOldWorkers = apierr.WrongState.New("no worker runs a release that has templates; ask the operator to upgrade one")
+	errNoVolumes  = apierr.WrongState.New("no worker that could take the sandbox runs a release that has volumes; " +
+		"ask the operator to upgrade one")
 	// errUnfit keeps a worker's own words for operators.
 	errUnfit = apierr.NoCapacity.New("no worker that could take the sandbox is fit to start it; " +
 		"try again later, or ask the operator what `airlock worker ls` says")
@@ -49,6 +51,8 @@ type Need struct {
 	FromDisk bool
 	// Grows is set if the disk is to be larger than the sandbox's or the snapshot's has been.
 	Grows bool
+	// Volumes is set if it is to have any. Those of a capture count anyway.
+	Volumes bool
 	// StaysOn is the worker on which the sandbox has room already.
 	StaysOn string
 	// SharedOn is the only worker that has the capture, which is not stored yet.
@@ -180,7 +184,9 @@ func (n Need) rank(members []*member) (ranked []Candidate, incompatible error) {
 				return shape.FromProto(origin) == n.Shape
 			}),
 		}
-		if n.Capture == nil {
+		if (n.Volumes || n.Capture != nil && n.Capture.Mounts != nil) && !m.beat.HasVolumes {
+			incompatible = errNoVolumes
+		} else if n.Capture == nil {
 			w.CanStart = m.canStart(n.Shape.Template)
 			w.HasWarmVM = m.warm[n.Shape] > 0
 		} else if err := snapshot.CheckFormat(saved, m.beat.Platform); err != nil {

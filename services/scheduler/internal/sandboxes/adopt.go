@@ -116,6 +116,7 @@ func adopt(ctx context.Context, q *db.Queries, beat *fleetv1.Report, status *fle
 			Generation: status.Generation,
 			Vmm:        beat.Vmm,
 			Emulated:   beat.Emulated,
+			Mounts:     adoptedMounts(status).Encode(),
 		})
 	}
 	if _, _, ok := lifecycle.Next(row.State, row.State, lifecycle.Adopt); !ok {

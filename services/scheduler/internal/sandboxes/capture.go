@@ -15,6 +15,7 @@ import (
 	"github.com/airlock/airlock/services/scheduler/internal/db"
 	"github.com/airlock/airlock/services/scheduler/internal/fleet"
 	"github.com/airlock/airlock/services/scheduler/internal/lifecycle"
+	"github.com/airlock/airlock/services/scheduler/internal/volumes"
 )
 
 func refOf(capture db.Capture) *snapshotv1.Ref {
@@ -35,7 +36,12 @@ func keptFor(row db.Sandbox) []int64 {
 }
 
 // beginCapture records a capture before any order, which holds the collector back.
-func (c *change) beginCapture(ctx context.Context) error {
+func (c *change) beginCapture(ctx context.Context) error { return c.insertCapture(ctx, false) }
+
+// beginCommit is beginCapture for the volumes alone.
+func (c *change) beginCommit(ctx context.Context) error { return c.insertCapture(ctx, true) }
+
+func (c *change) insertCapture(ctx context.Context, volumesOnly bool) error {
 	id, err := c.q.CaptureInsert(ctx, db.CaptureInsertParams{
 		TenantID:       c.TenantID,
 		Template:       c.Template,
@@ -43,6 +49,8 @@ func (c *change) beginCapture(ctx context.Context) error {
 		Cpus:           c.Cpus,
 		MemoryMib:      c.MemoryMib,
 		DiskMib:        c.DiskMib,
+		Mounts:         c.Mounts,
+		VolumesOnly:    volumesOnly,
 	})
 	if err != nil {
 		return err
@@ -54,6 +62,20 @@ func (c *change) beginCapture(ctx context.Context) error {
 
 // storeCapture records where the pending capture is.
 func (c *change) storeCapture(ctx context.Context, view *fleet.View, captured *fleetv1.SandboxStatus_Captured) error {
+	id := *c.PendingCaptureID
+	// A helper may be halfway through its call.
+	if err := c.recordCapture(ctx, captured, !c.Helper); err != nil {
+		return err
+	}
+	view.NoteCached(c.Worker, captured.Ref.Digest)
+	countSnapshotBytes("whole", captured.SizeBytes)
+	countSnapshotBytes("added", captured.AddedBytes)
+	c.KeptCaptureIDs = []int64{id}
+	return nil
+}
+
+// recordCapture is what a commit has in common with the other captures.
+func (c *change) recordCapture(ctx context.Context, captured *fleetv1.SandboxStatus_Captured, commits bool) error {
 	if !snapshot.IsDigest(captured.GetRef().GetDigest()) {
 		return errors.New("the worker did not say where the snapshot is")
 	}
@@ -61,12 +83,11 @@ func (c *change) storeCapture(ctx context.Context, view *fleet.View, captured *f
 	if err != nil {
 		return err
 	}
-	view.NoteCached(c.Worker, captured.Ref.Digest)
-	countSnapshotBytes("whole", captured.SizeBytes)
-	countSnapshotBytes("added", captured.AddedBytes)
+	if err := c.storeVolumes(ctx, captured.Volumes, commits); err != nil {
+		return err
+	}
 	id := *c.PendingCaptureID
 	c.PendingCaptureID = nil
-	c.KeptCaptureIDs = []int64{id}
 	c.dirty = true
 	c.clearProblem()
 	return c.q.CaptureStore(ctx, db.CaptureStoreParams{
@@ -76,6 +97,7 @@ func (c *change) storeCapture(ctx context.Context, view *fleet.View, captured *f
 		Platform:   platform,
 		SizeBytes:  captured.SizeBytes,
 		AddedBytes: captured.AddedBytes,
+		Mounts:     c.Mounts,
 	})
 }
 
@@ -117,7 +139,14 @@ func (d *Driver) captureOrder(ctx context.Context, row db.Sandbox) (*fleetv1.Ord
 	if err != nil {
 		return nil, err
 	}
-	order := &fleetv1.Order_Capture{Ticket: ticketOf(capture)}
+	order := &fleetv1.Order_Capture{Ticket: ticketOf(capture), VolumesOnly: capture.VolumesOnly}
+	// A guest must not be able to refuse a suspend or its own end.
+	order.MustSync = writesVolumes(row) && row.State != lifecycle.Suspending && row.State != lifecycle.Deleting
+	for _, m := range volumes.Decode(row.Mounts) {
+		if m.Digest != "" {
+			order.KeptVolumes = append(order.KeptVolumes, m.Digest)
+		}
+	}
 	if order.Kept, err = d.db.CaptureListDigests(ctx, keptFor(row)); err != nil {
 		return nil, err
 	}
@@ -159,6 +188,13 @@ func (d *Driver) driveCapture(ctx context.Context, row db.Sandbox) job {
 			if why != nil {
 				c.noteProblem(why, 0)
 				return c.failCapture(ctx, why)
+			}
+			capture, err := c.q.CaptureGet(ctx, id)
+			if err != nil {
+				return err
+			}
+			if capture.VolumesOnly {
+				return c.storeCommit(ctx, status.Captured)
 			}
 			if c.fencedBy(status) {
 				c.StoredCaptureID = &id

@@ -227,6 +227,7 @@ func (c *change) save(ctx context.Context) error {
 		WantedCpus:       c.WantedCpus,
 		WantedMemoryMib:  c.WantedMemoryMib,
 		WantedDiskMib:    c.WantedDiskMib,
+		Mounts:           c.Mounts,
 	})
 	if err != nil {
 		return err

@@ -22,6 +22,7 @@ import (
 	"github.com/airlock/airlock/services/scheduler/internal/fleet"
 	"github.com/airlock/airlock/services/scheduler/internal/lifecycle"
 	"github.com/airlock/airlock/services/scheduler/internal/templates"
+	"github.com/airlock/airlock/services/scheduler/internal/volumes"
 )
 
 const (
@@ -134,6 +135,11 @@ func (c *Creator) recordRequest(
 	if err := CheckSecrets(ctx, c.db.Queries, p.TenantID, req.Secrets); err != nil {
 		return db.Sandbox{}, err
 	}
+	mounts, err := volumes.Plan(ctx, c.db.Queries, from.copies(), req)
+	if err != nil {
+		return db.Sandbox{}, err
+	}
+	p.Mounts = mounts.Encode()
 	row, err := c.place(ctx, p, fleet.Need{
 		Shape:    size,
 		Capture:  from.capture,
@@ -157,6 +163,14 @@ type source struct {
 	capture  *db.Capture
 	env      []byte
 	snapshot string
+}
+
+// copies are the volumes that it brings.
+func (s source) copies() volumes.Mounts {
+	if s.capture == nil {
+		return nil
+	}
+	return volumes.Decode(s.capture.Mounts).Copies()
 }
 
 func (c *Creator) sourceOf(ctx context.Context, req *airlockv1.CreateSandboxRequest) (source, error) {

@@ -61,7 +61,7 @@ func (c *change) expire(ctx context.Context, now time.Time) error {
 	switch {
 	case c.ExpireTime == nil || c.ExpireTime.After(now) || lifecycle.Gone(c.State):
 	case !c.ExpireSuspends:
-		return c.apply(ctx, lifecycle.Delete, nil)
+		return c.deleteAtDeadline(ctx)
 	case c.State == lifecycle.Suspended:
 		c.ExpireTime = nil
 		c.WantsResume = false

@@ -46,7 +46,7 @@ func (d *Driver) continueWork(ctx context.Context, row db.Sandbox) {
 	if lifecycle.Busy(row.State) {
 		d.drive(ctx, row)
 	}
-	if row.PendingCaptureID != nil && row.State != lifecycle.Suspending {
+	if row.PendingCaptureID != nil && row.State != lifecycle.Suspending && row.State != lifecycle.Deleting {
 		d.driveCapture(ctx, row)
 	}
 }
@@ -110,14 +110,6 @@ func (d *Driver) suspend(ctx context.Context, row db.Sandbox) (db.Sandbox, error
 		_, _ = d.destroy(ctx, placementOf(row), true).Wait(ctx) // If this fails, the worker's next report repeats it.
 	}
 	return after, err
-}
-
-func (d *Driver) delete(ctx context.Context, row db.Sandbox) (db.Sandbox, error) {
-	if _, err := d.destroy(ctx, placementOf(row), false).Wait(ctx); err != nil {
-		return row, apierr.Interrupted.New(
-			"worker %s did not answer; sandbox %s will be deleted when it does", row.Worker, row.ID)
-	}
-	return d.update(ctx, row, applying(lifecycle.Finish, nil))
 }
 
 // send gives a worker's refusal as an error too.

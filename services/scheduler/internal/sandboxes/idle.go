@@ -40,6 +40,10 @@ func (r idleRules) apply(
 			if c.PendingCaptureID != nil || !checkpointDue(c.CheckpointTime) {
 				return errBusy
 			}
+			// A writer's delete waits for a checkpoint, which its guest can draw out.
+			if writesVolumes(c.Sandbox) && !c.ExpireSuspends && c.ExpireTime != nil && time.Now().After(*c.ExpireTime) {
+				return errBusy
+			}
 			return c.beginCheckpoint(ctx)
 		})
 	}

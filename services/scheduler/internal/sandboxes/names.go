@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/jackc/pgx/v5"
 
@@ -67,8 +68,9 @@ func (c *Creator) createIfMissing(
 			break
 		}
 		sb, err := c.create(ctx, req)
-		// Another caller's sandbox may be what has used up the room or the quota.
-		if !apierr.NameTaken.Has(err) && !apierr.OverQuota.Has(err) && !apierr.NoCapacity.Has(err) {
+		// Another caller's sandbox may be what has used up the room or the quota, or what has the volume.
+		kind, _ := apierr.KindOf(err)
+		if !slices.Contains([]apierr.Kind{apierr.NameTaken, apierr.OverQuota, apierr.NoCapacity, apierr.VolumeInUse}, kind) {
 			return sb, err
 		}
 		failure = err

@@ -13,6 +13,7 @@ import (
 	"github.com/airlock/airlock/services/scheduler/internal/database"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
 	"github.com/airlock/airlock/services/scheduler/internal/fleet"
+	"github.com/airlock/airlock/services/scheduler/internal/volumes"
 )
 
 // maxPlacementTries bounds the workers that one try asks the database about.
@@ -44,6 +45,10 @@ func (c *Creator) place(ctx context.Context, p db.SandboxInsertParams, n fleet.N
 		p.LoadingCaptureID = &n.Capture.ID
 		p.FromDisk = n.FromDisk
 	}
+	if n.Capture != nil && p.Mounts == nil {
+		p.Mounts = volumes.Decode(n.Capture.Mounts).Copies().Encode()
+	}
+	n.Volumes = p.Mounts != nil
 	for try := 0; ; try++ {
 		row, err = c.placeOnce(ctx, p, n)
 		if quota := record.OverQuota(err); quota != nil {
@@ -68,7 +73,7 @@ func (c *Creator) placeOnce(ctx context.Context, p db.SandboxInsertParams, n fle
 		p.Worker = w.Name
 		p.Vmm = w.VMM
 		p.Emulated = w.Emulated
-		row, err := c.db.SandboxInsert(ctx, p)
+		row, err := c.insert(ctx, p)
 		if workerIsFull(err) {
 			continue
 		}
@@ -78,6 +83,18 @@ func (c *Creator) placeOnce(ctx context.Context, p db.SandboxInsertParams, n fle
 		return row, explainMissingSecret(err)
 	}
 	return db.Sandbox{}, fleet.ErrNoRoom(n.Shape)
+}
+
+// insert takes a transaction only for a sandbox with volumes.
+func (c *Creator) insert(ctx context.Context, p db.SandboxInsertParams) (row db.Sandbox, _ error) {
+	if p.Mounts == nil {
+		return c.db.SandboxInsert(ctx, p)
+	}
+	err := c.db.Transact(ctx, func(q *db.Queries) (err error) {
+		row, err = volumes.InsertAttached(ctx, q, p)
+		return err
+	})
+	return row, err
 }
 
 // placeAgain gives a sandbox its next generation, on a worker that can load a capture.

@@ -16,6 +16,7 @@ import (
 	"github.com/airlock/airlock/services/scheduler/internal/db"
 	"github.com/airlock/airlock/services/scheduler/internal/lifecycle"
 	"github.com/airlock/airlock/services/scheduler/internal/paging"
+	"github.com/airlock/airlock/services/scheduler/internal/volumes"
 )
 
 // reader answers the calls that only read sandboxes.
@@ -119,6 +120,7 @@ func describe(row db.Sandbox) (*airlockv1.Sandbox, error) {
 		PublicPorts:        row.PublicPorts,
 		Name:               row.Name,
 		AutoRestart:        row.AutoRestart,
+		Volumes:            volumes.Decode(row.Mounts).Describe(),
 		Egress:             &airlockv1.EgressPolicy{Allow: row.AllowRules, Deny: row.DenyRules},
 	}
 	if row.ExpireSuspends {

@@ -41,6 +41,8 @@ func (r *Recovery) recoverOne(ctx context.Context, c *change) error {
 	why := apierr.SandboxEnded.New("worker %s, which had sandbox %s, is lost", c.Worker, c.ID)
 	loading := c.LoadingCaptureID != nil
 	switch {
+	case c.State == lifecycle.Deleting && c.PendingCaptureID != nil && !w.Removed:
+		return nil // Its volumes are committed when the worker returns.
 	case c.State == lifecycle.Deleting:
 		return c.apply(ctx, lifecycle.Finish, nil)
 	case replacesVM(c.Sandbox) && !w.Removed:

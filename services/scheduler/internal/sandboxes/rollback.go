@@ -81,6 +81,12 @@ func (call *rollback) begin(ctx context.Context, c *change, view *fleet.View, fu
 	call.capture = found.Capture
 	n := fleet.Need{Shape: shapeOfRow(c.Sandbox), Capture: &found.Capture, FromDisk: call.req.BootFromDisk}
 	saved := ShapeOfCapture(found.Capture)
+	if c.PendingCaptureID != nil {
+		return errBusy
+	}
+	if err := c.checkVolumesRollBack(ctx, call.req, found.Capture); err != nil {
+		return err
+	}
 	switch {
 	case saved.Template != n.Shape.Template || saved.DiskMiB > n.Shape.DiskMiB:
 		return apierr.Invalid.New("the snapshot is of %s, and the sandbox is %s; create a new sandbox from it instead",
@@ -88,8 +94,6 @@ func (call *rollback) begin(ctx context.Context, c *change, view *fleet.View, fu
 	case !n.FromDisk && !fitsMemory(saved, n.Shape):
 		return apierr.Invalid.New("the snapshot is of %s, and the sandbox is %s; "+
 			"create a new sandbox from it instead, or add --boot-from-disk", saved, n.Shape)
-	case c.PendingCaptureID != nil:
-		return errBusy
 	case found.Capture.Digest == "":
 		return ErrNotStored(call.req.Snapshot)
 	case c.State == lifecycle.Lost:

@@ -22,6 +22,7 @@ import (
 	"github.com/airlock/airlock/services/scheduler/internal/database"
 	"github.com/airlock/airlock/services/scheduler/internal/fleet"
 	"github.com/airlock/airlock/services/scheduler/internal/jobs"
+	"github.com/airlock/airlock/services/scheduler/internal/volumes"
 )
 
 // Core holds one of each of the package's parts.
@@ -32,6 +33,7 @@ type Core struct {
 	Directory   *Directory
 	Driver      *Driver
 	Enforcer    *Enforcer
+	Helpers     *Helpers
 	Mover       *Mover
 	Reconciler  *Reconciler
 	Recovery    *Recovery
@@ -39,6 +41,7 @@ type Core struct {
 	Snapshots   *Snapshots
 	Transitions *Transitions
 	Usage       *Usage
+	Volumes     *Volumes
 	// Service is the API's SandboxService.
 	Service airlockv1.SandboxServiceServer
 }
@@ -71,6 +74,7 @@ func New(d *database.DB, view *fleet.View, orders *fleet.Orders, runner *jobs.Ru
 		Directory:   &Directory{db: d, driver: driver, transitions: transitions},
 		Driver:      driver,
 		Enforcer:    enforcer,
+		Helpers:     &Helpers{db: d, driver: driver, creator: creator, transitions: transitions},
 		Mover:       mover,
 		Reconciler:  &Reconciler{db: d, driver: driver, enforcer: enforcer, idleRules: idleRules{driver}},
 		Recovery:    &Recovery{db: d, view: view},
@@ -78,6 +82,7 @@ func New(d *database.DB, view *fleet.View, orders *fleet.Orders, runner *jobs.Ru
 		Snapshots:   &Snapshots{db: d, driver: driver, transitions: transitions},
 		Transitions: transitions,
 		Usage:       &Usage{db: d, orders: orders},
+		Volumes:     &Volumes{Catalog: volumes.Catalog{DB: d}, driver: driver, transitions: transitions},
 		Service: service{
 			Creator:     creator,
 			Restarter:   restarter,

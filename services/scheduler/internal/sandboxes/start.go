@@ -16,6 +16,7 @@ import (
 	"github.com/airlock/airlock/services/scheduler/internal/fleet"
 	"github.com/airlock/airlock/services/scheduler/internal/lifecycle"
 	"github.com/airlock/airlock/services/scheduler/internal/templates"
+	"github.com/airlock/airlock/services/scheduler/internal/volumes"
 )
 
 // maxStartAttempts bounds the workers on which one create, resume or rollback is tried.
@@ -118,6 +119,9 @@ func (d *Driver) startOrder(ctx context.Context, row db.Sandbox) (*fleetv1.Order
 	if start.Policy, err = policyOf(ctx, d.db.Queries, row); err != nil {
 		return nil, nil, err
 	}
+	if start.Volumes, err = volumesToStart(ctx, d.db.Queries, row); err != nil {
+		return nil, nil, err
+	}
 	// A tenant can set the label too, so it only spares other sandboxes the query.
 	if bytes.Contains(row.Labels, []byte(buildLabel)) {
 		if start.ForBuild, err = d.db.BuildSandboxExists(ctx, row.ID); err != nil {
@@ -167,6 +171,11 @@ func (d *Driver) finishLoad(
 		if !bootsKeptDisk(c.Sandbox) {
 			c.noteLoaded(capture, status)
 		}
+		if capture != nil && c.State != lifecycle.Creating {
+			if err := c.noteVolumesLoaded(ctx, *capture); err != nil {
+				return err
+			}
+		}
 		if c.State == lifecycle.Restarting {
 			c.RestartedTime = new(time.Now())
 		} else {
@@ -206,6 +215,8 @@ func (c *change) noteLoaded(capture *db.Capture, status *fleetv1.SandboxStatus) 
 	switch {
 	case c.State == lifecycle.Restarting:
 		c.CheckpointTime = time.Time{} // Its capture may have no memory to recover, so a checkpoint is due at once.
+	case c.State == lifecycle.Creating && volumes.Decode(c.Mounts).Attached():
+		c.CheckpointTime = time.Time{} // Its capture lacks those volumes, so likewise.
 	case c.fencedBy(status) && (capture == nil || capture.Digest != ""):
 		c.StoredCaptureID = c.LoadingCaptureID
 	}
@@ -279,6 +290,7 @@ func (d *Driver) startFailed(
 	}
 	if capture != nil && len(tried) < maxStartAttempts && mayWorkElsewhere(why) {
 		n := fleet.Need{Shape: shapeOfRow(row), Capture: capture, FromDisk: row.FromDisk, Avoid: tried}
+		n.Volumes = row.Mounts != nil
 		if after, err := d.moveStart(ctx, row, n); err == nil {
 			if after.Worker != row.Worker {
 				slog.WarnContext(ctx, "a start failed, and is tried on another worker", "worker", row.Worker, "error", why)

@@ -3,15 +3,11 @@ package sandboxes
 import (
 	"context"
 
-	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/types/known/emptypb"
-
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/shape"
 	"github.com/airlock/airlock/services/scheduler/internal/database"
-	"github.com/airlock/airlock/services/scheduler/internal/db"
 	"github.com/airlock/airlock/services/scheduler/internal/fleet"
 	"github.com/airlock/airlock/services/scheduler/internal/lifecycle"
 )
@@ -105,37 +101,6 @@ func (t *Transitions) planResume(
 	return c.beginResume(ctx, t.view, fromDisk, full)
 }
 
-// DeleteSandbox implements the API's call.
-func (t *Transitions) DeleteSandbox(ctx context.Context, req *airlockv1.DeleteSandboxRequest) (*emptypb.Empty, error) {
-	resp := new(emptypb.Empty)
-	var disk fleet.Placement
-	err := t.db.Once(ctx, req, resp, func(q *db.Queries) (proto.Message, error) {
-		row, err := FindAndLock(ctx, q, req.Id)
-		if err != nil || row.State == lifecycle.Deleting {
-			return &emptypb.Empty{}, err
-		}
-		disk = diskOf(row)
-		c := newChange(q, row)
-		if err := c.apply(ctx, lifecycle.Delete, nil); err != nil {
-			return nil, err
-		}
-		return &emptypb.Empty{}, c.save(ctx)
-	})
-	if err != nil {
-		return nil, err
-	}
-	defer t.driver.discardDisk(ctx, disk)
-	row, err := Find(ctx, t.db.Queries, req.Id)
-	if apierr.NoSandbox.Has(err) {
-		return resp, nil
-	}
-	if err != nil {
-		return nil, err
-	}
-	_, err = t.driver.drive(ctx, row).Wait(ctx)
-	return resp, err
-}
-
 // stayAsleep calls off the resume that a move or a recovery may be about to make.
 func (c *change) stayAsleep() (*fleetv1.Ticket, error) {
 	if c.WantsResume {
@@ -176,6 +141,12 @@ func (c *change) beginResume(
 	}
 	// It may rest at a snapshot from before a resize.
 	fromDisk = fromDisk || !fitsMemory(ShapeOfCapture(capture), shapeOfRow(c.Sandbox))
+	// Or at a checkpoint or a snapshot from before a commit.
+	committed, err := c.commitAfter(ctx, capture)
+	if err != nil {
+		return nil, err
+	}
+	fromDisk = fromDisk || committed != ""
 	if fromDisk {
 		c.Epoch++
 	}

@@ -5,16 +5,19 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/names"
 	"github.com/airlock/airlock/pkg/rpcmeta"
 	"github.com/airlock/airlock/services/scheduler/internal/database"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
 	"github.com/airlock/airlock/services/scheduler/internal/sandboxes"
+	"github.com/airlock/airlock/services/scheduler/internal/volumes"
 )
 
 const (
@@ -36,16 +39,27 @@ func (t *Tokens) CreateToken(ctx context.Context, req *airlockv1.CreateTokenRequ
 		MakerID:   rpcmeta.Get(ctx, rpcmeta.KeyID),
 		Port:      req.Port,
 	}
+	if name, forVolume := strings.CutPrefix(req.SandboxId, names.VolumePrefix); forVolume {
+		if req.Port != nil {
+			return nil, apierr.Invalid.New("port: a volume has none")
+		}
+		v, err := volumes.Find(ctx, t.DB.Queries, name)
+		if err != nil {
+			return nil, err
+		}
+		// By its id, so that it opens no later volume of that name.
+		p.SandboxID = names.VolumePrefix + v.ID
+	}
 	if !req.Lasting {
 		p.ExpireTime = new(time.Now().Add(cmp.Or(req.Ttl.AsDuration(), defaultTokenLife)))
-		return issue(ctx, t.DB, req, p, func(q *db.Queries) error { return admitToken(ctx, q, req.SandboxId) })
+		return issue(ctx, t.DB, req, p, func(q *db.Queries) error { return admitToken(ctx, q, p.SandboxID) })
 	}
 	if req.Ttl != nil {
 		return nil, apierr.Invalid.New("give ttl or lasting, not both")
 	}
 	var key *airlockv1.Key
 	err := t.DB.Transact(ctx, func(q *db.Queries) (err error) {
-		if err := admitToken(ctx, q, req.SandboxId); err != nil {
+		if err := admitToken(ctx, q, p.SandboxID); err != nil {
 			return err
 		}
 		key, err = lastingToken(ctx, q, p)
@@ -54,18 +68,22 @@ func (t *Tokens) CreateToken(ctx context.Context, req *airlockv1.CreateTokenRequ
 	return key, err
 }
 
-// admitToken locks the sandbox, and fails if it has no room for another token.
-func admitToken(ctx context.Context, q *db.Queries, sandbox string) error {
-	row, err := sandboxes.FindAndLock(ctx, q, sandbox)
+// admitToken locks the sandbox or volume, and fails if it has no room for another token.
+func admitToken(ctx context.Context, q *db.Queries, scope string) (err error) {
+	if volume, forVolume := strings.CutPrefix(scope, names.VolumePrefix); forVolume {
+		_, err = volumes.FindAndLock(ctx, q, volume)
+	} else {
+		_, err = sandboxes.FindAndLock(ctx, q, scope)
+	}
 	if err != nil {
 		return err
 	}
-	count, err := q.TokenCount(ctx, row.ID)
+	count, err := q.TokenCount(ctx, scope)
 	if err != nil {
 		return err
 	}
 	if count >= maxTokens {
-		return apierr.LimitReached.New("sandbox %s has %d tokens already; let some expire", row.ID, maxTokens)
+		return apierr.LimitReached.New("%s has %d tokens already; let some expire", scope, maxTokens)
 	}
 	return nil
 }

@@ -39,7 +39,9 @@ DELETE FROM api_keys WHERE id IN (SELECT k.id FROM api_keys k WHERE k.sandbox_id
 -- name: TokenPruneLasting :execrows
 DELETE FROM api_keys WHERE id IN (
     SELECT k.id FROM api_keys k LEFT JOIN sandboxes s ON s.id = k.sandbox_id
-    WHERE k.sandbox_id <> '' AND k.expire_time IS NULL AND (s.id IS NULL OR s.state = 'deleted' AND s.delete_time < sqlc.arg(before)::timestamptz) LIMIT 10000);
+    WHERE k.sandbox_id <> '' AND k.expire_time IS NULL AND (s.id IS NULL OR s.state = 'deleted' AND s.delete_time < sqlc.arg(before)::timestamptz)
+        AND NOT EXISTS (SELECT FROM volumes v WHERE 'volume:' || v.id = k.sandbox_id)
+    LIMIT 10000);
 
 -- name: KeyEpochGet :one
 SELECT epoch FROM key_epoch;

@@ -6,18 +6,18 @@ WITH remembered AS (
 )
 INSERT INTO sandboxes (id, tenant_id, template, cpus, memory_mib, disk_mib, env, labels, worker, vmm, emulated, wake_on_use, expire_time,
     allow_rules, deny_rules, secrets, load_id, from_disk, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
-    expire_suspends, from_snapshot, parent_id, template_digest, public_ports, expire_disk_only, kept_ids, name, auto_restart)
+    expire_suspends, from_snapshot, parent_id, template_digest, public_ports, expire_disk_only, kept_ids, name, auto_restart, mounts, helper)
 VALUES (@id, @tenant_id, @template, @cpus, @memory_mib, @disk_mib, @env, @labels, @worker, @vmm, @emulated, @wake_on_use, @expire_time,
     @allow_rules, @deny_rules, @secrets, @load_id, @from_disk, @checkpoint_millis, @checkpoints_kept, @idle_pause_millis, @idle_suspend_millis,
     @expire_suspends, @from_snapshot, @parent_id, @template_digest, coalesce(sqlc.arg(public_ports)::text[], '{}'),
-    @expire_disk_only, coalesce(sqlc.arg(kept_ids)::bigint[], '{}'), @name, @auto_restart)
+    @expire_disk_only, coalesce(sqlc.arg(kept_ids)::bigint[], '{}'), @name, @auto_restart, @mounts, @helper)
 RETURNING *;
 
 -- name: SandboxInsertAdopted :exec
 INSERT INTO sandboxes (id, tenant_id, state, prior_state, template, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated,
-    wake_on_use, step, policy_version, kept_ids)
+    wake_on_use, step, policy_version, kept_ids, mounts)
 VALUES (@id, @tenant_id, 'paused', 'running', @template, @cpus, @memory_mib, @disk_mib, '{}', '{}', @worker, @generation, @vmm, @emulated,
-    true, next_version(0), next_version(0), '{0}');
+    true, next_version(0), next_version(0), '{0}', @mounts);
 
 -- name: SandboxGet :one
 SELECT * FROM sandboxes WHERE id = @id AND tenant_id = @tenant_id;
@@ -39,7 +39,7 @@ WHERE s.id = @id AND s.tenant_id = @tenant_id;
 -- It has the table's columns, with the two large ones left empty.
 WITH matching AS NOT MATERIALIZED (
     SELECT m.id, m.seq FROM sandboxes m
-    WHERE m.tenant_id = @tenant_id AND m.state <> 'deleted' AND starts_with(m.id, sqlc.arg(id_prefix)::text)
+    WHERE m.tenant_id = @tenant_id AND m.state <> 'deleted' AND NOT m.helper AND starts_with(m.id, sqlc.arg(id_prefix)::text)
         AND m.labels @> ALL (sqlc.arg(labels)::text[]::jsonb[])
         AND (cardinality(sqlc.arg(states)::text[]) = 0 OR m.state::text = ANY (sqlc.arg(states)::text[]))
 )
@@ -51,7 +51,7 @@ SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, d
     expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports,
     held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids,
     name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time,
-    wanted_cpus, wanted_memory_mib, wanted_disk_mib
+    wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper
 FROM sandboxes
 WHERE id = ANY (ARRAY(SELECT a.id FROM matching a WHERE NOT sqlc.arg(newest_first)::boolean AND a.seq > sqlc.arg(after)::bigint ORDER BY a.seq LIMIT sqlc.arg(page_size)::integer)
     || ARRAY(SELECT d.id FROM matching d WHERE sqlc.arg(newest_first)::boolean AND d.seq < sqlc.arg(after)::bigint ORDER BY d.seq DESC LIMIT sqlc.arg(page_size)::integer))
@@ -77,6 +77,7 @@ WHERE expire_time <= sqlc.arg(now)::timestamptz AND state <> 'deleted' AND state
     AND expire_time > sqlc.arg(after)::timestamptz
     AND (NOT expire_suspends OR state = 'suspended'
         OR state IN ('running', 'paused') AND capture_id IS NULL AND (problem_time IS NULL OR problem_time < sqlc.arg(failed_before)::timestamptz))
+ORDER BY mounts IS NOT NULL AND state IN ('lost', 'failed') -- These may wait for their workers.
 LIMIT 1000;
 
 -- name: SandboxListLongCaptures :many
@@ -155,7 +156,7 @@ UPDATE sandboxes SET state = @state, prior_state = @prior_state, step = @step, f
     cpus = @cpus, memory_mib = @memory_mib, disk_mib = @disk_mib,
     disk_worker = @disk_worker, disk_generation = @disk_generation, disk_stored = @disk_stored,
     restarts = @restarts, restarted_time = @restarted_time, restart_due_time = @restart_due_time,
-    wanted_cpus = @wanted_cpus, wanted_memory_mib = @wanted_memory_mib, wanted_disk_mib = @wanted_disk_mib,
+    wanted_cpus = @wanted_cpus, wanted_memory_mib = @wanted_memory_mib, wanted_disk_mib = @wanted_disk_mib, mounts = @mounts,
     env = CASE WHEN sqlc.narg(delete_time)::timestamptz IS NULL THEN coalesce(nullif(env, ''), '{}') ELSE '' END
 WHERE id = @id
 RETURNING expire_time, held_expire_time, min_ttl_millis, disk_only;

@@ -1,13 +1,14 @@
 -- name: CaptureInsert :one
-INSERT INTO images (tenant_id, template, cpus, memory_mib, disk_mib, template_digest)
-VALUES (@tenant_id, @template, @cpus, @memory_mib, @disk_mib, @template_digest)
+INSERT INTO images (tenant_id, template, cpus, memory_mib, disk_mib, template_digest, mounts, volumes_only)
+VALUES (@tenant_id, @template, @cpus, @memory_mib, @disk_mib, @template_digest, @mounts, @volumes_only)
 RETURNING id;
 
 -- name: CaptureGet :one
 SELECT * FROM images WHERE id = @id;
 
 -- name: CaptureStore :exec
-UPDATE images SET key_id = @key_id, digest = @digest, platform = @platform, size_bytes = @size_bytes, added_bytes = @added_bytes
+UPDATE images SET key_id = @key_id, digest = @digest, platform = @platform, size_bytes = @size_bytes, added_bytes = @added_bytes,
+    mounts = @mounts
 WHERE id = @id;
 
 -- name: CaptureFail :exec
@@ -29,7 +30,8 @@ SELECT EXISTS (SELECT FROM snapshots WHERE image_id = @id AND kind = 'fork');
 
 -- name: CaptureListUnwanted :many
 SELECT d.digest::text FROM unnest(sqlc.arg(digests)::text[]) AS d (digest)
-WHERE NOT EXISTS (SELECT FROM live_images l WHERE l.digest = d.digest);
+WHERE NOT EXISTS (SELECT FROM live_images l WHERE l.digest = d.digest)
+EXCEPT SELECT v.digest FROM live_versions v;
 
 -- name: CapturePrune :exec
 -- One that failed is kept for those who will ask why.
