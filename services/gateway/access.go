@@ -12,6 +12,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/names"
 	"github.com/airlock/airlock/pkg/relay"
 )
 
@@ -53,6 +54,12 @@ func permitted(to audience, next handler) handler {
 }
 
 func (c *caller) checkToken(call *relay.Call) error {
+	if strings.HasPrefix(c.SandboxId, names.VolumePrefix) {
+		if call.Method.Parent().Name() != "FileService" || call.SandboxID() != c.SandboxId {
+			return apierr.Forbidden.New("this token can only use the files of %s", c.SandboxId)
+		}
+		return nil
+	}
 	sandbox, port, forPorts := strings.Cut(c.SandboxId, ":")
 	connect, _ := call.First.(*airlockv1.ConnectPortRequest)
 	switch {

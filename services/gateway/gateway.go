@@ -156,8 +156,8 @@ func (g *gateway) newGRPCServer() *grpc.Server {
 		}
 		relay.Register(server, handle, services...)
 	}
-	offer(tenants, g.toWorker, relay.InSandbox...)
-	offer(tenants, g.toScheduler, named("Sandbox", "Snapshot", "Egress", "Usage", "Token", "Audit", "Template", "Build")...)
+	offer(tenants, g.toGuest, relay.InSandbox...)
+	offer(tenants, g.toScheduler, named("Sandbox", "Snapshot", "Volume", "Egress", "Usage", "Token", "Audit", "Template", "Build")...)
 	offer(operators, g.toScheduler, named("Pool", "Worker", "Tenant", "Key")...)
 	offer(tenants, g.describe, named("Server")...)
 	offer(tenants, g.toBroker, named("Secret")...)

@@ -27,6 +27,8 @@ const (
 	sandboxHeader = "E2b-Sandbox-Id"
 	portHeader    = "E2b-Sandbox-Port"
 	keyHeader     = "X-Api-Key"
+	// volumeFilesRoot starts the routes that take a volume's token, as a bearer's.
+	volumeFilesRoot = "volumecontent"
 	// envdPort is where the SDKs expect commands and files to be served.
 	envdPort = 49983
 )
@@ -63,14 +65,25 @@ func New(life context.Context, previews *preview.Proxy, domain string, buffers *
 		"POST /v3/templates": e.planBuild, "POST /v2/templates/{id}/builds/{build}": e.startBuild, "GET /templates/{id}/builds/{build}/status": e.buildStatus,
 		"GET /templates/{id}/files/{hash}": e.findUpload, "PUT /templates/{id}/files/{hash}": e.upload,
 		"POST /templates/tags": e.addTags, "DELETE /templates/tags": e.removeTags, "GET /templates/{id}/{part}": e.templatePart,
-		"/": unknownRoute,
+		"POST /volumes":                   e.createVolume,
+		"GET /volumes":                    e.listVolumes,
+		"GET /volumes/{id}":               e.getVolume,
+		"DELETE /volumes/{id}":            e.deleteVolume,
+		"GET /volumecontent/{id}/path":    onVolume(e.statInVolume),
+		"PATCH /volumecontent/{id}/path":  onVolume(e.updateInVolume),
+		"DELETE /volumecontent/{id}/path": onVolume(e.removeInVolume),
+		"GET /volumecontent/{id}/dir":     onVolume(e.listInVolume),
+		"POST /volumecontent/{id}/dir":    onVolume(e.makeInVolume),
+		"GET /volumecontent/{id}/file":    onVolume(e.readInVolume),
+		"PUT /volumecontent/{id}/file":    onVolume(e.writeInVolume),
+		"/":                               unknownRoute,
 	} {
 		e.rest.Handle(pattern, handle)
 	}
 	return e
 }
 
-var roots = []string{"sandboxes", "snapshots", "templates", "default-templates", "v2", "v3", "volumes", "volumecontent", "secrets", "unstable", "files"}
+var roots = []string{"sandboxes", "snapshots", "templates", "default-templates", "v2", "v3", "volumes", "secrets", "unstable", "files"}
 
 // Claims reports whether a request is an SDK's.
 func Claims(r *http.Request) bool {
@@ -80,7 +93,7 @@ func Claims(r *http.Request) bool {
 	}
 	// A caller of the native API who mistypes a path gets that API's error.
 	native := r.Header.Get(keyHeader) == "" && strings.HasPrefix(r.Header.Get("Authorization"), "Bearer ")
-	return !native && slices.Contains(roots, root)
+	return root == volumeFilesRoot || !native && slices.Contains(roots, root)
 }
 
 func (e *Edge) ServeHTTP(w http.ResponseWriter, r *http.Request) {
@@ -125,7 +138,11 @@ func keyOf(r *http.Request) string {
 
 // readKey also takes a key with E2B's prefix in place of ours, which some SDKs insist on.
 func readKey(r *http.Request) (string, error) {
-	key, err := apikey.Clean(r.Header.Get(keyHeader))
+	given := r.Header.Get(keyHeader)
+	if strings.HasPrefix(r.URL.Path, "/"+volumeFilesRoot+"/") {
+		given = strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer ")
+	}
+	key, err := apikey.Clean(given)
 	if err != nil {
 		return "", err
 	}

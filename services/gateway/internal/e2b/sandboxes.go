@@ -82,6 +82,7 @@ func (e *Edge) create(w http.ResponseWriter, r *http.Request) (int, any, error) 
 		TemplateID                  string
 		Timeout, CPUCount, MemoryMB *int32
 		Metadata, EnvVars           map[string]string
+		VolumeMounts                []volumeMount
 		AutoPause                   bool
 		AutoPauseMemory             *bool
 		AutoResume                  struct{ Enabled bool }
@@ -99,6 +100,7 @@ func (e *Edge) create(w http.ResponseWriter, r *http.Request) (int, any, error) 
 	req := &airlockv1.CreateSandboxRequest{
 		Cpus: in.CPUCount, MemoryMib: in.MemoryMB, Env: in.EnvVars, Labels: map[string]string{onTimeoutLabel: "kill"},
 		Ttl: seconds(in.Timeout, defaultTimeout), WakeOnUse: &in.AutoResume.Enabled, IdlePause: &durationpb.Duration{}, IdleSuspend: &durationpb.Duration{},
+		Volumes: mountsFor(in.VolumeMounts),
 	}
 	for key, value := range in.Metadata {
 		req.Labels[labelOf(key)] = value
@@ -213,7 +215,7 @@ func detail(sb *airlockv1.Sandbox) object {
 	}
 	d := summary(sb)
 	d["state"], d["startedAt"], d["endAt"], d["diskSizeMB"], d["metadata"] = state, sb.CreateTime.AsTime(), end, sb.DiskMib, metadataOf(sb.Labels)
-	d["lifecycle"], d["volumeMounts"], d["pausedRetentionSeconds"], d["expiresAt"] = object{"onTimeout": onTimeout, "autoResume": sb.GetWakeOnUse()}, []any{}, nil, nil
+	d["lifecycle"], d["volumeMounts"], d["pausedRetentionSeconds"], d["expiresAt"] = object{"onTimeout": onTimeout, "autoResume": sb.GetWakeOnUse()}, describeMounts(sb), nil, nil
 	d["network"], d["allowInternetAccess"] = describeNetwork(sb)
 	return d
 }

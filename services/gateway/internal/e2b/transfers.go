@@ -3,6 +3,7 @@ package e2b
 import (
 	"cmp"
 	"compress/gzip"
+	"context"
 	"errors"
 	"io"
 	"mime"
@@ -23,13 +24,19 @@ const maxFilesAtOnce = 10_000
 
 func (e *Edge) download(w http.ResponseWriter, r *http.Request) (int, any, error) {
 	v := visitOf(r.Context())
-	stream, err := e.api.ReadFile(r.Context(), &airlockv1.ReadFileRequest{SandboxId: v.sandbox, User: v.user, Path: rawtext.Encode(r.URL.Query().Get("path"))})
+	req := &airlockv1.ReadFileRequest{SandboxId: v.sandbox, User: v.user, Path: rawtext.Encode(r.URL.Query().Get("path"))}
+	return 0, nil, e.sendFile(r.Context(), w, req)
+}
+
+// sendFile fails only before it has begun its answer.
+func (e *Edge) sendFile(ctx context.Context, w http.ResponseWriter, req *airlockv1.ReadFileRequest) error {
+	stream, err := e.api.ReadFile(ctx, req)
 	if err != nil {
-		return 0, nil, err
+		return err
 	}
 	first, err := stream.Recv()
 	if err != nil {
-		return 0, nil, err
+		return err
 	}
 	w.Header().Set("Content-Type", "application/octet-stream")
 	w.Header().Set("Content-Disposition", mime.FormatMediaType("attachment", map[string]string{"filename": first.Info.GetName()}))
@@ -39,7 +46,7 @@ func (e *Edge) download(w http.ResponseWriter, r *http.Request) (int, any, error
 	if _, err := chunks.NewReader(first, stream.Recv).WriteTo(w); err != nil {
 		panic(http.ErrAbortHandler) // A cut must not look like the file's end.
 	}
-	return 0, nil, nil
+	return nil
 }
 
 func (e *Edge) writeFiles(_ http.ResponseWriter, r *http.Request) (int, any, error) {

@@ -33,7 +33,7 @@ import (
 var toJSON = protojson.MarshalOptions{UseProtoNames: true, EmitUnpopulated: true}
 
 // passedOn are the headers that become metadata, beside the key.
-var passedOn = []string{rpcmeta.IdempotencyKey, telemetry.Header}
+var passedOn = []string{rpcmeta.IdempotencyKey, rpcmeta.CommitFirst, telemetry.Header}
 
 type api struct {
 	processes airlockv1.ProcessServiceClient
@@ -62,6 +62,7 @@ func New(ctx context.Context, conn *grpc.ClientConn, admit Admit) (http.Handler,
 	if err := errors.Join(
 		rest.RegisterSandboxServiceHandler(ctx, generated, conn),
 		rest.RegisterSnapshotServiceHandler(ctx, generated, conn),
+		rest.RegisterVolumeServiceHandler(ctx, generated, conn),
 		rest.RegisterProcessServiceHandler(ctx, generated, conn),
 		rest.RegisterFileServiceHandler(ctx, generated, conn),
 		rest.RegisterEgressServiceHandler(ctx, generated, conn),
