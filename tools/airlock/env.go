@@ -43,6 +43,7 @@ func envCommand() *cobra.Command {
 			}
 			for _, pair := range [][2]string{
 				{"AIRLOCK_URL", access.URL}, {"AIRLOCK_API_KEY", access.APIKey}, {"E2B_API_URL", access.URL}, {"E2B_SANDBOX_URL", access.URL},
+				{"E2B_VOLUME_API_URL", access.URL},
 				// So that nothing falls back to E2B's own servers.
 				{"E2B_DOMAIN", address.Host}, {"E2B_API_KEY", strings.Replace(access.APIKey, "airlock_", "e2b_", 1)},
 			} {

@@ -12,6 +12,7 @@ var examples = map[string]string{
 	"restart":  "$id",
 	"rollback": "$id before-upgrade", "shell": "$id", "ps": "$id", "attach": "$id $process", "kill": "$id $process", "usage": "$id", "events": "$id",
 	"token": "$id --ttl 10m", "audit": "-n 20", "snapshot create": "$id --name before-upgrade", "snapshot ls": "", "snapshot rm": "before-upgrade",
+	"volume ls": "", "volume rm": "data", "volume commit": "$id",
 	"secret ls": "", "secret rm": "GITHUB_TOKEN", "secret rotate-master-key": "", "egress log": "$id --follow", "egress rotate-ca": "--overlap 7d",
 	"template ls": "", "template get": "app:stable", "template rm": "app:old", "template builds": "", "template log": "$build", "template cancel": "$build",
 	"pool ls": "", "key create": "--tenant acme --name ci", "key ls": "", "key revoke": "$key", "tenant ls": "", "tenant get": "acme",

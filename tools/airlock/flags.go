@@ -72,6 +72,7 @@ func createFlags(flags *pflag.FlagSet, req *airlockv1.CreateSandboxRequest) {
 	sizeFlags(flags, &req.Cpus, &req.MemoryMib, &req.DiskMib)
 	envFlag(flags, &req.Env)
 	labelFlag(flags, &req.Labels)
+	flags.Var(volumeFlag(&req.Volumes), "volume", "a volume to write, or with :ro to read; may be repeated")
 	req.Egress = new(airlockv1.EgressPolicy)
 	ruleFlags(flags, req.Egress)
 	secretFlag(flags, "secret", &req.Secrets, "a secret to use, through a placeholder in the variable VAR (default NAME); may be repeated")

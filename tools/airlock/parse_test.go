@@ -5,6 +5,7 @@ import (
 	"testing"
 	"time"
 	"unicode"
+	"unicode/utf8"
 )
 
 func FuzzParseDuration(f *testing.F) {
@@ -44,6 +45,30 @@ func FuzzPrintable(f *testing.F) {
 	f.Fuzz(func(t *testing.T, text string) {
 		if shown := printable(text, false); strings.ContainsFunc(shown, unicode.IsControl) {
 			t.Fatalf("%q gave %q", text, shown)
+		}
+	})
+}
+
+func FuzzParseMount(f *testing.F) {
+	for text, want := range map[string]string{
+		"data:/d":      "data:/d",
+		"data:/d:RO":   "data:/d:ro",
+		"data:/d:rw":   "data:/d",
+		"data":         "",
+		":/d":          "",
+		"./data:/d":    "",
+		"data:/d:z":    "",
+		"data:/d:ro:z": "",
+	} {
+		if mount, err := parseMount(text); (err != nil) != (want == "") || err == nil && showMount(mount) != want {
+			f.Errorf("parseMount(%q) = %v, %v; want %q", text, mount, err, want)
+		}
+		f.Add(text)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		mount, err := parseMount(text)
+		if err == nil && (mount.Volume == "" || mount.Path == "" || !utf8.ValidString(showMount(mount))) {
+			t.Fatalf("%q gave %v", text, mount)
 		}
 	})
 }

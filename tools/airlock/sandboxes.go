@@ -147,6 +147,9 @@ func printSandbox(sb *airlockv1.Sandbox) {
 	if len(sb.Labels) > 0 {
 		line("labels", showLabels(sb.Labels))
 	}
+	for _, mount := range sb.Volumes {
+		line("volume", showMount(mount))
+	}
 	for _, rule := range sb.Egress.GetAllow() {
 		line("allow", rule)
 	}
@@ -167,6 +170,7 @@ func printSandbox(sb *airlockv1.Sandbox) {
 
 func removeCommand() *cobra.Command {
 	var labels []string
+	var discard bool
 	cmd := &cobra.Command{
 		Use: "rm (ID... | --label K=V)", Short: "Delete sandboxes",
 		Args: func(cmd *cobra.Command, ids []string) error {
@@ -185,21 +189,22 @@ func removeCommand() *cobra.Command {
 					ids = append(ids, sb.Id)
 				}
 			}
-			return removeAll(ctx, c, rawtext.EncodeAll(ids), len(labels) > 0)
+			return removeAll(ctx, c, rawtext.EncodeAll(ids), len(labels) > 0, discard)
 		}),
 	}
 	cmd.Flags().StringArrayVarP(&labels, "label", "l", nil, "all those with the label `K=V`; may be repeated")
+	cmd.Flags().BoolVar(&discard, "discard-uncommitted", false, "leave their volumes at their last commits")
 	return cmd
 }
 
 // removeAll carries on past a failure.
-func removeAll(ctx context.Context, c *client.Client, ids []string, mayBeGone bool) error {
+func removeAll(ctx context.Context, c *client.Client, ids []string, mayBeGone, discard bool) error {
 	var group errgroup.Group
 	group.SetLimit(8)
 	slices.Sort(ids)
 	for _, id := range slices.Compact(ids) {
 		group.Go(func() error {
-			_, err := c.DeleteSandbox(ctx, &airlockv1.DeleteSandboxRequest{Id: id})
+			_, err := c.DeleteSandbox(ctx, &airlockv1.DeleteSandboxRequest{Id: id, DiscardUncommitted: discard})
 			if err == nil || mayBeGone && apierr.NoSandbox.Has(err) {
 				return nil
 			}

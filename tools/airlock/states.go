@@ -19,7 +19,7 @@ func fromDiskFlag(flags *pflag.FlagSet, into *bool) {
 }
 
 func stateCommands() []*cobra.Command {
-	var fromDisk bool
+	var fromDisk, rewind bool
 	pause := action("pause ID", "Stop a sandbox's CPUs, and keep its memory on the worker", 1,
 		func(ctx context.Context, c *client.Client, args []string) (proto.Message, error) {
 			return c.PauseSandbox(ctx, &airlockv1.PauseSandboxRequest{Id: args[0]})
@@ -36,7 +36,9 @@ func stateCommands() []*cobra.Command {
 		})
 	rollback := action("rollback ID SNAPSHOT", "Return a sandbox to a snapshot", 2,
 		func(ctx context.Context, c *client.Client, args []string) (proto.Message, error) {
-			sb, err := c.RollbackSandbox(ctx, &airlockv1.RollbackSandboxRequest{Id: args[0], Snapshot: args[1], BootFromDisk: fromDisk})
+			sb, err := c.RollbackSandbox(ctx, &airlockv1.RollbackSandboxRequest{
+				Id: args[0], Snapshot: args[1], BootFromDisk: fromDisk, RewindVolumes: rewind,
+			})
 			warnOfProblem(sb, fromDisk)
 			return sb, err
 		})
@@ -48,6 +50,7 @@ func stateCommands() []*cobra.Command {
 		})
 	fromDiskFlag(resume.Flags(), &fromDisk)
 	fromDiskFlag(rollback.Flags(), &fromDisk)
+	rollback.Flags().BoolVar(&rewind, "rewind-volumes", false, "take its volumes back too, and discard their later commits")
 	return []*cobra.Command{pause, suspend, resume, rollback, restart, resizeCommand(), forkCommand()}
 }
 

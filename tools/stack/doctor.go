@@ -80,6 +80,7 @@ func prerequisites(ctx context.Context) (f findings) {
 	}
 
 	f.program("mkfs.ext4", "e2fsprogs", missing)
+	f.program("debugfs", "e2fsprogs", missing)
 	if config.VMM != "firecracker" && (config.VMM == "qemu" || config.FindFirecracker() == "") {
 		f.program(qemu.Program, "qemu-system-x86", missing)
 	}
