@@ -115,6 +115,11 @@ func (f *fleet) on(worker string, flags ...string) *box {
 		if b.worker() == worker {
 			return b
 		}
+		if slices.Contains(flags, "--volume") {
+			// The volume has one writer, so another sandbox takes this one's weight.
+			f.ok("rm", b.Id)
+			b.Id = f.ok("create")
+		}
 		defer f.ok("rm", b.Id)
 	}
 	f.t.Fatalf("nothing is placed on %s", worker)

@@ -116,8 +116,10 @@ func nameIsTakenTwice(t *testing.T, f *fleet) {
 
 func workerIsDrained(t *testing.T, f *fleet) {
 	startHosts(t)
-	running, paused := f.on("a", "--allow", "api.test").withMind(), f.on("a").withMind()
+	f.ok("volume", "create", "moved")
+	running, paused := f.on("a", "--allow", "api.test", "--volume", "moved:/data").withMind(), f.on("a").withMind()
 	running.tell("a", "a")
+	running.sh("echo moved >/data/f")
 	paused.pause()
 	f.underLoad(func() {
 		f.ok("worker", "drain", "a")
@@ -127,6 +129,7 @@ func workerIsDrained(t *testing.T, f *fleet) {
 	equal(t, "the running one", fmt.Sprint(running.state(), " on ", running.worker()), "RUNNING on b")
 	equal(t, "the paused one", paused.state(), airlockv1.Sandbox_SUSPENDED)
 	running.tell("b", "ab")
+	running.want("echo 3 >/proc/sys/vm/drop_caches; cat /data/f", "moved")
 	running.wantCurl("https://api.test/", "200")
 
 	// With nowhere to go, a sandbox is left running.
@@ -263,6 +266,10 @@ func workerIsLost(t *testing.T, f *fleet) {
 	checkpointed.tell("b", "b")
 	checkpointed.awaitCheckpoint()
 	saved := plain.snapshot()
+	f.ok("volume", "create", "kept")
+	writer := f.on("b", "--volume", "kept:/data")
+	writer.sh("echo committed >/data/f")
+	f.ok("volume", "commit", writer.Id)
 	f.underLoad(func() {
 		check(t, f.Wipe("b"))
 		wiped := time.Now()
@@ -274,6 +281,10 @@ func workerIsLost(t *testing.T, f *fleet) {
 		checkpointed.tell("y", "by")
 		from := must(checkpointed.get())(t).RecoveredFrom
 		equal(t, "it says from when", from != nil && from.AsTime().Before(wiped), true)
+
+		f.fails([]string{"rm", writer.Id}, "--discard-uncommitted")
+		f.ok("rm", "--discard-uncommitted", writer.Id)
+		f.withVolumes("kept:/data").want("cat /data/f", "committed")
 
 		f.ok("worker", "rm", "b")
 		equal(t, "once its worker is removed", plain.state(), airlockv1.Sandbox_FAILED)

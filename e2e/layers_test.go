@@ -66,7 +66,7 @@ func flipAByte(path string) error {
 func (s *stack) awaitCollection() {
 	s.t.Helper()
 	for range 2 {
-		stray := must(filepath.Glob(s.Home + "/objects/*/public"))(s.t)[0] + "/stray"
+		stray := must(filepath.Glob(s.Home + "/objects/*/key-*"))(s.t)[0] + "/stray"
 		check(s.t, os.WriteFile(stray, nil, 0o444))
 		eventually(s.t, "a stray object has been collected", func() bool {
 			return !strings.Contains(fmt.Sprint(filesUnder(s.Home+"/objects")), "/stray")

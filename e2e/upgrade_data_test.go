@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/apierr"
 )
 
 // callWithSecret gets 200 from TestUpgrade's mock host only if the secret's value arrives there.
@@ -193,6 +194,19 @@ func (d *releaseData) wantWhole() {
 	d.tenant.ok("suspend", d.running.Id)
 	d.running.tell("d", "abcd")
 	d.wantOldGuestsToRestart()
+	d.wantOldSnapshotsToTakeVolumes()
+}
+
+// wantOldSnapshotsToTakeVolumes boots one, since the release's guests have no spare drives.
+func (d *releaseData) wantOldSnapshotsToTakeVolumes() {
+	s := d.tenant
+	must(s.Client.CreateVolume(s.ctx, &airlockv1.CreateVolumeRequest{Name: "data"}))(s.t)
+	mounts := []*airlockv1.VolumeMount{{Volume: "data", Path: "/data"}}
+	req := &airlockv1.CreateSandboxRequest{FromSnapshot: "saved", Volumes: mounts}
+	_, err := s.Client.CreateSandbox(s.ctx, req)
+	wantError(s.t, err, apierr.WrongState, "--boot-from-disk")
+	req.BootFromDisk = true
+	s.create(req).want("cp /root/data /data/; cmp /root/data /data/data && findmnt -no FSTYPE /data", "ext4")
 }
 
 // wantReleasedClientsToWork uses the release's Go example, and those of its commands that wantWhole does not.
