@@ -2,54 +2,26 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"net/http"
-	"net/http/httptest"
 	"os"
 	"path/filepath"
 	"strings"
 	"time"
 
-	"github.com/johannesboyne/gofakes3"
-	"github.com/johannesboyne/gofakes3/backend/s3mem"
 	"golang.org/x/sys/unix"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/testenv"
 )
 
-// storeDelay is added to each request to the object store.
-const storeDelay = 20 * time.Millisecond
-
 // cold measures starts on a worker that has nothing, from an S3 store that is some way off.
-func (b *bench) cold(ctx context.Context) (err error) {
-	backend := s3mem.New()
-	if err := backend.CreateBucket("bench"); err != nil {
-		return err
-	}
-	api := gofakes3.New(backend).Server()
-	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		time.Sleep(storeDelay)
-		api.ServeHTTP(w, r)
-	}))
-	defer server.Close()
-	stack, err := testenv.NewStack(b.dir+"/cold", "AIRLOCK_BLOB_URL=s3://bench?endpoint="+server.URL,
-		"AWS_ACCESS_KEY_ID=test", "AWS_SECRET_ACCESS_KEY=test", "AWS_EC2_METADATA_DISABLED=true")
-	if err != nil {
-		return err
-	}
-	if err := stack.Up(); err != nil {
-		return err
-	}
-	defer func() { err = errors.Join(err, stack.Down(), os.RemoveAll(stack.Home)) }()
-	if err := stack.FillPool(ctx, 0); err != nil {
-		return err
-	}
-	if err := b.coldResumes(ctx, stack); err != nil {
-		return err
-	}
-	return b.coldCreates(ctx, stack)
+func (b *bench) cold(ctx context.Context) error {
+	return b.withDistantStore(ctx, "cold", func(stack *testenv.Stack, _ *distantStore) error {
+		if err := b.coldResumes(ctx, stack); err != nil {
+			return err
+		}
+		return b.coldCreates(ctx, stack)
+	})
 }
 
 // chill suspends all sandboxes, and starts the stack again with nothing on its worker.
