@@ -157,7 +157,7 @@ func (q *Queries) CaptureListLive(ctx context.Context) ([]CaptureListLiveRow, er
 const captureListUnwanted = `-- name: CaptureListUnwanted :many
 SELECT d.digest::text FROM unnest($1::text[]) AS d (digest)
 WHERE NOT EXISTS (SELECT FROM live_images l WHERE l.digest = d.digest)
-EXCEPT SELECT v.digest FROM live_versions v
+EXCEPT SELECT v.digest FROM live_versions() v
 `
 
 func (q *Queries) CaptureListUnwanted(ctx context.Context, digests []string) ([]string, error) {

@@ -326,7 +326,7 @@ func (q *Queries) VolumeListHolders(ctx context.Context, ids []string) ([]Volume
 }
 
 const volumeListLive = `-- name: VolumeListLive :many
-SELECT k.id AS key_id, v.digest FROM live_versions v JOIN snapshot_keys k ON k.tenant_id = v.tenant_id
+SELECT k.id AS key_id, v.digest::text AS digest FROM live_versions() v JOIN snapshot_keys k ON k.tenant_id = v.tenant_id
 `
 
 type VolumeListLiveRow struct {

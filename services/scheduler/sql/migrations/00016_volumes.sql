@@ -1,8 +1,12 @@
 -- +goose Up
+-- Restoring a backup from before this migration leaves what it made. So none of that may
+-- depend on an older table, as a foreign key or a view would, and all of it is made anew.
+DROP TABLE IF EXISTS attachments, volumes;
+
 CREATE TABLE volumes (
     id           text PRIMARY KEY,
     seq          bigint NOT NULL GENERATED ALWAYS AS IDENTITY,
-    tenant_id    text NOT NULL REFERENCES tenants,
+    tenant_id    text NOT NULL,
     name         text NOT NULL,
     size_mib     integer NOT NULL,
     create_time  timestamptz NOT NULL DEFAULT now(),
@@ -18,7 +22,7 @@ CREATE INDEX volumes_by_tenant ON volumes (tenant_id, seq);
 -- Which sandboxes have a volume. The copies in forks and snapshots are not among them.
 CREATE TABLE attachments (
     volume_id  text NOT NULL REFERENCES volumes,
-    sandbox_id text NOT NULL REFERENCES sandboxes,
+    sandbox_id text NOT NULL,
     writes     boolean NOT NULL,
     PRIMARY KEY (volume_id, sandbox_id)
 );
@@ -38,7 +42,7 @@ CREATE INDEX sandboxes_with_mounts ON sandboxes (tenant_id) WHERE mounts IS NOT 
 CREATE INDEX images_with_mounts ON images (tenant_id) WHERE mounts IS NOT NULL;
 
 -- +goose StatementBegin
-CREATE FUNCTION detach_volumes() RETURNS trigger LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION detach_volumes() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     DELETE FROM attachments WHERE sandbox_id = NEW.id;
     RETURN NULL;
@@ -50,7 +54,8 @@ CREATE TRIGGER detach_volumes AFTER UPDATE OF state ON sandboxes FOR EACH ROW
     WHEN (NEW.state = 'deleted' AND NEW.mounts IS NOT NULL) EXECUTE FUNCTION detach_volumes();
 
 -- The versions of volumes that must stay in the store: last commits, and what sandboxes and captures build on.
-CREATE VIEW live_versions AS
+CREATE OR REPLACE FUNCTION live_versions() RETURNS TABLE (tenant_id text, digest text, stored_bytes bigint)
+LANGUAGE sql STABLE AS $$
 SELECT v.tenant_id, v.digest, v.stored_bytes FROM volumes v WHERE v.digest <> ''
 UNION
 SELECT holder.tenant_id, (m ->> 'digest')::text, (m ->> 'stored_bytes')::bigint
@@ -59,12 +64,13 @@ FROM (
     UNION ALL
     SELECT i.tenant_id, i.mounts FROM images i WHERE i.mounts IS NOT NULL AND EXISTS (SELECT FROM live_images l WHERE l.id = i.id)
 ) holder, jsonb_array_elements(holder.mounts) m
-WHERE m ->> 'digest' <> '';
+WHERE m ->> 'digest' <> ''
+$$;
 
 CREATE OR REPLACE FUNCTION stored_bytes(tenant text) RETURNS bigint LANGUAGE sql AS $$
     SELECT ((SELECT coalesce(sum(size_bytes), 0) FROM live_images WHERE tenant_id = tenant)
         + (SELECT coalesce(sum(size_bytes), 0) FROM blobs JOIN version_disks USING (tenant_id, sha256) WHERE tenant_id = tenant)
-        + (SELECT coalesce(sum(v.stored_bytes), 0) FROM live_versions v WHERE v.tenant_id = tenant))::bigint
+        + (SELECT coalesce(sum(v.stored_bytes), 0) FROM live_versions() v WHERE v.tenant_id = tenant))::bigint
 $$;
 
 -- As before, but that a tenant past its stored bytes can still copy a volume's files out.

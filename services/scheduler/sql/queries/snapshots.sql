@@ -31,7 +31,7 @@ SELECT EXISTS (SELECT FROM snapshots WHERE image_id = @id AND kind = 'fork');
 -- name: CaptureListUnwanted :many
 SELECT d.digest::text FROM unnest(sqlc.arg(digests)::text[]) AS d (digest)
 WHERE NOT EXISTS (SELECT FROM live_images l WHERE l.digest = d.digest)
-EXCEPT SELECT v.digest FROM live_versions v;
+EXCEPT SELECT v.digest FROM live_versions() v;
 
 -- name: CapturePrune :exec
 -- One that failed is kept for those who will ask why.

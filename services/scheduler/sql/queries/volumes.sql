@@ -45,7 +45,7 @@ WHERE v.id = @id AND EXISTS (SELECT FROM attachments a WHERE a.volume_id = v.id 
 DELETE FROM volumes WHERE id = @id;
 
 -- name: VolumeListLive :many
-SELECT k.id AS key_id, v.digest FROM live_versions v JOIN snapshot_keys k ON k.tenant_id = v.tenant_id;
+SELECT k.id AS key_id, v.digest::text AS digest FROM live_versions() v JOIN snapshot_keys k ON k.tenant_id = v.tenant_id;
 
 -- name: AttachmentInsert :exec
 INSERT INTO attachments (volume_id, sandbox_id, writes) VALUES (@volume_id, @sandbox_id, @writes);
