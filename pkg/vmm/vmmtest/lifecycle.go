@@ -71,6 +71,12 @@ func (s *suite) adoption(t *testing.T) {
 	found := map[string]*machine.Machine{}
 	for _, r := range must(s.host.Recover())(t) {
 		found[string(r.Owner)] = r.Machine
+		if (r.Disk == nil) == (r.Machine == nil) {
+			t.Fatalf("%s has the machine %v and the disk %v, want one of them", r.Owner, r.Machine, r.Disk)
+		}
+		if r.Disk != nil {
+			check(t, r.Disk.Remove())
+		}
 	}
 	m := found[`"kept"`]
 	if gone, listed := found[`"ended"`]; len(found) != 2 || m == nil || !listed || gone != nil {
