@@ -35,6 +35,7 @@ const (
 	noSandbox  = "SANDBOX_NOT_FOUND"
 	forbidden  = "FORBIDDEN"
 	noTemplate = "TEMPLATE_NOT_FOUND"
+	noVolume   = "VOLUME_NOT_FOUND"
 )
 
 var (
@@ -42,11 +43,13 @@ var (
 	bySandbox    = inSandbox("")
 	byProcess    = inSandbox(`, "process_id": "$PROCESS"`)
 	byPath       = inSandbox(`, "path": "/tmp/private"`)
+	inVolume     = attempt{`"sandbox_id": "volume:$VOLUME", "path": "/f"`, noVolume}
 	byCommand    = inSandbox(`, "command": "rm /tmp/private"`)
 	ownOnly      = []attempt{{"", "OK"}}
 	operatorsOwn = []attempt{{"", forbidden}}
 	byTemplate   = []attempt{{`"name": "$TEMPLATE"`, noTemplate}, {`"name": "$DIGEST"`, noTemplate}}
 	byBuild      = []attempt{{`"id": "$BUILD"`, "BUILD_NOT_FOUND"}}
+	byVolume     = []attempt{{`"id": "$VOLUME"`, noVolume}, {`"id": "$NAME"`, noVolume}}
 	byWorker     = []attempt{{`"name": "local"`, forbidden}}
 )
 
@@ -76,9 +79,17 @@ var attempts = map[string][]attempt{
 	"Exec": byCommand, "StreamExec": byCommand, "StartProcess": byCommand, "ListProcesses": bySandbox,
 	"GetProcess": byProcess, "WaitProcess": byProcess, "SignalProcess": byProcess, "AttachProcess": byProcess, "SendInput": byProcess,
 	"ResizeTerminal": inSandbox(`, "process_id": "$PROCESS", "size": {"columns": 1, "rows": 1}`),
-	"ReadFile":       byPath, "WriteFile": byPath, "StatFile": byPath, "ListFiles": byPath, "MakeFolder": byPath, "RemoveFile": byPath,
+	"ReadFile":       byPath, "WriteFile": byPath, "ListFiles": byPath, "MakeFolder": byPath, "RemoveFile": byPath,
+	"StatFile": append(byPath, inVolume), "UpdateFile": append(byPath, inVolume),
 	"WatchFiles": byPath, "ReadArchive": byPath, "WriteArchive": byPath,
 	"MoveFile": inSandbox(`, "path": "/tmp/private", "destination": "/tmp/moved"`),
+
+	"CreateVolume":  {{`"name": "a/b"`, "INVALID_ARGUMENT"}}, // Names are each tenant's own.
+	"GetVolume":     byVolume,
+	"DeleteVolume":  byVolume,
+	"ResizeVolume":  {{`"id": "$VOLUME", "size_mib": 20000`, noVolume}},
+	"ListVolumes":   ownOnly,
+	"CommitVolumes": bySandbox,
 
 	"ConnectPort": inSandbox(`, "port": 80`), "GetServer": ownOnly,
 
@@ -179,6 +190,8 @@ func TestNoTenantSeesOrTouchesAnothers(t *testing.T) {
 		"$SNAPSHOT", victim.ok("snapshot", "create", b.Id, "--name", name),
 		"$KEY", must(operator.Client.ListKeys(operator.ctx, &airlockv1.ListKeysRequest{Tenant: tenant}))(t).Keys[0].Id,
 	}
+	victim.ok("volume", "create", name)
+	hidden = append(hidden, "$VOLUME", victim.volume(name).Id)
 	digest, _ := victim.build(name, "--snapshot", name)
 	upload := must(victim.Client.UploadForBuild(victim.ctx, strings.NewReader(secret)))(t)
 	hidden = append(hidden, "$TEMPLATE", name, "$DIGEST", digest, "$UPLOAD", upload, "$BUILD", must(victim.Client.ListBuilds(victim.ctx, &airlockv1.ListBuildsRequest{}))(t).Builds[0].Id)

@@ -146,11 +146,11 @@ func hasFieldsOf(now, released map[string]any) bool {
 // wantOldGuestsToRestart boots the disks of VMs that the release has started. Those are plain files
 // where the worker has adopted the VM.
 func (d *releaseData) wantOldGuestsToRestart() {
-	b := d.paused
-	d.tenant.fails([]string{"diff", b.Id}, "airlock restart")
-	d.tenant.ok("restart", b.Id)
-	contains(d.tenant.t, "its changes", d.tenant.ok("diff", b.Id), "A /root/heard")
-	d.tenant.fails([]string{"resize", b.Id, "--disk", "9G"}, "cannot grow")
+	b, today := d.paused, d.tenant.as(d.tenant.Access.APIKey) // The release's CLI lacks these commands.
+	today.fails([]string{"diff", b.Id}, "airlock restart")
+	today.ok("restart", b.Id)
+	contains(today.t, "its changes", today.ok("diff", b.Id), "A /root/heard")
+	today.fails([]string{"resize", b.Id, "--disk", "9G"}, "cannot grow")
 	b.suspend()
 	b.want("cat /root/heard", "pq")
 }

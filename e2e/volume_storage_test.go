@@ -56,7 +56,17 @@ func TestVolumeIsSealedAndCollected(t *testing.T) {
 	s.awaitCollection()
 	reader.want("cksum /data/f /data/small", sum+"\n"+small)
 
+	// So does a snapshot, when the volume is gone.
+	reader.sh("echo 3 >/proc/sys/vm/drop_caches")
+	saved := reader.snapshot()
 	s.ok("rm", reader.Id)
 	s.ok("volume", "rm", "data")
+	s.awaitCollection()
+	check(t, s.DropCaches())
+	heir := s.from(saved.Id)
+	heir.want("cksum /data/f", sum)
+
+	s.ok("rm", heir.Id)
+	s.ok("snapshot", "rm", saved.Id)
 	eventually(t, "the store is empty", func() bool { return len(filesUnder(store)) == 1 })
 }

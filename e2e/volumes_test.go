@@ -85,7 +85,6 @@ func TestVolumeFollowsItsSandbox(t *testing.T) {
 	b.sh("echo b >>/data/f")
 	b.suspend()
 	equal(t, "a suspend's commit", s.committed("data", "/f"), "a\nb")
-	check(t, s.DropCaches())
 	b.tell("x", "x")
 	b.want("echo 3 >/proc/sys/vm/drop_caches; cat /data/f /models/m; echo c >>/data/f", "a\nb\nmodel")
 
@@ -129,7 +128,6 @@ func TestVolumeInForksAndRollbacks(t *testing.T) {
 
 	s.ok("rm", b.Id)
 	s.ok("volume", "rm", "data")
-	check(t, s.DropCaches())
 	heir := s.from(saved.Id)
 	heir.want("echo own >>/data/f; sync; echo 3 >/proc/sys/vm/drop_caches; cat /data/f", "a\nown")
 	contains(t, "get", s.ok("get", heir.Id), "data:/data (a copy)")
@@ -154,6 +152,7 @@ func TestVolumeFillsAndGrows(t *testing.T) {
 }
 
 func TestVolumeRequestsAreChecked(t *testing.T) {
+	beside(t)
 	_, s := shared(t).tenant()
 	for _, name := range []string{"a", "b", "c", "d", "e"} {
 		s.ok("volume", "create", name)
