@@ -28,6 +28,7 @@ import (
 )
 
 func TestHTTP(t *testing.T) {
+	beside(t)
 	s := shared(t)
 	// As curl -d sends it.
 	sb := s.json("POST", "/v1/sandboxes", "{}", "Content-Type", "application/x-www-form-urlencoded")
@@ -59,6 +60,7 @@ func TestHTTP(t *testing.T) {
 }
 
 func TestBadRequests(t *testing.T) {
+	beside(t)
 	b := newBox(t)
 	for _, c := range []struct {
 		method, path, body string

@@ -44,6 +44,7 @@ func TestCLI(t *testing.T) {
 }
 
 func TestCLIStatuses(t *testing.T) {
+	beside(t)
 	b := newBox(t)
 	for _, c := range []struct {
 		args   string

@@ -47,6 +47,7 @@ func (b *box) stream(req *airlockv1.StreamExecRequest, stdin io.Reader) result {
 }
 
 func TestExitNeverOvertakesOutput(t *testing.T) {
+	beside(t)
 	b := newBox(t)
 	var want strings.Builder
 	for i := range 100_000 {
@@ -62,6 +63,7 @@ func TestExitNeverOvertakesOutput(t *testing.T) {
 }
 
 func TestBytesAndCharacters(t *testing.T) {
+	beside(t)
 	b := newBox(t)
 	for _, c := range []struct{ script, bytes, text string }{
 		{`printf hello`, "hello", "hello"},
@@ -81,6 +83,7 @@ func TestBytesAndCharacters(t *testing.T) {
 }
 
 func TestBufferedOutputIsCapped(t *testing.T) {
+	beside(t)
 	b := newBox(t)
 	resp := b.exec(&airlockv1.ExecRequest{Command: "head -c 1100000 /dev/zero; echo kept >&2; exit 4"})
 	equal(t, "default cap", fmt.Sprintln(len(resp.Stdout), resp.Truncated, resp.ExitCode, resp.Stderr), "1048576 true 4 kept\n\n")
@@ -91,6 +94,7 @@ func TestBufferedOutputIsCapped(t *testing.T) {
 }
 
 func TestBackgroundChildren(t *testing.T) {
+	beside(t)
 	b := newBox(t)
 	// If the call waited for the child it would never end.
 	b.want(`mkfifo /tmp/go /tmp/done; (read <>/tmp/go; head -c 300000 /dev/zero && echo wrote >/tmp/done) & echo hi`, "hi")
@@ -105,6 +109,7 @@ func TestBackgroundChildren(t *testing.T) {
 }
 
 func TestScriptsRunAsInBash(t *testing.T) {
+	beside(t)
 	b := newBox(t)
 	for script, want := range map[string]string{
 		"cat <<'E'\n$a 'b'\nE":                                         "$a 'b'",
@@ -137,6 +142,7 @@ func TestTimeoutEndsTheWholeTree(t *testing.T) {
 }
 
 func TestStandardInput(t *testing.T) {
+	beside(t)
 	b := newBox(t)
 	b.want("cat; echo done", "done")
 	heldOpen, w := io.Pipe()
@@ -170,6 +176,7 @@ func TestVariables(t *testing.T) {
 }
 
 func TestMemoryRunsOut(t *testing.T) {
+	beside(t)
 	b := shared(t).create(&airlockv1.CreateSandboxRequest{MemoryMib: new(int32(256))})
 	bystander := b.start(&airlockv1.StartProcessRequest{Command: "sleep 999"})
 	resp := b.exec(&airlockv1.ExecRequest{Argv: []string{"dd", "if=/dev/zero", "of=/dev/null", "bs=1G", "count=1"}})

@@ -44,6 +44,7 @@ func (b *box) files(rest, path string) string {
 }
 
 func TestFilesOfEverySize(t *testing.T) {
+	beside(t)
 	b := shared(t).create(&airlockv1.CreateSandboxRequest{MemoryMib: new(int32(128)), DiskMib: new(int32(512))})
 	for _, size := range []int{0, 19_000, 128 << 10, scaled(140 << 20)} {
 		want := hashOf(t, noise(3, size))
@@ -64,6 +65,7 @@ func TestFilesOfEverySize(t *testing.T) {
 }
 
 func TestFailedUploadsLeaveTheOldFile(t *testing.T) {
+	beside(t)
 	b := shared(t).create(&airlockv1.CreateSandboxRequest{Cpus: new(int32(2)), MemoryMib: new(int32(128)), DiskMib: new(int32(64))})
 	b.put("/data/f", "old")
 	intact := func(after string) {
@@ -99,6 +101,7 @@ func TestFailedUploadsLeaveTheOldFile(t *testing.T) {
 }
 
 func TestConcurrentWrites(t *testing.T) {
+	beside(t)
 	b := newBox(t)
 	size := scaled(400_000)
 	whole := map[[32]byte]bool{}
@@ -122,6 +125,7 @@ func TestConcurrentWrites(t *testing.T) {
 }
 
 func TestWriteSetsModeAndOwner(t *testing.T) {
+	beside(t)
 	b := newBox(t)
 	info := b.json("PUT", b.files("", "a/b/run.sh")+"&user=user&mode=750", "#!/bin/sh")
 	equal(t, "answer", fmt.Sprintln(info["path"], info["mode"], info["uid"], info["type"]), "/home/user/a/b/run.sh 0750 1000 FILE\n")
@@ -142,6 +146,7 @@ func TestWriteSetsModeAndOwner(t *testing.T) {
 }
 
 func TestRanges(t *testing.T) {
+	beside(t)
 	b := newBox(t)
 	b.put("/f", "0123456789")
 	for header, want := range map[string]string{
@@ -168,6 +173,7 @@ var oddNames = []string{
 }
 
 func TestAnyName(t *testing.T) {
+	beside(t)
 	b := newBox(t)
 	for _, name := range oddNames {
 		b.json("PUT", b.files("", "/odd/"+name), name)
@@ -193,6 +199,7 @@ func TestAnyName(t *testing.T) {
 }
 
 func TestFolders(t *testing.T) {
+	beside(t)
 	b := newBox(t)
 	for range 2 {
 		equal(t, "mkdir", b.json("POST", b.path("/files/mkdir"), `{"path": "/a/b", "mode": "1777", "user": "user"}`)["mode"], any("1777"))
@@ -253,6 +260,7 @@ func TestFolders(t *testing.T) {
 }
 
 func TestWatch(t *testing.T) {
+	beside(t)
 	b := newBox(t)
 	b.sh("mkdir -p /w/old/deep; touch /w/single; cd /w; sleep 999 >/dev/null 2>&1 &")
 	tree := b.events("GET", b.files("/watch", "/w")+"&recursive=true", "")

@@ -146,7 +146,7 @@ func private(t *testing.T, settings ...string) *stack {
 	return s
 }
 
-// beside lets a test that mostly waits, on a private stack, run along with another.
+// beside lets a test run along with another, if it disturbs none and needs about one core.
 // Only one of them may serve the mock hosts.
 func beside(t *testing.T) {
 	if !inLab {

@@ -46,6 +46,7 @@ func (b *box) attach(req *airlockv1.AttachProcessRequest) (stdout string, missed
 }
 
 func TestDetachedProcesses(t *testing.T) {
+	beside(t)
 	b := newBox(t)
 	equal(t, "a new sandbox's processes", b.ok("ps", b.Id, "--json"), "[]")
 	id := b.ok("exec", b.Id, "--detach", "-i", "--", "sh", "-c", "echo one; read x; echo $x; exit 5")
@@ -77,6 +78,7 @@ func TestDetachedProcesses(t *testing.T) {
 }
 
 func TestSignals(t *testing.T) {
+	beside(t)
 	b := newBox(t)
 	b.sh("mkfifo /tmp/ready")
 	launch := func() string {
@@ -101,6 +103,7 @@ func TestSignals(t *testing.T) {
 }
 
 func TestRetriedStartRunsOnce(t *testing.T) {
+	beside(t)
 	b := newBox(t)
 	keyed := client.WithIdempotencyKey(b.ctx, "once")
 	req := &airlockv1.ExecRequest{SandboxId: b.Id, Command: "echo x >>/tmp/runs; sleep .3; echo $$; exit 2"}
@@ -185,6 +188,7 @@ func TestSlowReaders(t *testing.T) {
 }
 
 func TestCutStreamIsNoSuccess(t *testing.T) {
+	beside(t)
 	s := private(t)
 	for _, service := range []string{"gateway", "worker"} {
 		b := s.create(&airlockv1.CreateSandboxRequest{})
@@ -219,6 +223,7 @@ func TestCutStreamIsNoSuccess(t *testing.T) {
 }
 
 func TestLeavingReleasesTheProcess(t *testing.T) {
+	beside(t)
 	b := newBox(t)
 	ctx, leave := context.WithCancel(b.ctx)
 	stream := must(b.Client.StreamExec(ctx, &airlockv1.StreamExecRequest{SandboxId: b.Id, Command: "head -c 8M /dev/zero; exit 6"}))(t)
@@ -275,6 +280,7 @@ func (e eventStream) next() (name, id string, data map[string]any) {
 }
 
 func TestServerSentEvents(t *testing.T) {
+	beside(t)
 	b := newBox(t)
 	field := func(data map[string]any, event, name string) any { return data[event].(map[string]any)[name] }
 	events := b.events("POST", b.path("/exec/stream"),

@@ -137,6 +137,7 @@ func (b *box) play(m *move, snapshot string) (err error) {
 
 // TestRandomMoves makes calls at once, and looks for an order in which each answer was true.
 func TestRandomMoves(t *testing.T) {
+	beside(t)
 	rounds := scaled(24)
 	if os.Getenv("AIRLOCK_TEST_FULL") != "" {
 		rounds = 150

@@ -20,6 +20,7 @@ import (
 )
 
 func TestBaseTemplate(t *testing.T) {
+	beside(t)
 	b := newBox(t)
 	equal(t, "state", b.State, airlockv1.Sandbox_RUNNING)
 	equal(t, "size", fmt.Sprint(b.Template, b.Cpus, b.MemoryMib, b.DiskMib), "base1 512 8192")
@@ -40,6 +41,7 @@ func TestBaseTemplate(t *testing.T) {
 }
 
 func TestSandboxesAreApart(t *testing.T) {
+	beside(t)
 	a, b := newBox(t), newBox(t)
 	a.sh("echo mine >/etc/mark; rm /usr/bin/make; sysctl -q kernel.domainname=a.test; sleep 999 >/dev/null 2>&1 &")
 	a.want("cat /etc/mark; pgrep -c sleep", "mine\n1")
@@ -119,6 +121,7 @@ func TestOtherSizes(t *testing.T) {
 }
 
 func TestGuestThatDies(t *testing.T) {
+	beside(t)
 	for name, c := range map[string]struct{ key, reason, console string }{
 		"power off": {"o", "powered off", "reboot: "},
 		"panic":     {"c", "kernel panicked", "Kernel panic"},
@@ -157,6 +160,7 @@ func TestEmulatedKernelAvoidsCX16(t *testing.T) {
 }
 
 func TestWordsOnTheConsoleEndNothing(t *testing.T) {
+	beside(t)
 	b := newBox(t)
 	b.sh("echo 'reboot: System halted' >/dev/console; kill 1; kill -HUP 1; kill -INT 1; sleep 4")
 	equal(t, "state", must(b.get())(t).State, airlockv1.Sandbox_RUNNING)

@@ -112,6 +112,7 @@ func TestPauseAndResume(t *testing.T) {
 }
 
 func TestStreamsGoOnAfterAPause(t *testing.T) {
+	beside(t)
 	b := newBox(t)
 	size := scaled(8 << 20)
 	input, feed := io.Pipe()
@@ -211,6 +212,7 @@ func TestSuspendCutsConnectionsPlainly(t *testing.T) {
 }
 
 func TestManyCallersCauseOneWake(t *testing.T) {
+	beside(t)
 	s := private(t)
 	check(t, s.FillPool(s.ctx, 0))
 	b := s.create(&airlockv1.CreateSandboxRequest{})

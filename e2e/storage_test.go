@@ -30,6 +30,7 @@ func (b *box) trySuspend() error {
 }
 
 func TestStorageFollowsWhatChanged(t *testing.T) {
+	beside(t)
 	b := newBox(t).withMind()
 	if idle := b.snapshot(); idle.AddedBytes > 4<<20 {
 		t.Errorf("an idle guest stored %d bytes", idle.AddedBytes)

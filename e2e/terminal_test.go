@@ -31,6 +31,7 @@ func (s *screen) expect(text string) {
 }
 
 func TestShell(t *testing.T) {
+	beside(t)
 	b := newBox(t)
 	cmd := b.Command(b.ctx, "shell", b.Id, "--user", "user")
 	keyboard := must(pty.StartWithSize(cmd, &pty.Winsize{Cols: 100, Rows: 30}))(t)
@@ -83,6 +84,7 @@ func TestShell(t *testing.T) {
 }
 
 func TestShellWithoutATerminal(t *testing.T) {
+	beside(t)
 	b := newBox(t)
 	cmd := b.Command(b.ctx, "shell", b.Id)
 	cmd.Stdin = strings.NewReader("echo $((6 * 7))\nexit 3\n")
@@ -101,6 +103,7 @@ func TestClosingItsTerminalDoesNotHangACommandUp(t *testing.T) {
 }
 
 func TestWebSocketTerminal(t *testing.T) {
+	beside(t)
 	b := newBox(t)
 	type control struct {
 		Started struct{ ID string }
