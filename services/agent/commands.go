@@ -1,19 +1,14 @@
 package main
 
 import (
-	"bufio"
 	"fmt"
-	"io"
 	"os"
-
-	"github.com/pkg/sftp"
-	"golang.org/x/sys/unix"
 
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/guest"
-	"github.com/airlock/airlock/pkg/limits"
 	"github.com/airlock/airlock/services/agent/internal/container"
 	"github.com/airlock/airlock/services/agent/internal/ports"
+	"github.com/airlock/airlock/services/agent/internal/sftpserver"
 	"github.com/airlock/airlock/services/agent/internal/step"
 )
 
@@ -30,7 +25,7 @@ func runCommand(args []string) int {
 	var err error
 	switch {
 	case len(args) == 1 && args[0] == guest.SFTPCommand:
-		err = serveSFTP()
+		err = sftpserver.Serve()
 	case len(args) == 2 && withArgument[args[0]] != nil:
 		err = withArgument[args[0]](args[1])
 	default:
@@ -41,20 +36,4 @@ func runCommand(args []string) int {
 		return 1
 	}
 	return 0
-}
-
-func serveSFTP() error {
-	_ = os.Chdir(os.Getenv("HOME")) // A user need not have one.
-	// With a larger pipe, the agent and this process take fewer turns.
-	_, _ = unix.FcntlInt(os.Stdin.Fd(), unix.F_SETPIPE_SZ, limits.ChunkBytes)
-	_, _ = unix.FcntlInt(os.Stdout.Fd(), unix.F_SETPIPE_SZ, limits.ChunkBytes)
-	streams := struct {
-		io.Reader
-		io.WriteCloser
-	}{bufio.NewReaderSize(os.Stdin, limits.ChunkBytes), os.Stdout}
-	server, err := sftp.NewServer(streams, sftp.WithAllocator())
-	if err != nil {
-		return err
-	}
-	return server.Serve()
 }
