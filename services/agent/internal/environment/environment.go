@@ -135,7 +135,11 @@ func withBlock(present string, env map[string]string) string {
 	if before != "" && !strings.HasSuffix(before, "\n") {
 		before += "\n"
 	}
-	text := strings.ReplaceAll(before, blockStart, "") + blockStart
+	// A stray start would be taken for ours the next time. Its line's end stays, for what is before it.
+	for strings.Contains(before, blockStart) {
+		before = strings.ReplaceAll(before, blockStart, "\n")
+	}
+	text := before + blockStart
 	for _, name := range shared(env) {
 		if plain(env[name]) {
 			text += name + `="` + env[name] + "\"\n"

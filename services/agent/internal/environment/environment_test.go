@@ -47,6 +47,7 @@ func FuzzWithBlock(f *testing.F) {
 	for _, present := range []string{"", "A=1", blockStart, blockEnd + blockStart, blockStart + "A=1\n" + blockEnd + blockStart} {
 		f.Add(present)
 	}
+	f.Add("A=1 " + blockStart)
 	f.Fuzz(func(t *testing.T, present string) {
 		env := map[string]string{"OWN": "own"}
 		once := withBlock(present, env)
