@@ -58,7 +58,7 @@ func (b *bench) coldResumes(ctx context.Context, stack *testenv.Stack) error {
 	b.compare("cold resume to the first command", "empty", times, 2)
 	b.report.atMost("the first of those, with no reads on record", first, 2)
 	for _, id := range ids {
-		if _, err := stack.Client.DeleteSandbox(ctx, &airlockv1.DeleteSandboxRequest{Id: id}); err != nil {
+		if err := removeFrom(ctx, stack, id); err != nil {
 			return err
 		}
 	}
@@ -98,7 +98,7 @@ func (b *bench) coldCreates(ctx context.Context, stack *testenv.Stack) error {
 				return err
 			}
 			times[name] = append(times[name], millisSince(start))
-			if _, err := stack.Client.DeleteSandbox(ctx, &airlockv1.DeleteSandboxRequest{Id: sb.Id}); err != nil {
+			if err := removeFrom(ctx, stack, sb.Id); err != nil {
 				return err
 			}
 		}

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/testenv"
 )
 
 func (b *bench) create(ctx context.Context) (*airlockv1.Sandbox, error) {
@@ -15,7 +16,11 @@ func (b *bench) create(ctx context.Context) (*airlockv1.Sandbox, error) {
 }
 
 func (b *bench) remove(ctx context.Context, sb *airlockv1.Sandbox) error {
-	_, err := b.stack.Client.DeleteSandbox(ctx, &airlockv1.DeleteSandboxRequest{Id: sb.Id})
+	return removeFrom(ctx, b.stack, sb.Id)
+}
+
+func removeFrom(ctx context.Context, stack *testenv.Stack, id string) error {
+	_, err := stack.Client.DeleteSandbox(ctx, &airlockv1.DeleteSandboxRequest{Id: id})
 	return err
 }
 

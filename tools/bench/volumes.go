@@ -40,11 +40,6 @@ func attach(ctx context.Context, stack *testenv.Stack, workspace string, readOnl
 	})
 }
 
-func detach(ctx context.Context, stack *testenv.Stack, sb *airlockv1.Sandbox) error {
-	_, err := stack.Client.DeleteSandbox(ctx, &airlockv1.DeleteSandboxRequest{Id: sb.Id})
-	return err
-}
-
 // fillVolume makes a workspace's volume, and measures commits of small changes to it.
 func (b *bench) fillVolume(ctx context.Context, stack *testenv.Stack, workspace string) error {
 	if _, err := stack.Client.CreateVolume(ctx, &airlockv1.CreateVolumeRequest{Name: volumeNames[workspace]}); err != nil {
@@ -55,7 +50,7 @@ func (b *bench) fillVolume(ctx context.Context, stack *testenv.Stack, workspace 
 		return err
 	}
 	if workspace == "empty" {
-		return detach(ctx, stack, sb)
+		return removeFrom(ctx, stack, sb.Id)
 	}
 	var times, added []float64
 	change := strings.ReplaceAll(changeScript, "/root/", "/root/work/")
@@ -74,7 +69,7 @@ func (b *bench) fillVolume(ctx context.Context, stack *testenv.Stack, workspace 
 	b.report.add("first commit of 4 GiB", "ms", times[:1])
 	b.report.add("commit after a change of 1 MiB", "ms", times[1:])
 	b.report.atMost("MiB stored by that commit", b.report.add("stored by that commit", "MiB", added[1:]), 8)
-	return detach(ctx, stack, sb)
+	return removeFrom(ctx, stack, sb.Id)
 }
 
 // volumeCreates gives each create a full pool, and a worker that has nothing of any volume.
@@ -95,7 +90,7 @@ func (b *bench) volumeCreates(ctx context.Context, stack *testenv.Stack) error {
 			if !sb.PoolHit {
 				misses++
 			}
-			if err := detach(ctx, stack, sb); err != nil {
+			if err := removeFrom(ctx, stack, sb.Id); err != nil {
 				return err
 			}
 		}
@@ -132,7 +127,7 @@ func (b *bench) volumeReaders(ctx context.Context, stack *testenv.Stack, store *
 	cached := bytesUnder(filepath.Join(machine.StorageDir(stack.MachinesDir()), "chunks"))
 	b.report.atMost("fetched for twenty readers, over the volume's size", store.chunkBytesRead()/size, 1.05)
 	b.report.atMost("cached for them, over the volume's size", cached/size, 1.05)
-	return each(readers, func(sb *airlockv1.Sandbox) error { return detach(ctx, stack, sb) })
+	return each(readers, func(sb *airlockv1.Sandbox) error { return removeFrom(ctx, stack, sb.Id) })
 }
 
 // awaitWholeVolume waits until a reader's worker has as much as the files take.
