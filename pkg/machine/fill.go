@@ -9,6 +9,7 @@ import (
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/layer"
+	"github.com/airlock/airlock/pkg/sparse"
 )
 
 const (
@@ -16,7 +17,7 @@ const (
 	fillDelay = 3 * time.Second
 	// fillPause follows a failure, or a look at a cache that is full.
 	fillPause = 10 * time.Second
-	// fillBatch chunks are fetched between two looks at the room that is left.
+	// At most fillBatch chunks are fetched between two looks at the room that is left.
 	fillBatch = 64
 	// fillTransfers is low, so that filling takes little from the guests.
 	fillTransfers = 2
@@ -65,31 +66,48 @@ func (m *Machine) fillOnce() bool {
 		if err != nil {
 			return false
 		}
-		for batch := range slices.Chunk(append(first, rest...), fillBatch) {
-			err := m.fillWith(batch)
+		for lacking := append(first, rest...); len(lacking) > 0; {
+			tried, err := m.fillWith(lacking)
 			if err != nil && !apierr.Damaged.Has(err) {
 				return false
 			}
 			whole = whole && err == nil
+			lacking = lacking[tried:]
 		}
 	}
 	return whole
 }
 
-// fillWith takes turns with the host's other machines.
-func (m *Machine) fillWith(batch []layer.Chunk) error {
+// fillWith fetches the first of some chunks, and says how many it tried. It takes turns with the host's other machines.
+func (m *Machine) fillWith(lacking []layer.Chunk) (tried int, err error) {
 	h := m.host
 	select {
 	case h.filling <- struct{}{}:
 		defer func() { <-h.filling }()
 	case <-m.life.Done():
-		return m.life.Err()
+		return 0, m.life.Err()
 	}
-	full := h.layers.ChunkBytes() >= h.FillLimit && h.layers.SizeOf(h.Pins()...).Chunks >= h.FillLimit
-	if full || h.FreeBytes() <= 0 {
-		return errNoRoom
+	batch := batchWithin(lacking, h.FillLimit-h.layers.ChunkBytes())
+	if len(batch) == 0 {
+		// Chunks that no machine holds give way, but they cost more to count.
+		batch = batchWithin(lacking, h.FillLimit-h.layers.SizeOf(h.Pins()...).Chunks)
 	}
-	return h.layers.FetchAll(m.life, m.source, batch, fillTransfers)
+	if len(batch) == 0 || h.FreeBytes() <= 0 {
+		return 0, errNoRoom
+	}
+	return len(batch), h.layers.FetchAll(m.life, m.source, batch, fillTransfers)
+}
+
+// batchWithin takes as many of the first chunks as are sure to fit into room.
+func batchWithin(chunks []layer.Chunk, room int64) []layer.Chunk {
+	chunks = chunks[:min(len(chunks), fillBatch)]
+	for i, c := range chunks {
+		room -= int64(c.Pages) * sparse.PageSize
+		if room < 0 {
+			return chunks[:i]
+		}
+	}
+	return chunks
 }
 
 // Lacking lists the chunks of its disk, memory and volumes that are not on the host.
