@@ -41,6 +41,7 @@ x-outbound: &outbound
   AIRLOCK_EGRESS_ALLOW_PRIVATE:
   AIRLOCK_EGRESS_DENY:
   AIRLOCK_EGRESS_PROXY:
+  AIRLOCK_EGRESS_PROXY_NAMES:
 
 x-egress: &egress
   <<: *service
@@ -51,6 +52,8 @@ x-egress: &egress
     AIRLOCK_EGRESS_LISTEN: unix:/own/egress.sock
     AIRLOCK_BROKER_FORWARD_ADDRESS: broker:7703
     AIRLOCK_SANDBOX_NETWORK_RATE:
+    AIRLOCK_APPROVAL_WAIT:
+    AIRLOCK_EGRESS_CACHE:
 
 x-worker: &worker
   image: airlock-worker

@@ -45,6 +45,9 @@ type Client struct {
 	airlockv1.FileServiceClient
 	airlockv1.PoolServiceClient
 	airlockv1.EgressServiceClient
+	airlockv1.ProfileServiceClient
+	airlockv1.ApprovalServiceClient
+	airlockv1.WebhookServiceClient
 	airlockv1.SecretServiceClient
 	airlockv1.RotationServiceClient
 	airlockv1.UsageServiceClient
@@ -122,6 +125,9 @@ func Over(conn grpc.ClientConnInterface) *Client {
 		SandboxServiceClient:  airlockv1.NewSandboxServiceClient(conn),
 		SnapshotServiceClient: airlockv1.NewSnapshotServiceClient(conn),
 		VolumeServiceClient:   airlockv1.NewVolumeServiceClient(conn),
+		ProfileServiceClient:  airlockv1.NewProfileServiceClient(conn),
+		ApprovalServiceClient: airlockv1.NewApprovalServiceClient(conn),
+		WebhookServiceClient:  airlockv1.NewWebhookServiceClient(conn),
 		ProcessServiceClient:  airlockv1.NewProcessServiceClient(conn),
 		FileServiceClient:     airlockv1.NewFileServiceClient(conn),
 		EgressServiceClient:   airlockv1.NewEgressServiceClient(conn),

@@ -75,6 +75,30 @@ func (c *Client) EgressLog(ctx context.Context, sandbox string, follow bool) ite
 	})
 }
 
+// EgressProfiles lists all profiles, page by page.
+func (c *Client) EgressProfiles(ctx context.Context) iter.Seq2[*airlockv1.EgressProfile, error] {
+	return pages(func(token string) ([]*airlockv1.EgressProfile, string, error) {
+		resp, err := c.ListEgressProfiles(ctx, &airlockv1.ListEgressProfilesRequest{PageToken: token})
+		return resp.GetProfiles(), resp.GetNextPageToken(), err
+	})
+}
+
+// Approvals lists all the requests that are waiting, or those of one sandbox, page by page.
+func (c *Client) Approvals(ctx context.Context, sandbox string) iter.Seq2[*airlockv1.Approval, error] {
+	return pages(func(token string) ([]*airlockv1.Approval, string, error) {
+		resp, err := c.ListApprovals(ctx, &airlockv1.ListApprovalsRequest{SandboxId: sandbox, PageToken: token})
+		return resp.GetApprovals(), resp.GetNextPageToken(), err
+	})
+}
+
+// Webhooks lists all webhooks, page by page.
+func (c *Client) Webhooks(ctx context.Context) iter.Seq2[*airlockv1.Webhook, error] {
+	return pages(func(token string) ([]*airlockv1.Webhook, string, error) {
+		resp, err := c.ListWebhooks(ctx, &airlockv1.ListWebhooksRequest{PageToken: token})
+		return resp.GetWebhooks(), resp.GetNextPageToken(), err
+	})
+}
+
 // Workers lists all workers, page by page.
 func (c *Client) Workers(ctx context.Context) iter.Seq2[*airlockv1.Worker, error] {
 	return pages(func(token string) ([]*airlockv1.Worker, string, error) {

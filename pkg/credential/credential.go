@@ -20,6 +20,8 @@ const (
 	SandboxHeader    = "Airlock-Sandbox"
 	GenerationHeader = "Airlock-Generation"
 	TargetHeader     = "Airlock-Target"
+	// ApprovalHeader names the approval of a request that no rule covers.
+	ApprovalHeader = "Airlock-Approval"
 	// RefusedHeader and FailedHeader carry the reason of an answer that is Airlock's own.
 	RefusedHeader = "Airlock-Refused"
 	FailedHeader  = "Airlock-Failed"
@@ -27,7 +29,7 @@ const (
 
 // StripOwnHeaders removes those headers.
 func StripOwnHeaders(h http.Header) {
-	for _, name := range []string{SandboxHeader, GenerationHeader, TargetHeader, RefusedHeader, FailedHeader} {
+	for _, name := range []string{SandboxHeader, GenerationHeader, TargetHeader, ApprovalHeader, RefusedHeader, FailedHeader} {
 		h.Del(name)
 	}
 }
@@ -53,6 +55,9 @@ func anonymousGit(r *http.Request) bool {
 }
 
 func headersOf(s policy.Secret) []string {
+	if s.Aws {
+		return nil // Its value is put into no header.
+	}
 	if len(s.ReplaceIn) > 0 || s.SetsHeader {
 		return s.ReplaceIn
 	}
@@ -86,7 +91,7 @@ func Needed(p *policy.Policy, t policy.Target, meanings []policy.Request, r *htt
 			continue
 		}
 		forGit := git && slices.Contains(headersOf(s), "Authorization")
-		if s.SetsHeader || forGit || mentions(r.Header, s) {
+		if s.SetsHeader || forGit || mentions(r.Header, s) || signedFor(r, s) {
 			needed, git = append(needed, s), git && !forGit
 		}
 	}

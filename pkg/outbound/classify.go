@@ -18,6 +18,17 @@ var special = prefixes(
 // globalIPv6 leaves out loopback, local and mapped addresses, and NAT64.
 var globalIPv6 = netip.MustParsePrefix("2000::/3")
 
+// nat64 is the well-known prefix under which a translator offers IPv4 addresses (RFC 6052).
+var nat64 = netip.MustParsePrefix("64:ff9b::/96")
+
+// destination is where packets to an address end up.
+func destination(addr netip.Addr) netip.Addr {
+	if nat64.Contains(addr) {
+		return netip.AddrFrom4([4]byte(addr.AsSlice()[12:]))
+	}
+	return addr.Unmap()
+}
+
 func prefixes(texts ...string) (all []netip.Prefix) {
 	for _, text := range texts {
 		all = append(all, netip.MustParsePrefix(text))
@@ -40,12 +51,13 @@ type Ranges struct {
 // Objection says why an address may not be dialled, or returns "". own are the
 // host's addresses.
 func (r Ranges) Objection(addr netip.Addr, own []netip.Addr) string {
-	switch addr = addr.Unmap(); {
+	dialled := addr.Unmap()
+	switch addr = destination(addr); {
 	case !addr.IsValid() || addr.Zone() != "" || addr.IsUnspecified():
 		return "not a host's address"
-	case within(r.Closed, addr):
+	case within(r.Closed, addr), within(r.Closed, dialled):
 		return "closed by the operator"
-	case within(r.Open, addr):
+	case within(r.Open, addr), within(r.Open, dialled):
 		return ""
 	case within(special, addr), addr.Is6() && !globalIPv6.Contains(addr):
 		return "private or special, and not opened by AIRLOCK_EGRESS_ALLOW_PRIVATE"

@@ -8,14 +8,10 @@ import (
 	"context"
 	"crypto/tls"
 	"crypto/x509"
-	"encoding/base64"
 	"errors"
-	"fmt"
 	"io"
 	"net"
-	"net/http"
 	"net/netip"
-	"net/url"
 	"sync"
 	"time"
 
@@ -24,6 +20,7 @@ import (
 
 const (
 	dialDeadline = 20 * time.Second
+	// maxAddresses is how many of each family are tried.
 	maxAddresses = 8
 	// ownRefresh is how soon a new address of the host's is known.
 	ownRefresh = time.Second
@@ -31,10 +28,13 @@ const (
 
 // Dialer holds the operator's settings.
 type Dialer struct {
-	ranges   Ranges
-	resolver *net.Resolver
-	roots    *x509.CertPool
-	proxy    *url.URL
+	ranges Ranges
+	roots  *x509.CertPool
+	// lookUp takes the network "ip4" or "ip6".
+	lookUp func(ctx context.Context, network, name string) ([]netip.Addr, error)
+	// connect takes host:port, and goes through the proxy if there is one.
+	connect func(ctx context.Context, address string) (net.Conn, error)
+	proxy   *upstreamProxy
 
 	mu      sync.Mutex
 	own     []netip.Addr
@@ -46,58 +46,123 @@ type RefusedError struct{ Reason string }
 
 func (e *RefusedError) Error() string { return e.Reason }
 
-// Dial connects to a target, and says at which address.
+// Dial connects to a target, and says at which address. That is the zero Addr if the proxy has chosen it.
 func (d *Dialer) Dial(ctx context.Context, t policy.Target, p *policy.Policy) (net.Conn, netip.Addr, error) {
 	ctx, cancel := context.WithTimeout(ctx, dialDeadline)
 	defer cancel()
-	addrs, err := d.permitted(ctx, t, p)
-	for i, addr := range addrs {
-		// An address that does not answer leaves time for the others.
-		deadline, _ := ctx.Deadline()
-		attempt, cancel := context.WithTimeout(ctx, time.Until(deadline)/time.Duration(len(addrs)-i))
-		var conn net.Conn
-		conn, err = d.connect(attempt, netip.AddrPortFrom(addr, t.Port))
-		if cancel(); err == nil {
-			return conn, addr, nil
+	if d.leavesToProxy(t) {
+		if err := checkUnresolved(t.Name); err != nil {
+			return nil, netip.Addr{}, err
 		}
+		conn, err := d.connect(ctx, t.String())
+		return conn, netip.Addr{}, err
 	}
+	conn, addr, err := d.race(ctx, t.Port, d.resolve(ctx, t, p))
 	// The guest is told why, but not the host's own address or its proxy's.
 	if failure, ok := errors.AsType[*net.OpError](err); ok {
 		err = failure.Err
 	}
-	return nil, netip.Addr{}, err
+	return conn, destination(addr), err
 }
 
-func (d *Dialer) permitted(ctx context.Context, t policy.Target, p *policy.Policy) (permitted []netip.Addr, err error) {
-	addrs := []netip.Addr{t.Addr}
-	if t.Name != "" {
-		// The dot keeps the host's search domains out of it.
-		if addrs, err = d.resolver.LookupNetIP(ctx, "ip", t.Name+"."); err != nil {
-			if failure, ok := errors.AsType[*net.DNSError](err); ok && failure.IsNotFound {
-				return nil, errors.New("no such host")
-			}
-			return nil, errors.New("the upstream resolver did not answer")
-		}
+// Check fails if Dial would refuse a target. It resolves a name, and connects to nothing.
+func (d *Dialer) Check(ctx context.Context, t policy.Target, p *policy.Policy) error {
+	if d.leavesToProxy(t) {
+		return checkUnresolved(t.Name)
 	}
+	_, err := d.resolveAll(ctx, t, p)
+	return err
+}
+
+// answer is the outcome of one lookup.
+type answer struct {
+	permitted []netip.Addr
+	// err says why there are no addresses, or why one was left out.
+	err error
+}
+
+var (
+	errNoSuchHost = errors.New("no such host")
+	errNoResolver = errors.New("the upstream resolver did not answer")
+)
+
+// resolve looks for both families of addresses at once. It closes the channel after the last answer.
+func (d *Dialer) resolve(ctx context.Context, t policy.Target, p *policy.Policy) <-chan answer {
+	answers := make(chan answer, 2)
+	if t.Name == "" {
+		answers <- d.sift([]netip.Addr{t.Addr}, t.Port, p)
+		close(answers)
+		return answers
+	}
+	var lookups sync.WaitGroup
+	for _, network := range []string{"ip6", "ip4"} {
+		lookups.Go(func() {
+			// The dot keeps the host's search domains out of it.
+			addrs, err := d.lookUp(ctx, network, t.Name+".")
+			if failure, ok := errors.AsType[*net.DNSError](err); ok && !failure.IsNotFound {
+				answers <- answer{err: errNoResolver}
+			} else if len(addrs) == 0 {
+				answers <- answer{err: errNoSuchHost}
+			} else {
+				answers <- d.sift(addrs, t.Port, p)
+			}
+		})
+	}
+	go func() {
+		lookups.Wait()
+		close(answers)
+	}()
+	return answers
+}
+
+// resolveAll fails only if no address is permitted. Otherwise the answer's err is a refusal of another, or nil.
+func (d *Dialer) resolveAll(ctx context.Context, t policy.Target, p *policy.Policy) (all answer, _ error) {
+	ctx, cancel := context.WithTimeout(ctx, dialDeadline)
+	defer cancel()
+	for a := range d.resolve(ctx, t, p) {
+		all.permitted = append(all.permitted, a.permitted...)
+		all.err = moreTelling(all.err, a.err)
+	}
+	if len(all.permitted) == 0 {
+		return answer{}, all.err
+	}
+	if !IsRefusal(all.err) {
+		all.err = nil
+	}
+	return all, nil
+}
+
+// IsRefusal reports whether an error is, or wraps, a RefusedError.
+func IsRefusal(err error) bool {
+	_, refused := errors.AsType[*RefusedError](err)
+	return refused
+}
+
+// moreTelling chooses between the errors of two lookups. That one family has no address says the least.
+func moreTelling(a, b error) error {
+	if a == nil || IsRefusal(b) || b != nil && errors.Is(a, errNoSuchHost) {
+		return b
+	}
+	return a
+}
+
+// sift keeps the addresses that may be dialled.
+func (d *Dialer) sift(addrs []netip.Addr, port uint16, p *policy.Policy) (a answer) {
 	own, err := d.ownAddresses()
 	if err != nil {
-		return nil, err
+		return answer{err: err}
 	}
-	refusal := &RefusedError{"it has no address"}
 	for _, addr := range addrs {
 		addr = addr.Unmap()
 		if objection := d.ranges.Objection(addr, own); objection != "" {
-			refusal.Reason = "its address is " + objection
-		} else if v := p.Address(addr, t.Port); !v.Allowed {
-			refusal.Reason = v.Reason
-		} else if len(permitted) < maxAddresses {
-			permitted = append(permitted, addr)
+			a.err = &RefusedError{"its address is " + objection}
+		} else if v := p.Address(destination(addr), port); !v.Allowed {
+			a.err = &RefusedError{v.Reason}
+		} else if len(a.permitted) < maxAddresses {
+			a.permitted = append(a.permitted, addr)
 		}
 	}
-	if permitted == nil {
-		return nil, refusal
-	}
-	return permitted, nil
+	return a
 }
 
 func (d *Dialer) ownAddresses() ([]netip.Addr, error) {
@@ -117,35 +182,6 @@ func (d *Dialer) ownAddresses() ([]netip.Addr, error) {
 		}
 	}
 	return d.own, nil
-}
-
-// connect asks a proxy for the address and not the name, which it might resolve
-// to another.
-func (d *Dialer) connect(ctx context.Context, to netip.AddrPort) (net.Conn, error) {
-	if d.proxy == nil {
-		return new(net.Dialer).DialContext(ctx, "tcp", to.String())
-	}
-	conn, err := new(net.Dialer).DialContext(ctx, "tcp", d.proxy.Host)
-	if err != nil {
-		return nil, errors.New("the upstream proxy cannot be reached")
-	}
-	stop := context.AfterFunc(ctx, func() { conn.Close() })
-	req := &http.Request{Method: http.MethodConnect, URL: &url.URL{Opaque: to.String()}, Host: to.String(), Header: http.Header{}}
-	if user := d.proxy.User; user != nil {
-		password, _ := user.Password()
-		req.Header.Set("Proxy-Authorization", "Basic "+base64.StdEncoding.EncodeToString([]byte(user.Username()+":"+password)))
-	}
-	tunnel := Peekable(conn)
-	_ = req.Write(conn) // Reading fails too.
-	resp, err := http.ReadResponse(tunnel.Reader, req)
-	if !stop() || err != nil || resp.StatusCode != http.StatusOK {
-		conn.Close()
-		if err != nil {
-			return nil, errors.New("the upstream proxy did not answer")
-		}
-		return nil, fmt.Errorf("the upstream proxy answered %d", resp.StatusCode)
-	}
-	return tunnel, nil
 }
 
 // TLS is the configuration that verifies a host.

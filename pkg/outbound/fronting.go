@@ -37,16 +37,43 @@ func Disarm(r *http.Request) {
 }
 
 // Meanings lists the requests that a server might take r for.
-func Meanings(r *http.Request) []policy.Request {
-	all := []policy.Request{Seen(r)}
+func Meanings(p *policy.Policy, t policy.Target, r *http.Request) []policy.Request {
+	seen := Seen(r)
+	all := []policy.Request{seen}
+	if folder, ok := credential.ListedFolder(p, t, r, seen.Path); ok {
+		all[0].Path = folder
+	}
 	for name, methods := range r.Header {
 		if slices.Contains(methodOverrides, plainName(name)) {
 			for _, method := range methods {
-				all = append(all, policy.Request{Method: method, Path: all[0].Path})
+				all = append(all, policy.Request{Method: method, Path: seen.Path})
 			}
 		}
 	}
 	return all
+}
+
+// Shown is a request as whoever approves it sees it: with all its methods, and in printable ASCII.
+func Shown(meanings []policy.Request, r *http.Request) policy.Request {
+	var overriding []string
+	for _, meaning := range meanings[1:] {
+		overriding = append(overriding, meaning.Method)
+	}
+	slices.Sort(overriding)
+	methods := strings.Join(append([]string{r.Method}, overriding...), ",")
+	return policy.Request{Method: escapeUnprintable(methods), Path: escapeUnprintable(Seen(r).Path)}
+}
+
+func escapeUnprintable(text string) string {
+	var escaped []byte
+	for _, b := range []byte(text) {
+		if b <= ' ' || b > '~' {
+			escaped = fmt.Appendf(escaped, "%%%02X", b)
+		} else {
+			escaped = append(escaped, b)
+		}
+	}
+	return string(escaped)
 }
 
 // endsTarget is true of what HTTP/2 lets through, and a server may stop reading at.
@@ -68,7 +95,7 @@ func Judge(p *policy.Policy, t policy.Target, r *http.Request) (v policy.Verdict
 	if named, ok := ParseTarget(host); r.Host != "" && (!ok || named != t) {
 		return policy.Verdict{Reason: fmt.Sprintf("the request names %.100q, on a connection to %s", r.Host, t)}
 	}
-	for _, meaning := range Meanings(r) {
+	for _, meaning := range Meanings(p, t, r) {
 		if v = p.Request(t, meaning); !v.Allowed {
 			break
 		}

@@ -83,6 +83,11 @@ func NewTransports(config *tls.Config, dial DialFunc) *Transports {
 	}
 }
 
+// ProxyPlainHTTP is the Dialer's method of that name. HTTP/2 in the clear always needs a tunnel.
+func (t *Transports) ProxyPlainHTTP(d *Dialer, rules func() *policy.Policy, dialProxy DialFunc) {
+	d.ProxyPlainHTTP(t.h1, rules, dialProxy)
+}
+
 // RoundTrip implements http.RoundTripper.
 func (t *Transports) RoundTrip(r *http.Request) (*http.Response, error) {
 	switch {
@@ -197,15 +202,26 @@ func Refuse(w http.ResponseWriter, host string, err error) {
 	if refusal, ok := errors.AsType[*RefusedError](err); ok {
 		header, status, verb, err = credential.RefusedHeader, http.StatusForbidden, "refused", refusal
 	}
-	reason := strings.Map(func(r rune) rune {
+	reason := Printable(err.Error())
+	w.Header().Set(header, reason)
+	http.Error(w, fmt.Sprintf("Airlock %s %s: %s", verb, host, reason), status)
+}
+
+// Printable makes text that a host may have chosen fit for a header, or for the record.
+func Printable(text string) string {
+	return strings.Map(func(r rune) rune {
 		if r < ' ' || r > '~' {
 			return '?'
 		}
 		return r
-	}, err.Error())
-	w.Header().Set(header, reason)
-	http.Error(w, fmt.Sprintf("Airlock %s %s: %s", verb, host, reason), status)
+	}, text)
 }
+
+// RoundTripFunc is an http.RoundTripper.
+type RoundTripFunc func(*http.Request) (*http.Response, error)
+
+// RoundTrip implements http.RoundTripper.
+func (f RoundTripFunc) RoundTrip(r *http.Request) (*http.Response, error) { return f(r) }
 
 type buffers struct{}
 

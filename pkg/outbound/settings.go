@@ -1,6 +1,7 @@
 package outbound
 
 import (
+	"cmp"
 	"context"
 	"crypto/x509"
 	"errors"
@@ -14,7 +15,8 @@ import (
 
 // FromEnv reads the operator's settings.
 func FromEnv() (*Dialer, error) {
-	d := &Dialer{resolver: &net.Resolver{PreferGo: true}}
+	resolver := &net.Resolver{PreferGo: true}
+	d := &Dialer{lookUp: resolver.LookupNetIP, connect: connectDirectly}
 	var errs [5]error
 	d.ranges.Open, errs[0] = rangesFromEnv("AIRLOCK_EGRESS_ALLOW_PRIVATE")
 	d.ranges.Closed, errs[1] = rangesFromEnv("AIRLOCK_EGRESS_DENY")
@@ -23,17 +25,39 @@ func FromEnv() (*Dialer, error) {
 		if _, _, err := net.SplitHostPort(server); err != nil {
 			errs[3] = fmt.Errorf("AIRLOCK_EGRESS_RESOLVER=%s: want host:port", server)
 		}
-		d.resolver.Dial = func(ctx context.Context, network, _ string) (net.Conn, error) {
+		resolver.Dial = func(ctx context.Context, network, _ string) (net.Conn, error) {
 			return new(net.Dialer).DialContext(ctx, network, server)
 		}
 	}
-	if text := os.Getenv("AIRLOCK_EGRESS_PROXY"); text != "" {
-		// The error does not quote it, since it may hold a password.
-		if d.proxy, _ = url.Parse(text); d.proxy == nil || d.proxy.Scheme != "http" || d.proxy.Port() == "" {
-			errs[4] = errors.New("AIRLOCK_EGRESS_PROXY: want http://[user:password@]host:port")
-		}
+	d.proxy, errs[4] = proxyFromEnv()
+	if d.proxy != nil {
+		d.connect = d.proxy.tunnel
 	}
 	return d, errors.Join(errs[:]...)
+}
+
+func connectDirectly(ctx context.Context, address string) (net.Conn, error) {
+	return new(net.Dialer).DialContext(ctx, "tcp", address)
+}
+
+// proxyFromEnv gives nil if there is none.
+func proxyFromEnv() (*upstreamProxy, error) {
+	text := os.Getenv("AIRLOCK_EGRESS_PROXY")
+	names := cmp.Or(proxyNames(strings.ToLower(strings.TrimSpace(os.Getenv("AIRLOCK_EGRESS_PROXY_NAMES")))), namesNever)
+	switch {
+	case names != namesNever && names != namesForHTTP && names != namesAlways:
+		return nil, fmt.Errorf("AIRLOCK_EGRESS_PROXY_NAMES=%s: want never, http or always", names)
+	case text == "" && names != namesNever:
+		return nil, errors.New("AIRLOCK_EGRESS_PROXY_NAMES needs AIRLOCK_EGRESS_PROXY")
+	case text == "":
+		return nil, nil
+	}
+	// The error does not quote it, since it may hold a password.
+	u, err := url.Parse(text)
+	if err != nil || u.Scheme != "http" || u.Port() == "" {
+		return nil, errors.New("AIRLOCK_EGRESS_PROXY: want http://[user:password@]host:port")
+	}
+	return &upstreamProxy{url: u, names: names}, nil
 }
 
 func rangesFromEnv(name string) (ranges []netip.Prefix, err error) {

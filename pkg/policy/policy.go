@@ -58,12 +58,19 @@ func (s Secret) Covers(t Target, req Request) bool {
 	return slices.ContainsFunc(s.scope, func(r Rule) bool { return r.allows(t) && r.admits(req) })
 }
 
+// NamesExactly reports whether the secret's owner has named a host, and not only a wildcard over it.
+func (s Secret) NamesExactly(t Target) bool {
+	return slices.ContainsFunc(s.scope, func(r Rule) bool { return r.name == t.Name })
+}
+
 // Policy is one sandbox's rules. The zero value allows nothing.
 type Policy struct {
 	allow, deny []Rule
 	Secrets     []Secret
 	// ceiling is the operator's cap, if there is one. It must agree to everything.
 	ceiling *Policy
+	// ask is set if what no rule covers waits for approval, and approved if that is taken as given.
+	ask, approved bool
 }
 
 // Compile parses a policy.
@@ -75,7 +82,7 @@ func Compile(p *fleetv1.Policy) (*Policy, error) {
 		}
 		return nil
 	})
-	compiled, err := &Policy{allow: allow, deny: deny}, errors.Join(err1, err2)
+	compiled, err := &Policy{allow: allow, deny: deny, ask: p.GetAsk()}, errors.Join(err1, err2)
 	if p.GetCap() != nil && err == nil {
 		compiled.ceiling, err = Compile(&fleetv1.Policy{Rules: p.Cap})
 	}
@@ -124,6 +131,9 @@ func Spell(rules []Rule) []string {
 	return texts
 }
 
+// CapAlone is a policy with only p's cap, for checking addresses on behalf of its whole tenant.
+func (p *Policy) CapAlone() *Policy { return &Policy{ceiling: p.ceiling} }
+
 // Rules returns the one spelling of the policy's rules.
 func (p *Policy) Rules() (allow, deny []string) { return Spell(p.allow), Spell(p.deny) }
 
@@ -161,6 +171,9 @@ func (p *Policy) decide(t Target, denies, allows func(Rule) bool, what, remedy s
 	rules := p.candidates(t)
 	if i := slices.IndexFunc(rules, allows); i >= 0 {
 		return Verdict{Allowed: true, Reason: fmt.Sprintf("allowed by the rule %q", rules[i])}
+	}
+	if p.approved {
+		return Verdict{Allowed: true, Reason: "approved"}
 	}
 	reason := "no rule allows " + what
 	if rules != nil {
@@ -218,6 +231,11 @@ func (p *Policy) denials() []Rule {
 		return p.deny
 	}
 	return slices.Concat(p.deny, p.ceiling.deny)
+}
+
+// DeniesAddresses reports whether p has any rule against addresses.
+func (p *Policy) DeniesAddresses() bool {
+	return slices.ContainsFunc(p.denials(), func(r Rule) bool { return r.name == "" })
 }
 
 // DeniesMoreAddresses reports whether p has a rule against addresses that before lacks.

@@ -1,7 +1,7 @@
 // Package broker keeps secrets, the keys of snapshots and the interception CA's root.
 // It is the only reader of secrets: it puts one into a request itself, dials the
 // host itself, and hides the value in the answer. So neither a guest nor anything
-// on its worker ever holds one.
+// on its worker ever holds one. It also signs and sends webhooks.
 package broker
 
 import (
@@ -25,7 +25,9 @@ import (
 	"github.com/airlock/airlock/pkg/rpcmeta"
 	"github.com/airlock/airlock/pkg/settings"
 	"github.com/airlock/airlock/services/broker/internal/db"
+	"github.com/airlock/airlock/services/broker/internal/tokens"
 	"github.com/airlock/airlock/services/broker/internal/vault"
+	"github.com/airlock/airlock/services/broker/internal/webhooks"
 )
 
 // schemaPatience is how long the scheduler may take to migrate the database.
@@ -33,6 +35,7 @@ const schemaPatience = 2 * time.Minute
 
 type broker struct {
 	airlockv1.UnimplementedSecretServiceServer
+	airlockv1.UnimplementedWebhookServiceServer
 	airlockv1.UnimplementedRotationServiceServer
 	fleetv1.UnimplementedAuthorityServiceServer
 	fleetv1.UnimplementedKeyServiceServer
@@ -41,6 +44,7 @@ type broker struct {
 	db       *db.Queries
 	vault    *vault.Vault
 	dialer   *outbound.Dialer
+	tokens   *tokens.Source
 	pools    pools
 }
 
@@ -67,6 +71,8 @@ func Run(ctx context.Context) (err error) {
 	if err := b.openVault(ctx, keyFile); err != nil {
 		return err
 	}
+	b.tokens = tokens.New(b.postgres, b.vault, b.dialer)
+	defer b.tokens.Close()
 	calls, err1 := daemon.Listen(ctx, listen)
 	requests, err2 := daemon.Listen(ctx, forwardListen)
 	if err := errors.Join(err1, err2); err != nil {
@@ -78,6 +84,7 @@ func Run(ctx context.Context) (err error) {
 		fleetv1.KeyService_ServiceDesc.ServiceName:       {mtls.Worker},
 	}, grpc.ChainUnaryInterceptor(record.HideCauses))
 	airlockv1.RegisterSecretServiceServer(server, b)
+	airlockv1.RegisterWebhookServiceServer(server, b)
 	airlockv1.RegisterRotationServiceServer(server, b)
 	fleetv1.RegisterAuthorityServiceServer(server, b)
 	fleetv1.RegisterKeyServiceServer(server, b)
@@ -85,6 +92,10 @@ func Run(ctx context.Context) (err error) {
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return daemon.Serve(ctx, server, calls) })
 	group.Go(func() error { return b.serveRequests(ctx, identity, requests) })
+	group.Go(func() error {
+		(&webhooks.Sender{DB: b.db, Vault: b.vault, Dialer: b.dialer}).Run(ctx)
+		return nil
+	})
 	return group.Wait()
 }
 
@@ -121,7 +132,7 @@ func (b *broker) mutate(ctx context.Context, req, resp proto.Message, c change) 
 	return b.once(ctx, req, resp, (*db.Queries).Lock, c)
 }
 
-// changeSecret is mutate for a change of one secret, which others need not wait for.
+// changeSecret is mutate for a change of one secret or webhook, which others need not wait for.
 func (b *broker) changeSecret(ctx context.Context, req, resp proto.Message, c change) error {
 	return b.once(ctx, req, resp, (*db.Queries).LockShared, c)
 }

@@ -6,6 +6,8 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/outbound"
@@ -26,6 +28,8 @@ type leg struct {
 	target policy.Target
 	// reset breaks the connection, so that the guest cannot take it for its end.
 	reset func()
+	// hungUp reports, without reading, whether the guest has closed its side.
+	hungUp func() bool
 	// secure is set inside TLS, and protocol is what was agreed there.
 	secure   bool
 	protocol string
@@ -33,6 +37,13 @@ type leg struct {
 
 func (l *leg) entry(protocol string) *airlockv1.EgressLogEntry {
 	return &airlockv1.EgressLogEntry{Protocol: protocol, Host: l.target.Host(), Port: int32(l.target.Port)}
+}
+
+func (l *leg) scheme() string {
+	if l.secure {
+		return "https"
+	}
+	return "http"
 }
 
 func (s *sandbox) accept(listener net.Listener) {
@@ -57,13 +68,30 @@ func (s *sandbox) accept(listener net.Listener) {
 			time.Sleep(time.Millisecond) // A flood then overflows its queue, not our CPU.
 			continue
 		}
-		go s.serve(&leg{Conn: outbound.Peekable(s.admit(conn, t)), target: t, reset: func() { reset(conn) }})
+		go s.serve(&leg{
+			Conn:   outbound.Peekable(s.admit(conn, t)),
+			target: t,
+			reset:  func() { reset(conn) },
+			hungUp: func() bool { return hungUp(conn) },
+		})
 	}
 }
 
 func reset(conn net.Conn) {
 	_ = conn.(*net.TCPConn).SetLinger(0)
 	conn.Close()
+}
+
+func hungUp(conn net.Conn) (closed bool) {
+	raw, err := conn.(*net.TCPConn).SyscallConn()
+	if err != nil {
+		return true
+	}
+	err = raw.Control(func(fd uintptr) {
+		n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLRDHUP}}, 0)
+		closed = n > 0
+	})
+	return closed || err != nil
 }
 
 // admit counts a connection, and has it end with the sandbox, or with the rule
@@ -100,11 +128,12 @@ func (s *sandbox) serve(l *leg) {
 // dispatch finds out what a guest speaks, and sees the connection to its end.
 func (s *sandbox) dispatch(l *leg) {
 	onlyWeb := l.target.Web() || l.protocol == "h2" || l.protocol == "http/1.1"
-	opaque := !onlyWeb && s.policy.Load().Opaque(l.target).Allowed
+	p := s.policy.Load()
+	opaque := !onlyWeb && p.IfApproved().Opaque(l.target).Allowed
 	patience := greetingDeadline
-	if opaque {
+	if opaque && p.Opaque(l.target).Allowed {
 		patience = serverFirstDelay
-	} else if !onlyWeb && !s.policy.Load().Connect(l.target).Allowed {
+	} else if !onlyWeb && !p.Connect(l.target).Allowed {
 		patience = 10 * serverFirstDelay // Time enough to be told why, if it speaks HTTP.
 	}
 	speech := sniff(l.Conn, patience)

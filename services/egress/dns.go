@@ -44,7 +44,7 @@ func (s *sandbox) lookUp(q dns.Question) ([]dns.RR, int) {
 	if !valid {
 		return nil, dns.RcodeNameError
 	}
-	if v := s.policy.Load().Lookup(name); !v.Allowed {
+	if v := s.policy.Load().IfApproved().Lookup(name); !v.Allowed {
 		// Resolvers ask for both kinds of address at once, and one entry says it all.
 		if q.Qtype != dns.TypeAAAA && q.Qtype != dns.TypePTR {
 			s.journal.refuse(&airlockv1.EgressLogEntry{Protocol: "dns", Host: name}, v)

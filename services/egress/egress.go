@@ -24,14 +24,19 @@ import (
 	"github.com/airlock/airlock/pkg/outbound"
 	"github.com/airlock/airlock/pkg/policy"
 	"github.com/airlock/airlock/pkg/settings"
+	"github.com/airlock/airlock/services/egress/internal/cache"
 )
 
 type gateway struct {
-	identity       *mtls.Identity
-	dialer         *outbound.Dialer
-	minter         *minter
-	log            *logbook
-	buffers        *budget.Budget
+	identity     *mtls.Identity
+	dialer       *outbound.Dialer
+	minter       *minter
+	log          *logbook
+	buffers      *budget.Budget
+	approvals    fleetv1.AskServiceClient
+	approvalWait time.Duration
+	// downloads is nil without a download cache.
+	downloads      *cache.Cache
 	brokerForward  []string
 	bytesPerSecond int
 	lease          lease.Lease
@@ -47,7 +52,7 @@ func Run(ctx context.Context) error {
 	g := &gateway{sandboxes: map[string]*sandbox{}, buffers: outbound.NewBudget()}
 	var listen, schedulerAddress, brokerAddress, brokerForward string
 	var rateMiB int32
-	var errs [7]error
+	var errs [9]error
 	listen, errs[0] = settings.Required("AIRLOCK_EGRESS_LISTEN")
 	schedulerAddress, errs[1] = settings.Required("AIRLOCK_SCHEDULER_ADDRESS")
 	brokerAddress, errs[2] = settings.Required("AIRLOCK_BROKER_ADDRESS")
@@ -58,6 +63,8 @@ func Run(ctx context.Context) error {
 	g.bytesPerSecond = int(rateMiB) << 20
 	g.identity, errs[4] = mtls.FromEnv(ctx, mtls.Egress)
 	g.dialer, errs[5] = outbound.FromEnv()
+	g.approvalWait, errs[7] = approvalWaitFromEnv()
+	g.downloads, errs[8] = downloadsFromEnv()
 	if err := errors.Join(errs[:]...); err != nil {
 		return err
 	}
@@ -80,6 +87,7 @@ func Run(ctx context.Context) error {
 	}
 	defer context.AfterFunc(ctx, func() { listener.Close() })()
 
+	g.approvals = fleetv1.NewAskServiceClient(scheduler)
 	g.log = newLogbook(fleetv1.NewEgressLogServiceClient(scheduler))
 	go g.minter.keepFresh(ctx)
 	go func() {

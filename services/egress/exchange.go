@@ -19,6 +19,7 @@ type exchange struct {
 	entry          *airlockv1.EgressLogEntry
 	viaBroker      bool
 	sent, received atomic.Int64
+	cached         atomic.Bool
 	// err is why the answer was Airlock's own.
 	err error
 }

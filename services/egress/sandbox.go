@@ -34,7 +34,7 @@ const (
 
 type sandbox struct {
 	*gateway
-	id         string
+	id, tenant string
 	generation int64
 	names      *names
 	journal    *journal
@@ -49,8 +49,8 @@ type sandbox struct {
 	close context.CancelFunc
 
 	connections, requests, outward atomic.Int32
-	refusing                       atomic.Int32
-	connects, lookups              *rate.Limiter
+	refusing, asking               atomic.Int32
+	connects, lookups, askRate     *rate.Limiter
 	web                            *handOff
 	upstream, toBroker             *outbound.Transports
 
@@ -66,10 +66,11 @@ type use struct {
 
 func (g *gateway) open(req *fleetv1.ControlRequest, p *policy.Policy, files []*os.File) (*sandbox, error) {
 	s := &sandbox{
-		gateway: g, id: req.SandboxId, generation: req.Generation,
+		gateway: g, id: req.SandboxId, tenant: req.Policy.GetTenant(), generation: req.Generation,
 		journal: newJournal(req.Policy.GetTenant(), req.SandboxId, g.log), uses: map[*use]bool{},
 		connects: rate.NewLimiter(connectionsPerSecond, burstSeconds*connectionsPerSecond),
 		lookups:  rate.NewLimiter(lookupsPerSecond, burstSeconds*lookupsPerSecond),
+		askRate:  rate.NewLimiter(asksPerSecond, asksBurst),
 	}
 	s.fence.lease, s.meters = &g.lease, newMeters(g.bytesPerSecond)
 	s.account = g.buffers.Account(req.Policy.GetTenant(), req.SandboxId)
@@ -93,6 +94,13 @@ func (g *gateway) open(req *fleetv1.ControlRequest, p *policy.Policy, files []*o
 	s.upstream = outbound.NewTransports(g.dialer.TLS(""), func(ctx context.Context, _, address string) (net.Conn, error) {
 		t, _ := outbound.ParseTarget(address)
 		return s.dial(ctx, t)
+	})
+	s.upstream.ProxyPlainHTTP(g.dialer, s.policy.Load, func(ctx context.Context, network, address string) (net.Conn, error) {
+		t, _ := outbound.ParseTarget(address)
+		return s.dialWith(ctx, t, func() (net.Conn, netip.Addr, error) {
+			conn, err := g.dialer.DialProxy(ctx, network, address)
+			return conn, netip.Addr{}, err
+		})
 	})
 	// A pool of its own, so that its stalled uploads hold up no other sandbox.
 	s.toBroker = outbound.NewTransports(g.identity.ClientTLS(mtls.Broker), outbound.Bounded(func(ctx context.Context, _, _ string) (net.Conn, error) {
@@ -146,6 +154,10 @@ func (s *sandbox) track(allowed func(*policy.Policy) bool, end func()) (untrack 
 
 // dial connects outward, for as long as the policy allows name and address.
 func (s *sandbox) dial(ctx context.Context, t policy.Target) (net.Conn, error) {
+	return s.dialWith(ctx, t, func() (net.Conn, netip.Addr, error) { return s.dialer.Dial(ctx, t, s.policy.Load()) })
+}
+
+func (s *sandbox) dialWith(ctx context.Context, t policy.Target, dial func() (net.Conn, netip.Addr, error)) (net.Conn, error) {
 	// A dial goes on after its request has been cancelled, so requests do not bound them.
 	if s.outward.Add(1) > maxRequests {
 		s.outward.Add(-1)
@@ -153,7 +165,7 @@ func (s *sandbox) dial(ctx context.Context, t policy.Target) (net.Conn, error) {
 	}
 	var addr netip.Addr
 	conn, err := s.throughFence(ctx, func() (conn net.Conn, err error) {
-		conn, addr, err = s.dialer.Dial(ctx, t, s.policy.Load())
+		conn, addr, err = dial()
 		return conn, err
 	})
 	if err != nil {
@@ -161,7 +173,8 @@ func (s *sandbox) dial(ctx context.Context, t policy.Target) (net.Conn, error) {
 		return nil, err
 	}
 	untrack := s.track(func(p *policy.Policy) bool {
-		return p.Connect(t).Allowed && p.Address(addr, t.Port).Allowed
+		// In a sandbox that asks, each request and tunnel that uses the connection is tracked by itself.
+		return p.IfApproved().Connect(t).Allowed && p.Address(addr, t.Port).Allowed
 	}, func() { conn.Close() })
 	return &trackedConn{Conn: conn, release: sync.OnceFunc(func() {
 		untrack()

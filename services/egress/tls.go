@@ -50,7 +50,7 @@ func (s *sandbox) serveTLS(l *leg) {
 		return
 	}
 	_ = l.SetDeadline(time.Time{})
-	s.dispatch(&leg{Conn: outbound.Peekable(inner), target: l.target, reset: l.reset, secure: true, protocol: inner.ConnectionState().NegotiatedProtocol})
+	s.dispatch(&leg{Conn: outbound.Peekable(inner), target: l.target, reset: l.reset, hungUp: l.hungUp, secure: true, protocol: inner.ConnectionState().NegotiatedProtocol})
 }
 
 func (s *sandbox) terminate(l *leg, offered []string) (*corkedTLS, error) {

@@ -38,7 +38,12 @@ func (s *sandbox) openTunnel(l *leg, protocol string) *tunnel {
 	if l.secure {
 		protocol = "tls"
 	}
-	v := s.policy.Load().Opaque(l.target)
+	judge := func(p *policy.Policy) policy.Verdict { return p.Opaque(l.target) }
+	// A client that has said something may have closed only its own side, and wait for the answer.
+	silent := l.Reader.Buffered() == 0
+	left := func() bool { return silent && l.hungUp() }
+	d := s.decide(s.life, question{target: l.target, protocol: protocol, judge: judge, left: left})
+	v := d.Verdict
 	if !v.Allowed {
 		s.journal.refuse(l.entry(protocol), v)
 		l.Close()
@@ -52,7 +57,7 @@ func (s *sandbox) openTunnel(l *leg, protocol string) *tunnel {
 	}
 	t := &tunnel{s: s, guest: l, host: host, protocol: protocol, unopened: unopened, downDone: make(chan struct{})}
 	t.untrack = s.track(func(p *policy.Policy) bool {
-		return p.Opaque(l.target).Allowed && (!unopened || p.Passthrough(l.target))
+		return judge(d.under(p)).Allowed && (!unopened || p.Passthrough(l.target))
 	}, t.cut)
 	go t.down()
 	return t

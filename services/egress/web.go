@@ -3,7 +3,6 @@ package egress
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"net/http"
@@ -65,52 +64,74 @@ func (s *sandbox) refuseRequest(w http.ResponseWriter, r *http.Request, l *leg, 
 }
 
 func (s *sandbox) serveRequest(w http.ResponseWriter, r *http.Request, conn *outbound.HeadConn) {
-	l, p := conn.Conn.(*leg), s.policy.Load()
-	t, scheme := l.target, "http"
-	if l.secure {
-		scheme = "https"
-	}
+	l := conn.Conn.(*leg)
 	outbound.Disarm(r)
-	meanings := outbound.Meanings(r)
-	entry := l.entry(scheme)
+	entry := l.entry(l.scheme())
+	meanings := outbound.Meanings(s.policy.Load(), l.target, r)
 	entry.Method, entry.Path = r.Method, meanings[0].Path
 
-	v := outbound.Judge(p, t, r)
 	defer s.requests.Add(-1)
-	if s.requests.Add(1) > maxRequests {
-		v = policy.Verdict{Reason: fmt.Sprint("the sandbox has ", maxRequests, " requests in progress")}
-	}
+	tooMany := s.requests.Add(1) > maxRequests
 	release, err := outbound.ChargeHead(s.account, r)
 	if err != nil {
 		entry.Status = http.StatusForbidden
-		s.journal.record(entry, v, err)
-		outbound.RefuseHead(w, r, conn, t.Host(), err)
+		s.journal.record(entry, policy.Verdict{}, err)
+		outbound.RefuseHead(w, r, conn, l.target.Host(), err)
 		return
 	}
 	defer release()
-	if !v.Allowed {
+	d := decision{Verdict: policy.Verdict{Reason: tooManyRequests}}
+	if !tooMany {
+		d = s.decide(r.Context(), question{
+			target:   l.target,
+			protocol: l.scheme(),
+			shown:    outbound.Shown(meanings, r),
+			left:     l.hungUp,
+			judge:    func(p *policy.Policy) policy.Verdict { return outbound.Judge(p, l.target, r) },
+		})
+	}
+	if !d.Allowed {
 		entry.Status = http.StatusForbidden
-		s.journal.refuse(entry, v)
-		s.refuseRequest(w, r, l, v.Reason)
+		s.journal.refuse(entry, d.Verdict)
+		s.refuseRequest(w, r, l, d.Reason)
 		return
 	}
+	s.forward(&exchange{w: w, entry: entry}, r, l, d)
+}
 
+var tooManyRequests = fmt.Sprint("the sandbox has ", maxRequests, " requests in progress")
+
+// forward sees an allowed request to its end.
+func (s *sandbox) forward(x *exchange, r *http.Request, l *leg, d decision) {
+	t, p := l.target, s.policy.Load()
+	meanings := outbound.Meanings(p, t, r)
 	var secrets []string
 	if l.secure {
 		for _, secret := range credential.Needed(p, t, meanings, r) {
 			secrets = append(secrets, secret.Name)
 		}
 	}
+	x.viaBroker = secrets != nil
+	// Neither a hit, nor a connection to the broker or to a proxy, shows which address is reached.
+	addressUnknown := func() bool { return x.cached.Load() || x.viaBroker || !l.secure && s.dialer.HasProxy() }
 	ctx, cancel := context.WithCancel(r.Context())
 	defer cancel()
 	defer s.track(func(now *policy.Policy) bool {
-		// Only the broker knows which address it has dialled.
-		return stillAllowed(now, t, meanings, secrets) && (secrets == nil || !now.DeniesMoreAddresses(p))
+		return stillAllowed(d.under(now), t, meanings, secrets) && (!addressUnknown() || !now.DeniesMoreAddresses(p))
 	}, cancel)()
 
-	x := &exchange{w: w, entry: entry, viaBroker: secrets != nil}
-	hop := outbound.Hop{Transport: s.upstream, Scheme: scheme, Address: t.String(), Rewrite: x.sending, Answer: x.answered, Fail: x.failed}
-	hop.Account = s.account
+	hop := outbound.Hop{
+		Transport: s.upstream, Scheme: l.scheme(), Address: t.String(), Account: s.account,
+		Rewrite: x.sending, Answer: x.answered, Fail: x.failed,
+	}
+	// A worker of an earlier release does not say whose a sandbox is.
+	if s.downloads != nil && s.tenant != "" {
+		hop.Transport = s.throughCache(t, x)
+		hop.Answer = func(resp *http.Response) error {
+			s.downloads.Invalidate(s.tenant, l.scheme(), t.String(), r, resp.StatusCode)
+			return x.answered(resp)
+		}
+	}
 	if x.viaBroker {
 		hop.Transport, hop.Address = s.toBroker, mtls.Broker.Hostname()
 		hop.Rewrite = func(out *http.Request) {
@@ -118,19 +139,24 @@ func (s *sandbox) serveRequest(w http.ResponseWriter, r *http.Request, conn *out
 			out.Header.Set(credential.SandboxHeader, s.id)
 			out.Header.Set(credential.GenerationHeader, fmt.Sprint(s.generation))
 			out.Header.Set(credential.TargetHeader, t.String())
+			if d.approval != "" {
+				out.Header.Set(credential.ApprovalHeader, d.approval)
+			}
 		}
 	}
+	r = r.WithContext(ctx)
 	r.Host = cmp.Or(r.Host, t.String())
 	// Deferred, since an answer that breaks off ends the handler with a panic.
 	defer func() {
-		entry.SentBytes, entry.ReceivedBytes = x.sent.Load(), x.received.Load()
+		x.entry.SentBytes, x.entry.ReceivedBytes = x.sent.Load(), x.received.Load()
+		x.entry.Cached = x.cached.Load()
 		// A request that failed may have reached its host all the same.
-		if _, refused := errors.AsType[*outbound.RefusedError](x.err); !refused {
-			entry.Secrets = secrets
+		if !outbound.IsRefusal(x.err) {
+			x.entry.Secrets = secrets
 		}
-		s.journal.record(entry, v, x.err)
+		s.journal.record(x.entry, d.Verdict, x.err)
 	}()
-	outbound.Forward(w, r.WithContext(ctx), hop)
+	outbound.Forward(x.w, r, hop)
 }
 
 func stillAllowed(p *policy.Policy, t policy.Target, meanings []policy.Request, secrets []string) bool {

@@ -65,6 +65,8 @@ func (g *gateway) audited(next handler) handler {
 		switch call.First.(type) {
 		case *airlockv1.CreateSandboxRequest:
 			call.Overhear = overhearID(new(airlockv1.Sandbox), &made)
+		case *airlockv1.CreateWebhookRequest:
+			call.Overhear = overhearID(new(airlockv1.Webhook), &made)
 		case *airlockv1.CreateKeyRequest, *airlockv1.CreateTokenRequest, *airlockv1.RevokeKeyRequest:
 			call.Overhear = overhearID(new(airlockv1.Key), &made)
 		}

@@ -158,9 +158,10 @@ func (g *gateway) newGRPCServer() *grpc.Server {
 	}
 	offer(tenants, g.toGuest, relay.InSandbox...)
 	offer(tenants, g.toScheduler, named("Sandbox", "Snapshot", "Volume", "Egress", "Usage", "Token", "Audit", "Template", "Build")...)
+	offer(tenants, g.toScheduler, named("Profile", "Approval")...)
 	offer(operators, g.toScheduler, named("Pool", "Worker", "Tenant", "Key")...)
 	offer(tenants, g.describe, named("Server")...)
-	offer(tenants, g.toBroker, named("Secret")...)
+	offer(tenants, g.toBroker, named("Secret", "Webhook")...)
 	offer(operators, g.toBroker, named("Rotation")...)
 	return server
 }

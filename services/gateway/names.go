@@ -47,7 +47,7 @@ func sandboxField(call *relay.Call) protoreflect.FieldDescriptor {
 func outlastsSandbox(req proto.Message) bool {
 	switch req.(type) {
 	case *airlockv1.DeleteSandboxRequest, *airlockv1.ListEventsRequest, *airlockv1.ListEgressLogRequest,
-		*airlockv1.ListSnapshotsRequest:
+		*airlockv1.ListSnapshotsRequest, *airlockv1.ListEgressSuggestionsRequest:
 		return true
 	}
 	return false

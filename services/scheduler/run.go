@@ -19,6 +19,7 @@ import (
 // callers names who may call the services that are not for gateways.
 var callers = mtls.Callers{
 	fleetv1.EgressLogService_ServiceDesc.ServiceName: {mtls.Egress},
+	fleetv1.AskService_ServiceDesc.ServiceName:       {mtls.Egress},
 	fleetv1.IdentityService_ServiceDesc.ServiceName:  {mtls.Gateway, mtls.Broker, mtls.Worker, mtls.Egress, mtls.Builder},
 	fleetv1.BuilderService_ServiceDesc.ServiceName:   {mtls.Builder},
 }

@@ -10,6 +10,7 @@
 //	tenants    quotas, keys and tokens
 //	templates  names, tags and versions
 //	builds     the queue, and all that builders call
+//	egress     single rules, profiles, suggestions and approvals
 //	logs       the audit log and the egress logs
 //	collector  removing what nothing needs
 //
@@ -32,6 +33,7 @@ import (
 	"github.com/airlock/airlock/services/scheduler/internal/builds"
 	"github.com/airlock/airlock/services/scheduler/internal/collector"
 	"github.com/airlock/airlock/services/scheduler/internal/database"
+	"github.com/airlock/airlock/services/scheduler/internal/egress"
 	"github.com/airlock/airlock/services/scheduler/internal/fleet"
 	"github.com/airlock/airlock/services/scheduler/internal/jobs"
 	"github.com/airlock/airlock/services/scheduler/internal/logs"
@@ -59,6 +61,7 @@ type Scheduler struct {
 	pools      *pools.Service
 	workers    *workers.Service
 	egressLogs *logs.Egress
+	asks       *egress.Asks
 }
 
 // Migrate brings the database's schema up to date.
@@ -106,6 +109,7 @@ func (s *Scheduler) assemble(config Config, to Connections, runner *jobs.Runner)
 	s.core = sandboxes.New(s.db.Core, s.view, orders, runner, config.LostAfter)
 	s.pools = &pools.Service{DB: s.db.Builds, View: s.view, Bus: to.Bus}
 	s.egressLogs = &logs.Egress{DB: s.db.Logs}
+	s.asks = egress.NewAsks(runner.Life(), s.db.Logs)
 	s.workers = &workers.Service{
 		Adopter:    s.core.Adopter,
 		Identities: &workers.Identities{DB: s.db.Core, Authority: config.Authority, Life: config.IdentityLife},
@@ -169,6 +173,14 @@ type directory struct {
 	*sandboxes.Mover
 }
 
+// egressService puts the API's calls about a sandbox's egress under one name.
+type egressService struct {
+	airlockv1.UnsafeEgressServiceServer
+	*logs.Egress
+	*egress.Rules
+	*egress.Suggester
+}
+
 // Register adds all of the scheduler's services to a server.
 func (s *Scheduler) Register(server grpc.ServiceRegistrar) {
 	audit := &logs.Audit{DB: s.db.Logs}
@@ -184,10 +196,17 @@ func (s *Scheduler) Register(server grpc.ServiceRegistrar) {
 	airlockv1.RegisterTemplateServiceServer(server, &templates.Service{DB: s.db.Builds, TagsMoved: s.pools.FollowTags})
 	airlockv1.RegisterBuildServiceServer(server, s.builds.Service)
 	airlockv1.RegisterAuditServiceServer(server, audit)
-	airlockv1.RegisterEgressServiceServer(server, s.egressLogs)
+	airlockv1.RegisterEgressServiceServer(server, egressService{
+		Egress:    s.egressLogs,
+		Rules:     &egress.Rules{DB: s.db.Core, Enforcer: s.core.Enforcer},
+		Suggester: &egress.Suggester{DB: s.db.Logs},
+	})
+	airlockv1.RegisterProfileServiceServer(server, &egress.Profiles{DB: s.db.Tenants, Enforcer: s.core.Enforcer})
+	airlockv1.RegisterApprovalServiceServer(server, &egress.Approvals{DB: s.db.Core, Enforcer: s.core.Enforcer})
 
 	fleetv1.RegisterBuilderServiceServer(server, s.builds.Builders)
 	fleetv1.RegisterEgressLogServiceServer(server, s.egressLogs)
+	fleetv1.RegisterAskServiceServer(server, s.asks)
 	fleetv1.RegisterIdentityServiceServer(server, s.workers.Identities)
 	fleetv1.RegisterDirectoryServiceServer(server, directory{
 		Authenticator: &tenants.Authenticator{DB: s.db.Tenants},

@@ -26,7 +26,7 @@ func claimHome(dir string) error {
 		return err
 	}
 	for _, name := range []string{"run", "logs", "worker", "postgres", "broker", "objects", "audit-journal",
-		otherWorkers, filepath.Base(settingsFile(dir)), filepath.Base(home.AccessFile(dir))} {
+		otherWorkers, downloadsDir, filepath.Base(settingsFile(dir)), filepath.Base(home.AccessFile(dir))} {
 		if _, err := os.Lstat(filepath.Join(dir, name)); err == nil {
 			return fmt.Errorf("AIRLOCK_HOME: %s already holds a %q that is not Airlock's; choose an empty folder", dir, name)
 		}

@@ -52,6 +52,9 @@ func (s service) name() string {
 // otherWorkers is the folder of a home for the workers after the first.
 const otherWorkers = "workers"
 
+// downloadsDir is the folder of a home for the egress gateways' download caches.
+const downloadsDir = "egress-cache"
+
 func workerNames() []string {
 	return strings.Split(cmp.Or(os.Getenv("AIRLOCK_WORKER_NAME"), "local"), ",")
 }
@@ -103,8 +106,15 @@ func (p *plan) services(ctx context.Context, w wiring) ([]service, error) {
 		if i > 0 {
 			dir = filepath.Join(p.dir, otherWorkers, name)
 		}
+		downloads := filepath.Join(p.dir, downloadsDir, name)
+		if err := privateDir(downloads, p.user(userEgress)); err != nil {
+			return nil, err
+		}
+		egressBinds := append(slices.Clip(outboundBinds), confine.Bind{Source: downloads, Target: "downloads", Writable: true})
+		egressEnv := passOn("AIRLOCK_SANDBOX_NETWORK_RATE", "AIRLOCK_APPROVAL_WAIT", "AIRLOCK_EGRESS_CACHE")
 		all = append(all,
-			service{mtls.Egress, name, p.user(userEgress), []socket{egress}, outboundBinds, slices.Concat(outboundEnv, passOn("AIRLOCK_SANDBOX_NETWORK_RATE"), []string{
+			service{mtls.Egress, name, p.user(userEgress), []socket{egress}, egressBinds, slices.Concat(outboundEnv, egressEnv, []string{
+				"AIRLOCK_EGRESS_CACHE_DIR=" + sandboxedTmp + "/downloads",
 				"AIRLOCK_EGRESS_LISTEN=fd:3", scheduler, broker, "AIRLOCK_BROKER_FORWARD_ADDRESS=" + w.brokerForward.address,
 			})},
 			service{mtls.Worker, name, 0, []socket{calls}, nil, slices.Concat(workerEnv, w.store.workerEnv, []string{
@@ -124,7 +134,8 @@ func (p *plan) services(ctx context.Context, w wiring) ([]service, error) {
 
 // outboundSettings passes on the operator's word on where requests may go.
 func (p *plan) outboundSettings() (env []string, binds []confine.Bind, err error) {
-	env = passOn("AIRLOCK_EGRESS_RESOLVER", "AIRLOCK_EGRESS_ALLOW_PRIVATE", "AIRLOCK_EGRESS_DENY", "AIRLOCK_EGRESS_PROXY")
+	env = passOn("AIRLOCK_EGRESS_RESOLVER", "AIRLOCK_EGRESS_ALLOW_PRIVATE", "AIRLOCK_EGRESS_DENY", "AIRLOCK_EGRESS_PROXY",
+		"AIRLOCK_EGRESS_PROXY_NAMES")
 	file := os.Getenv("AIRLOCK_EGRESS_CA_FILE")
 	if file == "" {
 		return env, nil, nil

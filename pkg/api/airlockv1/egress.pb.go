@@ -89,6 +89,7 @@ func (EgressLogEntry_Verdict) EnumDescriptor() ([]byte, []int) {
 //
 // A rule is `[METHOD,... ]HOST[:PORT][/PATH]` or `passthrough HOST[:PORT]`, where
 // HOST is a name, `*.name`, `*`, an address or a CIDR. A URL is taken too.
+// `@NAME` stands for a profile.
 type EgressPolicy struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Allow         []string               `protobuf:"bytes,1,rep,name=allow,proto3" json:"allow,omitempty"`
@@ -222,7 +223,9 @@ type EgressLogEntry struct {
 	SentBytes     int64 `protobuf:"varint,10,opt,name=sent_bytes,json=sentBytes,proto3" json:"sent_bytes,omitempty"`
 	ReceivedBytes int64 `protobuf:"varint,11,opt,name=received_bytes,json=receivedBytes,proto3" json:"received_bytes,omitempty"`
 	// The names of the secrets that were inserted, or if it failed, may have been.
-	Secrets       []string `protobuf:"bytes,12,rep,name=secrets,proto3" json:"secrets,omitempty"`
+	Secrets []string `protobuf:"bytes,12,rep,name=secrets,proto3" json:"secrets,omitempty"`
+	// Whether the answer's body came from the download cache.
+	Cached        bool `protobuf:"varint,13,opt,name=cached,proto3" json:"cached,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -339,6 +342,13 @@ func (x *EgressLogEntry) GetSecrets() []string {
 		return x.Secrets
 	}
 	return nil
+}
+
+func (x *EgressLogEntry) GetCached() bool {
+	if x != nil {
+		return x.Cached
+	}
+	return false
 }
 
 type ListEgressLogRequest struct {
@@ -466,6 +476,165 @@ func (x *ListEgressLogResponse) GetNextPageToken() string {
 	return ""
 }
 
+type UpdateEgressRulesRequest struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	SandboxId string                 `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
+	// Rules to add. One that is there already stays, once.
+	Allow []string `protobuf:"bytes,2,rep,name=allow,proto3" json:"allow,omitempty"`
+	Deny  []string `protobuf:"bytes,3,rep,name=deny,proto3" json:"deny,omitempty"`
+	// Rules to take out of both lists, before any is added. Each must be in one of them.
+	Remove        []string `protobuf:"bytes,4,rep,name=remove,proto3" json:"remove,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateEgressRulesRequest) Reset() {
+	*x = UpdateEgressRulesRequest{}
+	mi := &file_airlock_v1_egress_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateEgressRulesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateEgressRulesRequest) ProtoMessage() {}
+
+func (x *UpdateEgressRulesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_egress_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateEgressRulesRequest.ProtoReflect.Descriptor instead.
+func (*UpdateEgressRulesRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_egress_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *UpdateEgressRulesRequest) GetSandboxId() string {
+	if x != nil {
+		return x.SandboxId
+	}
+	return ""
+}
+
+func (x *UpdateEgressRulesRequest) GetAllow() []string {
+	if x != nil {
+		return x.Allow
+	}
+	return nil
+}
+
+func (x *UpdateEgressRulesRequest) GetDeny() []string {
+	if x != nil {
+		return x.Deny
+	}
+	return nil
+}
+
+func (x *UpdateEgressRulesRequest) GetRemove() []string {
+	if x != nil {
+		return x.Remove
+	}
+	return nil
+}
+
+type ListEgressSuggestionsRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	SandboxId     string                 `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListEgressSuggestionsRequest) Reset() {
+	*x = ListEgressSuggestionsRequest{}
+	mi := &file_airlock_v1_egress_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListEgressSuggestionsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListEgressSuggestionsRequest) ProtoMessage() {}
+
+func (x *ListEgressSuggestionsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_egress_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListEgressSuggestionsRequest.ProtoReflect.Descriptor instead.
+func (*ListEgressSuggestionsRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_egress_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *ListEgressSuggestionsRequest) GetSandboxId() string {
+	if x != nil {
+		return x.SandboxId
+	}
+	return ""
+}
+
+type ListEgressSuggestionsResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// At most 256 allow rules. The guest chose what is in them, so read them first.
+	Allow         []string `protobuf:"bytes,1,rep,name=allow,proto3" json:"allow,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListEgressSuggestionsResponse) Reset() {
+	*x = ListEgressSuggestionsResponse{}
+	mi := &file_airlock_v1_egress_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListEgressSuggestionsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListEgressSuggestionsResponse) ProtoMessage() {}
+
+func (x *ListEgressSuggestionsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_egress_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListEgressSuggestionsResponse.ProtoReflect.Descriptor instead.
+func (*ListEgressSuggestionsResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_egress_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *ListEgressSuggestionsResponse) GetAllow() []string {
+	if x != nil {
+		return x.Allow
+	}
+	return nil
+}
+
 var File_airlock_v1_egress_proto protoreflect.FileDescriptor
 
 const file_airlock_v1_egress_proto_rawDesc = "" +
@@ -478,7 +647,7 @@ const file_airlock_v1_egress_proto_rawDesc = "" +
 	"\aRefusal\x12\x12\n" +
 	"\x04host\x18\x01 \x01(\tR\x04host\x12\x16\n" +
 	"\x06reason\x18\x02 \x01(\tR\x06reason\x12\x14\n" +
-	"\x05allow\x18\x03 \x01(\tR\x05allow\"\xe1\x03\n" +
+	"\x05allow\x18\x03 \x01(\tR\x05allow\"\xf9\x03\n" +
 	"\x0eEgressLogEntry\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x1a\n" +
 	"\bprotocol\x18\x02 \x01(\tR\bprotocol\x12\x12\n" +
@@ -493,7 +662,8 @@ const file_airlock_v1_egress_proto_rawDesc = "" +
 	"sent_bytes\x18\n" +
 	" \x01(\x03R\tsentBytes\x12%\n" +
 	"\x0ereceived_bytes\x18\v \x01(\x03R\rreceivedBytes\x12\x18\n" +
-	"\asecrets\x18\f \x03(\tR\asecrets\"a\n" +
+	"\asecrets\x18\f \x03(\tR\asecrets\x12\x16\n" +
+	"\x06cached\x18\r \x01(\bR\x06cached\"a\n" +
 	"\aVerdict\x12\x17\n" +
 	"\x13VERDICT_UNSPECIFIED\x10\x00\x12\v\n" +
 	"\aALLOWED\x10\x01\x12\v\n" +
@@ -512,9 +682,22 @@ const file_airlock_v1_egress_proto_rawDesc = "" +
 	"\x06follow\x18\x04 \x01(\bR\x06follow\"u\n" +
 	"\x15ListEgressLogResponse\x124\n" +
 	"\aentries\x18\x01 \x03(\v2\x1a.airlock.v1.EgressLogEntryR\aentries\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken2\x95\x01\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xa4\x01\n" +
+	"\x18UpdateEgressRulesRequest\x12%\n" +
+	"\n" +
+	"sandbox_id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\tsandboxId\x12\x1f\n" +
+	"\x05allow\x18\x02 \x03(\tB\t\xbaH\x06\x92\x01\x03\x10\x80\x02R\x05allow\x12\x1d\n" +
+	"\x04deny\x18\x03 \x03(\tB\t\xbaH\x06\x92\x01\x03\x10\x80\x02R\x04deny\x12!\n" +
+	"\x06remove\x18\x04 \x03(\tB\t\xbaH\x06\x92\x01\x03\x10\x80\x04R\x06remove\"E\n" +
+	"\x1cListEgressSuggestionsRequest\x12%\n" +
+	"\n" +
+	"sandbox_id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\tsandboxId\"5\n" +
+	"\x1dListEgressSuggestionsResponse\x12\x14\n" +
+	"\x05allow\x18\x01 \x03(\tR\x05allow2\xc5\x03\n" +
 	"\rEgressService\x12\x83\x01\n" +
-	"\rListEgressLog\x12 .airlock.v1.ListEgressLogRequest\x1a!.airlock.v1.ListEgressLogResponse\"-\x82\xd3\xe4\x93\x02'\x12%/v1/sandboxes/{sandbox_id}/egress/logB4Z2github.com/airlock/airlock/pkg/api/airlockv1b\x06proto3"
+	"\rListEgressLog\x12 .airlock.v1.ListEgressLogRequest\x1a!.airlock.v1.ListEgressLogResponse\"-\x82\xd3\xe4\x93\x02'\x12%/v1/sandboxes/{sandbox_id}/egress/log\x12\x87\x01\n" +
+	"\x11UpdateEgressRules\x12$.airlock.v1.UpdateEgressRulesRequest\x1a\x18.airlock.v1.EgressPolicy\"2\x82\xd3\xe4\x93\x02,:\x01*\"'/v1/sandboxes/{sandbox_id}/egress/rules\x12\xa3\x01\n" +
+	"\x15ListEgressSuggestions\x12(.airlock.v1.ListEgressSuggestionsRequest\x1a).airlock.v1.ListEgressSuggestionsResponse\"5\x82\xd3\xe4\x93\x02/\x12-/v1/sandboxes/{sandbox_id}/egress/suggestionsB4Z2github.com/airlock/airlock/pkg/api/airlockv1b\x06proto3"
 
 var (
 	file_airlock_v1_egress_proto_rawDescOnce sync.Once
@@ -529,24 +712,31 @@ func file_airlock_v1_egress_proto_rawDescGZIP() []byte {
 }
 
 var file_airlock_v1_egress_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_airlock_v1_egress_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_airlock_v1_egress_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
 var file_airlock_v1_egress_proto_goTypes = []any{
-	(EgressLogEntry_Verdict)(0),   // 0: airlock.v1.EgressLogEntry.Verdict
-	(*EgressPolicy)(nil),          // 1: airlock.v1.EgressPolicy
-	(*Refusal)(nil),               // 2: airlock.v1.Refusal
-	(*EgressLogEntry)(nil),        // 3: airlock.v1.EgressLogEntry
-	(*ListEgressLogRequest)(nil),  // 4: airlock.v1.ListEgressLogRequest
-	(*ListEgressLogResponse)(nil), // 5: airlock.v1.ListEgressLogResponse
-	(*timestamppb.Timestamp)(nil), // 6: google.protobuf.Timestamp
+	(EgressLogEntry_Verdict)(0),           // 0: airlock.v1.EgressLogEntry.Verdict
+	(*EgressPolicy)(nil),                  // 1: airlock.v1.EgressPolicy
+	(*Refusal)(nil),                       // 2: airlock.v1.Refusal
+	(*EgressLogEntry)(nil),                // 3: airlock.v1.EgressLogEntry
+	(*ListEgressLogRequest)(nil),          // 4: airlock.v1.ListEgressLogRequest
+	(*ListEgressLogResponse)(nil),         // 5: airlock.v1.ListEgressLogResponse
+	(*UpdateEgressRulesRequest)(nil),      // 6: airlock.v1.UpdateEgressRulesRequest
+	(*ListEgressSuggestionsRequest)(nil),  // 7: airlock.v1.ListEgressSuggestionsRequest
+	(*ListEgressSuggestionsResponse)(nil), // 8: airlock.v1.ListEgressSuggestionsResponse
+	(*timestamppb.Timestamp)(nil),         // 9: google.protobuf.Timestamp
 }
 var file_airlock_v1_egress_proto_depIdxs = []int32{
-	6, // 0: airlock.v1.EgressLogEntry.time:type_name -> google.protobuf.Timestamp
+	9, // 0: airlock.v1.EgressLogEntry.time:type_name -> google.protobuf.Timestamp
 	0, // 1: airlock.v1.EgressLogEntry.verdict:type_name -> airlock.v1.EgressLogEntry.Verdict
 	3, // 2: airlock.v1.ListEgressLogResponse.entries:type_name -> airlock.v1.EgressLogEntry
 	4, // 3: airlock.v1.EgressService.ListEgressLog:input_type -> airlock.v1.ListEgressLogRequest
-	5, // 4: airlock.v1.EgressService.ListEgressLog:output_type -> airlock.v1.ListEgressLogResponse
-	4, // [4:5] is the sub-list for method output_type
-	3, // [3:4] is the sub-list for method input_type
+	6, // 4: airlock.v1.EgressService.UpdateEgressRules:input_type -> airlock.v1.UpdateEgressRulesRequest
+	7, // 5: airlock.v1.EgressService.ListEgressSuggestions:input_type -> airlock.v1.ListEgressSuggestionsRequest
+	5, // 6: airlock.v1.EgressService.ListEgressLog:output_type -> airlock.v1.ListEgressLogResponse
+	1, // 7: airlock.v1.EgressService.UpdateEgressRules:output_type -> airlock.v1.EgressPolicy
+	8, // 8: airlock.v1.EgressService.ListEgressSuggestions:output_type -> airlock.v1.ListEgressSuggestionsResponse
+	6, // [6:9] is the sub-list for method output_type
+	3, // [3:6] is the sub-list for method input_type
 	3, // [3:3] is the sub-list for extension type_name
 	3, // [3:3] is the sub-list for extension extendee
 	0, // [0:3] is the sub-list for field type_name
@@ -563,7 +753,7 @@ func file_airlock_v1_egress_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_v1_egress_proto_rawDesc), len(file_airlock_v1_egress_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   5,
+			NumMessages:   8,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -19,17 +19,25 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	EgressService_ListEgressLog_FullMethodName = "/airlock.v1.EgressService/ListEgressLog"
+	EgressService_ListEgressLog_FullMethodName         = "/airlock.v1.EgressService/ListEgressLog"
+	EgressService_UpdateEgressRules_FullMethodName     = "/airlock.v1.EgressService/UpdateEgressRules"
+	EgressService_ListEgressSuggestions_FullMethodName = "/airlock.v1.EgressService/ListEgressSuggestions"
 )
 
 // EgressServiceClient is the client API for EgressService service.
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// Shows what sandboxes have reached, and what they were refused.
+// Changes single rules, and shows what sandboxes have reached and what they were refused.
 type EgressServiceClient interface {
 	// Lists a sandbox's decisions, oldest first. It works after the sandbox is gone.
 	ListEgressLog(ctx context.Context, in *ListEgressLogRequest, opts ...grpc.CallOption) (*ListEgressLogResponse, error)
+	// Adds and removes rules at one stroke, and keeps the others. It answers with all
+	// the sandbox's rules, once they are in force.
+	UpdateEgressRules(ctx context.Context, in *UpdateEgressRulesRequest, opts ...grpc.CallOption) (*EgressPolicy, error)
+	// Lists the narrowest rules that would allow what a sandbox was refused, and still
+	// would be. It works after the sandbox is gone.
+	ListEgressSuggestions(ctx context.Context, in *ListEgressSuggestionsRequest, opts ...grpc.CallOption) (*ListEgressSuggestionsResponse, error)
 }
 
 type egressServiceClient struct {
@@ -50,14 +58,40 @@ func (c *egressServiceClient) ListEgressLog(ctx context.Context, in *ListEgressL
 	return out, nil
 }
 
+func (c *egressServiceClient) UpdateEgressRules(ctx context.Context, in *UpdateEgressRulesRequest, opts ...grpc.CallOption) (*EgressPolicy, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(EgressPolicy)
+	err := c.cc.Invoke(ctx, EgressService_UpdateEgressRules_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *egressServiceClient) ListEgressSuggestions(ctx context.Context, in *ListEgressSuggestionsRequest, opts ...grpc.CallOption) (*ListEgressSuggestionsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListEgressSuggestionsResponse)
+	err := c.cc.Invoke(ctx, EgressService_ListEgressSuggestions_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // EgressServiceServer is the server API for EgressService service.
 // All implementations must embed UnimplementedEgressServiceServer
 // for forward compatibility.
 //
-// Shows what sandboxes have reached, and what they were refused.
+// Changes single rules, and shows what sandboxes have reached and what they were refused.
 type EgressServiceServer interface {
 	// Lists a sandbox's decisions, oldest first. It works after the sandbox is gone.
 	ListEgressLog(context.Context, *ListEgressLogRequest) (*ListEgressLogResponse, error)
+	// Adds and removes rules at one stroke, and keeps the others. It answers with all
+	// the sandbox's rules, once they are in force.
+	UpdateEgressRules(context.Context, *UpdateEgressRulesRequest) (*EgressPolicy, error)
+	// Lists the narrowest rules that would allow what a sandbox was refused, and still
+	// would be. It works after the sandbox is gone.
+	ListEgressSuggestions(context.Context, *ListEgressSuggestionsRequest) (*ListEgressSuggestionsResponse, error)
 	mustEmbedUnimplementedEgressServiceServer()
 }
 
@@ -70,6 +104,12 @@ type UnimplementedEgressServiceServer struct{}
 
 func (UnimplementedEgressServiceServer) ListEgressLog(context.Context, *ListEgressLogRequest) (*ListEgressLogResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListEgressLog not implemented")
+}
+func (UnimplementedEgressServiceServer) UpdateEgressRules(context.Context, *UpdateEgressRulesRequest) (*EgressPolicy, error) {
+	return nil, status.Error(codes.Unimplemented, "method UpdateEgressRules not implemented")
+}
+func (UnimplementedEgressServiceServer) ListEgressSuggestions(context.Context, *ListEgressSuggestionsRequest) (*ListEgressSuggestionsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListEgressSuggestions not implemented")
 }
 func (UnimplementedEgressServiceServer) mustEmbedUnimplementedEgressServiceServer() {}
 func (UnimplementedEgressServiceServer) testEmbeddedByValue()                       {}
@@ -110,6 +150,42 @@ func _EgressService_ListEgressLog_Handler(srv interface{}, ctx context.Context, 
 	return interceptor(ctx, in, info, handler)
 }
 
+func _EgressService_UpdateEgressRules_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(UpdateEgressRulesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(EgressServiceServer).UpdateEgressRules(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: EgressService_UpdateEgressRules_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(EgressServiceServer).UpdateEgressRules(ctx, req.(*UpdateEgressRulesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _EgressService_ListEgressSuggestions_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListEgressSuggestionsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(EgressServiceServer).ListEgressSuggestions(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: EgressService_ListEgressSuggestions_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(EgressServiceServer).ListEgressSuggestions(ctx, req.(*ListEgressSuggestionsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // EgressService_ServiceDesc is the grpc.ServiceDesc for EgressService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -120,6 +196,14 @@ var EgressService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ListEgressLog",
 			Handler:    _EgressService_ListEgressLog_Handler,
+		},
+		{
+			MethodName: "UpdateEgressRules",
+			Handler:    _EgressService_UpdateEgressRules_Handler,
+		},
+		{
+			MethodName: "ListEgressSuggestions",
+			Handler:    _EgressService_ListEgressSuggestions_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

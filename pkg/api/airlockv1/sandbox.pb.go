@@ -287,7 +287,9 @@ type Sandbox struct {
 	// Input only: variables to set, for the commands that start from now on. The others stay.
 	Env map[string]string `protobuf:"bytes,34,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// Output only.
-	Volumes       []*VolumeMount `protobuf:"bytes,35,rep,name=volumes,proto3" json:"volumes,omitempty"`
+	Volumes []*VolumeMount `protobuf:"bytes,35,rep,name=volumes,proto3" json:"volumes,omitempty"`
+	// Whether a request that no rule covers waits for approval. Otherwise it is refused.
+	Ask           bool `protobuf:"varint,36,opt,name=ask,proto3" json:"ask,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -567,6 +569,13 @@ func (x *Sandbox) GetVolumes() []*VolumeMount {
 	return nil
 }
 
+func (x *Sandbox) GetAsk() bool {
+	if x != nil {
+		return x.Ask
+	}
+	return false
+}
+
 // An error that is part of an answer.
 type Problem struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -731,7 +740,9 @@ type CreateSandboxRequest struct {
 	// As in Sandbox.
 	AutoRestart bool `protobuf:"varint,22,opt,name=auto_restart,json=autoRestart,proto3" json:"auto_restart,omitempty"`
 	// Up to 4, with the copies that a snapshot brings. With `boot_from_disk`, one at the path of a copy replaces that.
-	Volumes       []*VolumeMount `protobuf:"bytes,23,rep,name=volumes,proto3" json:"volumes,omitempty"`
+	Volumes []*VolumeMount `protobuf:"bytes,23,rep,name=volumes,proto3" json:"volumes,omitempty"`
+	// As in Sandbox.
+	Ask           bool `protobuf:"varint,24,opt,name=ask,proto3" json:"ask,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -927,6 +938,13 @@ func (x *CreateSandboxRequest) GetVolumes() []*VolumeMount {
 	return nil
 }
 
+func (x *CreateSandboxRequest) GetAsk() bool {
+	if x != nil {
+		return x.Ask
+	}
+	return false
+}
+
 type GetSandboxRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -1119,7 +1137,7 @@ type UpdateSandboxRequest struct {
 	Id      string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	Sandbox *Sandbox               `protobuf:"bytes,2,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
 	// Any of name, labels, env, auto_restart, ttl, expire_time, expire_action, expire_disk_only, wake_on_use,
-	// idle_pause, idle_suspend, checkpoint_interval, checkpoints_kept, secrets, public_ports, egress,
+	// idle_pause, idle_suspend, checkpoint_interval, checkpoints_kept, secrets, public_ports, ask, egress,
 	// egress.allow and egress.deny. Over HTTP it defaults to the fields in the body.
 	UpdateMask *fieldmaskpb.FieldMask `protobuf:"bytes,3,opt,name=update_mask,json=updateMask,proto3" json:"update_mask,omitempty"`
 	// Refuses the call with WRONG_STATE unless the sandbox is in one of these states. Empty means any.
@@ -1871,7 +1889,7 @@ var File_airlock_v1_sandbox_proto protoreflect.FileDescriptor
 const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
 	"\x18airlock/v1/sandbox.proto\x12\n" +
-	"airlock.v1\x1a\x17airlock/v1/egress.proto\x1a\x17airlock/v1/volume.proto\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd0\x11\n" +
+	"airlock.v1\x1a\x17airlock/v1/egress.proto\x1a\x17airlock/v1/volume.proto\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe2\x11\n" +
 	"\aSandbox\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12/\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x19.airlock.v1.Sandbox.StateR\x05state\x12\x1a\n" +
@@ -1916,7 +1934,8 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\x04name\x18  \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\x04name\x12!\n" +
 	"\fauto_restart\x18! \x01(\bR\vautoRestart\x12X\n" +
 	"\x03env\x18\" \x03(\v2\x1c.airlock.v1.Sandbox.EnvEntryB(\xbaH%\x9a\x01\"\x10\x80\b\"\x15r\x132\x11^[^=\\x00]{1,256}$*\x06r\x04(\xd0\xf7\aR\x03env\x121\n" +
-	"\avolumes\x18# \x03(\v2\x17.airlock.v1.VolumeMountR\avolumes\x1a9\n" +
+	"\avolumes\x18# \x03(\v2\x17.airlock.v1.VolumeMountR\avolumes\x12\x10\n" +
+	"\x03ask\x18$ \x01(\bR\x03ask\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a:\n" +
@@ -1957,7 +1976,7 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\x0foutcome_unknown\x18\x03 \x01(\bR\x0eoutcomeUnknown\";\n" +
 	"\aFailure\x12\x16\n" +
 	"\x06reason\x18\x01 \x01(\tR\x06reason\x12\x18\n" +
-	"\aconsole\x18\x02 \x01(\tR\aconsole\"\x88\r\n" +
+	"\aconsole\x18\x02 \x01(\tR\aconsole\"\x9a\r\n" +
 	"\x14CreateSandboxRequest\x12$\n" +
 	"\btemplate\x18\x01 \x01(\tB\b\xbaH\x05r\x03(\x80\x02R\btemplate\x12\"\n" +
 	"\x04cpus\x18\x02 \x01(\x05B\t\xbaH\x06\x1a\x04\x18 (\x01H\x00R\x04cpus\x88\x01\x01\x120\n" +
@@ -1989,7 +2008,8 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
 	"if_missing\x18\x15 \x01(\bR\tifMissing\x12!\n" +
 	"\fauto_restart\x18\x16 \x01(\bR\vautoRestart\x12;\n" +
-	"\avolumes\x18\x17 \x03(\v2\x17.airlock.v1.VolumeMountB\b\xbaH\x05\x92\x01\x02\x10@R\avolumes\x1a6\n" +
+	"\avolumes\x18\x17 \x03(\v2\x17.airlock.v1.VolumeMountB\b\xbaH\x05\x92\x01\x02\x10@R\avolumes\x12\x10\n" +
+	"\x03ask\x18\x18 \x01(\bR\x03ask\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +

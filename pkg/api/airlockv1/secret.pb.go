@@ -26,6 +26,60 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// More values will be added.
+type Secret_Kind int32
+
+const (
+	Secret_KIND_UNSPECIFIED Secret_Kind = 0
+	// A fixed value.
+	Secret_VALUE  Secret_Kind = 1
+	Secret_OAUTH2 Secret_Kind = 2
+	Secret_AWS    Secret_Kind = 3
+)
+
+// Enum value maps for Secret_Kind.
+var (
+	Secret_Kind_name = map[int32]string{
+		0: "KIND_UNSPECIFIED",
+		1: "VALUE",
+		2: "OAUTH2",
+		3: "AWS",
+	}
+	Secret_Kind_value = map[string]int32{
+		"KIND_UNSPECIFIED": 0,
+		"VALUE":            1,
+		"OAUTH2":           2,
+		"AWS":              3,
+	}
+)
+
+func (x Secret_Kind) Enum() *Secret_Kind {
+	p := new(Secret_Kind)
+	*p = x
+	return p
+}
+
+func (x Secret_Kind) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Secret_Kind) Descriptor() protoreflect.EnumDescriptor {
+	return file_airlock_v1_secret_proto_enumTypes[0].Descriptor()
+}
+
+func (Secret_Kind) Type() protoreflect.EnumType {
+	return &file_airlock_v1_secret_proto_enumTypes[0]
+}
+
+func (x Secret_Kind) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Secret_Kind.Descriptor instead.
+func (Secret_Kind) EnumDescriptor() ([]byte, []int) {
+	return file_airlock_v1_secret_proto_rawDescGZIP(), []int{0, 0}
+}
+
 // A secret, without its value.
 type Secret struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
@@ -34,9 +88,16 @@ type Secret struct {
 	Header    string                 `protobuf:"bytes,3,opt,name=header,proto3" json:"header,omitempty"`
 	ReplaceIn []string               `protobuf:"bytes,4,rep,name=replace_in,json=replaceIn,proto3" json:"replace_in,omitempty"`
 	// What a sandbox sees in place of the value.
-	Placeholder   string                 `protobuf:"bytes,5,opt,name=placeholder,proto3" json:"placeholder,omitempty"`
-	UpdateTime    *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=update_time,json=updateTime,proto3" json:"update_time,omitempty"`
-	Transient     bool                   `protobuf:"varint,7,opt,name=transient,proto3" json:"transient,omitempty"`
+	Placeholder string                 `protobuf:"bytes,5,opt,name=placeholder,proto3" json:"placeholder,omitempty"`
+	UpdateTime  *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=update_time,json=updateTime,proto3" json:"update_time,omitempty"`
+	Transient   bool                   `protobuf:"varint,7,opt,name=transient,proto3" json:"transient,omitempty"`
+	Kind        Secret_Kind            `protobuf:"varint,8,opt,name=kind,proto3,enum=airlock.v1.Secret_Kind" json:"kind,omitempty"`
+	Query       string                 `protobuf:"bytes,9,opt,name=query,proto3" json:"query,omitempty"`
+	// Set for OAUTH2.
+	TokenUrl        string `protobuf:"bytes,10,opt,name=token_url,json=tokenUrl,proto3" json:"token_url,omitempty"`
+	UncheckedRanges bool   `protobuf:"varint,11,opt,name=unchecked_ranges,json=uncheckedRanges,proto3" json:"unchecked_ranges,omitempty"`
+	// Why its OAuth 2 provider last gave no token. Empty if it gave one.
+	Problem       string `protobuf:"bytes,12,opt,name=problem,proto3" json:"problem,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -120,6 +181,183 @@ func (x *Secret) GetTransient() bool {
 	return false
 }
 
+func (x *Secret) GetKind() Secret_Kind {
+	if x != nil {
+		return x.Kind
+	}
+	return Secret_KIND_UNSPECIFIED
+}
+
+func (x *Secret) GetQuery() string {
+	if x != nil {
+		return x.Query
+	}
+	return ""
+}
+
+func (x *Secret) GetTokenUrl() string {
+	if x != nil {
+		return x.TokenUrl
+	}
+	return ""
+}
+
+func (x *Secret) GetUncheckedRanges() bool {
+	if x != nil {
+		return x.UncheckedRanges
+	}
+	return false
+}
+
+func (x *Secret) GetProblem() string {
+	if x != nil {
+		return x.Problem
+	}
+	return ""
+}
+
+// What the broker gets access tokens with. They then stand in for the secret's value.
+type OAuth2Credentials struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The provider's https:// token endpoint.
+	TokenUrl string `protobuf:"bytes,1,opt,name=token_url,json=tokenUrl,proto3" json:"token_url,omitempty"`
+	ClientId string `protobuf:"bytes,2,opt,name=client_id,json=clientId,proto3" json:"client_id,omitempty"`
+	// It may be left out for a public client, which needs a refresh token.
+	ClientSecret string `protobuf:"bytes,3,opt,name=client_secret,json=clientSecret,proto3" json:"client_secret,omitempty"`
+	// Without one, the grant is that of client credentials.
+	RefreshToken string `protobuf:"bytes,4,opt,name=refresh_token,json=refreshToken,proto3" json:"refresh_token,omitempty"`
+	// With spaces between several.
+	Scope         string `protobuf:"bytes,5,opt,name=scope,proto3" json:"scope,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *OAuth2Credentials) Reset() {
+	*x = OAuth2Credentials{}
+	mi := &file_airlock_v1_secret_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *OAuth2Credentials) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*OAuth2Credentials) ProtoMessage() {}
+
+func (x *OAuth2Credentials) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_secret_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use OAuth2Credentials.ProtoReflect.Descriptor instead.
+func (*OAuth2Credentials) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_secret_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *OAuth2Credentials) GetTokenUrl() string {
+	if x != nil {
+		return x.TokenUrl
+	}
+	return ""
+}
+
+func (x *OAuth2Credentials) GetClientId() string {
+	if x != nil {
+		return x.ClientId
+	}
+	return ""
+}
+
+func (x *OAuth2Credentials) GetClientSecret() string {
+	if x != nil {
+		return x.ClientSecret
+	}
+	return ""
+}
+
+func (x *OAuth2Credentials) GetRefreshToken() string {
+	if x != nil {
+		return x.RefreshToken
+	}
+	return ""
+}
+
+func (x *OAuth2Credentials) GetScope() string {
+	if x != nil {
+		return x.Scope
+	}
+	return ""
+}
+
+// What the broker signs requests with, by AWS Signature Version 4.
+type AwsCredentials struct {
+	state           protoimpl.MessageState `protogen:"open.v1"`
+	AccessKeyId     string                 `protobuf:"bytes,1,opt,name=access_key_id,json=accessKeyId,proto3" json:"access_key_id,omitempty"`
+	SecretAccessKey string                 `protobuf:"bytes,2,opt,name=secret_access_key,json=secretAccessKey,proto3" json:"secret_access_key,omitempty"`
+	SessionToken    string                 `protobuf:"bytes,3,opt,name=session_token,json=sessionToken,proto3" json:"session_token,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
+}
+
+func (x *AwsCredentials) Reset() {
+	*x = AwsCredentials{}
+	mi := &file_airlock_v1_secret_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AwsCredentials) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AwsCredentials) ProtoMessage() {}
+
+func (x *AwsCredentials) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_secret_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AwsCredentials.ProtoReflect.Descriptor instead.
+func (*AwsCredentials) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_secret_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *AwsCredentials) GetAccessKeyId() string {
+	if x != nil {
+		return x.AccessKeyId
+	}
+	return ""
+}
+
+func (x *AwsCredentials) GetSecretAccessKey() string {
+	if x != nil {
+		return x.SecretAccessKey
+	}
+	return ""
+}
+
+func (x *AwsCredentials) GetSessionToken() string {
+	if x != nil {
+		return x.SessionToken
+	}
+	return ""
+}
+
 type SetSecretRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -136,14 +374,22 @@ type SetSecretRequest struct {
 	// credential headers, or the one that `header` sets.
 	ReplaceIn []string `protobuf:"bytes,5,rep,name=replace_in,json=replaceIn,proto3" json:"replace_in,omitempty"`
 	// Has it deleted once no sandbox has it attached, at the earliest ten minutes after it was set.
-	Transient     bool `protobuf:"varint,6,opt,name=transient,proto3" json:"transient,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Transient bool `protobuf:"varint,6,opt,name=transient,proto3" json:"transient,omitempty"`
+	// Sets this query parameter to the value, on every request to those hosts.
+	Query string `protobuf:"bytes,7,opt,name=query,proto3" json:"query,omitempty"`
+	// In place of `value`.
+	Oauth2 *OAuth2Credentials `protobuf:"bytes,8,opt,name=oauth2,proto3" json:"oauth2,omitempty"`
+	// In place of `value`. It goes with none of `header`, `replace_in` and `query`.
+	Aws *AwsCredentials `protobuf:"bytes,9,opt,name=aws,proto3" json:"aws,omitempty"`
+	// Passes Range on as it is. A host that echoes the value can then be made to give it away in pieces.
+	UncheckedRanges bool `protobuf:"varint,10,opt,name=unchecked_ranges,json=uncheckedRanges,proto3" json:"unchecked_ranges,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *SetSecretRequest) Reset() {
 	*x = SetSecretRequest{}
-	mi := &file_airlock_v1_secret_proto_msgTypes[1]
+	mi := &file_airlock_v1_secret_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -155,7 +401,7 @@ func (x *SetSecretRequest) String() string {
 func (*SetSecretRequest) ProtoMessage() {}
 
 func (x *SetSecretRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_secret_proto_msgTypes[1]
+	mi := &file_airlock_v1_secret_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -168,7 +414,7 @@ func (x *SetSecretRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetSecretRequest.ProtoReflect.Descriptor instead.
 func (*SetSecretRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_secret_proto_rawDescGZIP(), []int{1}
+	return file_airlock_v1_secret_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *SetSecretRequest) GetName() string {
@@ -213,6 +459,34 @@ func (x *SetSecretRequest) GetTransient() bool {
 	return false
 }
 
+func (x *SetSecretRequest) GetQuery() string {
+	if x != nil {
+		return x.Query
+	}
+	return ""
+}
+
+func (x *SetSecretRequest) GetOauth2() *OAuth2Credentials {
+	if x != nil {
+		return x.Oauth2
+	}
+	return nil
+}
+
+func (x *SetSecretRequest) GetAws() *AwsCredentials {
+	if x != nil {
+		return x.Aws
+	}
+	return nil
+}
+
+func (x *SetSecretRequest) GetUncheckedRanges() bool {
+	if x != nil {
+		return x.UncheckedRanges
+	}
+	return false
+}
+
 type ListSecretsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The default, and the most, is 100.
@@ -225,7 +499,7 @@ type ListSecretsRequest struct {
 
 func (x *ListSecretsRequest) Reset() {
 	*x = ListSecretsRequest{}
-	mi := &file_airlock_v1_secret_proto_msgTypes[2]
+	mi := &file_airlock_v1_secret_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -237,7 +511,7 @@ func (x *ListSecretsRequest) String() string {
 func (*ListSecretsRequest) ProtoMessage() {}
 
 func (x *ListSecretsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_secret_proto_msgTypes[2]
+	mi := &file_airlock_v1_secret_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -250,7 +524,7 @@ func (x *ListSecretsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSecretsRequest.ProtoReflect.Descriptor instead.
 func (*ListSecretsRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_secret_proto_rawDescGZIP(), []int{2}
+	return file_airlock_v1_secret_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *ListSecretsRequest) GetPageSize() int32 {
@@ -278,7 +552,7 @@ type ListSecretsResponse struct {
 
 func (x *ListSecretsResponse) Reset() {
 	*x = ListSecretsResponse{}
-	mi := &file_airlock_v1_secret_proto_msgTypes[3]
+	mi := &file_airlock_v1_secret_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -290,7 +564,7 @@ func (x *ListSecretsResponse) String() string {
 func (*ListSecretsResponse) ProtoMessage() {}
 
 func (x *ListSecretsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_secret_proto_msgTypes[3]
+	mi := &file_airlock_v1_secret_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -303,7 +577,7 @@ func (x *ListSecretsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSecretsResponse.ProtoReflect.Descriptor instead.
 func (*ListSecretsResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_secret_proto_rawDescGZIP(), []int{3}
+	return file_airlock_v1_secret_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *ListSecretsResponse) GetSecrets() []*Secret {
@@ -329,7 +603,7 @@ type DeleteSecretRequest struct {
 
 func (x *DeleteSecretRequest) Reset() {
 	*x = DeleteSecretRequest{}
-	mi := &file_airlock_v1_secret_proto_msgTypes[4]
+	mi := &file_airlock_v1_secret_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -341,7 +615,7 @@ func (x *DeleteSecretRequest) String() string {
 func (*DeleteSecretRequest) ProtoMessage() {}
 
 func (x *DeleteSecretRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_secret_proto_msgTypes[4]
+	mi := &file_airlock_v1_secret_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -354,7 +628,7 @@ func (x *DeleteSecretRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSecretRequest.ProtoReflect.Descriptor instead.
 func (*DeleteSecretRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_secret_proto_rawDescGZIP(), []int{4}
+	return file_airlock_v1_secret_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *DeleteSecretRequest) GetName() string {
@@ -372,7 +646,7 @@ type RotateMasterKeyRequest struct {
 
 func (x *RotateMasterKeyRequest) Reset() {
 	*x = RotateMasterKeyRequest{}
-	mi := &file_airlock_v1_secret_proto_msgTypes[5]
+	mi := &file_airlock_v1_secret_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -384,7 +658,7 @@ func (x *RotateMasterKeyRequest) String() string {
 func (*RotateMasterKeyRequest) ProtoMessage() {}
 
 func (x *RotateMasterKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_secret_proto_msgTypes[5]
+	mi := &file_airlock_v1_secret_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -397,7 +671,7 @@ func (x *RotateMasterKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RotateMasterKeyRequest.ProtoReflect.Descriptor instead.
 func (*RotateMasterKeyRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_secret_proto_rawDescGZIP(), []int{5}
+	return file_airlock_v1_secret_proto_rawDescGZIP(), []int{7}
 }
 
 type RotateAuthorityRequest struct {
@@ -411,7 +685,7 @@ type RotateAuthorityRequest struct {
 
 func (x *RotateAuthorityRequest) Reset() {
 	*x = RotateAuthorityRequest{}
-	mi := &file_airlock_v1_secret_proto_msgTypes[6]
+	mi := &file_airlock_v1_secret_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -423,7 +697,7 @@ func (x *RotateAuthorityRequest) String() string {
 func (*RotateAuthorityRequest) ProtoMessage() {}
 
 func (x *RotateAuthorityRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_secret_proto_msgTypes[6]
+	mi := &file_airlock_v1_secret_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -436,7 +710,7 @@ func (x *RotateAuthorityRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RotateAuthorityRequest.ProtoReflect.Descriptor instead.
 func (*RotateAuthorityRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_secret_proto_rawDescGZIP(), []int{6}
+	return file_airlock_v1_secret_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *RotateAuthorityRequest) GetOverlap() *durationpb.Duration {
@@ -451,7 +725,7 @@ var File_airlock_v1_secret_proto protoreflect.FileDescriptor
 const file_airlock_v1_secret_proto_rawDesc = "" +
 	"\n" +
 	"\x17airlock/v1/secret.proto\x12\n" +
-	"airlock.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe6\x01\n" +
+	"airlock.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc9\x03\n" +
 	"\x06Secret\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05hosts\x18\x02 \x03(\tR\x05hosts\x12\x16\n" +
@@ -461,7 +735,29 @@ const file_airlock_v1_secret_proto_rawDesc = "" +
 	"\vplaceholder\x18\x05 \x01(\tR\vplaceholder\x12;\n" +
 	"\vupdate_time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"updateTime\x12\x1c\n" +
-	"\ttransient\x18\a \x01(\bR\ttransient\"\xfc\x01\n" +
+	"\ttransient\x18\a \x01(\bR\ttransient\x12+\n" +
+	"\x04kind\x18\b \x01(\x0e2\x17.airlock.v1.Secret.KindR\x04kind\x12\x14\n" +
+	"\x05query\x18\t \x01(\tR\x05query\x12\x1b\n" +
+	"\ttoken_url\x18\n" +
+	" \x01(\tR\btokenUrl\x12)\n" +
+	"\x10unchecked_ranges\x18\v \x01(\bR\x0funcheckedRanges\x12\x18\n" +
+	"\aproblem\x18\f \x01(\tR\aproblem\"<\n" +
+	"\x04Kind\x12\x14\n" +
+	"\x10KIND_UNSPECIFIED\x10\x00\x12\t\n" +
+	"\x05VALUE\x10\x01\x12\n" +
+	"\n" +
+	"\x06OAUTH2\x10\x02\x12\a\n" +
+	"\x03AWS\x10\x03\"\xc1\x01\n" +
+	"\x11OAuth2Credentials\x12%\n" +
+	"\ttoken_url\x18\x01 \x01(\tB\b\xbaH\x05r\x03(\x80\x10R\btokenUrl\x12\x1b\n" +
+	"\tclient_id\x18\x02 \x01(\tR\bclientId\x12(\n" +
+	"\rclient_secret\x18\x03 \x01(\tB\x03\x80\x01\x01R\fclientSecret\x12(\n" +
+	"\rrefresh_token\x18\x04 \x01(\tB\x03\x80\x01\x01R\frefreshToken\x12\x14\n" +
+	"\x05scope\x18\x05 \x01(\tR\x05scope\"\x94\x01\n" +
+	"\x0eAwsCredentials\x12'\n" +
+	"\raccess_key_id\x18\x01 \x01(\tB\x03\x80\x01\x01R\vaccessKeyId\x12/\n" +
+	"\x11secret_access_key\x18\x02 \x01(\tB\x03\x80\x01\x01R\x0fsecretAccessKey\x12(\n" +
+	"\rsession_token\x18\x03 \x01(\tB\x03\x80\x01\x01R\fsessionToken\"\xac\x03\n" +
 	"\x10SetSecretRequest\x12;\n" +
 	"\x04name\x18\x01 \x01(\tB'\xbaH$r\"2 ^[A-Za-z_][A-Za-z0-9_.-]{0,127}$R\x04name\x12\x19\n" +
 	"\x05value\x18\x02 \x01(\tB\x03\x80\x01\x01R\x05value\x12 \n" +
@@ -470,7 +766,12 @@ const file_airlock_v1_secret_proto_rawDesc = "" +
 	"\x06header\x18\x04 \x01(\tB\b\xbaH\x05r\x03(\x80\x04R\x06header\x12.\n" +
 	"\n" +
 	"replace_in\x18\x05 \x03(\tB\x0f\xbaH\f\x92\x01\t\x10\x10\"\x05r\x03(\x80\x01R\treplaceIn\x12\x1c\n" +
-	"\ttransient\x18\x06 \x01(\bR\ttransient\"s\n" +
+	"\ttransient\x18\x06 \x01(\bR\ttransient\x12\x1e\n" +
+	"\x05query\x18\a \x01(\tB\b\xbaH\x05r\x03(\x80\x01R\x05query\x125\n" +
+	"\x06oauth2\x18\b \x01(\v2\x1d.airlock.v1.OAuth2CredentialsR\x06oauth2\x12,\n" +
+	"\x03aws\x18\t \x01(\v2\x1a.airlock.v1.AwsCredentialsR\x03aws\x12)\n" +
+	"\x10unchecked_ranges\x18\n" +
+	" \x01(\bR\x0funcheckedRanges\"s\n" +
 	"\x12ListSecretsRequest\x12$\n" +
 	"\tpage_size\x18\x01 \x01(\x05B\a\xbaH\x04\x1a\x02(\x00R\bpageSize\x127\n" +
 	"\n" +
@@ -503,38 +804,45 @@ func file_airlock_v1_secret_proto_rawDescGZIP() []byte {
 	return file_airlock_v1_secret_proto_rawDescData
 }
 
-var file_airlock_v1_secret_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
+var file_airlock_v1_secret_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
+var file_airlock_v1_secret_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_airlock_v1_secret_proto_goTypes = []any{
-	(*Secret)(nil),                 // 0: airlock.v1.Secret
-	(*SetSecretRequest)(nil),       // 1: airlock.v1.SetSecretRequest
-	(*ListSecretsRequest)(nil),     // 2: airlock.v1.ListSecretsRequest
-	(*ListSecretsResponse)(nil),    // 3: airlock.v1.ListSecretsResponse
-	(*DeleteSecretRequest)(nil),    // 4: airlock.v1.DeleteSecretRequest
-	(*RotateMasterKeyRequest)(nil), // 5: airlock.v1.RotateMasterKeyRequest
-	(*RotateAuthorityRequest)(nil), // 6: airlock.v1.RotateAuthorityRequest
-	(*timestamppb.Timestamp)(nil),  // 7: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),    // 8: google.protobuf.Duration
-	(*emptypb.Empty)(nil),          // 9: google.protobuf.Empty
+	(Secret_Kind)(0),               // 0: airlock.v1.Secret.Kind
+	(*Secret)(nil),                 // 1: airlock.v1.Secret
+	(*OAuth2Credentials)(nil),      // 2: airlock.v1.OAuth2Credentials
+	(*AwsCredentials)(nil),         // 3: airlock.v1.AwsCredentials
+	(*SetSecretRequest)(nil),       // 4: airlock.v1.SetSecretRequest
+	(*ListSecretsRequest)(nil),     // 5: airlock.v1.ListSecretsRequest
+	(*ListSecretsResponse)(nil),    // 6: airlock.v1.ListSecretsResponse
+	(*DeleteSecretRequest)(nil),    // 7: airlock.v1.DeleteSecretRequest
+	(*RotateMasterKeyRequest)(nil), // 8: airlock.v1.RotateMasterKeyRequest
+	(*RotateAuthorityRequest)(nil), // 9: airlock.v1.RotateAuthorityRequest
+	(*timestamppb.Timestamp)(nil),  // 10: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),    // 11: google.protobuf.Duration
+	(*emptypb.Empty)(nil),          // 12: google.protobuf.Empty
 }
 var file_airlock_v1_secret_proto_depIdxs = []int32{
-	7, // 0: airlock.v1.Secret.update_time:type_name -> google.protobuf.Timestamp
-	0, // 1: airlock.v1.ListSecretsResponse.secrets:type_name -> airlock.v1.Secret
-	8, // 2: airlock.v1.RotateAuthorityRequest.overlap:type_name -> google.protobuf.Duration
-	1, // 3: airlock.v1.SecretService.SetSecret:input_type -> airlock.v1.SetSecretRequest
-	2, // 4: airlock.v1.SecretService.ListSecrets:input_type -> airlock.v1.ListSecretsRequest
-	4, // 5: airlock.v1.SecretService.DeleteSecret:input_type -> airlock.v1.DeleteSecretRequest
-	5, // 6: airlock.v1.RotationService.RotateMasterKey:input_type -> airlock.v1.RotateMasterKeyRequest
-	6, // 7: airlock.v1.RotationService.RotateAuthority:input_type -> airlock.v1.RotateAuthorityRequest
-	0, // 8: airlock.v1.SecretService.SetSecret:output_type -> airlock.v1.Secret
-	3, // 9: airlock.v1.SecretService.ListSecrets:output_type -> airlock.v1.ListSecretsResponse
-	9, // 10: airlock.v1.SecretService.DeleteSecret:output_type -> google.protobuf.Empty
-	9, // 11: airlock.v1.RotationService.RotateMasterKey:output_type -> google.protobuf.Empty
-	9, // 12: airlock.v1.RotationService.RotateAuthority:output_type -> google.protobuf.Empty
-	8, // [8:13] is the sub-list for method output_type
-	3, // [3:8] is the sub-list for method input_type
-	3, // [3:3] is the sub-list for extension type_name
-	3, // [3:3] is the sub-list for extension extendee
-	0, // [0:3] is the sub-list for field type_name
+	10, // 0: airlock.v1.Secret.update_time:type_name -> google.protobuf.Timestamp
+	0,  // 1: airlock.v1.Secret.kind:type_name -> airlock.v1.Secret.Kind
+	2,  // 2: airlock.v1.SetSecretRequest.oauth2:type_name -> airlock.v1.OAuth2Credentials
+	3,  // 3: airlock.v1.SetSecretRequest.aws:type_name -> airlock.v1.AwsCredentials
+	1,  // 4: airlock.v1.ListSecretsResponse.secrets:type_name -> airlock.v1.Secret
+	11, // 5: airlock.v1.RotateAuthorityRequest.overlap:type_name -> google.protobuf.Duration
+	4,  // 6: airlock.v1.SecretService.SetSecret:input_type -> airlock.v1.SetSecretRequest
+	5,  // 7: airlock.v1.SecretService.ListSecrets:input_type -> airlock.v1.ListSecretsRequest
+	7,  // 8: airlock.v1.SecretService.DeleteSecret:input_type -> airlock.v1.DeleteSecretRequest
+	8,  // 9: airlock.v1.RotationService.RotateMasterKey:input_type -> airlock.v1.RotateMasterKeyRequest
+	9,  // 10: airlock.v1.RotationService.RotateAuthority:input_type -> airlock.v1.RotateAuthorityRequest
+	1,  // 11: airlock.v1.SecretService.SetSecret:output_type -> airlock.v1.Secret
+	6,  // 12: airlock.v1.SecretService.ListSecrets:output_type -> airlock.v1.ListSecretsResponse
+	12, // 13: airlock.v1.SecretService.DeleteSecret:output_type -> google.protobuf.Empty
+	12, // 14: airlock.v1.RotationService.RotateMasterKey:output_type -> google.protobuf.Empty
+	12, // 15: airlock.v1.RotationService.RotateAuthority:output_type -> google.protobuf.Empty
+	11, // [11:16] is the sub-list for method output_type
+	6,  // [6:11] is the sub-list for method input_type
+	6,  // [6:6] is the sub-list for extension type_name
+	6,  // [6:6] is the sub-list for extension extendee
+	0,  // [0:6] is the sub-list for field type_name
 }
 
 func init() { file_airlock_v1_secret_proto_init() }
@@ -547,13 +855,14 @@ func file_airlock_v1_secret_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_v1_secret_proto_rawDesc), len(file_airlock_v1_secret_proto_rawDesc)),
-			NumEnums:      0,
-			NumMessages:   7,
+			NumEnums:      1,
+			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   2,
 		},
 		GoTypes:           file_airlock_v1_secret_proto_goTypes,
 		DependencyIndexes: file_airlock_v1_secret_proto_depIdxs,
+		EnumInfos:         file_airlock_v1_secret_proto_enumTypes,
 		MessageInfos:      file_airlock_v1_secret_proto_msgTypes,
 	}.Build()
 	File_airlock_v1_secret_proto = out.File

@@ -99,7 +99,9 @@ type Policy struct {
 	// Whether it may be recovered elsewhere, and so acts only under its worker's lease.
 	Leased bool `protobuf:"varint,6,opt,name=leased,proto3" json:"leased,omitempty"`
 	// Whose sandbox it is, for sharing out the gateway's memory. Earlier releases leave it out.
-	Tenant        string `protobuf:"bytes,7,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Tenant string `protobuf:"bytes,7,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	// Whether what no rule covers waits for approval.
+	Ask           bool `protobuf:"varint,8,opt,name=ask,proto3" json:"ask,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -181,6 +183,13 @@ func (x *Policy) GetTenant() string {
 		return x.Tenant
 	}
 	return ""
+}
+
+func (x *Policy) GetAsk() bool {
+	if x != nil {
+		return x.Ask
+	}
+	return false
 }
 
 // What a worker tells the egress gateway beside it, over a Unix socket.
@@ -419,6 +428,192 @@ func (*AppendLogResponse) Descriptor() ([]byte, []int) {
 	return file_airlock_fleet_v1_egress_proto_rawDescGZIP(), []int{4}
 }
 
+type AskRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Its state, rule and times are the scheduler's to set.
+	Approval   *airlockv1.Approval `protobuf:"bytes,1,opt,name=approval,proto3" json:"approval,omitempty"`
+	Generation int64               `protobuf:"varint,2,opt,name=generation,proto3" json:"generation,omitempty"`
+	// How much longer the gateway will wait.
+	WaitMillis    int64 `protobuf:"varint,3,opt,name=wait_millis,json=waitMillis,proto3" json:"wait_millis,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AskRequest) Reset() {
+	*x = AskRequest{}
+	mi := &file_airlock_fleet_v1_egress_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AskRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AskRequest) ProtoMessage() {}
+
+func (x *AskRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_egress_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AskRequest.ProtoReflect.Descriptor instead.
+func (*AskRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_egress_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *AskRequest) GetApproval() *airlockv1.Approval {
+	if x != nil {
+		return x.Approval
+	}
+	return nil
+}
+
+func (x *AskRequest) GetGeneration() int64 {
+	if x != nil {
+		return x.Generation
+	}
+	return 0
+}
+
+func (x *AskRequest) GetWaitMillis() int64 {
+	if x != nil {
+		return x.WaitMillis
+	}
+	return 0
+}
+
+type AskResponse struct {
+	state         protoimpl.MessageState   `protogen:"open.v1"`
+	State         airlockv1.Approval_State `protobuf:"varint,1,opt,name=state,proto3,enum=airlock.v1.Approval_State" json:"state,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AskResponse) Reset() {
+	*x = AskResponse{}
+	mi := &file_airlock_fleet_v1_egress_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AskResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AskResponse) ProtoMessage() {}
+
+func (x *AskResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_egress_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AskResponse.ProtoReflect.Descriptor instead.
+func (*AskResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_egress_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *AskResponse) GetState() airlockv1.Approval_State {
+	if x != nil {
+		return x.State
+	}
+	return airlockv1.Approval_State(0)
+}
+
+type WithdrawRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WithdrawRequest) Reset() {
+	*x = WithdrawRequest{}
+	mi := &file_airlock_fleet_v1_egress_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WithdrawRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WithdrawRequest) ProtoMessage() {}
+
+func (x *WithdrawRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_egress_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WithdrawRequest.ProtoReflect.Descriptor instead.
+func (*WithdrawRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_egress_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *WithdrawRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+type WithdrawResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WithdrawResponse) Reset() {
+	*x = WithdrawResponse{}
+	mi := &file_airlock_fleet_v1_egress_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WithdrawResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WithdrawResponse) ProtoMessage() {}
+
+func (x *WithdrawResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_egress_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WithdrawResponse.ProtoReflect.Descriptor instead.
+func (*WithdrawResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_egress_proto_rawDescGZIP(), []int{8}
+}
+
 type IssueIntermediateRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// In PKIX form.
@@ -429,7 +624,7 @@ type IssueIntermediateRequest struct {
 
 func (x *IssueIntermediateRequest) Reset() {
 	*x = IssueIntermediateRequest{}
-	mi := &file_airlock_fleet_v1_egress_proto_msgTypes[5]
+	mi := &file_airlock_fleet_v1_egress_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -441,7 +636,7 @@ func (x *IssueIntermediateRequest) String() string {
 func (*IssueIntermediateRequest) ProtoMessage() {}
 
 func (x *IssueIntermediateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_egress_proto_msgTypes[5]
+	mi := &file_airlock_fleet_v1_egress_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -454,7 +649,7 @@ func (x *IssueIntermediateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use IssueIntermediateRequest.ProtoReflect.Descriptor instead.
 func (*IssueIntermediateRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_egress_proto_rawDescGZIP(), []int{5}
+	return file_airlock_fleet_v1_egress_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *IssueIntermediateRequest) GetPublicKey() []byte {
@@ -474,7 +669,7 @@ type IssueIntermediateResponse struct {
 
 func (x *IssueIntermediateResponse) Reset() {
 	*x = IssueIntermediateResponse{}
-	mi := &file_airlock_fleet_v1_egress_proto_msgTypes[6]
+	mi := &file_airlock_fleet_v1_egress_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -486,7 +681,7 @@ func (x *IssueIntermediateResponse) String() string {
 func (*IssueIntermediateResponse) ProtoMessage() {}
 
 func (x *IssueIntermediateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_egress_proto_msgTypes[6]
+	mi := &file_airlock_fleet_v1_egress_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -499,7 +694,7 @@ func (x *IssueIntermediateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use IssueIntermediateResponse.ProtoReflect.Descriptor instead.
 func (*IssueIntermediateResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_egress_proto_rawDescGZIP(), []int{6}
+	return file_airlock_fleet_v1_egress_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *IssueIntermediateResponse) GetChain() [][]byte {
@@ -514,16 +709,18 @@ type Policy_Secret struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	Hosts []string               `protobuf:"bytes,2,rep,name=hosts,proto3" json:"hosts,omitempty"`
-	// Whether it sets a header on every request.
-	SetsHeader    bool     `protobuf:"varint,3,opt,name=sets_header,json=setsHeader,proto3" json:"sets_header,omitempty"`
-	ReplaceIn     []string `protobuf:"bytes,4,rep,name=replace_in,json=replaceIn,proto3" json:"replace_in,omitempty"`
+	// Whether it sets a header, or a query parameter, on every request.
+	SetsHeader bool     `protobuf:"varint,3,opt,name=sets_header,json=setsHeader,proto3" json:"sets_header,omitempty"`
+	ReplaceIn  []string `protobuf:"bytes,4,rep,name=replace_in,json=replaceIn,proto3" json:"replace_in,omitempty"`
+	// Whether it is for requests that are signed by AWS Signature Version 4.
+	Aws           bool `protobuf:"varint,5,opt,name=aws,proto3" json:"aws,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Policy_Secret) Reset() {
 	*x = Policy_Secret{}
-	mi := &file_airlock_fleet_v1_egress_proto_msgTypes[7]
+	mi := &file_airlock_fleet_v1_egress_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -535,7 +732,7 @@ func (x *Policy_Secret) String() string {
 func (*Policy_Secret) ProtoMessage() {}
 
 func (x *Policy_Secret) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_egress_proto_msgTypes[7]
+	mi := &file_airlock_fleet_v1_egress_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -579,6 +776,13 @@ func (x *Policy_Secret) GetReplaceIn() []string {
 	return nil
 }
 
+func (x *Policy_Secret) GetAws() bool {
+	if x != nil {
+		return x.Aws
+	}
+	return false
+}
+
 type AppendLogRequest_Entry struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	SandboxId string                 `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
@@ -593,7 +797,7 @@ type AppendLogRequest_Entry struct {
 
 func (x *AppendLogRequest_Entry) Reset() {
 	*x = AppendLogRequest_Entry{}
-	mi := &file_airlock_fleet_v1_egress_proto_msgTypes[9]
+	mi := &file_airlock_fleet_v1_egress_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -605,7 +809,7 @@ func (x *AppendLogRequest_Entry) String() string {
 func (*AppendLogRequest_Entry) ProtoMessage() {}
 
 func (x *AppendLogRequest_Entry) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_egress_proto_msgTypes[9]
+	mi := &file_airlock_fleet_v1_egress_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -653,7 +857,7 @@ var File_airlock_fleet_v1_egress_proto protoreflect.FileDescriptor
 
 const file_airlock_fleet_v1_egress_proto_rawDesc = "" +
 	"\n" +
-	"\x1dairlock/fleet/v1/egress.proto\x12\x10airlock.fleet.v1\x1a\x17airlock/v1/egress.proto\"\xe2\x03\n" +
+	"\x1dairlock/fleet/v1/egress.proto\x12\x10airlock.fleet.v1\x1a\x19airlock/v1/approval.proto\x1a\x17airlock/v1/egress.proto\"\x87\x04\n" +
 	"\x06Policy\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x03R\aversion\x12.\n" +
 	"\x05rules\x18\x02 \x01(\v2\x18.airlock.v1.EgressPolicyR\x05rules\x129\n" +
@@ -661,14 +865,16 @@ const file_airlock_fleet_v1_egress_proto_rawDesc = "" +
 	"\tvariables\x18\x04 \x03(\v2'.airlock.fleet.v1.Policy.VariablesEntryR\tvariables\x12*\n" +
 	"\x03cap\x18\x05 \x01(\v2\x18.airlock.v1.EgressPolicyR\x03cap\x12\x16\n" +
 	"\x06leased\x18\x06 \x01(\bR\x06leased\x12\x16\n" +
-	"\x06tenant\x18\a \x01(\tR\x06tenant\x1ar\n" +
+	"\x06tenant\x18\a \x01(\tR\x06tenant\x12\x10\n" +
+	"\x03ask\x18\b \x01(\bR\x03ask\x1a\x84\x01\n" +
 	"\x06Secret\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05hosts\x18\x02 \x03(\tR\x05hosts\x12\x1f\n" +
 	"\vsets_header\x18\x03 \x01(\bR\n" +
 	"setsHeader\x12\x1d\n" +
 	"\n" +
-	"replace_in\x18\x04 \x03(\tR\treplaceIn\x1a<\n" +
+	"replace_in\x18\x04 \x03(\tR\treplaceIn\x12\x10\n" +
+	"\x03aws\x18\x05 \x01(\bR\x03aws\x1a<\n" +
 	"\x0eVariablesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x8e\x03\n" +
@@ -708,14 +914,31 @@ const file_airlock_fleet_v1_egress_proto_rawDesc = "" +
 	"\bsequence\x18\x02 \x01(\x03R\bsequence\x120\n" +
 	"\x05entry\x18\x03 \x01(\v2\x1a.airlock.v1.EgressLogEntryR\x05entry\x12\x16\n" +
 	"\x06tenant\x18\x04 \x01(\tR\x06tenant\"\x13\n" +
-	"\x11AppendLogResponse\"9\n" +
+	"\x11AppendLogResponse\"\x7f\n" +
+	"\n" +
+	"AskRequest\x120\n" +
+	"\bapproval\x18\x01 \x01(\v2\x14.airlock.v1.ApprovalR\bapproval\x12\x1e\n" +
+	"\n" +
+	"generation\x18\x02 \x01(\x03R\n" +
+	"generation\x12\x1f\n" +
+	"\vwait_millis\x18\x03 \x01(\x03R\n" +
+	"waitMillis\"?\n" +
+	"\vAskResponse\x120\n" +
+	"\x05state\x18\x01 \x01(\x0e2\x1a.airlock.v1.Approval.StateR\x05state\"!\n" +
+	"\x0fWithdrawRequest\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\"\x12\n" +
+	"\x10WithdrawResponse\"9\n" +
 	"\x18IssueIntermediateRequest\x12\x1d\n" +
 	"\n" +
 	"public_key\x18\x01 \x01(\fR\tpublicKey\"1\n" +
 	"\x19IssueIntermediateResponse\x12\x14\n" +
 	"\x05chain\x18\x01 \x03(\fR\x05chain2h\n" +
 	"\x10EgressLogService\x12T\n" +
-	"\tAppendLog\x12\".airlock.fleet.v1.AppendLogRequest\x1a#.airlock.fleet.v1.AppendLogResponse2\x80\x01\n" +
+	"\tAppendLog\x12\".airlock.fleet.v1.AppendLogRequest\x1a#.airlock.fleet.v1.AppendLogResponse2\xa3\x01\n" +
+	"\n" +
+	"AskService\x12B\n" +
+	"\x03Ask\x12\x1c.airlock.fleet.v1.AskRequest\x1a\x1d.airlock.fleet.v1.AskResponse\x12Q\n" +
+	"\bWithdraw\x12!.airlock.fleet.v1.WithdrawRequest\x1a\".airlock.fleet.v1.WithdrawResponse2\x80\x01\n" +
 	"\x10AuthorityService\x12l\n" +
 	"\x11IssueIntermediate\x12*.airlock.fleet.v1.IssueIntermediateRequest\x1a+.airlock.fleet.v1.IssueIntermediateResponseB2Z0github.com/airlock/airlock/pkg/api/fleetv1b\x06proto3"
 
@@ -732,7 +955,7 @@ func file_airlock_fleet_v1_egress_proto_rawDescGZIP() []byte {
 }
 
 var file_airlock_fleet_v1_egress_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_airlock_fleet_v1_egress_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
+var file_airlock_fleet_v1_egress_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
 var file_airlock_fleet_v1_egress_proto_goTypes = []any{
 	(ControlRequest_Action)(0),        // 0: airlock.fleet.v1.ControlRequest.Action
 	(*Policy)(nil),                    // 1: airlock.fleet.v1.Policy
@@ -740,34 +963,46 @@ var file_airlock_fleet_v1_egress_proto_goTypes = []any{
 	(*ControlReply)(nil),              // 3: airlock.fleet.v1.ControlReply
 	(*AppendLogRequest)(nil),          // 4: airlock.fleet.v1.AppendLogRequest
 	(*AppendLogResponse)(nil),         // 5: airlock.fleet.v1.AppendLogResponse
-	(*IssueIntermediateRequest)(nil),  // 6: airlock.fleet.v1.IssueIntermediateRequest
-	(*IssueIntermediateResponse)(nil), // 7: airlock.fleet.v1.IssueIntermediateResponse
-	(*Policy_Secret)(nil),             // 8: airlock.fleet.v1.Policy.Secret
-	nil,                               // 9: airlock.fleet.v1.Policy.VariablesEntry
-	(*AppendLogRequest_Entry)(nil),    // 10: airlock.fleet.v1.AppendLogRequest.Entry
-	(*airlockv1.EgressPolicy)(nil),    // 11: airlock.v1.EgressPolicy
-	(*airlockv1.Refusal)(nil),         // 12: airlock.v1.Refusal
-	(*airlockv1.EgressLogEntry)(nil),  // 13: airlock.v1.EgressLogEntry
+	(*AskRequest)(nil),                // 6: airlock.fleet.v1.AskRequest
+	(*AskResponse)(nil),               // 7: airlock.fleet.v1.AskResponse
+	(*WithdrawRequest)(nil),           // 8: airlock.fleet.v1.WithdrawRequest
+	(*WithdrawResponse)(nil),          // 9: airlock.fleet.v1.WithdrawResponse
+	(*IssueIntermediateRequest)(nil),  // 10: airlock.fleet.v1.IssueIntermediateRequest
+	(*IssueIntermediateResponse)(nil), // 11: airlock.fleet.v1.IssueIntermediateResponse
+	(*Policy_Secret)(nil),             // 12: airlock.fleet.v1.Policy.Secret
+	nil,                               // 13: airlock.fleet.v1.Policy.VariablesEntry
+	(*AppendLogRequest_Entry)(nil),    // 14: airlock.fleet.v1.AppendLogRequest.Entry
+	(*airlockv1.EgressPolicy)(nil),    // 15: airlock.v1.EgressPolicy
+	(*airlockv1.Refusal)(nil),         // 16: airlock.v1.Refusal
+	(*airlockv1.Approval)(nil),        // 17: airlock.v1.Approval
+	(airlockv1.Approval_State)(0),     // 18: airlock.v1.Approval.State
+	(*airlockv1.EgressLogEntry)(nil),  // 19: airlock.v1.EgressLogEntry
 }
 var file_airlock_fleet_v1_egress_proto_depIdxs = []int32{
-	11, // 0: airlock.fleet.v1.Policy.rules:type_name -> airlock.v1.EgressPolicy
-	8,  // 1: airlock.fleet.v1.Policy.secrets:type_name -> airlock.fleet.v1.Policy.Secret
-	9,  // 2: airlock.fleet.v1.Policy.variables:type_name -> airlock.fleet.v1.Policy.VariablesEntry
-	11, // 3: airlock.fleet.v1.Policy.cap:type_name -> airlock.v1.EgressPolicy
+	15, // 0: airlock.fleet.v1.Policy.rules:type_name -> airlock.v1.EgressPolicy
+	12, // 1: airlock.fleet.v1.Policy.secrets:type_name -> airlock.fleet.v1.Policy.Secret
+	13, // 2: airlock.fleet.v1.Policy.variables:type_name -> airlock.fleet.v1.Policy.VariablesEntry
+	15, // 3: airlock.fleet.v1.Policy.cap:type_name -> airlock.v1.EgressPolicy
 	0,  // 4: airlock.fleet.v1.ControlRequest.action:type_name -> airlock.fleet.v1.ControlRequest.Action
 	1,  // 5: airlock.fleet.v1.ControlRequest.policy:type_name -> airlock.fleet.v1.Policy
-	12, // 6: airlock.fleet.v1.ControlReply.refusals:type_name -> airlock.v1.Refusal
-	10, // 7: airlock.fleet.v1.AppendLogRequest.entries:type_name -> airlock.fleet.v1.AppendLogRequest.Entry
-	13, // 8: airlock.fleet.v1.AppendLogRequest.Entry.entry:type_name -> airlock.v1.EgressLogEntry
-	4,  // 9: airlock.fleet.v1.EgressLogService.AppendLog:input_type -> airlock.fleet.v1.AppendLogRequest
-	6,  // 10: airlock.fleet.v1.AuthorityService.IssueIntermediate:input_type -> airlock.fleet.v1.IssueIntermediateRequest
-	5,  // 11: airlock.fleet.v1.EgressLogService.AppendLog:output_type -> airlock.fleet.v1.AppendLogResponse
-	7,  // 12: airlock.fleet.v1.AuthorityService.IssueIntermediate:output_type -> airlock.fleet.v1.IssueIntermediateResponse
-	11, // [11:13] is the sub-list for method output_type
-	9,  // [9:11] is the sub-list for method input_type
-	9,  // [9:9] is the sub-list for extension type_name
-	9,  // [9:9] is the sub-list for extension extendee
-	0,  // [0:9] is the sub-list for field type_name
+	16, // 6: airlock.fleet.v1.ControlReply.refusals:type_name -> airlock.v1.Refusal
+	14, // 7: airlock.fleet.v1.AppendLogRequest.entries:type_name -> airlock.fleet.v1.AppendLogRequest.Entry
+	17, // 8: airlock.fleet.v1.AskRequest.approval:type_name -> airlock.v1.Approval
+	18, // 9: airlock.fleet.v1.AskResponse.state:type_name -> airlock.v1.Approval.State
+	19, // 10: airlock.fleet.v1.AppendLogRequest.Entry.entry:type_name -> airlock.v1.EgressLogEntry
+	4,  // 11: airlock.fleet.v1.EgressLogService.AppendLog:input_type -> airlock.fleet.v1.AppendLogRequest
+	6,  // 12: airlock.fleet.v1.AskService.Ask:input_type -> airlock.fleet.v1.AskRequest
+	8,  // 13: airlock.fleet.v1.AskService.Withdraw:input_type -> airlock.fleet.v1.WithdrawRequest
+	10, // 14: airlock.fleet.v1.AuthorityService.IssueIntermediate:input_type -> airlock.fleet.v1.IssueIntermediateRequest
+	5,  // 15: airlock.fleet.v1.EgressLogService.AppendLog:output_type -> airlock.fleet.v1.AppendLogResponse
+	7,  // 16: airlock.fleet.v1.AskService.Ask:output_type -> airlock.fleet.v1.AskResponse
+	9,  // 17: airlock.fleet.v1.AskService.Withdraw:output_type -> airlock.fleet.v1.WithdrawResponse
+	11, // 18: airlock.fleet.v1.AuthorityService.IssueIntermediate:output_type -> airlock.fleet.v1.IssueIntermediateResponse
+	15, // [15:19] is the sub-list for method output_type
+	11, // [11:15] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_airlock_fleet_v1_egress_proto_init() }
@@ -781,9 +1016,9 @@ func file_airlock_fleet_v1_egress_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_fleet_v1_egress_proto_rawDesc), len(file_airlock_fleet_v1_egress_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   10,
+			NumMessages:   14,
 			NumExtensions: 0,
-			NumServices:   2,
+			NumServices:   3,
 		},
 		GoTypes:           file_airlock_fleet_v1_egress_proto_goTypes,
 		DependencyIndexes: file_airlock_fleet_v1_egress_proto_depIdxs,

@@ -127,6 +127,154 @@ var EgressLogService_ServiceDesc = grpc.ServiceDesc{
 }
 
 const (
+	AskService_Ask_FullMethodName      = "/airlock.fleet.v1.AskService/Ask"
+	AskService_Withdraw_FullMethodName = "/airlock.fleet.v1.AskService/Withdraw"
+)
+
+// AskServiceClient is the client API for AskService service.
+//
+// For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
+//
+// How egress gateways get requests approved.
+type AskServiceClient interface {
+	// Records a request unless that is done, and waits a while for a decision.
+	Ask(ctx context.Context, in *AskRequest, opts ...grpc.CallOption) (*AskResponse, error)
+	// Says that a request waits no longer.
+	Withdraw(ctx context.Context, in *WithdrawRequest, opts ...grpc.CallOption) (*WithdrawResponse, error)
+}
+
+type askServiceClient struct {
+	cc grpc.ClientConnInterface
+}
+
+func NewAskServiceClient(cc grpc.ClientConnInterface) AskServiceClient {
+	return &askServiceClient{cc}
+}
+
+func (c *askServiceClient) Ask(ctx context.Context, in *AskRequest, opts ...grpc.CallOption) (*AskResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(AskResponse)
+	err := c.cc.Invoke(ctx, AskService_Ask_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *askServiceClient) Withdraw(ctx context.Context, in *WithdrawRequest, opts ...grpc.CallOption) (*WithdrawResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(WithdrawResponse)
+	err := c.cc.Invoke(ctx, AskService_Withdraw_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+// AskServiceServer is the server API for AskService service.
+// All implementations must embed UnimplementedAskServiceServer
+// for forward compatibility.
+//
+// How egress gateways get requests approved.
+type AskServiceServer interface {
+	// Records a request unless that is done, and waits a while for a decision.
+	Ask(context.Context, *AskRequest) (*AskResponse, error)
+	// Says that a request waits no longer.
+	Withdraw(context.Context, *WithdrawRequest) (*WithdrawResponse, error)
+	mustEmbedUnimplementedAskServiceServer()
+}
+
+// UnimplementedAskServiceServer must be embedded to have
+// forward compatible implementations.
+//
+// NOTE: this should be embedded by value instead of pointer to avoid a nil
+// pointer dereference when methods are called.
+type UnimplementedAskServiceServer struct{}
+
+func (UnimplementedAskServiceServer) Ask(context.Context, *AskRequest) (*AskResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Ask not implemented")
+}
+func (UnimplementedAskServiceServer) Withdraw(context.Context, *WithdrawRequest) (*WithdrawResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Withdraw not implemented")
+}
+func (UnimplementedAskServiceServer) mustEmbedUnimplementedAskServiceServer() {}
+func (UnimplementedAskServiceServer) testEmbeddedByValue()                    {}
+
+// UnsafeAskServiceServer may be embedded to opt out of forward compatibility for this service.
+// Use of this interface is not recommended, as added methods to AskServiceServer will
+// result in compilation errors.
+type UnsafeAskServiceServer interface {
+	mustEmbedUnimplementedAskServiceServer()
+}
+
+func RegisterAskServiceServer(s grpc.ServiceRegistrar, srv AskServiceServer) {
+	// If the following call panics, it indicates UnimplementedAskServiceServer was
+	// embedded by pointer and is nil.  This will cause panics if an
+	// unimplemented method is ever invoked, so we test this at initialization
+	// time to prevent it from happening at runtime later due to I/O.
+	if t, ok := srv.(interface{ testEmbeddedByValue() }); ok {
+		t.testEmbeddedByValue()
+	}
+	s.RegisterService(&AskService_ServiceDesc, srv)
+}
+
+func _AskService_Ask_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(AskRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AskServiceServer).Ask(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AskService_Ask_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AskServiceServer).Ask(ctx, req.(*AskRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _AskService_Withdraw_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(WithdrawRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AskServiceServer).Withdraw(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AskService_Withdraw_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AskServiceServer).Withdraw(ctx, req.(*WithdrawRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+// AskService_ServiceDesc is the grpc.ServiceDesc for AskService service.
+// It's only intended for direct use with grpc.RegisterService,
+// and not to be introspected or modified (even as a copy)
+var AskService_ServiceDesc = grpc.ServiceDesc{
+	ServiceName: "airlock.fleet.v1.AskService",
+	HandlerType: (*AskServiceServer)(nil),
+	Methods: []grpc.MethodDesc{
+		{
+			MethodName: "Ask",
+			Handler:    _AskService_Ask_Handler,
+		},
+		{
+			MethodName: "Withdraw",
+			Handler:    _AskService_Withdraw_Handler,
+		},
+	},
+	Streams:  []grpc.StreamDesc{},
+	Metadata: "airlock/fleet/v1/egress.proto",
+}
+
+const (
 	AuthorityService_IssueIntermediate_FullMethodName = "/airlock.fleet.v1.AuthorityService/IssueIntermediate"
 )
 

@@ -8,10 +8,12 @@ SELECT pg_advisory_xact_lock_shared(7700001);
 
 -- name: SecretSet :one
 -- Triggers pass this, and a deletion, on to the sandboxes that have the secret.
-INSERT INTO secrets (tenant_id, name, hosts, header, replace_in, sealed, transient)
-VALUES (@tenant_id, @name, @hosts, @header, @replace_in, @sealed, @transient)
+INSERT INTO secrets (tenant_id, name, hosts, header, replace_in, sealed, transient, kind, query, unchecked_ranges, token_url)
+VALUES (@tenant_id, @name, @hosts, @header, @replace_in, @sealed, @transient, @kind, @query, @unchecked_ranges, @token_url)
 ON CONFLICT (tenant_id, name) DO UPDATE SET
-    hosts = excluded.hosts, header = excluded.header, replace_in = excluded.replace_in, sealed = excluded.sealed, transient = excluded.transient, update_time = now()
+    hosts = excluded.hosts, header = excluded.header, replace_in = excluded.replace_in, sealed = excluded.sealed, transient = excluded.transient,
+    kind = excluded.kind, query = excluded.query, unchecked_ranges = excluded.unchecked_ranges, token_url = excluded.token_url,
+    token_due_time = 'epoch', update_time = now()
 RETURNING *;
 
 -- name: SecretCount :one
@@ -21,22 +23,30 @@ SELECT secrets FROM secret_counts WHERE tenant_id = @tenant_id;
 SELECT * FROM secrets WHERE tenant_id = @tenant_id AND name > @after ORDER BY name LIMIT @page_size;
 
 -- name: SecretListAll :many
-SELECT tenant_id, name, sealed FROM secrets;
+SELECT tenant_id, name, kind, sealed, token FROM secrets;
 
 -- name: SecretReseal :exec
-UPDATE secrets SET sealed = @sealed WHERE tenant_id = @tenant_id AND name = @name;
+UPDATE secrets SET sealed = @sealed, token = @token WHERE tenant_id = @tenant_id AND name = @name;
 
 -- name: SecretDelete :execrows
 DELETE FROM secrets WHERE tenant_id = @tenant_id AND name = @name;
 
 -- name: SecretsOfPlacement :many
 -- The limit makes it one lookup for each of the sandbox's secrets, where a join reads all of the tenant's.
-SELECT b.allow_rules, b.deny_rules, b.egress_cap, sqlc.embed(secrets)
+SELECT b.allow_rules, b.deny_rules, b.egress_cap, b.ask, sqlc.embed(secrets)
 FROM sandboxes b,
     LATERAL (SELECT DISTINCT jsonb_array_elements_text(secret_names(b.secrets)) AS name) wanted,
     LATERAL (SELECT * FROM secrets WHERE secrets.tenant_id = b.tenant_id AND secrets.name = wanted.name LIMIT 1) secrets
 WHERE b.id = @id AND b.worker = @worker AND b.generation = @generation AND placed(b.state) AND b.state <> 'deleting'
 ORDER BY secrets.name;
+
+-- name: ProfileListNamed :many
+SELECT name, allow_rules, deny_rules FROM egress_profiles WHERE tenant_id = @tenant_id AND name = ANY (sqlc.arg(names)::text[]);
+
+-- name: ApprovalUse :execrows
+UPDATE approvals SET used = true
+WHERE id = @id AND sandbox_id = @sandbox_id AND state = 'approved' AND NOT used
+    AND protocol = 'https' AND host = @host AND port = @port AND method = @method AND path = @path;
 
 -- name: AuthorityList :many
 SELECT * FROM authorities WHERE retire_time IS NULL OR retire_time > now() ORDER BY id DESC;

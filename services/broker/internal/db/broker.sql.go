@@ -9,6 +9,36 @@ import (
 	"context"
 )
 
+const approvalUse = `-- name: ApprovalUse :execrows
+UPDATE approvals SET used = true
+WHERE id = $1 AND sandbox_id = $2 AND state = 'approved' AND NOT used
+    AND protocol = 'https' AND host = $3 AND port = $4 AND method = $5 AND path = $6
+`
+
+type ApprovalUseParams struct {
+	ID        string
+	SandboxID string
+	Host      string
+	Port      int32
+	Method    string
+	Path      string
+}
+
+func (q *Queries) ApprovalUse(ctx context.Context, arg ApprovalUseParams) (int64, error) {
+	result, err := q.db.Exec(ctx, approvalUse,
+		arg.ID,
+		arg.SandboxID,
+		arg.Host,
+		arg.Port,
+		arg.Method,
+		arg.Path,
+	)
+	if err != nil {
+		return 0, err
+	}
+	return result.RowsAffected(), nil
+}
+
 const authorityAdd = `-- name: AuthorityAdd :exec
 INSERT INTO authorities (certificate, link, sealed) VALUES ($1, $2, $3)
 `
@@ -106,6 +136,41 @@ func (q *Queries) LockShared(ctx context.Context) error {
 	return err
 }
 
+const profileListNamed = `-- name: ProfileListNamed :many
+SELECT name, allow_rules, deny_rules FROM egress_profiles WHERE tenant_id = $1 AND name = ANY ($2::text[])
+`
+
+type ProfileListNamedParams struct {
+	TenantID string
+	Names    []string
+}
+
+type ProfileListNamedRow struct {
+	Name       string
+	AllowRules []string
+	DenyRules  []string
+}
+
+func (q *Queries) ProfileListNamed(ctx context.Context, arg ProfileListNamedParams) ([]ProfileListNamedRow, error) {
+	rows, err := q.db.Query(ctx, profileListNamed, arg.TenantID, arg.Names)
+	if err != nil {
+		return nil, err
+	}
+	defer rows.Close()
+	var items []ProfileListNamedRow
+	for rows.Next() {
+		var i ProfileListNamedRow
+		if err := rows.Scan(&i.Name, &i.AllowRules, &i.DenyRules); err != nil {
+			return nil, err
+		}
+		items = append(items, i)
+	}
+	if err := rows.Err(); err != nil {
+		return nil, err
+	}
+	return items, nil
+}
+
 const secretCount = `-- name: SecretCount :one
 SELECT secrets FROM secret_counts WHERE tenant_id = $1
 `
@@ -135,7 +200,7 @@ func (q *Queries) SecretDelete(ctx context.Context, arg SecretDeleteParams) (int
 }
 
 const secretList = `-- name: SecretList :many
-SELECT tenant_id, name, hosts, header, replace_in, sealed, update_time, transient FROM secrets WHERE tenant_id = $1 AND name > $2 ORDER BY name LIMIT $3
+SELECT tenant_id, name, hosts, header, replace_in, sealed, update_time, transient, kind, query, unchecked_ranges, token_url, grant_time, token, token_ask_time, token_problem, token_due_time, token_lease_time FROM secrets WHERE tenant_id = $1 AND name > $2 ORDER BY name LIMIT $3
 `
 
 type SecretListParams struct {
@@ -162,6 +227,16 @@ func (q *Queries) SecretList(ctx context.Context, arg SecretListParams) ([]Secre
 			&i.Sealed,
 			&i.UpdateTime,
 			&i.Transient,
+			&i.Kind,
+			&i.Query,
+			&i.UncheckedRanges,
+			&i.TokenUrl,
+			&i.GrantTime,
+			&i.Token,
+			&i.TokenAskTime,
+			&i.TokenProblem,
+			&i.TokenDueTime,
+			&i.TokenLeaseTime,
 		); err != nil {
 			return nil, err
 		}
@@ -174,13 +249,15 @@ func (q *Queries) SecretList(ctx context.Context, arg SecretListParams) ([]Secre
 }
 
 const secretListAll = `-- name: SecretListAll :many
-SELECT tenant_id, name, sealed FROM secrets
+SELECT tenant_id, name, kind, sealed, token FROM secrets
 `
 
 type SecretListAllRow struct {
 	TenantID string
 	Name     string
+	Kind     string
 	Sealed   []byte
+	Token    []byte
 }
 
 func (q *Queries) SecretListAll(ctx context.Context) ([]SecretListAllRow, error) {
@@ -192,7 +269,13 @@ func (q *Queries) SecretListAll(ctx context.Context) ([]SecretListAllRow, error)
 	var items []SecretListAllRow
 	for rows.Next() {
 		var i SecretListAllRow
-		if err := rows.Scan(&i.TenantID, &i.Name, &i.Sealed); err != nil {
+		if err := rows.Scan(
+			&i.TenantID,
+			&i.Name,
+			&i.Kind,
+			&i.Sealed,
+			&i.Token,
+		); err != nil {
 			return nil, err
 		}
 		items = append(items, i)
@@ -204,36 +287,48 @@ func (q *Queries) SecretListAll(ctx context.Context) ([]SecretListAllRow, error)
 }
 
 const secretReseal = `-- name: SecretReseal :exec
-UPDATE secrets SET sealed = $1 WHERE tenant_id = $2 AND name = $3
+UPDATE secrets SET sealed = $1, token = $2 WHERE tenant_id = $3 AND name = $4
 `
 
 type SecretResealParams struct {
 	Sealed   []byte
+	Token    []byte
 	TenantID string
 	Name     string
 }
 
 func (q *Queries) SecretReseal(ctx context.Context, arg SecretResealParams) error {
-	_, err := q.db.Exec(ctx, secretReseal, arg.Sealed, arg.TenantID, arg.Name)
+	_, err := q.db.Exec(ctx, secretReseal,
+		arg.Sealed,
+		arg.Token,
+		arg.TenantID,
+		arg.Name,
+	)
 	return err
 }
 
 const secretSet = `-- name: SecretSet :one
-INSERT INTO secrets (tenant_id, name, hosts, header, replace_in, sealed, transient)
-VALUES ($1, $2, $3, $4, $5, $6, $7)
+INSERT INTO secrets (tenant_id, name, hosts, header, replace_in, sealed, transient, kind, query, unchecked_ranges, token_url)
+VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
 ON CONFLICT (tenant_id, name) DO UPDATE SET
-    hosts = excluded.hosts, header = excluded.header, replace_in = excluded.replace_in, sealed = excluded.sealed, transient = excluded.transient, update_time = now()
-RETURNING tenant_id, name, hosts, header, replace_in, sealed, update_time, transient
+    hosts = excluded.hosts, header = excluded.header, replace_in = excluded.replace_in, sealed = excluded.sealed, transient = excluded.transient,
+    kind = excluded.kind, query = excluded.query, unchecked_ranges = excluded.unchecked_ranges, token_url = excluded.token_url,
+    token_due_time = 'epoch', update_time = now()
+RETURNING tenant_id, name, hosts, header, replace_in, sealed, update_time, transient, kind, query, unchecked_ranges, token_url, grant_time, token, token_ask_time, token_problem, token_due_time, token_lease_time
 `
 
 type SecretSetParams struct {
-	TenantID  string
-	Name      string
-	Hosts     []string
-	Header    string
-	ReplaceIn []string
-	Sealed    []byte
-	Transient bool
+	TenantID        string
+	Name            string
+	Hosts           []string
+	Header          string
+	ReplaceIn       []string
+	Sealed          []byte
+	Transient       bool
+	Kind            string
+	Query           string
+	UncheckedRanges bool
+	TokenUrl        string
 }
 
 // Triggers pass this, and a deletion, on to the sandboxes that have the secret.
@@ -246,6 +341,10 @@ func (q *Queries) SecretSet(ctx context.Context, arg SecretSetParams) (Secret, e
 		arg.ReplaceIn,
 		arg.Sealed,
 		arg.Transient,
+		arg.Kind,
+		arg.Query,
+		arg.UncheckedRanges,
+		arg.TokenUrl,
 	)
 	var i Secret
 	err := row.Scan(
@@ -257,15 +356,25 @@ func (q *Queries) SecretSet(ctx context.Context, arg SecretSetParams) (Secret, e
 		&i.Sealed,
 		&i.UpdateTime,
 		&i.Transient,
+		&i.Kind,
+		&i.Query,
+		&i.UncheckedRanges,
+		&i.TokenUrl,
+		&i.GrantTime,
+		&i.Token,
+		&i.TokenAskTime,
+		&i.TokenProblem,
+		&i.TokenDueTime,
+		&i.TokenLeaseTime,
 	)
 	return i, err
 }
 
 const secretsOfPlacement = `-- name: SecretsOfPlacement :many
-SELECT b.allow_rules, b.deny_rules, b.egress_cap, secrets.tenant_id, secrets.name, secrets.hosts, secrets.header, secrets.replace_in, secrets.sealed, secrets.update_time, secrets.transient
+SELECT b.allow_rules, b.deny_rules, b.egress_cap, b.ask, secrets.tenant_id, secrets.name, secrets.hosts, secrets.header, secrets.replace_in, secrets.sealed, secrets.update_time, secrets.transient, secrets.kind, secrets.query, secrets.unchecked_ranges, secrets.token_url, secrets.grant_time, secrets.token, secrets.token_ask_time, secrets.token_problem, secrets.token_due_time, secrets.token_lease_time
 FROM sandboxes b,
     LATERAL (SELECT DISTINCT jsonb_array_elements_text(secret_names(b.secrets)) AS name) wanted,
-    LATERAL (SELECT tenant_id, name, hosts, header, replace_in, sealed, update_time, transient FROM secrets WHERE secrets.tenant_id = b.tenant_id AND secrets.name = wanted.name LIMIT 1) secrets
+    LATERAL (SELECT tenant_id, name, hosts, header, replace_in, sealed, update_time, transient, kind, query, unchecked_ranges, token_url, grant_time, token, token_ask_time, token_problem, token_due_time, token_lease_time FROM secrets WHERE secrets.tenant_id = b.tenant_id AND secrets.name = wanted.name LIMIT 1) secrets
 WHERE b.id = $1 AND b.worker = $2 AND b.generation = $3 AND placed(b.state) AND b.state <> 'deleting'
 ORDER BY secrets.name
 `
@@ -280,6 +389,7 @@ type SecretsOfPlacementRow struct {
 	AllowRules []string
 	DenyRules  []string
 	EgressCap  []byte
+	Ask        bool
 	Secret     Secret
 }
 
@@ -297,6 +407,7 @@ func (q *Queries) SecretsOfPlacement(ctx context.Context, arg SecretsOfPlacement
 			&i.AllowRules,
 			&i.DenyRules,
 			&i.EgressCap,
+			&i.Ask,
 			&i.Secret.TenantID,
 			&i.Secret.Name,
 			&i.Secret.Hosts,
@@ -305,6 +416,16 @@ func (q *Queries) SecretsOfPlacement(ctx context.Context, arg SecretsOfPlacement
 			&i.Secret.Sealed,
 			&i.Secret.UpdateTime,
 			&i.Secret.Transient,
+			&i.Secret.Kind,
+			&i.Secret.Query,
+			&i.Secret.UncheckedRanges,
+			&i.Secret.TokenUrl,
+			&i.Secret.GrantTime,
+			&i.Secret.Token,
+			&i.Secret.TokenAskTime,
+			&i.Secret.TokenProblem,
+			&i.Secret.TokenDueTime,
+			&i.Secret.TokenLeaseTime,
 		); err != nil {
 			return nil, err
 		}

@@ -16,19 +16,52 @@ type Authority struct {
 	RetireTime  *time.Time
 }
 
+type Delivery struct {
+	Seq        int64
+	WebhookID  string
+	EventID    string
+	Payload    string
+	Attempts   int32
+	CreateTime time.Time
+	DueTime    time.Time
+}
+
 type Secret struct {
-	TenantID   string
-	Name       string
-	Hosts      []string
-	Header     string
-	ReplaceIn  []string
-	Sealed     []byte
-	UpdateTime time.Time
-	Transient  bool
+	TenantID        string
+	Name            string
+	Hosts           []string
+	Header          string
+	ReplaceIn       []string
+	Sealed          []byte
+	UpdateTime      time.Time
+	Transient       bool
+	Kind            string
+	Query           string
+	UncheckedRanges bool
+	TokenUrl        string
+	GrantTime       time.Time
+	Token           []byte
+	TokenAskTime    time.Time
+	TokenProblem    string
+	TokenDueTime    time.Time
+	TokenLeaseTime  time.Time
 }
 
 type SnapshotKey struct {
 	ID       string
 	TenantID string
 	Sealed   []byte
+}
+
+type Webhook struct {
+	ID         string
+	Seq        int64
+	TenantID   string
+	Url        string
+	Events     []string
+	Sealed     []byte
+	CreateTime time.Time
+	BusyTime   time.Time
+	Dropped    int64
+	Problem    string
 }

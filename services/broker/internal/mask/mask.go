@@ -7,6 +7,7 @@ import (
 	"encoding/base64"
 	"encoding/json"
 	"errors"
+	"html"
 	"io"
 	"net/http"
 	"net/url"
@@ -22,13 +23,17 @@ const early = 3
 // Patterns are the byte strings to hide.
 type Patterns [][]byte
 
-// Of lists the usual encodings of each form in which a secret was sent.
+// Of lists the usual encodings of each form in which a secret was sent. Empty forms are left out.
 func Of(forms ...string) (patterns Patterns) {
 	var texts []string
 	for _, form := range forms {
+		if form == "" {
+			continue
+		}
 		quoted, _ := json.Marshal(form)
 		inJSON := string(quoted[1 : len(quoted)-1])
 		texts = append(texts, form, strings.TrimRight(form, "="), inJSON, strings.ReplaceAll(inJSON, "/", `\/`), url.QueryEscape(form), url.PathEscape(form))
+		texts = append(texts, html.EscapeString(form))
 		// Inside longer base64 it has one of three alignments, and its edges mix
 		// with its neighbours.
 		for shift := range 3 {
@@ -98,6 +103,8 @@ type Stream struct {
 	// Patient holds back a fixed amount until End. That shows nothing of a match,
 	// and its timing says nothing of the patterns.
 	Patient bool
+	// Eager holds back nothing. Of a match that is split, it shows all but the last piece.
+	Eager bool
 	// tail is the end of the input that could start a match, and held is what has
 	// not been passed on of it, as it will be shown.
 	tail, held []byte
@@ -119,7 +126,7 @@ func (s *Stream) Next(piece []byte) []byte {
 			open = max(open, min(len(pattern)-1, len(text)))
 		}
 	}
-	if open > early || s.Patient {
+	if open > early && !s.Eager || s.Patient {
 		hold = min(open, len(shown))
 	}
 	s.tail, s.held = bytes.Clone(text[len(text)-open:]), bytes.Clone(shown[len(shown)-hold:])
@@ -134,14 +141,36 @@ func (s *Stream) End() []byte {
 }
 
 // Reader hides the patterns in all that r gives.
-func (p Patterns) Reader(r io.Reader) io.Reader {
-	stream := &Stream{Patterns: p}
+func (p Patterns) Reader(r io.Reader) io.Reader { return (&Stream{Patterns: p}).reader(r) }
+
+// PatientReader is Reader, and shows not even the first bytes of a match.
+func (p Patterns) PatientReader(r io.Reader) io.Reader {
+	return (&Stream{Patterns: p, Patient: true}).reader(r)
+}
+
+// EagerReader is Reader, and its timing says nothing of the patterns.
+func (p Patterns) EagerReader(r io.Reader) io.Reader {
+	if len(p) == 0 {
+		return r
+	}
+	return (&Stream{Patterns: p, Eager: true}).reader(r)
+}
+
+// Longest is the length of the longest pattern.
+func (p Patterns) Longest() (longest int) {
+	for _, pattern := range p {
+		longest = max(longest, len(pattern))
+	}
+	return longest
+}
+
+func (s *Stream) reader(r io.Reader) io.Reader {
 	return &pieces{next: func(buf []byte) ([]byte, error) {
 		n, err := r.Read(buf)
-		shown := stream.Next(buf[:n])
+		shown := s.Next(buf[:n])
 		// After a break, what is held may be most of the secret.
 		if errors.Is(err, io.EOF) {
-			shown = append(shown, stream.End()...)
+			shown = append(shown, s.End()...)
 		}
 		return shown, err
 	}}

@@ -66,3 +66,23 @@ func FuzzWebSocket(f *testing.F) {
 		}
 	})
 }
+
+func TestWhatIsHeldBackNeedNotDependOnAGuess(t *testing.T) {
+	for _, mode := range []Stream{{Patient: true}, {Eager: true}} {
+		shown := func(pieces ...string) (text string) {
+			s := mode
+			s.Patterns = Of(secret, "")
+			for _, piece := range pieces {
+				text += string(s.Next([]byte(piece)))
+			}
+			return text
+		}
+		padding := strings.Repeat(".", 100)
+		if right, wrong := shown(padding+secret[:8]), shown(padding+"12345678"); len(right) != len(wrong) {
+			t.Errorf("%+v shows %d bytes before a right guess, and %d before a wrong one", mode, len(right), len(wrong))
+		}
+		if text := shown(secret+secret[:5], secret[5:]+padding); strings.Contains(text, secret[5:]) {
+			t.Errorf("%+v shows %q", mode, text)
+		}
+	}
+}

@@ -33,7 +33,7 @@ const (
 // NewTransport meets the rules of egress on every connection, and so for redirects,
 // token servers and foreign layers too.
 func NewTransport(d *outbound.Dialer) *http.Transport {
-	return &http.Transport{
+	transport := &http.Transport{
 		TLSClientConfig: d.TLS(""), TLSHandshakeTimeout: 30 * time.Second, IdleConnTimeout: 30 * time.Second, DisableCompression: true,
 		MaxResponseHeaderBytes: 1 << 20, ReadBufferSize: 256 << 10,
 		DialContext: func(ctx context.Context, _, address string) (net.Conn, error) {
@@ -53,6 +53,15 @@ func NewTransport(d *outbound.Dialer) *http.Transport {
 			return impatient{conn}, nil
 		},
 	}
+	noRules := func() *policy.Policy { return new(policy.Policy) }
+	d.ProxyPlainHTTP(transport, noRules, func(ctx context.Context, network, address string) (net.Conn, error) {
+		conn, err := d.DialProxy(ctx, network, address)
+		if err != nil {
+			return nil, err
+		}
+		return impatient{conn}, nil
+	})
+	return transport
 }
 
 type impatient struct{ net.Conn }

@@ -17,6 +17,7 @@ import (
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/authority"
 	"github.com/airlock/airlock/pkg/daemon"
+	"github.com/airlock/airlock/pkg/policy"
 	"github.com/airlock/airlock/pkg/rpcmeta"
 	"github.com/airlock/airlock/pkg/template"
 	"github.com/airlock/airlock/services/scheduler/internal/database"
@@ -73,9 +74,6 @@ func newRow(ctx context.Context, req *airlockv1.CreateBuildRequest) (p db.BuildI
 		return p, err
 	}
 	p.Tags = slices.Compact(slices.Sorted(slices.Values(p.Tags)))
-	if _, _, err := sandboxes.NormalizeRules(req.Egress); err != nil {
-		return p, err
-	}
 	warm := req.WarmStart
 	starts := warm.GetCommand() != "" || len(warm.GetArgv()) > 0
 	sized := req.Cpus != nil || req.MemoryMib != nil || req.DiskMib != nil
@@ -90,11 +88,33 @@ func newRow(ctx context.Context, req *airlockv1.CreateBuildRequest) (p db.BuildI
 		return p, apierr.Invalid.New("a template that keeps a snapshot's processes has its size, and no warm start; " +
 			"for either, use --files-only (files_only in the API)")
 	}
-	p.Request, err = proto.Marshal(req)
-	return p, err
+	return p, nil
 }
 
-func enqueue(ctx context.Context, q *db.Queries, p db.BuildInsertParams, req *airlockv1.CreateBuildRequest) error {
+// encodeRequest writes profiles out as they are now, since a template keeps its build's rules for its start command.
+func encodeRequest(ctx context.Context, q *db.Queries, tenant string, req *airlockv1.CreateBuildRequest) ([]byte, error) {
+	allow, deny, err := sandboxes.NormalizeRules(req.Egress)
+	if err != nil {
+		return nil, err
+	}
+	rules := &airlockv1.EgressPolicy{Allow: allow, Deny: deny}
+	if len(policy.ProfilesIn(rules)) == 0 {
+		return proto.Marshal(req)
+	}
+	expanded := proto.CloneOf(req)
+	if expanded.Egress, err = sandboxes.ExpandProfiles(ctx, q, tenant, rules); err != nil {
+		return nil, err
+	}
+	if _, _, err := sandboxes.NormalizeRules(expanded.Egress); err != nil {
+		return nil, apierr.Invalid.New("egress: with its profiles written out, the build has too many rules")
+	}
+	return proto.Marshal(expanded)
+}
+
+func enqueue(ctx context.Context, q *db.Queries, p db.BuildInsertParams, req *airlockv1.CreateBuildRequest) (err error) {
+	if p.Request, err = encodeRequest(ctx, q, p.TenantID, req); err != nil {
+		return err
+	}
 	if err := q.TemplatesLock(ctx, p.TenantID); err != nil {
 		return err
 	}
@@ -113,7 +133,7 @@ func enqueue(ctx context.Context, q *db.Queries, p db.BuildInsertParams, req *ai
 		p.StoredCaptureID = &found.Capture.ID
 		p.Env = found.Snapshot.Env
 	}
-	err := q.BuildInsert(ctx, p)
+	err = q.BuildInsert(ctx, p)
 	if database.Violates(err, "builds_pkey") {
 		return apierr.Invalid.New("id: %s is taken; make a new one", p.ID)
 	}

@@ -14,6 +14,8 @@ const (
 	keyLife = 24 * time.Hour
 	// keyChangeLife is how long a gateway can be away, and still learn which keys have changed.
 	keyChangeLife = time.Hour
+	// approvalLife is how long after its time has run out a request can be approved for good.
+	approvalLife = time.Hour
 	// transientLife is the time to attach a transient secret in.
 	transientLife = 10 * time.Minute
 	// deletedRowLife is above keyLife, since a create's key points at its row. Events
@@ -37,6 +39,7 @@ func (r *Rows) Prune(ctx context.Context) error {
 		inBatches(ctx, r.DB.TokenPrune, now.Add(-keyLife)),
 		inBatches(ctx, r.DB.TokenPruneLasting, now.Add(-keyLife)),
 		inBatches(ctx, r.pruneSecrets, now.Add(-transientLife)),
+		inBatches(ctx, r.DB.ApprovalPrune, now.Add(-approvalLife)),
 		inBatches(ctx, r.DB.KeyChangePrune, now.Add(-keyChangeLife).UnixMicro()),
 		inBatches(ctx, r.DB.EgressLogPrune, now.Add(-deletedRowLife).UnixNano()),
 		inBatches(ctx, r.DB.SandboxPrune, now.Add(-deletedRowLife)),

@@ -166,6 +166,24 @@ type ApiKey struct {
 	Port       *int32
 }
 
+type Approval struct {
+	ID         string
+	Seq        int64
+	TenantID   string
+	SandboxID  string
+	Worker     string
+	State      string
+	Protocol   string
+	Host       string
+	Port       int32
+	Method     string
+	Path       string
+	Rule       string
+	CreateTime time.Time
+	ExpireTime time.Time
+	Used       bool
+}
+
 type AuditLog struct {
 	Sequence int64
 	Gateway  int64
@@ -216,6 +234,14 @@ type Capture struct {
 	TemplateDigest string
 	Mounts         []byte
 	VolumesOnly    bool
+}
+
+type EgressProfile struct {
+	TenantID   string
+	Name       string
+	AllowRules []string
+	DenyRules  []string
+	UpdateTime time.Time
 }
 
 type Event struct {
@@ -335,6 +361,7 @@ type Sandbox struct {
 	WantedDiskMib     int32
 	Mounts            []byte
 	Helper            bool
+	Ask               bool
 }
 
 type Snapshot struct {

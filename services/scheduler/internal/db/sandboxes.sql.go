@@ -80,13 +80,13 @@ const sandboxBegin = `-- name: SandboxBegin :one
 WITH begun AS (
     UPDATE sandboxes s SET state = $1, prior_state = s.state, step = $2
     WHERE s.id = $3 AND s.tenant_id = $4 AND s.state = $5 AND s.step < $2
-    RETURNING s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib, s.mounts, s.helper
+    RETURNING s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib, s.mounts, s.helper, s.ask
 ), remembered AS (
     INSERT INTO idempotency_keys (tenant_id, key, fingerprint, response)
     SELECT b.tenant_id, $6::text, $7::bytea, $8::bytea FROM begun b
     WHERE $6::text <> ''
 )
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper FROM begun
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask FROM begun
 `
 
 type SandboxBeginParams struct {
@@ -174,6 +174,7 @@ type SandboxBeginRow struct {
 	WantedDiskMib     int32
 	Mounts            []byte
 	Helper            bool
+	Ask               bool
 }
 
 func (q *Queries) SandboxBegin(ctx context.Context, arg SandboxBeginParams) (SandboxBeginRow, error) {
@@ -262,6 +263,7 @@ func (q *Queries) SandboxBegin(ctx context.Context, arg SandboxBeginParams) (San
 		&i.WantedDiskMib,
 		&i.Mounts,
 		&i.Helper,
+		&i.Ask,
 	)
 	return i, err
 }
@@ -326,7 +328,7 @@ func (q *Queries) SandboxCountByState(ctx context.Context) ([]SandboxCountByStat
 const sandboxFinish = `-- name: SandboxFinish :one
 UPDATE sandboxes SET state = $1, if_idle_millis = 0, pool_hit = $2, template_digest = $3
 WHERE id = $4 AND state = $5 AND step = $6 AND generation = $7 AND set_config('synchronous_commit', 'off', true) = 'off'
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask
 `
 
 type SandboxFinishParams struct {
@@ -426,12 +428,13 @@ func (q *Queries) SandboxFinish(ctx context.Context, arg SandboxFinishParams) (S
 		&i.WantedDiskMib,
 		&i.Mounts,
 		&i.Helper,
+		&i.Ask,
 	)
 	return i, err
 }
 
 const sandboxGet = `-- name: SandboxGet :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper FROM sandboxes WHERE id = $1 AND tenant_id = $2
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask FROM sandboxes WHERE id = $1 AND tenant_id = $2
 `
 
 type SandboxGetParams struct {
@@ -516,12 +519,13 @@ func (q *Queries) SandboxGet(ctx context.Context, arg SandboxGetParams) (Sandbox
 		&i.WantedDiskMib,
 		&i.Mounts,
 		&i.Helper,
+		&i.Ask,
 	)
 	return i, err
 }
 
 const sandboxGetByName = `-- name: SandboxGetByName :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper FROM sandboxes WHERE tenant_id = $1 AND name = $2 AND name <> ''
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask FROM sandboxes WHERE tenant_id = $1 AND name = $2 AND name <> ''
 ORDER BY delete_time DESC NULLS FIRST LIMIT 1
 `
 
@@ -608,6 +612,7 @@ func (q *Queries) SandboxGetByName(ctx context.Context, arg SandboxGetByNamePara
 		&i.WantedDiskMib,
 		&i.Mounts,
 		&i.Helper,
+		&i.Ask,
 	)
 	return i, err
 }
@@ -632,17 +637,17 @@ func (q *Queries) SandboxGetPublic(ctx context.Context, id string) (SandboxGetPu
 const sandboxInsert = `-- name: SandboxInsert :one
 WITH remembered AS (
     INSERT INTO idempotency_keys (tenant_id, key, fingerprint, sandbox_id)
-    SELECT $2, $34::text, $35::bytea, $1
-    WHERE $34::text <> ''
+    SELECT $2, $35::text, $36::bytea, $1
+    WHERE $35::text <> ''
 )
 INSERT INTO sandboxes (id, tenant_id, template, cpus, memory_mib, disk_mib, env, labels, worker, vmm, emulated, wake_on_use, expire_time,
     allow_rules, deny_rules, secrets, load_id, from_disk, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
-    expire_suspends, from_snapshot, parent_id, template_digest, public_ports, expire_disk_only, kept_ids, name, auto_restart, mounts, helper)
+    expire_suspends, from_snapshot, parent_id, template_digest, public_ports, expire_disk_only, kept_ids, name, auto_restart, mounts, helper, ask)
 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13,
     $14, $15, $16, $17, $18, $19, $20, $21, $22,
     $23, $24, $25, $26, coalesce($27::text[], '{}'),
-    $28, coalesce($29::bigint[], '{}'), $30, $31, $32, $33)
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper
+    $28, coalesce($29::bigint[], '{}'), $30, $31, $32, $33, $34)
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask
 `
 
 type SandboxInsertParams struct {
@@ -679,6 +684,7 @@ type SandboxInsertParams struct {
 	AutoRestart       bool
 	Mounts            []byte
 	Helper            bool
+	Ask               bool
 	IdempotencyKey    string
 	Fingerprint       []byte
 }
@@ -718,6 +724,7 @@ func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (S
 		arg.AutoRestart,
 		arg.Mounts,
 		arg.Helper,
+		arg.Ask,
 		arg.IdempotencyKey,
 		arg.Fingerprint,
 	)
@@ -796,6 +803,7 @@ func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (S
 		&i.WantedDiskMib,
 		&i.Mounts,
 		&i.Helper,
+		&i.Ask,
 	)
 	return i, err
 }
@@ -853,7 +861,7 @@ SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, d
     expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports,
     held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids,
     name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time,
-    wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper
+    wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask
 FROM sandboxes
 WHERE id = ANY (ARRAY(SELECT a.id FROM matching a WHERE NOT $1::boolean AND a.seq > $2::bigint ORDER BY a.seq LIMIT $3::integer)
     || ARRAY(SELECT d.id FROM matching d WHERE $1::boolean AND d.seq < $2::bigint ORDER BY d.seq DESC LIMIT $3::integer))
@@ -944,6 +952,7 @@ type SandboxListRow struct {
 	WantedDiskMib     int32
 	Mounts            []byte
 	Helper            bool
+	Ask               bool
 }
 
 // It has the table's columns, with the two large ones left empty.
@@ -1038,6 +1047,7 @@ func (q *Queries) SandboxList(ctx context.Context, arg SandboxListParams) ([]San
 			&i.WantedDiskMib,
 			&i.Mounts,
 			&i.Helper,
+			&i.Ask,
 		); err != nil {
 			return nil, err
 		}
@@ -1050,7 +1060,7 @@ func (q *Queries) SandboxList(ctx context.Context, arg SandboxListParams) ([]San
 }
 
 const sandboxListDisksToStore = `-- name: SandboxListDisksToStore :many
-SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib, s.mounts, s.helper FROM sandboxes s JOIN workers w ON w.name = s.disk_worker
+SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib, s.mounts, s.helper, s.ask FROM sandboxes s JOIN workers w ON w.name = s.disk_worker
 WHERE s.disk_generation > 0 AND s.state = 'failed' AND (w.removed OR NOT w.lost)
     AND (s.capture_id IS NOT NULL OR w.removed OR (s.step < $1 OR w.draining)
         AND (s.problem_time IS NULL OR s.problem_time < $2::timestamptz))
@@ -1147,6 +1157,7 @@ func (q *Queries) SandboxListDisksToStore(ctx context.Context, arg SandboxListDi
 			&i.WantedDiskMib,
 			&i.Mounts,
 			&i.Helper,
+			&i.Ask,
 		); err != nil {
 			return nil, err
 		}
@@ -1263,7 +1274,7 @@ func (q *Queries) SandboxListForWorker(ctx context.Context, worker string) ([]Sa
 }
 
 const sandboxListKeptDisks = `-- name: SandboxListKeptDisks :many
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper FROM sandboxes WHERE disk_generation > 0 AND disk_worker = $1
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask FROM sandboxes WHERE disk_generation > 0 AND disk_worker = $1
 `
 
 func (q *Queries) SandboxListKeptDisks(ctx context.Context, worker string) ([]Sandbox, error) {
@@ -1349,6 +1360,7 @@ func (q *Queries) SandboxListKeptDisks(ctx context.Context, worker string) ([]Sa
 			&i.WantedDiskMib,
 			&i.Mounts,
 			&i.Helper,
+			&i.Ask,
 		); err != nil {
 			return nil, err
 		}
@@ -1361,7 +1373,7 @@ func (q *Queries) SandboxListKeptDisks(ctx context.Context, worker string) ([]Sa
 }
 
 const sandboxListLongCaptures = `-- name: SandboxListLongCaptures :many
-SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib, s.mounts, s.helper FROM sandboxes s JOIN images i ON i.id = s.capture_id WHERE i.create_time < now() - interval '5 minutes'
+SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib, s.mounts, s.helper, s.ask FROM sandboxes s JOIN images i ON i.id = s.capture_id WHERE i.create_time < now() - interval '5 minutes'
 `
 
 func (q *Queries) SandboxListLongCaptures(ctx context.Context) ([]Sandbox, error) {
@@ -1447,6 +1459,7 @@ func (q *Queries) SandboxListLongCaptures(ctx context.Context) ([]Sandbox, error
 			&i.WantedDiskMib,
 			&i.Mounts,
 			&i.Helper,
+			&i.Ask,
 		); err != nil {
 			return nil, err
 		}
@@ -1501,7 +1514,7 @@ func (q *Queries) SandboxListNamed(ctx context.Context, ids []string) ([]Sandbox
 }
 
 const sandboxListStranded = `-- name: SandboxListStranded :many
-SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib, s.mounts, s.helper FROM workers w JOIN sandboxes s ON s.worker = w.name AND placed(s.state)
+SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib, s.mounts, s.helper, s.ask FROM workers w JOIN sandboxes s ON s.worker = w.name AND placed(s.state)
 WHERE w.lost AND w.name = $1 AND (s.state <> 'lost' OR w.removed OR s.checkpoint_millis > 0 AND s.image_id IS NOT NULL)
 `
 
@@ -1589,6 +1602,7 @@ func (q *Queries) SandboxListStranded(ctx context.Context, worker string) ([]San
 			&i.WantedDiskMib,
 			&i.Mounts,
 			&i.Helper,
+			&i.Ask,
 		); err != nil {
 			return nil, err
 		}
@@ -1601,7 +1615,7 @@ func (q *Queries) SandboxListStranded(ctx context.Context, worker string) ([]San
 }
 
 const sandboxListToRestart = `-- name: SandboxListToRestart :many
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper FROM sandboxes WHERE restart_due_time <= $1::timestamptz AND state = 'failed' ORDER BY restart_due_time LIMIT 64
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask FROM sandboxes WHERE restart_due_time <= $1::timestamptz AND state = 'failed' ORDER BY restart_due_time LIMIT 64
 `
 
 func (q *Queries) SandboxListToRestart(ctx context.Context, now time.Time) ([]Sandbox, error) {
@@ -1687,6 +1701,7 @@ func (q *Queries) SandboxListToRestart(ctx context.Context, now time.Time) ([]Sa
 			&i.WantedDiskMib,
 			&i.Mounts,
 			&i.Helper,
+			&i.Ask,
 		); err != nil {
 			return nil, err
 		}
@@ -1699,7 +1714,7 @@ func (q *Queries) SandboxListToRestart(ctx context.Context, now time.Time) ([]Sa
 }
 
 const sandboxListToResume = `-- name: SandboxListToResume :many
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper FROM sandboxes
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask FROM sandboxes
 WHERE wants_resume AND state = 'suspended' AND (problem_time IS NULL OR problem_time < $1::timestamptz)
 ORDER BY seq LIMIT 64
 `
@@ -1787,6 +1802,7 @@ func (q *Queries) SandboxListToResume(ctx context.Context, failedBefore time.Tim
 			&i.WantedDiskMib,
 			&i.Mounts,
 			&i.Helper,
+			&i.Ask,
 		); err != nil {
 			return nil, err
 		}
@@ -1837,7 +1853,7 @@ func (q *Queries) SandboxLocate(ctx context.Context, arg SandboxLocateParams) (S
 }
 
 const sandboxLock = `-- name: SandboxLock :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper FROM sandboxes WHERE id = $1 AND tenant_id = $2 FOR NO KEY UPDATE
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask FROM sandboxes WHERE id = $1 AND tenant_id = $2 FOR NO KEY UPDATE
 `
 
 type SandboxLockParams struct {
@@ -1922,6 +1938,7 @@ func (q *Queries) SandboxLock(ctx context.Context, arg SandboxLockParams) (Sandb
 		&i.WantedDiskMib,
 		&i.Mounts,
 		&i.Helper,
+		&i.Ask,
 	)
 	return i, err
 }
@@ -2087,11 +2104,11 @@ UPDATE sandboxes SET labels = $1, expire_time = $2, expire_suspends = $3, wake_o
     idle_pause_millis = $9, idle_suspend_millis = $10,
     checkpoint_millis = $11, checkpoints_kept = $12, public_ports = $13,
     held_expire_time = $14, min_ttl_millis = $15, expire_disk_only = $16,
-    name = $17, env = $18, auto_restart = $19, restart_due_time = $20,
+    name = $17, env = $18, auto_restart = $19, restart_due_time = $20, ask = $21,
     -- Only a checkpoint that was taken under a lease can be recovered from unasked.
     image_id = CASE WHEN placed(state) AND load_id IS NULL AND (checkpoint_millis > 0) <> ($11::bigint > 0) THEN NULL ELSE image_id END
-WHERE id = $21
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper
+WHERE id = $22
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask
 `
 
 type SandboxUpdateParams struct {
@@ -2115,6 +2132,7 @@ type SandboxUpdateParams struct {
 	Env               []byte
 	AutoRestart       bool
 	RestartDueTime    *time.Time
+	Ask               bool
 	ID                string
 }
 
@@ -2140,6 +2158,7 @@ func (q *Queries) SandboxUpdate(ctx context.Context, arg SandboxUpdateParams) (S
 		arg.Env,
 		arg.AutoRestart,
 		arg.RestartDueTime,
+		arg.Ask,
 		arg.ID,
 	)
 	var i Sandbox
@@ -2217,6 +2236,7 @@ func (q *Queries) SandboxUpdate(ctx context.Context, arg SandboxUpdateParams) (S
 		&i.WantedDiskMib,
 		&i.Mounts,
 		&i.Helper,
+		&i.Ask,
 	)
 	return i, err
 }

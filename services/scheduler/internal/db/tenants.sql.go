@@ -255,6 +255,16 @@ func (q *Queries) TenantSave(ctx context.Context, arg TenantSaveParams) (Tenant,
 	return i, err
 }
 
+const tenantShareRules = `-- name: TenantShareRules :exec
+SELECT pg_advisory_xact_lock_shared(7700005, hashtext($1))
+`
+
+// Keeps changes of the tenant's profiles away, while a sandbox's rules are changed.
+func (q *Queries) TenantShareRules(ctx context.Context, id string) error {
+	_, err := q.db.Exec(ctx, tenantShareRules, id)
+	return err
+}
+
 const tenantSpreadCap = `-- name: TenantSpreadCap :exec
 UPDATE sandboxes s SET egress_cap = t.egress_cap, policy_version = next_version(s.policy_version)
 FROM tenants t

@@ -24,9 +24,8 @@ const (
 	lastEntriesDelay = 2 * time.Second
 )
 
-// Egress is the API's EgressService, and takes egress gateways' entries.
+// Egress takes egress gateways' entries, and lists them.
 type Egress struct {
-	airlockv1.UnsafeEgressServiceServer
 	fleetv1.UnsafeEgressLogServiceServer
 	DB *database.DB
 

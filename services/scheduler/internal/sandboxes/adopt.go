@@ -86,7 +86,7 @@ func (a *Adopter) AdoptSandbox(ctx context.Context, req *airlockv1.AdoptSandboxR
 		return nil, err
 	}
 	// The record's rules are in force before it can run again.
-	return resp, a.enforcer.enforce(ctx, tenant, req.SandboxId)
+	return resp, a.enforcer.Enforce(ctx, tenant, req.SandboxId)
 }
 
 func adopt(ctx context.Context, q *db.Queries, beat *fleetv1.Report, status *fleetv1.SandboxStatus) error {

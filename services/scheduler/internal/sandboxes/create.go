@@ -261,6 +261,7 @@ func newRow(ctx context.Context, req *airlockv1.CreateSandboxRequest) (p db.Sand
 		ExpireDiskOnly:    req.ExpireDiskOnly,
 		Name:              req.Name,
 		AutoRestart:       req.AutoRestart,
+		Ask:               req.Ask,
 	}
 	if req.Ttl != nil {
 		p.ExpireTime = new(time.Now().Add(req.Ttl.AsDuration()))

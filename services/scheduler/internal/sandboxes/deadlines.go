@@ -129,6 +129,6 @@ func (c *change) extendDeadline(ttl time.Duration) {
 // announceDeadline tells a sandbox's worker, in the background, that its deadline has changed.
 func (e *Enforcer) announceDeadline(ctx context.Context, tenant, id string) {
 	e.driver.runOnce(ctx, "deadline", fleet.Placement{SandboxID: id}, 0, func(ctx context.Context) (db.Sandbox, error) {
-		return db.Sandbox{}, e.enforce(ctx, tenant, id)
+		return db.Sandbox{}, e.Enforce(ctx, tenant, id)
 	})
 }

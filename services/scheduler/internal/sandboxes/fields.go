@@ -7,10 +7,7 @@ import (
 
 	"google.golang.org/protobuf/types/known/durationpb"
 
-	"github.com/airlock/airlock/pkg/api/airlockv1"
-	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
-	"github.com/airlock/airlock/pkg/policy"
 	"github.com/airlock/airlock/pkg/ports"
 )
 
@@ -42,16 +39,6 @@ func checkPorts(ranges []string) ([]string, error) {
 		}
 	}
 	return append([]string{}, ranges...), nil
-}
-
-// NormalizeRules checks egress rules, and returns the one spelling of each.
-func NormalizeRules(rules *airlockv1.EgressPolicy) (allow, deny []string, err error) {
-	compiled, err := policy.Compile(&fleetv1.Policy{Rules: rules})
-	if err != nil {
-		return nil, nil, apierr.Invalid.New("egress: %v", err)
-	}
-	allow, deny = compiled.Rules()
-	return allow, deny, nil
 }
 
 func encodeMap(m map[string]string) []byte {

@@ -237,6 +237,7 @@ func inherit(
 		CheckpointsKept:    like.CheckpointsKept,
 		PublicPorts:        like.PublicPorts,
 		AutoRestart:        like.AutoRestart,
+		Ask:                like.Ask,
 	}, parent.Template, shapeOfRow(parent))
 	create.Labels = like.Labels
 	maps.Copy(create.Labels, req.Labels)

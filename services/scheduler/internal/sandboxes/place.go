@@ -80,7 +80,7 @@ func (c *Creator) placeOnce(ctx context.Context, p db.SandboxInsertParams, n fle
 		if err == nil {
 			c.view.NotePlaced(w.Name, n)
 		}
-		return row, explainMissingSecret(err)
+		return row, explainMissingProfile(explainMissingSecret(err))
 	}
 	return db.Sandbox{}, fleet.ErrNoRoom(n.Shape)
 }

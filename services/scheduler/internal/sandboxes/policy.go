@@ -14,6 +14,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/credential"
 	"github.com/airlock/airlock/pkg/policy"
 	"github.com/airlock/airlock/services/scheduler/internal/database"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
@@ -63,18 +64,23 @@ func explainMissingSecret(err error) error {
 // nextPolicyVersion goes by the clock, so that not even an old backup of the record uses one twice.
 func nextPolicyVersion(version int64) int64 { return max(version+1, time.Now().UnixMicro()) }
 
-// policyOf reads the secrets after the row, so they are never older than its version.
-func policyOf(ctx context.Context, q *db.Queries, row db.Sandbox) (*fleetv1.Policy, error) {
+// PolicyOf reads the secrets and profiles after the row, so they are never older than its version.
+func PolicyOf(ctx context.Context, q *db.Queries, row db.Sandbox) (*fleetv1.Policy, error) {
 	ctx, cancel := context.WithTimeout(ctx, database.QueryDeadline)
 	defer cancel()
 	egressCap, err := policy.ReadCap(row.EgressCap)
 	if err != nil {
 		return nil, err
 	}
+	rules, err := ExpandProfiles(ctx, q, row.TenantID, &airlockv1.EgressPolicy{Allow: row.AllowRules, Deny: row.DenyRules})
+	if err != nil {
+		return nil, err
+	}
 	p := &fleetv1.Policy{
 		Version: row.PolicyVersion,
 		Tenant:  row.TenantID,
-		Rules:   &airlockv1.EgressPolicy{Allow: row.AllowRules, Deny: row.DenyRules},
+		Rules:   rules,
+		Ask:     row.Ask,
 		Cap:     egressCap,
 		Leased:  row.CheckpointMillis > 0,
 	}
@@ -91,14 +97,33 @@ func policyOf(ctx context.Context, q *db.Queries, row db.Sandbox) (*fleetv1.Poli
 			Hosts:      s.Hosts,
 			SetsHeader: s.SetsHeader,
 			ReplaceIn:  s.ReplaceIn,
+			Aws:        s.Aws,
 		})
 	}
-	return p, nil
+	return p, addAWSVariables(p, row.Env)
+}
+
+// addAWSVariables has AWS's clients use the first AWS secret, unless their variables have been given.
+func addAWSVariables(p *fleetv1.Policy, storedEnv []byte) error {
+	first := slices.IndexFunc(p.Secrets, (*fleetv1.Policy_Secret).GetAws)
+	if first < 0 || len(storedEnv) == 0 {
+		return nil
+	}
+	env, err := mergeMap(storedEnv, p.Variables, nil)
+	if err != nil {
+		return err
+	}
+	for _, variable := range credential.AWSVariables {
+		if _, given := env[variable]; !given {
+			p.Variables[variable] = p.Secrets[first].Name
+		}
+	}
+	return nil
 }
 
 // sendPolicy succeeds once a row's policy is in force, or its VM is gone.
 func (d *Driver) sendPolicy(ctx context.Context, row db.Sandbox) (*fleetv1.SandboxStatus, error) {
-	p, err := policyOf(ctx, d.db.Queries, row)
+	p, err := PolicyOf(ctx, d.db.Queries, row)
 	if err != nil {
 		return nil, err
 	}
@@ -127,8 +152,8 @@ type Enforcer struct {
 	driver *Driver
 }
 
-// enforce returns once a sandbox's recorded policy is in force.
-func (e *Enforcer) enforce(ctx context.Context, tenant, id string) error {
+// Enforce returns once a sandbox's recorded policy is in force.
+func (e *Enforcer) Enforce(ctx context.Context, tenant, id string) error {
 	row, err := e.db.SandboxGet(ctx, db.SandboxGetParams{ID: id, TenantID: tenant})
 	if err != nil {
 		return err
@@ -177,7 +202,7 @@ func (e *Enforcer) enforceChanged(ctx context.Context, which db.SandboxListChang
 	group.SetLimit(maxEnforcing)
 	for _, row := range rows {
 		if evenLost || row.State != lifecycle.Lost {
-			group.Go(jobs.Recovering(ctx, func() error { return e.enforce(ctx, which.TenantID, row.ID) }))
+			group.Go(jobs.Recovering(ctx, func() error { return e.Enforce(ctx, which.TenantID, row.ID) }))
 		}
 	}
 	return group.Wait()

@@ -120,6 +120,7 @@ func describe(row db.Sandbox) (*airlockv1.Sandbox, error) {
 		PublicPorts:        row.PublicPorts,
 		Name:               row.Name,
 		AutoRestart:        row.AutoRestart,
+		Ask:                row.Ask,
 		Volumes:            volumes.Decode(row.Mounts).Describe(),
 		Egress:             &airlockv1.EgressPolicy{Allow: row.AllowRules, Deny: row.DenyRules},
 	}

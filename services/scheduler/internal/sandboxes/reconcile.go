@@ -176,6 +176,6 @@ func (r *Reconciler) repairPolicy(ctx context.Context, p fleet.Placement, tenant
 		if err != nil {
 			return db.Sandbox{}, err
 		}
-		return db.Sandbox{}, r.enforcer.enforce(ctx, tenant, p.SandboxID)
+		return db.Sandbox{}, r.enforcer.Enforce(ctx, tenant, p.SandboxID)
 	})
 }

@@ -116,7 +116,7 @@ func (d *Driver) startOrder(ctx context.Context, row db.Sandbox) (*fleetv1.Order
 	if err != nil {
 		return nil, nil, err
 	}
-	if start.Policy, err = policyOf(ctx, d.db.Queries, row); err != nil {
+	if start.Policy, err = PolicyOf(ctx, d.db.Queries, row); err != nil {
 		return nil, nil, err
 	}
 	if start.Volumes, err = volumesToStart(ctx, d.db.Queries, row); err != nil {

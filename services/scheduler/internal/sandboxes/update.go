@@ -20,7 +20,7 @@ import (
 )
 
 const updatable = "name, labels, env, auto_restart, ttl, expire_time, expire_action, expire_disk_only, " +
-	"wake_on_use, idle_pause, idle_suspend, checkpoint_interval, checkpoints_kept, public_ports, egress and secrets"
+	"wake_on_use, idle_pause, idle_suspend, checkpoint_interval, checkpoints_kept, public_ports, ask, egress and secrets"
 
 // These are how many secrets and variables a sandbox can have, as in sandbox.proto.
 const (
@@ -45,7 +45,7 @@ func (e *editor) UpdateSandbox(ctx context.Context, req *airlockv1.UpdateSandbox
 	tenant := tenantOf(ctx)
 	paths := req.UpdateMask.GetPaths()
 	if slices.ContainsFunc(paths, changesPolicy) {
-		return resp, e.enforcer.enforce(ctx, tenant, req.Id)
+		return resp, e.enforcer.Enforce(ctx, tenant, req.Id)
 	}
 	if slices.ContainsFunc(paths, changesDeadline) {
 		e.enforcer.announceDeadline(ctx, tenant, req.Id)
@@ -59,6 +59,11 @@ func updateSettings(ctx context.Context, q *db.Queries, req *airlockv1.UpdateSan
 		// Secrets are locked before sandboxes, as in a change of one.
 		names := slices.Collect(maps.Values(req.Sandbox.Secrets))
 		if err := q.SecretLockNamed(ctx, db.SecretLockNamedParams{TenantID: tenantOf(ctx), Names: names}); err != nil {
+			return db.Sandbox{}, err
+		}
+	}
+	if slices.ContainsFunc(paths, changesRules) {
+		if err := q.TenantShareRules(ctx, tenantOf(ctx)); err != nil {
 			return db.Sandbox{}, err
 		}
 	}
@@ -81,6 +86,9 @@ func updateSettings(ctx context.Context, q *db.Queries, req *airlockv1.UpdateSan
 			return row, err
 		}
 	}
+	if err := checkRuleCount(update.AllowRules, update.DenyRules); err != nil {
+		return row, err
+	}
 	if slices.ContainsFunc(paths, changesPolicy) || slices.ContainsFunc(paths, changesDeadline) {
 		update.PolicyVersion = nextPolicyVersion(update.PolicyVersion)
 	}
@@ -91,7 +99,7 @@ func updateSettings(ctx context.Context, q *db.Queries, req *airlockv1.UpdateSan
 		}
 	}
 	row, err = q.SandboxUpdate(ctx, update)
-	return row, explainTakenName(explainMissingSecret(err), update.Name)
+	return row, explainTakenName(explainMissingProfile(explainMissingSecret(err)), update.Name)
 }
 
 func settingsOf(row db.Sandbox) db.SandboxUpdateParams {
@@ -101,6 +109,7 @@ func settingsOf(row db.Sandbox) db.SandboxUpdateParams {
 		Labels:            row.Labels,
 		Env:               row.Env,
 		AutoRestart:       row.AutoRestart,
+		Ask:               row.Ask,
 		RestartDueTime:    row.RestartDueTime,
 		ExpireTime:        row.ExpireTime,
 		HeldExpireTime:    row.HeldExpireTime,
@@ -125,8 +134,10 @@ func settingsOf(row db.Sandbox) db.SandboxUpdateParams {
 func changesDeadline(path string) bool { return path == "ttl" || strings.HasPrefix(path, "expire_") }
 
 func changesPolicy(path string) bool {
-	return path == "secrets" || path == "env" || path == "checkpoint_interval" || strings.HasPrefix(path, "egress")
+	return path == "secrets" || path == "env" || path == "checkpoint_interval" || path == "ask" || changesRules(path)
 }
+
+func changesRules(path string) bool { return strings.HasPrefix(path, "egress") }
 
 // setField takes one path of an update's mask from the request.
 func setField(update *db.SandboxUpdateParams, req *airlockv1.UpdateSandboxRequest, path string) (err error) {
@@ -140,6 +151,8 @@ func setField(update *db.SandboxUpdateParams, req *airlockv1.UpdateSandboxReques
 		update.AllowRules, _, err = NormalizeRules(sb.Egress)
 	case "egress.deny":
 		_, update.DenyRules, err = NormalizeRules(sb.Egress)
+	case "ask":
+		update.Ask = sb.Ask
 	case "labels":
 		update.Labels, err = changeLabels(update.Labels, req)
 	case "env":

@@ -227,7 +227,7 @@ func encodeCap(rules *airlockv1.EgressPolicy) ([]byte, error) {
 		return nil, apierr.Invalid.New(
 			`egress_cap: with nothing allowed it would close everything; for the rest of the internet, allow "*"`)
 	}
-	allow, deny, err := sandboxes.NormalizeRules(rules)
+	allow, deny, err := sandboxes.NormalizePlainRules(rules)
 	if err != nil {
 		return nil, err
 	}

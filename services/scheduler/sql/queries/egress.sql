@@ -1,7 +1,7 @@
 -- name: SecretListNamed :many
 -- The sealed value is left out. The limit makes it one lookup for each name. With "name = ANY",
 -- a plan that was prepared while there were few secrets goes on reading all of the tenant's.
-SELECT s.name, s.hosts, (s.header <> '')::boolean AS sets_header, s.replace_in
+SELECT s.name, s.hosts, (s.header <> '' OR s.query <> '')::boolean AS sets_header, s.replace_in, (s.kind = 'aws')::boolean AS aws
 FROM (SELECT DISTINCT unnest(sqlc.arg(names)::text[]) AS name) wanted,
     LATERAL (SELECT x.* FROM secrets x WHERE x.tenant_id = @tenant_id AND x.name = wanted.name LIMIT 1) s
 ORDER BY s.name;

@@ -6,11 +6,11 @@ WITH remembered AS (
 )
 INSERT INTO sandboxes (id, tenant_id, template, cpus, memory_mib, disk_mib, env, labels, worker, vmm, emulated, wake_on_use, expire_time,
     allow_rules, deny_rules, secrets, load_id, from_disk, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
-    expire_suspends, from_snapshot, parent_id, template_digest, public_ports, expire_disk_only, kept_ids, name, auto_restart, mounts, helper)
+    expire_suspends, from_snapshot, parent_id, template_digest, public_ports, expire_disk_only, kept_ids, name, auto_restart, mounts, helper, ask)
 VALUES (@id, @tenant_id, @template, @cpus, @memory_mib, @disk_mib, @env, @labels, @worker, @vmm, @emulated, @wake_on_use, @expire_time,
     @allow_rules, @deny_rules, @secrets, @load_id, @from_disk, @checkpoint_millis, @checkpoints_kept, @idle_pause_millis, @idle_suspend_millis,
     @expire_suspends, @from_snapshot, @parent_id, @template_digest, coalesce(sqlc.arg(public_ports)::text[], '{}'),
-    @expire_disk_only, coalesce(sqlc.arg(kept_ids)::bigint[], '{}'), @name, @auto_restart, @mounts, @helper)
+    @expire_disk_only, coalesce(sqlc.arg(kept_ids)::bigint[], '{}'), @name, @auto_restart, @mounts, @helper, @ask)
 RETURNING *;
 
 -- name: SandboxInsertAdopted :exec
@@ -51,7 +51,7 @@ SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, d
     expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports,
     held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids,
     name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time,
-    wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper
+    wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask
 FROM sandboxes
 WHERE id = ANY (ARRAY(SELECT a.id FROM matching a WHERE NOT sqlc.arg(newest_first)::boolean AND a.seq > sqlc.arg(after)::bigint ORDER BY a.seq LIMIT sqlc.arg(page_size)::integer)
     || ARRAY(SELECT d.id FROM matching d WHERE sqlc.arg(newest_first)::boolean AND d.seq < sqlc.arg(after)::bigint ORDER BY d.seq DESC LIMIT sqlc.arg(page_size)::integer))
@@ -137,7 +137,7 @@ UPDATE sandboxes SET labels = @labels, expire_time = @expire_time, expire_suspen
     idle_pause_millis = @idle_pause_millis, idle_suspend_millis = @idle_suspend_millis,
     checkpoint_millis = @checkpoint_millis, checkpoints_kept = @checkpoints_kept, public_ports = @public_ports,
     held_expire_time = @held_expire_time, min_ttl_millis = @min_ttl_millis, expire_disk_only = @expire_disk_only,
-    name = @name, env = @env, auto_restart = @auto_restart, restart_due_time = @restart_due_time,
+    name = @name, env = @env, auto_restart = @auto_restart, restart_due_time = @restart_due_time, ask = @ask,
     -- Only a checkpoint that was taken under a lease can be recovered from unasked.
     image_id = CASE WHEN placed(state) AND load_id IS NULL AND (checkpoint_millis > 0) <> (@checkpoint_millis::bigint > 0) THEN NULL ELSE image_id END
 WHERE id = @id

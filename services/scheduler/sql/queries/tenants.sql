@@ -11,6 +11,10 @@ SELECT * FROM tenants WHERE id = @id FOR NO KEY UPDATE;
 -- Keeps new sandboxes waiting in admit_sandbox.
 SELECT pg_advisory_xact_lock(7700005, hashtext(@id));
 
+-- name: TenantShareRules :exec
+-- Keeps changes of the tenant's profiles away, while a sandbox's rules are changed.
+SELECT pg_advisory_xact_lock_shared(7700005, hashtext(@id));
+
 -- name: TenantList :many
 SELECT * FROM tenants WHERE id > @after ORDER BY id LIMIT @page_size;
 

@@ -1,0 +1,48 @@
+// Package secret says what a secret of each kind may be, and how it is stored.
+//
+// A fixed value is sealed as it is. The other kinds are sealed as the API's protobuf messages,
+// under labels of their own, so that no earlier release can take one for a value and send it.
+package secret
+
+import (
+	"fmt"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/airlock/airlock/services/broker/internal/db"
+	"github.com/airlock/airlock/services/broker/internal/vault"
+)
+
+// The kinds, as the record has them.
+const (
+	Value  = "value"
+	OAuth2 = "oauth2"
+	AWS    = "aws"
+)
+
+// Label is what a secret is sealed under.
+func Label(tenant, name, kind string) string {
+	label := fmt.Sprintf("the secret %q of %q", name, tenant)
+	if kind == Value {
+		return label
+	}
+	return label + " (" + kind + ", format 1)"
+}
+
+// TokenLabel is what an OAuth 2 secret's tokens are sealed under.
+func TokenLabel(tenant, name string) string { return Label(tenant, name, "tokens") }
+
+// OpenValue is for the kind Value.
+func OpenValue(v *vault.Vault, s db.Secret) (string, error) {
+	value, err := v.Unseal(s.Sealed, Label(s.TenantID, s.Name, Value))
+	return string(value), err
+}
+
+// OpenCredentials is for the other kinds.
+func OpenCredentials(v *vault.Vault, s db.Secret, into proto.Message) error {
+	data, err := v.Unseal(s.Sealed, Label(s.TenantID, s.Name, s.Kind))
+	if err != nil {
+		return err
+	}
+	return proto.Unmarshal(data, into)
+}
