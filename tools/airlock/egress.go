@@ -53,7 +53,8 @@ func egressCommand() *cobra.Command {
 		}),
 	}
 	rotate.Flags().DurationVar(&overlap, "overlap", 7*24*time.Hour, "how long the old root goes on working")
-	return group("egress", "Decide and see what sandboxes reach", set, log, rotate)
+	others := []*cobra.Command{set, log, rotate, suggestCommand(), profileCommand()}
+	return group("egress", "Decide and see what sandboxes reach", slices.Concat(others, ruleCommands(), approvalCommands())...)
 }
 
 func printLog(ctx context.Context, c *client.Client, sandbox string, follow, inJSON bool) error {
@@ -90,6 +91,9 @@ func showEntry(e *airlockv1.EgressLogEntry) string {
 	if e.SentBytes+e.ReceivedBytes > 0 {
 		line += fmt.Sprintf(" sent=%d received=%d", e.SentBytes, e.ReceivedBytes)
 	}
+	if e.Cached {
+		line += " cached"
+	}
 	if len(e.Secrets) > 0 {
 		line += " secrets=" + strings.Join(e.Secrets, ",")
 	}
@@ -100,15 +104,21 @@ func showEntry(e *airlockv1.EgressLogEntry) string {
 }
 
 // explainRefusals spares people the riddle of a command that could not connect.
-func explainRefusals(refusals []*airlockv1.Refusal) {
-	var flags []string
+// sandbox is empty for one that ends with its command.
+func explainRefusals(sandbox string, refusals []*airlockv1.Refusal) {
+	var rules []string
 	for _, r := range refusals {
 		fmt.Fprintln(os.Stderr, printable(fmt.Sprintf("airlock: refused %s: %s", r.Host, r.Reason), false))
-		if flag := "--allow " + shellWord(r.Allow); r.Allow != "" && !slices.Contains(flags, flag) {
-			flags = append(flags, flag)
+		if rule := shellWord(r.Allow); r.Allow != "" && !slices.Contains(rules, rule) {
+			rules = append(rules, rule)
 		}
 	}
-	if flags != nil {
-		fmt.Fprintln(os.Stderr, "airlock: if that should be reached, add", printable(strings.Join(flags, " "), false))
+	if rules == nil {
+		return
 	}
+	advice := "add --allow " + strings.Join(rules, " --allow ")
+	if sandbox != "" {
+		advice = "run: airlock egress allow " + shellWord(sandbox) + " " + strings.Join(rules, " ")
+	}
+	fmt.Fprintln(os.Stderr, "airlock: if that should be reached,", printable(advice, false))
 }

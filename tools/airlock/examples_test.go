@@ -18,7 +18,7 @@ func TestEveryCommandHasAnExampleWithItsOwnFlags(t *testing.T) {
 			t.Errorf("%s has no example", cmd.CommandPath())
 		}
 		for _, use := range uses {
-			for _, flag := range regexp.MustCompile(` --([a-z-]+)`).FindAllStringSubmatch(use[1], -1) {
+			for _, flag := range regexp.MustCompile(` --([a-z0-9-]+)`).FindAllStringSubmatch(use[1], -1) {
 				if cmd.Flags().Lookup(flag[1]) == nil && !cmd.HasSubCommands() {
 					t.Errorf("%s has no flag --%s", cmd.CommandPath(), flag[1])
 				}

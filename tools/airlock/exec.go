@@ -22,6 +22,8 @@ type execution struct {
 	req      airlockv1.StreamExecRequest
 	terminal bool
 	signals  chan os.Signal
+	// temporary is set if the sandbox ends with the command.
+	temporary bool
 }
 
 func (e *execution) addFlags(flags *pflag.FlagSet) {
@@ -47,6 +49,7 @@ func (e *execution) complete(sandbox string, argv []string) {
 
 func (e *execution) run(ctx context.Context, c *client.Client) error {
 	s := &session{client: c, sandbox: e.req.SandboxId, input: e.req.OpenStdin, forwardSignals: true, signals: e.signals}
+	s.temporary = e.temporary
 	return s.run(ctx, func(ctx context.Context, streams client.Streams) (*airlockv1.Exit, error) {
 		return c.Run(ctx, &e.req, streams)
 	})
@@ -111,7 +114,7 @@ func shellCommand() *cobra.Command {
 }
 
 func runCommand() *cobra.Command {
-	var e execution
+	e := execution{temporary: true}
 	req := new(airlockv1.CreateSandboxRequest)
 	cmd := &cobra.Command{
 		Use: "run [flags] -- CMD...", Short: "Run a command in a new sandbox, delete it, and exit with the command's status", Args: wantCommand(0),

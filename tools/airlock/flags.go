@@ -75,6 +75,7 @@ func createFlags(flags *pflag.FlagSet, req *airlockv1.CreateSandboxRequest) {
 	flags.Var(volumeFlag(&req.Volumes), "volume", "a volume to write, or with :ro to read; may be repeated")
 	req.Egress = new(airlockv1.EgressPolicy)
 	ruleFlags(flags, req.Egress)
+	flags.BoolVar(&req.Ask, "ask", false, "have a request that no rule covers wait for approval")
 	secretFlag(flags, "secret", &req.Secrets, "a secret to use, through a placeholder in the variable VAR (default NAME); may be repeated")
 	flags.Var(listFlag("PORT[-PORT]", &req.PublicPorts), "public-port", "a port whose preview needs no token; may be repeated")
 	flags.Var(durationFlag(&req.Ttl), "ttl", "delete it after this long, such as 90s, 30m or 2d (default never)")

@@ -50,7 +50,7 @@ func newRoot() *cobra.Command {
 		runCommand(), createCommand(), listCommand(), getCommand(), removeCommand(), poolCommand(), egressCommand(), secretCommand(),
 		execCommand(), shellCommand(), psCommand(), attachCommand(), killCommand(), copyCommand(), snapshotCommand(), templateCommand(),
 		usageCommand(), eventsCommand(), tokenCommand(), keyCommand(), tenantCommand(), auditCommand(), workerCommand(),
-		forwardCommand(), previewCommand(), mcpCommand(), updateCommand(), diffCommand(), volumeCommand(),
+		forwardCommand(), previewCommand(), mcpCommand(), updateCommand(), diffCommand(), volumeCommand(), webhookCommand(),
 	)
 	offerIDs(root)
 	addExamples(root)

@@ -156,6 +156,9 @@ func printSandbox(sb *airlockv1.Sandbox) {
 	for _, rule := range sb.Egress.GetDeny() {
 		line("deny", rule)
 	}
+	if sb.Ask {
+		line("ask", "what no rule covers waits for approval")
+	}
 	if len(sb.PublicPorts) > 0 {
 		line("public", strings.Join(sb.PublicPorts, ","))
 	}

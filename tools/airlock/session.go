@@ -34,6 +34,8 @@ type session struct {
 	client  *client.Client
 	sandbox string
 	input   bool
+	// temporary is set if the sandbox ends with the process.
+	temporary bool
 	// forwardSignals passes the first signal on to the process, and has the
 	// second kill it. Without it a signal ends only us.
 	forwardSignals bool
@@ -88,7 +90,11 @@ func (s *session) run(ctx context.Context, follow func(context.Context, client.S
 	if err != nil {
 		return s.explainCut(ctx, process.Load(), err)
 	}
-	explainRefusals(refusals)
+	if s.temporary {
+		explainRefusals("", refusals)
+	} else {
+		explainRefusals(s.sandbox, refusals)
+	}
 	if exit.TimedOut {
 		complain(errors.New("the command timed out, and was killed"))
 	} else if exit.OomKilled {

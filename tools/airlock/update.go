@@ -21,7 +21,7 @@ var updatePaths = map[string]string{
 	"ttl": "ttl", "expire-action": "expire_action", "expire-disk-only": "expire_disk_only",
 	"idle-pause": "idle_pause", "idle-suspend": "idle_suspend", "wake-on-use": "wake_on_use",
 	"checkpoint-every": "checkpoint_interval", "checkpoints-kept": "checkpoints_kept", "auto-restart": "auto_restart",
-	"allow": "egress.allow", "deny": "egress.deny", "secret": "secrets", "public-port": "public_ports",
+	"allow": "egress.allow", "deny": "egress.deny", "secret": "secrets", "public-port": "public_ports", "ask": "ask",
 }
 
 func updateCommand() *cobra.Command {
@@ -80,6 +80,7 @@ func updateFlags(flags *pflag.FlagSet, req *airlockv1.UpdateSandboxRequest) {
 	flags.Int32Var(&sb.CheckpointsKept, "checkpoints-kept", 0, "how many checkpoints to keep")
 	flags.BoolVar(&sb.AutoRestart, "auto-restart", false, "boot it again if it fails; undone by =false")
 	ruleFlags(flags, sb.Egress)
+	flags.BoolVar(&sb.Ask, "ask", false, "have a request that no rule covers wait for approval; undone by =false")
 	secretFlag(flags, "secret", &sb.Secrets, "a secret to use, through a placeholder in the variable VAR; may be repeated")
 	flags.Var(listFlag("PORT[-PORT]", &sb.PublicPorts), "public-port", "a port whose preview needs no token; may be repeated")
 }
