@@ -34,7 +34,7 @@ func onHost(t *testing.T) {
 func runCompose(args ...string) (string, error) {
 	cmd := exec.Command(compose[0], slices.Concat(compose[1:], []string{"-f", "../docker-compose.yml", "-f", "testdata/compose.yml"}, args)...)
 	var stderr bytes.Buffer
-	cmd.Env, cmd.Stderr = slices.Concat(os.Environ(), mocks.Settings, []string{"AIRLOCK_WORKER_MEMORY=8G"}), &stderr
+	cmd.Env, cmd.Stderr = slices.Concat(os.Environ(), mocks.Settings, []string{"AIRLOCK_WORKER_MEMORY=8G", "AIRLOCK_EGRESS_CACHE=256M"}), &stderr
 	out, err := cmd.Output()
 	if err != nil {
 		err = fmt.Errorf("compose %s: %w: %s", args[0], err, stderr.Bytes()[max(0, stderr.Len()-2000):])

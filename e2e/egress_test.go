@@ -171,7 +171,8 @@ func TestNarrowRulesExplainThemselves(t *testing.T) {
 	contains(t, "the result", fmt.Sprint(out["refused"]), "allow:pypi.test")
 	equal(t, "the next result", len(b.exec(&airlockv1.ExecRequest{Command: "true"}).Refused), 0)
 	r := b.cli("exec", b.Id, "--", "bash", "-c", "getent hosts files.test; curl -so /dev/null api.test:8080")
-	contains(t, "the CLI", r.stderr, "add --allow files.test --allow api.test:8080")
+	contains(t, "the CLI", r.stderr, "run: airlock egress allow "+b.Id+" files.test api.test:8080")
+	contains(t, "the CLI, for a sandbox that is gone", s.cli("run", "--", "getent", "hosts", "files.test").stderr, "add --allow files.test")
 	contains(t, "a bad rule", s.cli("create", "--allow", "ex*mple.test").stderr, "a star stands for whole labels")
 
 	follower := b.Command(b.ctx, "egress", "log", b.Id, "--follow")
@@ -249,6 +250,10 @@ func TestEgressThroughFaults(t *testing.T) {
 	go func() {
 		_ = http.Serve(proxy, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			tunnels <- r.Method + " " + r.Host + " " + r.Header.Get("Proxy-Authorization")
+			if r.Method != http.MethodConnect || strings.HasSuffix(r.Host, ":80") {
+				w.WriteHeader(map[bool]int{true: http.StatusForbidden, false: http.StatusAccepted}[r.Method == http.MethodConnect])
+				return
+			}
 			host, err := net.Dial("tcp4", r.Host)
 			guest, _, _ := http.NewResponseController(w).Hijack()
 			defer guest.Close()
@@ -259,7 +264,7 @@ func TestEgressThroughFaults(t *testing.T) {
 			}
 		}))
 	}()
-	s := private(t, "AIRLOCK_EGRESS_PROXY=http://u:p@"+proxy.Addr().String())
+	s := private(t, "AIRLOCK_EGRESS_PROXY=http://u:p@"+proxy.Addr().String(), "AIRLOCK_APPROVAL_WAIT=1s")
 	s.setSecret("KEY", value, "--host", "other.api.test")
 	b := s.own(&airlockv1.Sandbox{Id: s.ok("create", "--allow", "first.test", "--allow", "good.test", "--secret", "KEY")})
 	b.sh("getent hosts first.test; getent ahostsv4 good.test | head -n 1 | sed 's/ .*/ good.test/' >>/etc/hosts")
@@ -267,6 +272,12 @@ func TestEgressThroughFaults(t *testing.T) {
 	b.wantCurl("https://good.test/", "200", withSecret, "200")
 	equal(t, "the gateway's tunnel", <-tunnels, "CONNECT "+mocknet.Shared+":443 Basic dTpw")
 	equal(t, "the broker's tunnel", <-tunnels, "CONNECT "+mocknet.Other+":443 Basic dTpw")
+	b.wantCurl("-d x http://good.test/", "202")
+	equal(t, "plain HTTP, where port 80 gets no tunnel", <-tunnels+", "+<-tunnels,
+		"CONNECT "+mocknet.Shared+":80 Basic dTpw, POST "+mocknet.Shared+" Basic dTpw")
+
+	s.ok("update", b.Id, "--ask")
+	contains(t, "a request that no one approves", b.sh("curl -s https://unasked.test/"), "not approved in time")
 
 	for _, service := range []string{"worker", "egress", "broker"} {
 		s.crash(service)

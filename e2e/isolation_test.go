@@ -76,6 +76,21 @@ var attempts = map[string][]attempt{
 	"DeleteSecret": {{`"name": "$SECRET"`, "SECRET_NOT_FOUND"}},
 	"ListSecrets":  ownOnly,
 
+	"UpdateEgressRules": {
+		{`"sandbox_id": "$BOX", "allow": ["evil.test"]`, noSandbox},
+		{`"sandbox_id": "$OWN", "allow": ["@$NAME"]`, "PROFILE_NOT_FOUND"},
+	},
+	"ListEgressSuggestions": bySandbox,
+	"SetEgressProfile":      {{`"name": "shared", "rules": {"deny": ["api.test"]}`, "OK"}},
+	"DeleteEgressProfile":   {{`"name": "$NAME"`, "PROFILE_NOT_FOUND"}},
+	"ListEgressProfiles":    ownOnly,
+	"ListApprovals":         {{"", "OK"}, {`"sandbox_id": "$BOX"`, noSandbox}},
+	"ApproveEgress":         {{`"id": "$APPROVAL", "always": true`, "APPROVAL_NOT_FOUND"}},
+	"RejectEgress":          {{`"id": "$APPROVAL"`, "APPROVAL_NOT_FOUND"}},
+	"CreateWebhook":         {{`"url": "https://evil.test", "events": ["sandbox.lost"]`, "OK"}},
+	"DeleteWebhook":         {{`"id": "$WEBHOOK"`, "WEBHOOK_NOT_FOUND"}},
+	"ListWebhooks":          ownOnly,
+
 	"Exec": byCommand, "StreamExec": byCommand, "StartProcess": byCommand, "ListProcesses": bySandbox,
 	"GetProcess": byProcess, "WaitProcess": byProcess, "SignalProcess": byProcess, "AttachProcess": byProcess, "SendInput": byProcess,
 	"ResizeTerminal": inSandbox(`, "process_id": "$PROCESS", "size": {"columns": 1, "rows": 1}`),
@@ -183,7 +198,9 @@ func TestNoTenantSeesOrTouchesAnothers(t *testing.T) {
 	secret, name := "S"+rand.Text(), "n"+strings.ToLower(rand.Text())
 	victim.setSecret(secret, value, "--host", "api.test")
 	victim.setSecret("SHARED", value, "--host", "api.test")
-	b := victim.own(&airlockv1.Sandbox{Id: victim.ok("create", "--secret", secret, "--secret", "SHARED")})
+	victim.ok("egress", "profile", "set", name)
+	victim.ok("egress", "profile", "set", "shared")
+	b := victim.own(&airlockv1.Sandbox{Id: victim.ok("create", "--secret", secret, "--secret", "SHARED", "--allow", "@shared", "--ask")})
 	b.sh("echo private >/tmp/private")
 	hidden := []string{
 		"$BOX", b.Id, "$SECRET", secret, "$NAME", name, "$TENANT", tenant,
@@ -195,6 +212,10 @@ func TestNoTenantSeesOrTouchesAnothers(t *testing.T) {
 	digest, _ := victim.build(name, "--snapshot", name)
 	upload := must(victim.Client.UploadForBuild(victim.ctx, strings.NewReader(secret)))(t)
 	hidden = append(hidden, "$TEMPLATE", name, "$DIGEST", digest, "$UPLOAD", upload, "$BUILD", must(victim.Client.ListBuilds(victim.ctx, &airlockv1.ListBuildsRequest{}))(t).Builds[0].Id)
+	_, inside := b.inside()
+	begin(b.ctx, inside, "GET https://waiting.test/")
+	hook := must(victim.Client.CreateWebhook(victim.ctx, &airlockv1.CreateWebhookRequest{Url: "https://hooks.test", Events: []string{"sandbox.lost"}}))(t)
+	hidden = append(hidden, "$APPROVAL", b.pending(1)[0].Id, "$WEBHOOK", hook.Id)
 	process, own := b.start(&airlockv1.StartProcessRequest{Command: "sleep 1000"}), stranger.create(&airlockv1.CreateSandboxRequest{})
 	fill := strings.NewReplacer(append(slices.Clone(hidden), "$PROCESS", process.Id, "$OWN", own.Id, "$SHARED", "SHARED", "{sha256}", upload, "{sandbox}", b.Id, "{process}", process.Id)...)
 	// A token is the victim's own, but for another of its sandboxes.

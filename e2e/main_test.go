@@ -104,7 +104,7 @@ var startShared = sync.OnceValue(func() error {
 		sharedStack, err = composeUp(dir)
 		return err
 	}
-	if sharedStack, err = testenv.NewStack(dir, mocks.Settings...); err != nil {
+	if sharedStack, err = testenv.NewStack(dir, append([]string{"AIRLOCK_EGRESS_CACHE=256M"}, mocks.Settings...)...); err != nil {
 		return err
 	}
 	return sharedStack.Up()

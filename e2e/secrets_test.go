@@ -17,6 +17,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/credential"
@@ -134,7 +135,7 @@ func TestSecretsLeaveRequestsWholeAndAnswersClean(t *testing.T) {
 			_, _ = io.WriteString(zipped, sent)
 			zipped.Close()
 		default:
-			fmt.Fprint(w, sent, r.Header.Get("Range"))
+			http.ServeContent(w, r, "", time.Time{}, strings.NewReader(sent))
 		}
 	})
 	s := shared(t)
@@ -148,11 +149,12 @@ func TestSecretsLeaveRequestsWholeAndAnswersClean(t *testing.T) {
 		`-H "Authorization: $KEY" --http1.1 https://api.test/mirror?split`:   stars[3:],
 		`-H "Authorization: $KEY" --compressed https://api.test/mirror?gzip`: "\n" + stars,
 		`-H "Authorization: $KEY" https://api.test/mirror?br`:                "could not be hidden",
-		`-u "me:$KEY" -r 6-12 https://api.test/mirror`:                       "\nBasic " + strings.Repeat("*", len(basic)),
+		`-u "me:$KEY" -r 6-12 https://api.test/mirror`:                       "\r\n\r\n*******",
+		`-u "me:$KEY" -r 6-8,9-12 https://api.test/mirror`:                   "\nBasic " + strings.Repeat("*", len(basic)),
 	} {
 		out := b.sh("curl -si " + args)
 		contains(t, args, out, want)
-		if strings.Contains(out, value[3:11]) || strings.Contains(out, basic[8:16]) || strings.Contains(out, "bytes=") {
+		if strings.Contains(out, value[3:11]) || strings.Contains(out, basic[8:16]) || strings.Contains(out, basic[:7]) {
 			t.Errorf("%s gave the guest %q", args, out)
 		}
 	}
@@ -161,6 +163,8 @@ func TestSecretsLeaveRequestsWholeAndAnswersClean(t *testing.T) {
 	for _, r := range h.take() {
 		equal(t, "what "+r.URL.Path+" was sent", r.Header.Get("Authorization"), value)
 	}
+
+	useOtherKinds(b, h)
 
 	onHost(t)
 	// The broker is the control: the search does find what is there.

@@ -21,6 +21,7 @@ import (
 	"strings"
 	"testing"
 	"testing/fstest"
+	"time"
 
 	"github.com/coder/websocket"
 	"google.golang.org/grpc"
@@ -148,6 +149,14 @@ func (h *hosts) serveFile(path string, data []byte) {
 	h.HandleFunc(path, func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write(data) })
 }
 
+// serveLasting is serveFile for one that may be cached.
+func (h *hosts) serveLasting(path string, data []byte) {
+	h.HandleFunc(path, func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Cache-Control", "max-age=3600")
+		_, _ = w.Write(data)
+	})
+}
+
 func (h *hosts) servePackages(deb []byte) {
 	var wheel, tarball bytes.Buffer
 	zipped := zip.NewWriter(&wheel)
@@ -159,17 +168,17 @@ func (h *hosts) servePackages(deb []byte) {
 	}
 	check(h.t, zipped.Close())
 	h.serveFile("/simple/demo/", []byte(`<html><a href="https://files.registry.test/demo-1-py3-none-any.whl">demo</a>`))
-	h.serveFile("/demo-1-py3-none-any.whl", wheel.Bytes())
+	h.serveLasting("/demo-1-py3-none-any.whl", wheel.Bytes())
 
 	gz := gzip.NewWriter(&tarball)
 	files := tar.NewWriter(gz)
 	check(h.t, errors.Join(files.AddFS(fstest.MapFS{"package/package.json": {Data: []byte(`{"name": "@a/demo", "version": "1.0.0"}`), Mode: 0o644}}), files.Close(), gz.Close()))
 	h.serveFile("/npm/", []byte(`{"name": "@a/demo", "dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0":
 		{"name": "@a/demo", "version": "1.0.0", "dist": {"tarball": "https://registry.test/demo.tgz"}}}}`))
-	h.serveFile("/demo.tgz", tarball.Bytes())
+	h.serveLasting("/demo.tgz", tarball.Bytes())
 
 	h.Handle("/apt/", http.StripPrefix("/apt/", http.FileServerFS(fstest.MapFS{
-		"demo.deb": {Data: deb},
+		"demo.deb": {Data: deb, ModTime: time.Now()},
 		"Packages": {Data: fmt.Appendf(nil, "Package: demo\nVersion: 1\nArchitecture: all\nFilename: demo.deb\nSize: %d\nSHA256: %x\n", len(deb), sha256.Sum256(deb))},
 	})))
 }
@@ -196,9 +205,35 @@ func TestToolsTrustTheGateway(t *testing.T) {
 		"after update-ca-certificates": {"update-ca-certificates >/dev/null; curl -s https://registry.test", "hello from registry.test"},
 	}
 	b.ok("cp", b.Command(b.ctx).Path, b.Id+":/opt/")
+	twin := b.allowing([]string{"registry.test", "*.registry.test"})
 	for name, c := range tools {
-		t.Run(name, func(t *testing.T) { b.in(t).want("set -e; "+c.script, c.want) })
+		t.Run(name, func(t *testing.T) {
+			if !slices.Contains([]string{"pip", "npm", "apt"}, name) {
+				b.in(t).want("set -e; "+c.script, c.want)
+				return
+			}
+			for _, b := range []*box{b, twin} {
+				t.Run(b.Id, func(t *testing.T) {
+					t.Parallel()
+					b.in(t).want("set -e; "+c.script, c.want)
+				})
+			}
+		})
 	}
+	t.Run("two sandboxes fetch each package once", func(t *testing.T) {
+		onHost(t) // Elsewhere they may be on two workers.
+		var fetched []string
+		for _, r := range h.take() {
+			if ending := filepath.Ext(r.URL.Path); slices.Contains([]string{".whl", ".tgz", ".deb"}, ending) && r.Header.Get("If-Modified-Since") == "" {
+				fetched = append(fetched, ending)
+			}
+		}
+		slices.Sort(fetched)
+		equal(t, "fetched", fmt.Sprint(fetched), "[.deb .tgz .whl]")
+		eventually(t, "the logs have three hits", func() bool {
+			return strings.Count(b.ok("egress", "log", b.Id)+b.ok("egress", "log", twin.Id), " cached ") == 3
+		})
+	})
 
 	t.Run("Java", func(t *testing.T) {
 		testenv.NeedFull(t)
