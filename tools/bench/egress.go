@@ -51,7 +51,7 @@ func (b *bench) egress(ctx context.Context) error {
 	direct := &http.Transport{TLSClientConfig: &tls.Config{RootCAs: b.mocks.Roots}, DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
 		return new(net.Dialer).DialContext(ctx, "tcp", mocknet.Shared+":443")
 	}}
-	ways := []way{{direct, "none"}, {through, "none"}, {through, credential.Placeholder("BENCH")}}
+	ways := []way{{direct, "none", ""}, {through, "none", ""}, {through, credential.Placeholder("BENCH"), ""}}
 	times, err1 := takeTurns(ctx, ways, "/", 2000)
 	bulk, err2 := takeTurns(ctx, ways[:2], "/bulk", 10)
 	if err := errors.Join(err1, err2); err != nil {
@@ -73,6 +73,8 @@ func (b *bench) egress(ctx context.Context) error {
 type way struct {
 	transport     *http.Transport
 	authorization string
+	// folder goes before each path.
+	folder string
 }
 
 // takeTurns times requests on kept connections. The first round only opens them.
@@ -80,8 +82,10 @@ func takeTurns(ctx context.Context, ways []way, path string, rounds int) ([][]fl
 	times := make([][]float64, len(ways))
 	for round := range rounds + 1 {
 		for i, w := range ways {
-			req, _ := http.NewRequestWithContext(ctx, http.MethodGet, "https://bench.test"+path, nil)
-			req.Header.Set("Authorization", w.authorization)
+			req, _ := http.NewRequestWithContext(ctx, http.MethodGet, "https://bench.test"+w.folder+path, nil)
+			if w.authorization != "" {
+				req.Header.Set("Authorization", w.authorization)
+			}
 			start := time.Now()
 			resp, err := w.transport.RoundTrip(req)
 			if err != nil {
