@@ -17,6 +17,7 @@ import (
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/machine"
 	"github.com/airlock/airlock/pkg/snapshot"
+	"github.com/airlock/airlock/pkg/testenv"
 )
 
 func (b *box) usage() *airlockv1.Usage {
@@ -257,6 +258,7 @@ func TestARestoredSandboxSoonNeedsNoStore(t *testing.T) {
 }
 
 func TestSyncedBytesSurviveTheWorkerAtAnyInstant(t *testing.T) {
+	testenv.NeedFull(t)
 	beside(t)
 	s := private(t)
 	check(t, s.FillPool(s.ctx, 0))

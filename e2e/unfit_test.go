@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/testenv"
 )
 
 // healthOf asks a service's /healthz, and gives its status and text.
@@ -20,6 +21,7 @@ func healthOf(t *testing.T, port int) string {
 }
 
 func TestAWorkerWhoseEgressGatewayHangs(t *testing.T) {
+	testenv.NeedFull(t)
 	beside(t)
 	// The services take ports in the order of starting: scheduler, broker, egress, worker.
 	const firstPort, workerPort = 19500, 19503
