@@ -139,7 +139,7 @@ func (c *controlHost) setTrap(d draw, kills bool) func() {
 // endanger notes that the fleet may give the host's VMs up. It needs fleet.mu.
 func (h *host) endanger() {
 	for v := range h.vms {
-		v.endangered = true
+		v.endanger()
 	}
 }
 

@@ -88,6 +88,34 @@ func TestARebootNeedsNeitherTheStoreNorRoom(t *testing.T) {
 	})
 }
 
+// The restarted VM has not acted when its host goes down, so the model has seen only the one before.
+func TestAHostRebootsJustAfterARestart(t *testing.T) {
+	simulate(t, 1, func(f *fleet) {
+		s := f.mustCreate(withCheckpoints)
+		h := f.hostOf(s)
+		time.Sleep(7 * time.Second)
+		check(f.t, f.write(as(s.tenant), 0, s))
+		before := locked(f, func() *vm {
+			h.egress.leaseUntil = 0
+			return s.active
+		})
+		check(f.t, f.restart(s, 0))
+		f.with(func() {
+			equal(f.t, "the restarted VM has acted", s.active != before, false)
+			h.powerOff()
+			h.booted = time.Now()
+		})
+		h.powerOn()
+		f.await("it has recovered", func() string {
+			if locked(f, func() bool { return s.active == before }) {
+				return "no new VM has acted"
+			}
+			return ""
+		})
+		equal(f.t, "it is back at its checkpoint", locked(f, func() bool { return s.active.writes != before.writes }), true)
+	})
+}
+
 func TestAFailedSandboxsDiskLeavesItsWorker(t *testing.T) {
 	for name, free := range map[string]func(*fleet, *host){
 		"after a while": func(*fleet, *host) { time.Sleep(storeFailedAfter + 5*time.Second) },

@@ -48,9 +48,21 @@ func (v *vm) String() string {
 // crash ends the VM behind its worker's back.
 func (v *vm) crash() {
 	v.end()
-	v.endangered = true
+	v.endanger()
 	if v.owner != nil {
 		v.host.fleet.model.of(v.ID).crashed = true
+	}
+}
+
+// endanger also marks the VM that last acted, if v has taken over all its writes and has not acted yet.
+func (v *vm) endanger() {
+	v.endangered = true
+	if v.owner == nil {
+		return
+	}
+	last := v.host.fleet.model.of(v.ID).active
+	if last != nil && v.Generation > last.Generation && v.startedWith == last.writes {
+		last.endangered = true
 	}
 }
 
