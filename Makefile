@@ -24,8 +24,9 @@ build:
 	$(GO_BUILD) -o '$(BIN)/' ./tools/airlock ./tools/airlockd
 	$(GO_BUILD) -o '$(BIN)/airlock-agent' ./services/agent
 
-dist: build
+dist: build clients
 	@tools/dist/package '$(BIN)' '$(DIST)'
+	@tools/dist/sdks '$(TEST_BIN)' '$(DIST)'
 
 setup:
 	@tools/setup/packages
@@ -40,6 +41,7 @@ test-setup: setup clients
 	@$(MAKE) --no-print-directory build BIN='$(TEST_BIN)'
 	@tools/setup/test-programs '$(TEST_BIN)'
 	$(GO_BUILD) -o '$(TEST_BIN)/example' ./docs/examples/go
+	@rm -rf '$(TEST_BIN)/sdk' && tools/dist/sdks '$(TEST_BIN)' '$(TEST_BIN)/sdk' >/dev/null
 	@command -v chromium >/dev/null || tools/setup/install chromium fonts-dejavu-core
 	@$(AS_ROOT) '$(TEST_BIN)/airlockd' prepare
 
@@ -105,6 +107,7 @@ generate: .build/protodeps clients
 	cd '$(NPM)/node_modules/@xterm' && cp xterm/LICENSE xterm/css/xterm.css xterm/lib/xterm.mjs addon-fit/lib/addon-fit.mjs '$(CURDIR)/$(CONSOLE)/vendor/'
 	$(call tool,buf) buf format -w proto
 	$(call tool,buf) buf generate
+	tools/sdk/python/make-sync
 	$(call tool,sqlc) sqlc generate -f services/scheduler/sqlc.yaml
 	$(call tool,sqlc) sqlc generate -f services/broker/sqlc.yaml
 
@@ -113,8 +116,10 @@ lint: .build/protodeps clients
 	$(call tool,lint) golangci-lint run
 	'$(TEST_BIN)/python/bin/ruff' check --quiet
 	'$(TEST_BIN)/python/bin/mypy' --strict --ignore-missing-imports --cache-dir .build/mypy deployments/templates docs/examples
-	'$(NPM)/node_modules/.bin/eslint' --config '$(NPM)/eslint.config.js' $(CONSOLE) e2e/testdata
+	'$(TEST_BIN)/python/bin/mypy' --strict --python-version 3.10 --cache-dir .build/mypy tools/sdk/python/airlock tools/bench/sdk.py
+	'$(NPM)/node_modules/.bin/eslint' --config '$(NPM)/eslint.config.js' $(CONSOLE) e2e/testdata tools/bench
 	'$(NPM)/node_modules/.bin/tsc' --noEmit --allowJs --checkJs --strict --target esnext --module esnext $(CONSOLE)/*.js
+	'$(NPM)/node_modules/.bin/tsc' --noEmit --project tools/sdk/typescript --typeRoots '$(NPM)/node_modules/@types'
 	GOOS=darwin GOARCH=arm64 go build -o /dev/null ./tools/airlock
 
 compat: .build/protodeps

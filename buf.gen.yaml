@@ -22,3 +22,7 @@ plugins:
       - json_names_for_fields=false
       - openapi_configuration=proto/openapi.yaml
     types: [airlock.v1]
+  - local: [go, run, ./tools/sdk/generate]
+    out: tools/sdk
+    strategy: all
+    types: [airlock.v1]

@@ -12,7 +12,7 @@ import (
 )
 
 // serveWheels makes the mock hosts a package index, with what tools/setup/test-wheels has downloaded.
-func serveWheels(t *testing.T) {
+func serveWheels(t *testing.T) *hosts {
 	if testenv.NeedFull(t); inLab {
 		t.Skip("too slow in the lab")
 	}
@@ -27,6 +27,7 @@ func serveWheels(t *testing.T) {
 			}
 		}
 	})
+	return h
 }
 
 func TestTheAnalysisExample(t *testing.T) {

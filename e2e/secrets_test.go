@@ -247,10 +247,10 @@ func TestBrokerChecksForItself(t *testing.T) {
 	equal(t, "what arrived", h.header("Authorization"), value)
 }
 
-func TestPrivateGitNeedsOnlyASecret(t *testing.T) {
-	h := startHosts(t)
-	dir := t.TempDir()
-	git := func(args ...string) string {
+// serveGit serves an empty /git/repo.git to those who have the secret. It returns a way to run git beside that.
+func (h *hosts) serveGit() (git func(args ...string) string) {
+	t, dir := h.t, h.t.TempDir()
+	git = func(args ...string) string {
 		return strings.TrimSpace(string(must(exec.Command("git", append([]string{"-C", dir}, args...)...).Output())(t)))
 	}
 	git("init", "-q", "--bare", "-b", "main", "repo.git")
@@ -264,6 +264,11 @@ func TestPrivateGitNeedsOnlyASecret(t *testing.T) {
 		}
 		backend.ServeHTTP(w, r)
 	})
+	return git
+}
+
+func TestPrivateGitNeedsOnlyASecret(t *testing.T) {
+	git := startHosts(t).serveGit()
 	s := shared(t)
 	s.setSecret("GIT_TOKEN", value, "--host", "forge.test")
 	b := s.own(&airlockv1.Sandbox{Id: s.ok("create", "--secret", "GIT_TOKEN")})

@@ -1,0 +1,141 @@
+"""Makes HTTP calls, and repeats those that fail under one idempotency key."""
+
+from __future__ import annotations
+
+import json
+import ssl
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable, Mapping
+from typing import Any
+
+import httpx
+
+from .. import _wire
+from ..errors import AirlockError
+from . import runtime
+
+# A call that is silent for this long is sent again, which joins the first.
+_CALL_SILENCE = 300
+# A stream of events has a heartbeat every 15 seconds.
+_EVENT_SILENCE = 60
+
+Content = Callable[[], "bytes | AsyncIterator[bytes]"]
+
+
+def new_key() -> str:
+    return uuid.uuid4().hex
+
+
+class AsyncTransport:
+    """The connections to one server."""
+
+    def __init__(self, url: str, api_key: str, ca_file: str | None, retry_for: float) -> None:
+        self.url = httpx.URL(url)
+        self._retry_for = retry_for
+        verify: ssl.SSLContext | bool = False  # Loading roots takes longer than a call, and plain HTTP needs none.
+        if self.url.scheme == "https":
+            verify = ssl.create_default_context(cafile=ca_file)
+        self._http = httpx.AsyncClient(
+            base_url=self.url,
+            headers={"Authorization": f"Bearer {api_key}", "Accept-Encoding": "identity"},
+            verify=verify,
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=32),
+            # A proxy cannot reach this machine's own addresses.
+            trust_env=self.url.host not in ("localhost", "127.0.0.1", "::1"),
+        )
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    def backoff(self) -> _wire.Backoff:
+        return _wire.Backoff(self._retry_for)
+
+    async def open(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, Any],
+        content: bytes | AsyncIterator[bytes] | None = None,
+        key: str | None = None,
+        silence: float = _CALL_SILENCE,
+    ) -> httpx.Response:
+        """One try, up to the start of a good answer. The caller closes that."""
+        request = self._http.build_request(
+            method,
+            path,
+            params=tuple(_wire.flatten(query)),
+            content=content,
+            headers={"Idempotency-Key": key} if key else None,
+            timeout=httpx.Timeout(None, connect=10, read=silence),
+        )
+        try:
+            response = await self._http.send(request, stream=True)
+            if response.is_success:
+                return response
+            await response.aread()
+        except httpx.TransportError as cause:
+            raise _wire.broken(cause) from cause
+        raise _wire.error_of(response)
+
+    async def pieces(self, response: httpx.Response) -> AsyncIterator[bytes]:
+        try:
+            async for piece in response.aiter_bytes():
+                yield piece
+        except httpx.TransportError as cause:
+            raise _wire.broken(cause) from cause
+        finally:
+            await response.aclose()
+
+    async def send(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, Any],
+        content: Content | None = None,
+        backoff: _wire.Backoff | None = None,
+    ) -> Any:
+        """Tries until it has an answer in JSON. content gives the body anew for each try."""
+        key = None if method == "GET" else new_key()
+        backoff = backoff or self.backoff()
+        while True:
+            start = time.monotonic()
+            try:
+                response = await self.open(method, path, query, content() if content else None, key)
+                return json.loads(b"".join([piece async for piece in self.pieces(response)]))
+            except AirlockError as error:
+                if time.monotonic() - start > _CALL_SILENCE:
+                    backoff.reset()
+                await runtime.sleep(backoff.after(error))
+
+    async def call(self, method: str, route: str, body: str, request: Mapping[str, Any]) -> Any:
+        """Calls a JSON route. body is the field that is sent as the body: "*" for all, or "" for none."""
+        fields = dict(request)
+        path = _wire.fill(route, fields)
+        if not body:
+            return await self.send(method, path, fields)
+        payload, query = (fields, {}) if body == "*" else (fields.pop(body, None) or {}, fields)
+        return await self.send(method, path, query, json.dumps(payload).encode)
+
+    async def pages(self, route: str, items: str, request: Mapping[str, Any]) -> AsyncIterator[Any]:
+        fields = dict(request)
+        while True:
+            page = await self.call("GET", route, "", fields)
+            for item in page[items]:
+                yield item
+            if not page["next_page_token"]:
+                return
+            fields["page_token"] = page["next_page_token"]
+
+    async def events(
+        self, method: str, path: str, query: Mapping[str, Any], content: bytes | None = None, key: str | None = None
+    ) -> AsyncIterator[Any]:
+        """One try at a stream of server-sent events."""
+        response = await self.open(method, path, query, content, key, _EVENT_SILENCE)
+        parser = _wire.EventParser()
+        try:
+            async for piece in self.pieces(response):
+                for event in parser.feed(piece):
+                    yield event
+        finally:
+            await response.aclose()
