@@ -74,6 +74,7 @@ func TestE2BObeysKeysAndQuotas(t *testing.T) {
 
 	operator.ok("tenant", "set", tenant, "--sandboxes", "2")
 	equal(t, "past the quota", call(s, "POST", "/v2/sandboxes", `{"templateID": "base"}`).status, http.StatusForbidden)
+	equal(t, "a newer SDK's field", call(s, "POST", "/v2/sandboxes/"+other.Id+"/connect", `{"colour": "red"}`).status, http.StatusOK)
 	contains(t, "an unknown option", call(s, "POST", "/v2/sandboxes", `{"network": {"egressProxy": {}}}`).body, `does not support the option \"egressProxy\"`)
 	contains(t, "an unknown route", call(s, "POST", "/secrets", "{}").body, "does not support POST /secrets")
 	contains(t, "no interpreter", call(s, "POST", "/v2/sandboxes", `{"templateID": "code-interpreter-v1"}`).body, "airlock template install")

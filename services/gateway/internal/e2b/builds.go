@@ -32,7 +32,7 @@ func (e *Edge) planBuild(w http.ResponseWriter, r *http.Request) (int, any, erro
 		CPUCount, MemoryMB *int32
 		MinFreeDiskMb      int32
 	}
-	if err := readBody(w, r, &in); err != nil {
+	if err := readExactBody(w, r, &in); err != nil {
 		return 0, nil, err
 	}
 	req := &airlockv1.CreateBuildRequest{Id: "build-" + strings.ToLower(rand.Text()), Name: templateRef(cmp.Or(in.Name, in.Alias)), Cpus: in.CPUCount, MemoryMib: in.MemoryMB}
@@ -71,7 +71,7 @@ func (e *Edge) startBuild(w http.ResponseWriter, r *http.Request) (int, any, err
 		Steps json.RawMessage
 	}
 	req, err := plannedBuild(r)
-	if err = cmp.Or(err, readBody(w, r, &in)); err != nil {
+	if err = cmp.Or(err, readExactBody(w, r, &in)); err != nil {
 		return 0, nil, err
 	}
 	var steps []step

@@ -3,7 +3,6 @@
 package e2b
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
@@ -19,7 +18,6 @@ import (
 	"github.com/airlock/airlock/pkg/client"
 	"github.com/airlock/airlock/pkg/ports"
 	"github.com/airlock/airlock/services/gateway/internal/body"
-	"github.com/airlock/airlock/services/gateway/internal/jsonerr"
 	"github.com/airlock/airlock/services/gateway/internal/preview"
 )
 
@@ -206,22 +204,4 @@ func unsupported(what string) error {
 func unknownRoute(_ http.ResponseWriter, r *http.Request) (int, any, error) {
 	// Not 404, which the SDKs would take for a missing sandbox.
 	return 0, nil, unsupported(r.Method + " " + r.URL.Path)
-}
-
-// readBody refuses the fields that into lacks, since each asks for something that would not happen.
-func readBody(w http.ResponseWriter, r *http.Request, into any) error {
-	data, err := body.ReadJSON(w, r)
-	if err != nil || data == nil {
-		return err
-	}
-	in := json.NewDecoder(bytes.NewReader(data))
-	in.DisallowUnknownFields()
-	err = in.Decode(into)
-	if err == nil {
-		return nil
-	}
-	if field, ok := strings.CutPrefix(err.Error(), "json: unknown field "); ok {
-		return unsupported("the option " + field)
-	}
-	return apierr.Invalid.New("%v", jsonerr.Struct("", err))
 }

@@ -160,7 +160,7 @@ func (e *Edge) setNetwork(w http.ResponseWriter, r *http.Request) (int, any, err
 		AllowInternetAccess *bool `json:"allow_internet_access"`
 	}
 	sb, err := e.find(r)
-	if err = cmp.Or(readBody(w, r, &in), err); err != nil {
+	if err = cmp.Or(readExactBody(w, r, &in), err); err != nil {
 		return 0, nil, err
 	}
 	to := new(airlockv1.Sandbox)

@@ -100,7 +100,7 @@ func (e *Edge) statInVolume(_ http.ResponseWriter, r *http.Request, f volumeFile
 
 func (e *Edge) updateInVolume(w http.ResponseWriter, r *http.Request, f volumeFile) (int, any, error) {
 	var in struct{ UID, GID, Mode *uint32 }
-	if err := readBody(w, r, &in); err != nil {
+	if err := readExactBody(w, r, &in); err != nil {
 		return 0, nil, err
 	}
 	req := &airlockv1.UpdateFileRequest{SandboxId: f.volume, Path: f.path, Uid: in.UID, Gid: in.GID}
