@@ -30,7 +30,7 @@ const (
 type Dialer struct {
 	ranges Ranges
 	roots  *x509.CertPool
-	// lookUp takes the network "ip4" or "ip6".
+	// lookUp takes the network "ip4", "ip6" or "ip".
 	lookUp func(ctx context.Context, network, name string) ([]netip.Addr, error)
 	// connect takes host:port, and goes through the proxy if there is one.
 	connect func(ctx context.Context, address string) (net.Conn, error)
@@ -99,6 +99,10 @@ func (d *Dialer) resolve(ctx context.Context, t policy.Target, p *policy.Policy)
 		lookups.Go(func() {
 			// The dot keeps the host's search domains out of it.
 			addrs, err := d.lookUp(ctx, network, t.Name+".")
+			if _, filtered := errors.AsType[*net.AddrError](err); filtered && network == "ip6" {
+				// Go counts an AAAA record that holds an IPv4 address under neither family.
+				addrs, err = d.lookUp(ctx, "ip", t.Name+".")
+			}
 			if failure, ok := errors.AsType[*net.DNSError](err); ok && !failure.IsNotFound {
 				answers <- answer{err: errNoResolver}
 			} else if len(addrs) == 0 {
