@@ -1,0 +1,141 @@
+package main
+
+import (
+	"bufio"
+	"context"
+	"embed"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"time"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/testenv"
+)
+
+//go:embed sdk.py sdk.mjs
+var sdkScripts embed.FS
+
+// caller makes a "command", or an "upload" or "download" of a file, and says how many milliseconds that took.
+type caller func(call, file string) (millis float64, err error)
+
+// sdks compares each SDK, as installed from its package, with the Go client.
+func (b *bench) sdks(ctx context.Context) error {
+	dir := filepath.Join(b.dir, "sdks")
+	bin, err := testenv.Bin()
+	err = errors.Join(err, os.CopyFS(dir, sdkScripts), testenv.InstallSDKs(ctx, dir), b.stack.FillPool(ctx, 0))
+	if err != nil {
+		return err
+	}
+	sb, err := b.create(ctx)
+	if err != nil {
+		return err
+	}
+	python := exec.CommandContext(ctx, bin+"/python/bin/python", dir+"/sdk.py", sb.Id)
+	node := exec.CommandContext(ctx, "node", dir+"/sdk.mjs", sb.Id)
+	inGo := b.goCaller(ctx, sb.Id)
+	return errors.Join(b.sdk("Python", python, inGo), b.sdk("TypeScript", node, inGo), b.remove(ctx, sb))
+}
+
+func (b *bench) sdk(name string, script *exec.Cmd, inGo caller) (err error) {
+	script.Env = []string{"AIRLOCK_URL=" + b.stack.Access.URL, "AIRLOCK_API_KEY=" + b.stack.Access.APIKey}
+	script.Stderr = os.Stderr
+	input, err1 := script.StdinPipe()
+	output, err2 := script.StdoutPipe()
+	if err := errors.Join(err1, err2, script.Start()); err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, input.Close(), script.Wait()) }()
+	answers := bufio.NewReader(output)
+	inSDK := func(call, file string) (millis float64, err error) {
+		if _, err = fmt.Fprintln(input, call, file); err == nil {
+			_, err = fmt.Fscanln(answers, &millis)
+		}
+		return millis, err
+	}
+	callers := [2]caller{inSDK, inGo}
+
+	const warmUp = 20
+	times, err := takeTurns(callers, "command", "", warmUp+b.scaled(300))
+	if err != nil {
+		return err
+	}
+	added := b.report.add("true, in "+name, "ms", times[0][warmUp:]) - b.report.add("true, in Go", "ms", times[1][warmUp:])
+	b.report.atMost("command: "+name+" - Go, ms", added, 2)
+
+	// Memory first, while no earlier transfer has grown it.
+	file := filepath.Join(b.dir, "sdk-file")
+	status := fmt.Sprint("/proc/", script.Process.Pid, "/status")
+	before, err1 := os.ReadFile(status)
+	err = writeNoise(file, 512)
+	_, up := inSDK("upload", file)
+	_, down := inSDK("download", file)
+	after, err2 := os.ReadFile(status)
+	if err := errors.Join(err, err1, err2, up, down, writeNoise(file, 32)); err != nil {
+		return err
+	}
+	b.report.atMost("growth of "+name+" (512 MiB each way), MiB", peakMiB(string(after))-peakMiB(string(before)), 128)
+
+	for _, call := range []string{"upload", "download"} {
+		times, err := takeTurns(callers, call, file, b.scaled(20))
+		if err != nil {
+			return err
+		}
+		took := b.report.add(call+" of 32 MiB, in "+name, "ms", times[0])
+		b.report.atLeast(call+": "+name+"'s rate / Go's", b.report.add(call+" of 32 MiB, in Go", "ms", times[1])/took, 0.8)
+	}
+	return nil
+}
+
+// takeTurns has each go first in turn, since the guest's write-back lags a transfer behind.
+func takeTurns(callers [2]caller, call, file string, rounds int) (times [2][]float64, err error) {
+	for round := range rounds {
+		for _, i := range []int{round % 2, 1 - round%2} {
+			millis, err := callers[i](call, file)
+			if err != nil {
+				return times, err
+			}
+			times[i] = append(times[i], millis)
+		}
+	}
+	return times, nil
+}
+
+func (b *bench) goCaller(ctx context.Context, sandbox string) caller {
+	c := b.stack.Client
+	return func(call, path string) (float64, error) {
+		start := time.Now()
+		if call == "command" {
+			err := runTrue(ctx, c, sandbox)
+			return millisSince(start), err
+		}
+		open := os.Open
+		if call == "download" {
+			open = os.Create
+		}
+		file, err := open(path)
+		if err != nil {
+			return 0, err
+		}
+		if call == "download" {
+			_, err = c.Download(ctx, &airlockv1.ReadFileRequest{SandboxId: sandbox, Path: "/bench"}, file)
+		} else {
+			_, err = c.Upload(ctx, &airlockv1.WriteFileRequest{SandboxId: sandbox, Path: "/bench"}, file)
+		}
+		err = errors.Join(err, file.Close())
+		return millisSince(start), err
+	}
+}
+
+func writeNoise(path string, sizeMiB int64) error {
+	file, err := os.Create(path)
+	if err != nil {
+		return err
+	}
+	_, err = io.CopyN(file, rand.NewChaCha8([32]byte{}), sizeMiB*mib)
+	return errors.Join(err, file.Close())
+}
