@@ -159,7 +159,7 @@ const scenarios = {
     const abandoned = await box.process(listed.find((each) => JSON.stringify(each).includes("abandoned")).id);
     const killed = await abandoned.wait();
     const script = "echo; until [ -e /tmp/awake ]; do sleep .05; done; exit 5";
-    const error = await failure(box.run(script, { onStdout: () => box.suspend() }));
+    const error = await failure(box.run(script, { timeoutMs: 60_000, onStdout: () => box.suspend() }));
     await box.files.write("/tmp/awake", "");
     return [killed.exitCode, error.reason, error.outcomeUnknown, (await (await box.process(error.processId)).wait()).exitCode];
   },

@@ -165,7 +165,7 @@ async def interruptions(box):
     listed = (await box.client.api.list_processes(sandbox_id=box.id))["processes"]
     abandoned = await box.process(next(each["id"] for each in listed if "abandoned" in str(each)))
     killed = await abandoned.wait()
-    error = await failure(box.run, "echo; until [ -e /tmp/awake ]; do sleep .05; done; exit 5", on_stdout=suspend)
+    error = await failure(box.run, "echo; until [ -e /tmp/awake ]; do sleep .05; done; exit 5", timeout=60, on_stdout=suspend)
     await box.files.write("/tmp/awake", "")
     return [killed.exit_code, error.reason, error.outcome_unknown, (await (await box.process(error.process_id)).wait()).exit_code]
 

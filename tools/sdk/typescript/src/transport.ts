@@ -89,6 +89,9 @@ export class Transport {
       refusal = await concat(answer);
     } catch (error) {
       request.signal?.throwIfAborted();
+      // Node's iterator drops what came just before a cut, which may be the event that says why.
+      const unread = answer?.statusCode === 200 && answer.read();
+      if (unread) yield unread;
       throw sourceError ?? broken(error as Error);
     } finally {
       if (!answer?.complete || !call.writableEnded) call.destroy();
