@@ -60,7 +60,7 @@ func (b *bench) sdk(name string, script *exec.Cmd, inGo caller) (err error) {
 	callers := [2]caller{inSDK, inGo}
 
 	const warmUp = 20
-	times, err := takeTurns(callers, "command", "", warmUp+b.scaled(300))
+	times, err := timeInTurn(callers, "command", "", warmUp+b.scaled(300))
 	if err != nil {
 		return err
 	}
@@ -81,7 +81,7 @@ func (b *bench) sdk(name string, script *exec.Cmd, inGo caller) (err error) {
 	b.report.atMost("growth of "+name+" (512 MiB each way), MiB", peakMiB(string(after))-peakMiB(string(before)), 128)
 
 	for _, call := range []string{"upload", "download"} {
-		times, err := takeTurns(callers, call, file, b.scaled(20))
+		times, err := timeInTurn(callers, call, file, b.scaled(20))
 		if err != nil {
 			return err
 		}
@@ -91,8 +91,8 @@ func (b *bench) sdk(name string, script *exec.Cmd, inGo caller) (err error) {
 	return nil
 }
 
-// takeTurns has each go first in turn, since the guest's write-back lags a transfer behind.
-func takeTurns(callers [2]caller, call, file string, rounds int) (times [2][]float64, err error) {
+// timeInTurn has each go first in turn, since the guest's write-back lags a transfer behind.
+func timeInTurn(callers [2]caller, call, file string, rounds int) (times [2][]float64, err error) {
 	for round := range rounds {
 		for _, i := range []int{round % 2, 1 - round%2} {
 			millis, err := callers[i](call, file)
