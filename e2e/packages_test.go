@@ -42,7 +42,10 @@ func TestPackages(t *testing.T) {
 		return strings.TrimSpace(r.stdout)
 	}
 	s := unstarted(t, dir+"/home", mocks.Settings...)
-	run(s, `git -c safe.directory='*' clone -q "file://$0" clone; make -s -C clone dist
+	// There is no network here, so it borrows the tools that build the SDKs.
+	s.Env = append(s.Env, "TOOLS="+inTestBin(t, ""))
+	run(s, `git -c safe.directory='*' clone -q "file://$0" clone; make -s -C clone dist TEST_BIN="$TOOLS"
+		test -s clone/dist/airlock_sdk-*.whl; test -s clone/dist/airlock-sdk-*.tgz
 		mv clone/bin built; mkdir tarball; tar -xf clone/dist/*.tar.gz -C tarball --strip-components 1; dpkg-deb -x clone/dist/*.deb deb
 		dpkg --compare-versions "$(dpkg-deb -f clone/dist/*.deb Version)" gt 0; rm -r clone
 		test -s deb/usr/share/bash-completion/completions/airlock; grep -q '^ExecStart=/usr/bin/airlock up' deb/lib/systemd/system/airlock.service`)

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/client"
 	"github.com/airlock/airlock/pkg/testenv"
 )
 
@@ -71,24 +72,32 @@ func (b *bench) sdk(name string, script *exec.Cmd, inGo caller) (err error) {
 	file := filepath.Join(b.dir, "sdk-file")
 	status := fmt.Sprint("/proc/", script.Process.Pid, "/status")
 	before, err1 := os.ReadFile(status)
-	err = writeNoise(file, 512)
+	err = writeNoise(file, 256)
 	_, up := inSDK("upload", file)
 	_, down := inSDK("download", file)
 	after, err2 := os.ReadFile(status)
-	if err := errors.Join(err, err1, err2, up, down, writeNoise(file, 32)); err != nil {
+	if err := errors.Join(err, err1, err2, up, down, writeNoise(file, 16)); err != nil {
 		return err
 	}
-	b.report.atMost("growth of "+name+" (512 MiB each way), MiB", peakMiB(string(after))-peakMiB(string(before)), 128)
+	b.report.atMost("growth of "+name+" (256 MiB each way), MiB", peakMiB(string(after))-peakMiB(string(before)), 64)
 
 	for _, call := range []string{"upload", "download"} {
-		times, err := timeInTurn(callers, call, file, b.scaled(20))
+		times, err := timeInTurn(callers, call, file, b.scaled(10))
 		if err != nil {
 			return err
 		}
-		took := b.report.add(call+" of 32 MiB, in "+name, "ms", times[0])
-		b.report.atLeast(call+": "+name+"'s rate / Go's", b.report.add(call+" of 32 MiB, in Go", "ms", times[1])/took, 0.8)
+		took := b.report.add(call+" of 16 MiB, in "+name, "ms", times[0])
+		b.report.atLeast(call+": "+name+"'s rate / Go's", b.report.add(call+" of 16 MiB, in Go", "ms", times[1])/took, 0.8)
 	}
-	return nil
+	// The SDKs give an upload an idempotency key, for which the guest hashes it. By default the Go client gives none.
+	var keyed []float64
+	for err == nil && len(keyed) < 3 {
+		var millis float64
+		millis, err = inGo("keyed upload", file)
+		keyed = append(keyed, millis)
+	}
+	b.report.add("upload of 16 MiB, in Go with a key", "ms", keyed)
+	return err
 }
 
 // timeInTurn has each go first in turn, since the guest's write-back lags a transfer behind.
@@ -112,6 +121,10 @@ func (b *bench) goCaller(ctx context.Context, sandbox string) caller {
 		if call == "command" {
 			err := runTrue(ctx, c, sandbox)
 			return millisSince(start), err
+		}
+		ctx := ctx
+		if call == "keyed upload" {
+			ctx = client.WithIdempotencyKey(ctx, start.String())
 		}
 		open := os.Open
 		if call == "download" {

@@ -102,7 +102,9 @@ func linesOf(comments protogen.Comments) (lines []string) {
 
 var wordStart = regexp.MustCompile(`(.)([A-Z])`)
 
-func snakeCase(name string) string { return strings.ToLower(wordStart.ReplaceAllString(name, "${1}_$2")) }
+func snakeCase(name string) string {
+	return strings.ToLower(wordStart.ReplaceAllString(name, "${1}_$2"))
+}
 
 func quotedValues(enum *protogen.Enum) (values []string) {
 	for _, value := range enum.Values {
