@@ -111,9 +111,9 @@ func TestTheTutorial(t *testing.T) {
 	h := serveWheels(t)
 	git := h.serveGit()
 	work := files(t,
-		"requirements.txt", "six\n",
+		"requirements.txt", "cycler\n",
 		"calc.py", "def add(a, b):\n    return a - b\n",
-		"test_calc.py", "import unittest, six, calc\n"+
+		"test_calc.py", "import unittest, cycler, calc\n"+
 			"class Test(unittest.TestCase):\n    def test_add(self): self.assertEqual(calc.add(2, 3), 5)\n")
 	git("--git-dir=repo.git", "--work-tree", work, "add", ".")
 	git("--git-dir=repo.git", "--work-tree", work, "-c", "user.name=a", "-c", "user.email=a@example.com", "commit", "-m", "Add")
