@@ -39,3 +39,17 @@ func millisSince(start time.Time) float64 { return time.Since(start).Seconds() *
 
 // scaled is a count that follows -n, and is the full one by default.
 func (b *bench) scaled(full int) int { return max(10, full*b.samples/defaultSamples) }
+
+// inTurn measures two ways. Each goes first in turn, since the guest's write-back lags a transfer behind.
+func inTurn(rounds int, measure func(way int) (float64, error)) (figures [2][]float64, err error) {
+	for round := range rounds {
+		for _, way := range []int{round % 2, 1 - round%2} {
+			figure, err := measure(way)
+			if err != nil {
+				return figures, err
+			}
+			figures[way] = append(figures[way], figure)
+		}
+	}
+	return figures, nil
+}

@@ -61,7 +61,7 @@ func (b *bench) sdk(name string, script *exec.Cmd, inGo caller) (err error) {
 	callers := [2]caller{inSDK, inGo}
 
 	const warmUp = 20
-	times, err := timeInTurn(callers, "command", "", warmUp+b.scaled(300))
+	times, err := inTurn(warmUp+b.scaled(300), func(i int) (float64, error) { return callers[i]("command", "") })
 	if err != nil {
 		return err
 	}
@@ -82,7 +82,7 @@ func (b *bench) sdk(name string, script *exec.Cmd, inGo caller) (err error) {
 	b.report.atMost("growth of "+name+" (256 MiB each way), MiB", peakMiB(string(after))-peakMiB(string(before)), 64)
 
 	for _, call := range []string{"upload", "download"} {
-		times, err := timeInTurn(callers, call, file, b.scaled(10))
+		times, err := inTurn(b.scaled(10), func(i int) (float64, error) { return callers[i](call, file) })
 		if err != nil {
 			return err
 		}
@@ -98,20 +98,6 @@ func (b *bench) sdk(name string, script *exec.Cmd, inGo caller) (err error) {
 	}
 	b.report.add("upload of 16 MiB, in Go with a key", "ms", keyed)
 	return err
-}
-
-// timeInTurn has each go first in turn, since the guest's write-back lags a transfer behind.
-func timeInTurn(callers [2]caller, call, file string, rounds int) (times [2][]float64, err error) {
-	for round := range rounds {
-		for _, i := range []int{round % 2, 1 - round%2} {
-			millis, err := callers[i](call, file)
-			if err != nil {
-				return times, err
-			}
-			times[i] = append(times[i], millis)
-		}
-	}
-	return times, nil
 }
 
 func (b *bench) goCaller(ctx context.Context, sandbox string) caller {

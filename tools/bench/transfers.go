@@ -45,16 +45,13 @@ func (b *bench) transfers(ctx context.Context) error {
 
 func (b *bench) rates(ctx context.Context, name string, move mover, sandbox string, ways [2]*client.Client) error {
 	const size, rounds = 32, 20
-	var rates [2][]float64
-	for round := range rounds {
-		// Each goes first in turn, since the guest's write-back lags a transfer behind.
-		for _, i := range []int{round % 2, 1 - round%2} {
-			start := time.Now()
-			if err := move(ctx, ways[i], sandbox, size); err != nil {
-				return err
-			}
-			rates[i] = append(rates[i], size/time.Since(start).Seconds())
-		}
+	rates, err := inTurn(rounds, func(i int) (float64, error) {
+		start := time.Now()
+		err := move(ctx, ways[i], sandbox, size)
+		return size / time.Since(start).Seconds(), err
+	})
+	if err != nil {
+		return err
 	}
 	through := b.report.add(name+", through the gateway", "MiB/s", rates[0])
 	b.report.atLeast(name+": gateway / direct", through/b.report.add(name+", straight to the agent", "MiB/s", rates[1]), 0.8)
