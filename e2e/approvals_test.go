@@ -109,6 +109,16 @@ func TestApprovals(t *testing.T) {
 		equal(t, "what the host says", string(must(io.ReadAll(conn))(t)), "hi\nping\nbye\n")
 	})
 
+	t.Run("a client that has said all before it is approved", func(t *testing.T) {
+		conn := must(in.Dial(b.ctx, "tcp", "db.test:5432"))(t)
+		defer conn.Close()
+		id := b.pending(1)[0].Id
+		must(io.WriteString(conn, "ping\n"))(t)
+		check(t, conn.(*net.TCPConn).CloseWrite())
+		s.ok("egress", "approve", id)
+		equal(t, "what the host says", string(must(io.ReadAll(conn))(t)), "hi\nping\nbye\n")
+	})
+
 	t.Run("many at once, and for good", func(t *testing.T) {
 		var answers []<-chan string
 		for range 16 {

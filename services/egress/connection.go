@@ -30,6 +30,8 @@ type leg struct {
 	reset func()
 	// hungUp reports, without reading, whether the guest has closed its side.
 	hungUp func() bool
+	// spoke reports, without reading, whether bytes of the guest wait. It is nil inside TLS.
+	spoke func() bool
 	// secure is set inside TLS, and protocol is what was agreed there.
 	secure   bool
 	protocol string
@@ -73,6 +75,7 @@ func (s *sandbox) accept(listener net.Listener) {
 			target: t,
 			reset:  func() { reset(conn) },
 			hungUp: func() bool { return hungUp(conn) },
+			spoke:  func() bool { return hasUnread(conn) },
 		})
 	}
 }
@@ -92,6 +95,14 @@ func hungUp(conn net.Conn) (closed bool) {
 		closed = n > 0
 	})
 	return closed || err != nil
+}
+
+func hasUnread(conn net.Conn) bool {
+	var n int
+	if raw, err := conn.(*net.TCPConn).SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { n, _ = unix.IoctlGetInt(int(fd), unix.SIOCINQ) })
+	}
+	return n > 0
 }
 
 // admit counts a connection, and has it end with the sandbox, or with the rule

@@ -41,7 +41,8 @@ func (s *sandbox) openTunnel(l *leg, protocol string) *tunnel {
 	judge := func(p *policy.Policy) policy.Verdict { return p.Opaque(l.target) }
 	// A client that has said something may have closed only its own side, and wait for the answer.
 	silent := l.Reader.Buffered() == 0
-	left := func() bool { return silent && l.hungUp() }
+	// It may also speak while it waits. Inside TLS that cannot be told from the alert that closes.
+	left := func() bool { return silent && l.hungUp() && (l.secure || !l.spoke()) }
 	d := s.decide(s.life, question{target: l.target, protocol: protocol, judge: judge, left: left})
 	v := d.Verdict
 	if !v.Allowed {
