@@ -223,8 +223,10 @@ func (s *Stack) FillPool(ctx context.Context, size int32) error {
 // FillPoolOf is FillPool for any template.
 func (s *Stack) FillPoolOf(ctx context.Context, template string, size int32) error {
 	pool, err := s.Client.SetPool(ctx, &airlockv1.SetPoolRequest{Template: template, Size: &size})
-	for err == nil && pool.Ready != size*int32(max(1, len(s.Containers))) {
-		if pool.Problem != "" {
+	want := size * int32(max(1, len(s.Containers)))
+	for err == nil && pool.Ready != want {
+		// While a pool shrinks, a problem is one that a worker had with the former size.
+		if pool.Problem != "" && pool.Ready < want {
 			return errors.New(pool.Problem)
 		}
 		time.Sleep(50 * time.Millisecond) // The API has no event for this.
