@@ -6,13 +6,13 @@ package replay
 import (
 	"bytes"
 	"context"
-	"crypto/sha256"
 	"errors"
 	"hash"
 	"io"
 	"slices"
 	"sync"
 
+	"github.com/cespare/xxhash/v2"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
@@ -137,7 +137,8 @@ func (m *Memory) Stream(server any, stream grpc.ServerStream, info *grpc.StreamS
 	if err != nil {
 		return err
 	}
-	u := &upload{ServerStream: stream, sum: sha256.New()}
+	// The sum only shows a caller its own mistake, so a quick one does.
+	u := &upload{ServerStream: stream, sum: xxhash.New()}
 	if !first {
 		return u.replay(key, c)
 	}
