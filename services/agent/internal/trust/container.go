@@ -28,7 +28,7 @@ func Lend(roots [][]byte, folder string) map[string]string {
 	for i, root := range roots {
 		own = append(own, encode(root)...)
 		// For a bundle that is installed or rebuilt later. A root that cannot be written to has neither.
-		_ = write(fmt.Sprintf("%s/airlock-%d.crt", local, i), encode(root))
+		_ = write(localFile(i), encode(root))
 		_ = os.WriteFile(fmt.Sprintf("%s/airlock-%d.crt", anchors, i), encode(root), 0o644)
 	}
 	found := ""
@@ -47,7 +47,7 @@ func TakeBack(roots [][]byte) {
 		edit(path, func(all []byte) []byte { return takeBack(all, roots) })
 	}
 	for i := range roots {
-		os.Remove(fmt.Sprintf("%s/airlock-%d.crt", local, i))
+		os.Remove(localFile(i))
 		os.Remove(fmt.Sprintf("%s/airlock-%d.crt", anchors, i))
 	}
 }

@@ -9,12 +9,15 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 )
 
 const (
 	bundle = "/etc/ssl/certs/ca-certificates.crt"
 	// local is where update-ca-certificates finds them, should it rebuild the bundle.
 	local = "/usr/local/share/ca-certificates"
+	// localPrefix starts the name of each of ours there.
+	localPrefix = local + "/airlock-"
 	// Folder has our own files.
 	Folder   = "/etc/airlock"
 	ownRoots = Folder + "/roots.pem"
@@ -32,7 +35,7 @@ var otherBundles = []string{
 var Env = envFor(bundle, Folder)
 
 // Files matches those that Install writes.
-var Files = append([]string{Folder, bundle, local + "/airlock-*.crt"}, otherBundles...)
+var Files = slices.Concat([]string{Folder, bundle, localPrefix + "*.crt", firefoxPolicy}, otherBundles, chromiumPolicies)
 
 // envFor is Env where the bundle and Folder are elsewhere.
 func envFor(bundle, folder string) map[string]string {
@@ -46,7 +49,7 @@ func envFor(bundle, folder string) map[string]string {
 // Install replaces the roots of an earlier call, and leaves all others.
 func Install(roots [][]byte) error {
 	earlier := Installed()
-	old, _ := filepath.Glob(local + "/airlock-*.crt")
+	old, _ := filepath.Glob(localPrefix + "*.crt")
 	for _, path := range old {
 		_ = os.Remove(path)
 	}
@@ -54,8 +57,9 @@ func Install(roots [][]byte) error {
 	var err error
 	for i, root := range roots {
 		block := encode(root)
-		own, err = append(own, block...), errors.Join(err, write(fmt.Sprintf("%s/airlock-%d.crt", local, i), block))
+		own, err = append(own, block...), errors.Join(err, write(localFile(i), block))
 	}
+	installInBrowsers(roots)
 	all, _ := os.ReadFile(bundle) // An image need not have one.
 	for _, path := range otherBundles {
 		if info, missing := os.Lstat(path); missing != nil || !info.Mode().IsRegular() {
@@ -69,6 +73,8 @@ func Install(roots [][]byte) error {
 	all = append(without(all, earlier), own...)
 	return errors.Join(err, write(bundle, all), write(bundleCopy, all), write(keyStore, javaKeyStore(all)), write(ownRoots, own))
 }
+
+func localFile(i int) string { return fmt.Sprint(localPrefix, i, ".crt") }
 
 func encode(root []byte) []byte {
 	return pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: root})
