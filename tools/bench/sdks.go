@@ -68,6 +68,15 @@ func (b *bench) sdk(name string, script *exec.Cmd, inGo caller) (err error) {
 	added := b.report.add("true, in "+name, "ms", times[0][warmUp:]) - b.report.add("true, in Go", "ms", times[1][warmUp:])
 	b.report.atMost("command: "+name+" - Go, ms", added, 2)
 
+	// The SDKs stream a command under an idempotency key, where the Go client above waits for one answer.
+	calls := [2]string{"command", "streamed command"}
+	times, err = inTurn(b.scaled(300), func(i int) (float64, error) { return callers[i](calls[i], "") })
+	if err != nil {
+		return err
+	}
+	b.report.add("true, in "+name+" again", "ms", times[0])
+	b.report.add("true, in Go, streamed with a key", "ms", times[1])
+
 	// Memory first, while no earlier transfer has grown it.
 	file := filepath.Join(b.dir, "sdk-file")
 	status := fmt.Sprint("/proc/", script.Process.Pid, "/status")
@@ -109,8 +118,12 @@ func (b *bench) goCaller(ctx context.Context, sandbox string) caller {
 			return millisSince(start), err
 		}
 		ctx := ctx
-		if call == "keyed upload" {
+		if call == "keyed upload" || call == "streamed command" {
 			ctx = client.WithIdempotencyKey(ctx, start.String())
+		}
+		if call == "streamed command" {
+			_, err := c.Run(ctx, &airlockv1.StreamExecRequest{SandboxId: sandbox, Argv: []string{"true"}}, client.Streams{})
+			return millisSince(start), err
 		}
 		open := os.Open
 		if call == "download" {
