@@ -35,8 +35,8 @@ type server struct {
 	making sync.Mutex
 }
 
-// New serves up to most sandboxes like offer.
-func New(api *client.Client, offer *airlockv1.CreateSandboxRequest, most int) *mcp.Server {
+// New serves up to most sandboxes like offer, which have a screen if desktop is set.
+func New(api *client.Client, offer *airlockv1.CreateSandboxRequest, most int, desktop bool) *mcp.Server {
 	fixed, _ := proto.MarshalOptions{Deterministic: true}.Marshal(&airlockv1.CreateSandboxRequest{
 		Egress: offer.Egress, Secrets: offer.Secrets, Labels: offer.Labels, PublicPorts: offer.PublicPorts, Env: offer.Env, Template: offer.Template, FromSnapshot: offer.FromSnapshot,
 	})
@@ -57,6 +57,9 @@ func New(api *client.Client, offer *airlockv1.CreateSandboxRequest, most int) *m
 	add(m, "diff", reads, s.diff, "List the files of a sandbox that were added (A), changed (C) or deleted (D) since its template.")
 	add(m, "restart", nil, s.restart, "Boot a sandbox again, even one that has failed or hangs. Its files stay, and its processes end.")
 	add(m, "delete", nil, s.remove, "Delete a sandbox or a snapshot for good. Do so once you no longer need it.")
+	if desktop {
+		s.addDesktop(m)
+	}
 	return m
 }
 
