@@ -6,6 +6,7 @@ import "embed"
 // Files has a folder for each, which is its build's context.
 //
 //go:embed code-interpreter-v1/Dockerfile code-interpreter-v1/*.py docker systemd
+//go:embed desktop
 var Files embed.FS
 
 // Flags are those of `airlock template build` for each.
@@ -13,6 +14,10 @@ var Flags = map[string][]string{
 	"code-interpreter-v1": {
 		"--allow=pypi.org", "--allow=files.pythonhosted.org", "--memory=1G",
 		`--start=["python3", "/opt/interpreter/server.py"]`, "--ready-port=49999", "--ready-timeout=10m",
+	},
+	"desktop": {
+		"--allow=deb.debian.org", "--cpus=2", "--memory=2G",
+		`--start=["/opt/desktop/start"]`, "--ready=/opt/desktop/ready", "--ready-timeout=15m",
 	},
 	"docker": {
 		"--allow=deb.debian.org", "--memory=1G",

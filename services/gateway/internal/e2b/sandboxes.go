@@ -39,11 +39,12 @@ const (
 	hexLabel = ownLabels + "hex/"
 
 	interpreterTemplate = "code-interpreter-v1"
+	desktopTemplate     = "desktop"
 	// envFile tells a server that was started warm of its sandbox's variables.
 	envFile = "/run/airlock-env.json"
 )
 
-// publicPorts are all but the code interpreter's, which would run anyone's code.
+// publicPorts are all but that of the code interpreter and the desktop, which would run anyone's code.
 var publicPorts = []string{"1-49998", "50000-65535"}
 
 func seconds(given *int32, unset int32) *durationpb.Duration {
@@ -151,7 +152,7 @@ func (e *Edge) createFrom(ctx context.Context, id string, req *airlockv1.CreateS
 		req.Template, req.FromSnapshot = "", snapshot.Id
 		return e.api.CreateSandbox(ctx, req)
 	}
-	if id == interpreterTemplate {
+	if id == interpreterTemplate || id == desktopTemplate {
 		err = apierr.NoTemplate.New("the template %s has not been built yet; run `airlock template install %[1]s`", id)
 	}
 	return nil, err
