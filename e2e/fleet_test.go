@@ -26,6 +26,7 @@ func TestFleet(t *testing.T) {
 		run  func(*testing.T, *fleet)
 	}{
 		{"services are killed", servicesAreKilled},
+		{"E2B's signed URLs and watches outlast a gateway", e2bOutlastsAGateway},
 		{"a worker restarts and adopts its VMs", workerIsRestarted},
 		{"a second machine takes a worker's name", nameIsTakenTwice},
 		{"a worker is drained", workerIsDrained},

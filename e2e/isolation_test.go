@@ -43,6 +43,7 @@ var (
 	bySandbox    = inSandbox("")
 	byProcess    = inSandbox(`, "process_id": "$PROCESS"`)
 	byPath       = inSandbox(`, "path": "/tmp/private"`)
+	byWatcher    = inSandbox(`, "watcher_id": "any"`)
 	inVolume     = attempt{`"sandbox_id": "volume:$VOLUME", "path": "/f"`, noVolume}
 	byCommand    = inSandbox(`, "command": "rm /tmp/private"`)
 	ownOnly      = []attempt{{"", "OK"}}
@@ -97,6 +98,7 @@ var attempts = map[string][]attempt{
 	"ReadFile":       byPath, "WriteFile": byPath, "ListFiles": byPath, "MakeFolder": byPath, "RemoveFile": byPath,
 	"StatFile": append(byPath, inVolume), "UpdateFile": append(byPath, inVolume),
 	"WatchFiles": byPath, "ReadArchive": byPath, "WriteArchive": byPath,
+	"CreateWatcher": byPath, "GetWatcherEvents": byWatcher, "DeleteWatcher": byWatcher,
 	"MoveFile": inSandbox(`, "path": "/tmp/private", "destination": "/tmp/moved"`),
 
 	"CreateVolume":  {{`"name": "a/b"`, "INVALID_ARGUMENT"}}, // Names are each tenant's own.

@@ -170,6 +170,7 @@ func (d *releaseData) wantWhole() {
 	refused := d.tenant.http("GET", "/v1/sandboxes", "", "Authorization", "Bearer "+d.revokedKey)
 	equal(t, "the revoked key", refused.status, 401)
 
+	d.tenant.wantPolledWatch(d.running.Id)
 	d.running.tell("c", "abc")
 	d.running.want("sha256sum /root/data; echo $KEPT", d.checksum+"\nyes")
 	d.running.wantCurl(callWithSecret, "200", "https://other.test/", "200")

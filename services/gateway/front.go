@@ -37,7 +37,7 @@ func previewDomainFromEnv() (string, error) {
 func (g *gateway) front(ctx context.Context, self *grpc.ClientConn) (http.Handler, error) {
 	native, err := httpapi.New(ctx, self, g.admitHTTP)
 	previews := &preview.Proxy{API: client.Over(self), PublicKey: publicKey}
-	sdk := e2b.New(ctx, previews, g.previewDomain, g.buffers,
+	sdk := e2b.New(ctx, previews, g.keys.directory, g.previewDomain, g.buffers,
 		func(ctx context.Context, key string) (string, string, error) {
 			c, err := g.admit(ctx, "Bearer "+key, "")
 			if err != nil {

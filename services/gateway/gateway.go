@@ -1,9 +1,9 @@
 // Package gateway is the API's front door, for gRPC and HTTP on one port. It
 // authenticates, checks and routes. Calls into a sandbox go straight to its worker.
 //
-// Keys and routes are caches, which it can ask for again. Three things are its own:
+// Keys and routes are caches, which it can ask for again. Two things are its own:
 // audit entries that are not yet stored, which it keeps in a journal on disk; and E2B's
-// polled watches and the tokens behind E2B's signed URLs, which end with the process.
+// polled watches of sandboxes from an earlier release, which end with the process.
 package gateway
 
 import (

@@ -62,6 +62,7 @@ type Scheduler struct {
 	workers    *workers.Service
 	egressLogs *logs.Egress
 	asks       *egress.Asks
+	signers    *tenants.Signers
 }
 
 // Migrate brings the database's schema up to date.
@@ -108,6 +109,7 @@ func (s *Scheduler) assemble(config Config, to Connections, runner *jobs.Runner)
 	orders := fleet.NewOrders(to.Bus, s.view)
 	s.core = sandboxes.New(s.db.Core, s.view, orders, runner, config.LostAfter)
 	s.pools = &pools.Service{DB: s.db.Builds, View: s.view, Bus: to.Bus}
+	s.signers = tenants.NewSigners(s.db.Tenants, config.Authority)
 	s.egressLogs = &logs.Egress{DB: s.db.Logs}
 	s.asks = egress.NewAsks(runner.Life(), s.db.Logs)
 	s.workers = &workers.Service{
@@ -166,6 +168,7 @@ func (s *Scheduler) startChores(config Config, to Connections, runner *jobs.Runn
 type directory struct {
 	fleetv1.UnsafeDirectoryServiceServer
 	*tenants.Authenticator
+	*tenants.Signers
 	*logs.Audit
 	*sandboxes.Directory
 	*sandboxes.Enforcer
@@ -192,7 +195,7 @@ func (s *Scheduler) Register(server grpc.ServiceRegistrar) {
 	airlockv1.RegisterPoolServiceServer(server, s.pools)
 	airlockv1.RegisterTenantServiceServer(server, &tenants.Service{DB: s.db.Tenants, Enforcer: s.core.Enforcer})
 	airlockv1.RegisterKeyServiceServer(server, &tenants.Keys{DB: s.db.Tenants})
-	airlockv1.RegisterTokenServiceServer(server, &tenants.Tokens{DB: s.db.Tenants})
+	airlockv1.RegisterTokenServiceServer(server, &tenants.Tokens{DB: s.db.Tenants, Signers: s.signers})
 	airlockv1.RegisterTemplateServiceServer(server, &templates.Service{DB: s.db.Builds, TagsMoved: s.pools.FollowTags})
 	airlockv1.RegisterBuildServiceServer(server, s.builds.Service)
 	airlockv1.RegisterAuditServiceServer(server, audit)
@@ -210,6 +213,7 @@ func (s *Scheduler) Register(server grpc.ServiceRegistrar) {
 	fleetv1.RegisterIdentityServiceServer(server, s.workers.Identities)
 	fleetv1.RegisterDirectoryServiceServer(server, directory{
 		Authenticator: &tenants.Authenticator{DB: s.db.Tenants},
+		Signers:       s.signers,
 		Audit:         audit,
 		Directory:     s.core.Directory,
 		Enforcer:      s.core.Enforcer,

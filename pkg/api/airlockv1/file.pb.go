@@ -201,7 +201,7 @@ func (x Change_Kind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Change_Kind.Descriptor instead.
 func (Change_Kind) EnumDescriptor() ([]byte, []int) {
-	return file_airlock_v1_file_proto_rawDescGZIP(), []int{19, 0}
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{24, 0}
 }
 
 // An entry of a folder.
@@ -1257,6 +1257,305 @@ func (x *FileEvent) GetWhole() bool {
 	return false
 }
 
+type CreateWatcherRequest struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	SandboxId string                 `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
+	Path      string                 `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	User      string                 `protobuf:"bytes,3,opt,name=user,proto3" json:"user,omitempty"`
+	// Watches the folders below too, and those made later.
+	Recursive     bool `protobuf:"varint,4,opt,name=recursive,proto3" json:"recursive,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CreateWatcherRequest) Reset() {
+	*x = CreateWatcherRequest{}
+	mi := &file_airlock_v1_file_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CreateWatcherRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CreateWatcherRequest) ProtoMessage() {}
+
+func (x *CreateWatcherRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_file_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CreateWatcherRequest.ProtoReflect.Descriptor instead.
+func (*CreateWatcherRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *CreateWatcherRequest) GetSandboxId() string {
+	if x != nil {
+		return x.SandboxId
+	}
+	return ""
+}
+
+func (x *CreateWatcherRequest) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *CreateWatcherRequest) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *CreateWatcherRequest) GetRecursive() bool {
+	if x != nil {
+		return x.Recursive
+	}
+	return false
+}
+
+// A watch that is polled.
+type Watcher struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	// Whether it watches a folder, and not a file.
+	Folder        bool `protobuf:"varint,2,opt,name=folder,proto3" json:"folder,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Watcher) Reset() {
+	*x = Watcher{}
+	mi := &file_airlock_v1_file_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Watcher) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Watcher) ProtoMessage() {}
+
+func (x *Watcher) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_file_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Watcher.ProtoReflect.Descriptor instead.
+func (*Watcher) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *Watcher) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *Watcher) GetFolder() bool {
+	if x != nil {
+		return x.Folder
+	}
+	return false
+}
+
+type GetWatcherEventsRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	SandboxId     string                 `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
+	WatcherId     string                 `protobuf:"bytes,2,opt,name=watcher_id,json=watcherId,proto3" json:"watcher_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetWatcherEventsRequest) Reset() {
+	*x = GetWatcherEventsRequest{}
+	mi := &file_airlock_v1_file_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetWatcherEventsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetWatcherEventsRequest) ProtoMessage() {}
+
+func (x *GetWatcherEventsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_file_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetWatcherEventsRequest.ProtoReflect.Descriptor instead.
+func (*GetWatcherEventsRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *GetWatcherEventsRequest) GetSandboxId() string {
+	if x != nil {
+		return x.SandboxId
+	}
+	return ""
+}
+
+func (x *GetWatcherEventsRequest) GetWatcherId() string {
+	if x != nil {
+		return x.WatcherId
+	}
+	return ""
+}
+
+type GetWatcherEventsResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Oldest first. None is STARTED or OVERFLOW.
+	Events []*FileEvent `protobuf:"bytes,1,rep,name=events,proto3" json:"events,omitempty"`
+	// What is watched. Absolute.
+	Path string `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	// Further events are waiting.
+	More bool `protobuf:"varint,3,opt,name=more,proto3" json:"more,omitempty"`
+	// No more will come, since the folder was removed or moved.
+	Ended         bool `protobuf:"varint,4,opt,name=ended,proto3" json:"ended,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetWatcherEventsResponse) Reset() {
+	*x = GetWatcherEventsResponse{}
+	mi := &file_airlock_v1_file_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetWatcherEventsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetWatcherEventsResponse) ProtoMessage() {}
+
+func (x *GetWatcherEventsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_file_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetWatcherEventsResponse.ProtoReflect.Descriptor instead.
+func (*GetWatcherEventsResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *GetWatcherEventsResponse) GetEvents() []*FileEvent {
+	if x != nil {
+		return x.Events
+	}
+	return nil
+}
+
+func (x *GetWatcherEventsResponse) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *GetWatcherEventsResponse) GetMore() bool {
+	if x != nil {
+		return x.More
+	}
+	return false
+}
+
+func (x *GetWatcherEventsResponse) GetEnded() bool {
+	if x != nil {
+		return x.Ended
+	}
+	return false
+}
+
+type DeleteWatcherRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	SandboxId     string                 `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
+	WatcherId     string                 `protobuf:"bytes,2,opt,name=watcher_id,json=watcherId,proto3" json:"watcher_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DeleteWatcherRequest) Reset() {
+	*x = DeleteWatcherRequest{}
+	mi := &file_airlock_v1_file_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DeleteWatcherRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DeleteWatcherRequest) ProtoMessage() {}
+
+func (x *DeleteWatcherRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_file_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DeleteWatcherRequest.ProtoReflect.Descriptor instead.
+func (*DeleteWatcherRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *DeleteWatcherRequest) GetSandboxId() string {
+	if x != nil {
+		return x.SandboxId
+	}
+	return ""
+}
+
+func (x *DeleteWatcherRequest) GetWatcherId() string {
+	if x != nil {
+		return x.WatcherId
+	}
+	return ""
+}
+
 type ReadArchiveRequest struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	SandboxId string                 `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
@@ -1273,7 +1572,7 @@ type ReadArchiveRequest struct {
 
 func (x *ReadArchiveRequest) Reset() {
 	*x = ReadArchiveRequest{}
-	mi := &file_airlock_v1_file_proto_msgTypes[13]
+	mi := &file_airlock_v1_file_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1285,7 +1584,7 @@ func (x *ReadArchiveRequest) String() string {
 func (*ReadArchiveRequest) ProtoMessage() {}
 
 func (x *ReadArchiveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_file_proto_msgTypes[13]
+	mi := &file_airlock_v1_file_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1298,7 +1597,7 @@ func (x *ReadArchiveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadArchiveRequest.ProtoReflect.Descriptor instead.
 func (*ReadArchiveRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_file_proto_rawDescGZIP(), []int{13}
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ReadArchiveRequest) GetSandboxId() string {
@@ -1348,7 +1647,7 @@ type ReadArchiveResponse struct {
 
 func (x *ReadArchiveResponse) Reset() {
 	*x = ReadArchiveResponse{}
-	mi := &file_airlock_v1_file_proto_msgTypes[14]
+	mi := &file_airlock_v1_file_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1360,7 +1659,7 @@ func (x *ReadArchiveResponse) String() string {
 func (*ReadArchiveResponse) ProtoMessage() {}
 
 func (x *ReadArchiveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_file_proto_msgTypes[14]
+	mi := &file_airlock_v1_file_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1373,7 +1672,7 @@ func (x *ReadArchiveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadArchiveResponse.ProtoReflect.Descriptor instead.
 func (*ReadArchiveResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_file_proto_rawDescGZIP(), []int{14}
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ReadArchiveResponse) GetData() []byte {
@@ -1405,7 +1704,7 @@ type WriteArchiveRequest struct {
 
 func (x *WriteArchiveRequest) Reset() {
 	*x = WriteArchiveRequest{}
-	mi := &file_airlock_v1_file_proto_msgTypes[15]
+	mi := &file_airlock_v1_file_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1417,7 +1716,7 @@ func (x *WriteArchiveRequest) String() string {
 func (*WriteArchiveRequest) ProtoMessage() {}
 
 func (x *WriteArchiveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_file_proto_msgTypes[15]
+	mi := &file_airlock_v1_file_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1430,7 +1729,7 @@ func (x *WriteArchiveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteArchiveRequest.ProtoReflect.Descriptor instead.
 func (*WriteArchiveRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_file_proto_rawDescGZIP(), []int{15}
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *WriteArchiveRequest) GetSandboxId() string {
@@ -1471,7 +1770,7 @@ type WriteArchiveResponse struct {
 
 func (x *WriteArchiveResponse) Reset() {
 	*x = WriteArchiveResponse{}
-	mi := &file_airlock_v1_file_proto_msgTypes[16]
+	mi := &file_airlock_v1_file_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1483,7 +1782,7 @@ func (x *WriteArchiveResponse) String() string {
 func (*WriteArchiveResponse) ProtoMessage() {}
 
 func (x *WriteArchiveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_file_proto_msgTypes[16]
+	mi := &file_airlock_v1_file_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1496,7 +1795,7 @@ func (x *WriteArchiveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteArchiveResponse.ProtoReflect.Descriptor instead.
 func (*WriteArchiveResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_file_proto_rawDescGZIP(), []int{16}
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *WriteArchiveResponse) GetSkipped() []string {
@@ -1519,7 +1818,7 @@ type ListChangesRequest struct {
 
 func (x *ListChangesRequest) Reset() {
 	*x = ListChangesRequest{}
-	mi := &file_airlock_v1_file_proto_msgTypes[17]
+	mi := &file_airlock_v1_file_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1531,7 +1830,7 @@ func (x *ListChangesRequest) String() string {
 func (*ListChangesRequest) ProtoMessage() {}
 
 func (x *ListChangesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_file_proto_msgTypes[17]
+	mi := &file_airlock_v1_file_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1544,7 +1843,7 @@ func (x *ListChangesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListChangesRequest.ProtoReflect.Descriptor instead.
 func (*ListChangesRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_file_proto_rawDescGZIP(), []int{17}
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *ListChangesRequest) GetSandboxId() string {
@@ -1579,7 +1878,7 @@ type ListChangesResponse struct {
 
 func (x *ListChangesResponse) Reset() {
 	*x = ListChangesResponse{}
-	mi := &file_airlock_v1_file_proto_msgTypes[18]
+	mi := &file_airlock_v1_file_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1591,7 +1890,7 @@ func (x *ListChangesResponse) String() string {
 func (*ListChangesResponse) ProtoMessage() {}
 
 func (x *ListChangesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_file_proto_msgTypes[18]
+	mi := &file_airlock_v1_file_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1604,7 +1903,7 @@ func (x *ListChangesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListChangesResponse.ProtoReflect.Descriptor instead.
 func (*ListChangesResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_file_proto_rawDescGZIP(), []int{18}
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *ListChangesResponse) GetChanges() []*Change {
@@ -1632,7 +1931,7 @@ type Change struct {
 
 func (x *Change) Reset() {
 	*x = Change{}
-	mi := &file_airlock_v1_file_proto_msgTypes[19]
+	mi := &file_airlock_v1_file_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1644,7 +1943,7 @@ func (x *Change) String() string {
 func (*Change) ProtoMessage() {}
 
 func (x *Change) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_file_proto_msgTypes[19]
+	mi := &file_airlock_v1_file_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1657,7 +1956,7 @@ func (x *Change) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Change.ProtoReflect.Descriptor instead.
 func (*Change) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_file_proto_rawDescGZIP(), []int{19}
+	return file_airlock_v1_file_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Change) GetKind() Change_Kind {
@@ -1802,7 +2101,31 @@ const file_airlock_v1_file_proto_rawDesc = "" +
 	"\x05MOVED\x10\x05\x12\x0e\n" +
 	"\n" +
 	"ATTRIBUTES\x10\x06\x12\f\n" +
-	"\bOVERFLOW\x10\a\"\xa0\x01\n" +
+	"\bOVERFLOW\x10\a\"\x8b\x01\n" +
+	"\x14CreateWatcherRequest\x12%\n" +
+	"\n" +
+	"sandbox_id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\tsandboxId\x12\x1a\n" +
+	"\x04path\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x04path\x12\x12\n" +
+	"\x04user\x18\x03 \x01(\tR\x04user\x12\x1c\n" +
+	"\trecursive\x18\x04 \x01(\bR\trecursive\"1\n" +
+	"\aWatcher\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
+	"\x06folder\x18\x02 \x01(\bR\x06folder\"g\n" +
+	"\x17GetWatcherEventsRequest\x12%\n" +
+	"\n" +
+	"sandbox_id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\tsandboxId\x12%\n" +
+	"\n" +
+	"watcher_id\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\twatcherId\"\x87\x01\n" +
+	"\x18GetWatcherEventsResponse\x12-\n" +
+	"\x06events\x18\x01 \x03(\v2\x15.airlock.v1.FileEventR\x06events\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\tR\x04path\x12\x12\n" +
+	"\x04more\x18\x03 \x01(\bR\x04more\x12\x14\n" +
+	"\x05ended\x18\x04 \x01(\bR\x05ended\"d\n" +
+	"\x14DeleteWatcherRequest\x12%\n" +
+	"\n" +
+	"sandbox_id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\tsandboxId\x12%\n" +
+	"\n" +
+	"watcher_id\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\twatcherId\"\xa0\x01\n" +
 	"\x12ReadArchiveRequest\x12%\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\tsandboxId\x12\x1a\n" +
@@ -1838,7 +2161,7 @@ const file_airlock_v1_file_proto_rawDesc = "" +
 	"\x10KIND_UNSPECIFIED\x10\x00\x12\t\n" +
 	"\x05ADDED\x10\x01\x12\v\n" +
 	"\aCHANGED\x10\x02\x12\v\n" +
-	"\aDELETED\x10\x032\xbb\t\n" +
+	"\aDELETED\x10\x032\xdd\f\n" +
 	"\vFileService\x12G\n" +
 	"\bReadFile\x12\x1b.airlock.v1.ReadFileRequest\x1a\x1c.airlock.v1.ReadFileResponse0\x01\x12A\n" +
 	"\tWriteFile\x12\x1c.airlock.v1.WriteFileRequest\x1a\x14.airlock.v1.FileInfo(\x01\x12l\n" +
@@ -1852,7 +2175,10 @@ const file_airlock_v1_file_proto_rawDesc = "" +
 	"\n" +
 	"RemoveFile\x12\x1d.airlock.v1.RemoveFileRequest\x1a\x16.google.protobuf.Empty\"(\x82\xd3\xe4\x93\x02\"* /v1/sandboxes/{sandbox_id}/files\x12D\n" +
 	"\n" +
-	"WatchFiles\x12\x1d.airlock.v1.WatchFilesRequest\x1a\x15.airlock.v1.FileEvent0\x01\x12P\n" +
+	"WatchFiles\x12\x1d.airlock.v1.WatchFilesRequest\x1a\x15.airlock.v1.FileEvent0\x01\x12v\n" +
+	"\rCreateWatcher\x12 .airlock.v1.CreateWatcherRequest\x1a\x13.airlock.v1.Watcher\".\x82\xd3\xe4\x93\x02(:\x01*\"#/v1/sandboxes/{sandbox_id}/watchers\x12\xa1\x01\n" +
+	"\x10GetWatcherEvents\x12#.airlock.v1.GetWatcherEventsRequest\x1a$.airlock.v1.GetWatcherEventsResponse\"B\x82\xd3\xe4\x93\x02<:\x01*\"7/v1/sandboxes/{sandbox_id}/watchers/{watcher_id}/events\x12\x83\x01\n" +
+	"\rDeleteWatcher\x12 .airlock.v1.DeleteWatcherRequest\x1a\x16.google.protobuf.Empty\"8\x82\xd3\xe4\x93\x022*0/v1/sandboxes/{sandbox_id}/watchers/{watcher_id}\x12P\n" +
 	"\vReadArchive\x12\x1e.airlock.v1.ReadArchiveRequest\x1a\x1f.airlock.v1.ReadArchiveResponse0\x01\x12S\n" +
 	"\fWriteArchive\x12\x1f.airlock.v1.WriteArchiveRequest\x1a .airlock.v1.WriteArchiveResponse(\x01\x12\x80\x01\n" +
 	"\vListChanges\x12\x1e.airlock.v1.ListChangesRequest\x1a\x1f.airlock.v1.ListChangesResponse\"0\x82\xd3\xe4\x93\x02*\x12(/v1/sandboxes/{sandbox_id}/files/changesB4Z2github.com/airlock/airlock/pkg/api/airlockv1b\x06proto3"
@@ -1870,71 +2196,83 @@ func file_airlock_v1_file_proto_rawDescGZIP() []byte {
 }
 
 var file_airlock_v1_file_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_airlock_v1_file_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_airlock_v1_file_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
 var file_airlock_v1_file_proto_goTypes = []any{
-	(FileInfo_Type)(0),            // 0: airlock.v1.FileInfo.Type
-	(FileEvent_Type)(0),           // 1: airlock.v1.FileEvent.Type
-	(Change_Kind)(0),              // 2: airlock.v1.Change.Kind
-	(*FileInfo)(nil),              // 3: airlock.v1.FileInfo
-	(*ReadFileRequest)(nil),       // 4: airlock.v1.ReadFileRequest
-	(*ReadFileResponse)(nil),      // 5: airlock.v1.ReadFileResponse
-	(*WriteFileRequest)(nil),      // 6: airlock.v1.WriteFileRequest
-	(*StatFileRequest)(nil),       // 7: airlock.v1.StatFileRequest
-	(*ListFilesRequest)(nil),      // 8: airlock.v1.ListFilesRequest
-	(*ListFilesResponse)(nil),     // 9: airlock.v1.ListFilesResponse
-	(*MakeFolderRequest)(nil),     // 10: airlock.v1.MakeFolderRequest
-	(*MoveFileRequest)(nil),       // 11: airlock.v1.MoveFileRequest
-	(*UpdateFileRequest)(nil),     // 12: airlock.v1.UpdateFileRequest
-	(*RemoveFileRequest)(nil),     // 13: airlock.v1.RemoveFileRequest
-	(*WatchFilesRequest)(nil),     // 14: airlock.v1.WatchFilesRequest
-	(*FileEvent)(nil),             // 15: airlock.v1.FileEvent
-	(*ReadArchiveRequest)(nil),    // 16: airlock.v1.ReadArchiveRequest
-	(*ReadArchiveResponse)(nil),   // 17: airlock.v1.ReadArchiveResponse
-	(*WriteArchiveRequest)(nil),   // 18: airlock.v1.WriteArchiveRequest
-	(*WriteArchiveResponse)(nil),  // 19: airlock.v1.WriteArchiveResponse
-	(*ListChangesRequest)(nil),    // 20: airlock.v1.ListChangesRequest
-	(*ListChangesResponse)(nil),   // 21: airlock.v1.ListChangesResponse
-	(*Change)(nil),                // 22: airlock.v1.Change
-	(*timestamppb.Timestamp)(nil), // 23: google.protobuf.Timestamp
-	(*emptypb.Empty)(nil),         // 24: google.protobuf.Empty
+	(FileInfo_Type)(0),               // 0: airlock.v1.FileInfo.Type
+	(FileEvent_Type)(0),              // 1: airlock.v1.FileEvent.Type
+	(Change_Kind)(0),                 // 2: airlock.v1.Change.Kind
+	(*FileInfo)(nil),                 // 3: airlock.v1.FileInfo
+	(*ReadFileRequest)(nil),          // 4: airlock.v1.ReadFileRequest
+	(*ReadFileResponse)(nil),         // 5: airlock.v1.ReadFileResponse
+	(*WriteFileRequest)(nil),         // 6: airlock.v1.WriteFileRequest
+	(*StatFileRequest)(nil),          // 7: airlock.v1.StatFileRequest
+	(*ListFilesRequest)(nil),         // 8: airlock.v1.ListFilesRequest
+	(*ListFilesResponse)(nil),        // 9: airlock.v1.ListFilesResponse
+	(*MakeFolderRequest)(nil),        // 10: airlock.v1.MakeFolderRequest
+	(*MoveFileRequest)(nil),          // 11: airlock.v1.MoveFileRequest
+	(*UpdateFileRequest)(nil),        // 12: airlock.v1.UpdateFileRequest
+	(*RemoveFileRequest)(nil),        // 13: airlock.v1.RemoveFileRequest
+	(*WatchFilesRequest)(nil),        // 14: airlock.v1.WatchFilesRequest
+	(*FileEvent)(nil),                // 15: airlock.v1.FileEvent
+	(*CreateWatcherRequest)(nil),     // 16: airlock.v1.CreateWatcherRequest
+	(*Watcher)(nil),                  // 17: airlock.v1.Watcher
+	(*GetWatcherEventsRequest)(nil),  // 18: airlock.v1.GetWatcherEventsRequest
+	(*GetWatcherEventsResponse)(nil), // 19: airlock.v1.GetWatcherEventsResponse
+	(*DeleteWatcherRequest)(nil),     // 20: airlock.v1.DeleteWatcherRequest
+	(*ReadArchiveRequest)(nil),       // 21: airlock.v1.ReadArchiveRequest
+	(*ReadArchiveResponse)(nil),      // 22: airlock.v1.ReadArchiveResponse
+	(*WriteArchiveRequest)(nil),      // 23: airlock.v1.WriteArchiveRequest
+	(*WriteArchiveResponse)(nil),     // 24: airlock.v1.WriteArchiveResponse
+	(*ListChangesRequest)(nil),       // 25: airlock.v1.ListChangesRequest
+	(*ListChangesResponse)(nil),      // 26: airlock.v1.ListChangesResponse
+	(*Change)(nil),                   // 27: airlock.v1.Change
+	(*timestamppb.Timestamp)(nil),    // 28: google.protobuf.Timestamp
+	(*emptypb.Empty)(nil),            // 29: google.protobuf.Empty
 }
 var file_airlock_v1_file_proto_depIdxs = []int32{
 	0,  // 0: airlock.v1.FileInfo.type:type_name -> airlock.v1.FileInfo.Type
-	23, // 1: airlock.v1.FileInfo.modify_time:type_name -> google.protobuf.Timestamp
+	28, // 1: airlock.v1.FileInfo.modify_time:type_name -> google.protobuf.Timestamp
 	3,  // 2: airlock.v1.ReadFileResponse.info:type_name -> airlock.v1.FileInfo
 	3,  // 3: airlock.v1.ListFilesResponse.files:type_name -> airlock.v1.FileInfo
 	1,  // 4: airlock.v1.FileEvent.type:type_name -> airlock.v1.FileEvent.Type
-	22, // 5: airlock.v1.ListChangesResponse.changes:type_name -> airlock.v1.Change
-	2,  // 6: airlock.v1.Change.kind:type_name -> airlock.v1.Change.Kind
-	4,  // 7: airlock.v1.FileService.ReadFile:input_type -> airlock.v1.ReadFileRequest
-	6,  // 8: airlock.v1.FileService.WriteFile:input_type -> airlock.v1.WriteFileRequest
-	7,  // 9: airlock.v1.FileService.StatFile:input_type -> airlock.v1.StatFileRequest
-	8,  // 10: airlock.v1.FileService.ListFiles:input_type -> airlock.v1.ListFilesRequest
-	10, // 11: airlock.v1.FileService.MakeFolder:input_type -> airlock.v1.MakeFolderRequest
-	11, // 12: airlock.v1.FileService.MoveFile:input_type -> airlock.v1.MoveFileRequest
-	12, // 13: airlock.v1.FileService.UpdateFile:input_type -> airlock.v1.UpdateFileRequest
-	13, // 14: airlock.v1.FileService.RemoveFile:input_type -> airlock.v1.RemoveFileRequest
-	14, // 15: airlock.v1.FileService.WatchFiles:input_type -> airlock.v1.WatchFilesRequest
-	16, // 16: airlock.v1.FileService.ReadArchive:input_type -> airlock.v1.ReadArchiveRequest
-	18, // 17: airlock.v1.FileService.WriteArchive:input_type -> airlock.v1.WriteArchiveRequest
-	20, // 18: airlock.v1.FileService.ListChanges:input_type -> airlock.v1.ListChangesRequest
-	5,  // 19: airlock.v1.FileService.ReadFile:output_type -> airlock.v1.ReadFileResponse
-	3,  // 20: airlock.v1.FileService.WriteFile:output_type -> airlock.v1.FileInfo
-	3,  // 21: airlock.v1.FileService.StatFile:output_type -> airlock.v1.FileInfo
-	9,  // 22: airlock.v1.FileService.ListFiles:output_type -> airlock.v1.ListFilesResponse
-	3,  // 23: airlock.v1.FileService.MakeFolder:output_type -> airlock.v1.FileInfo
-	3,  // 24: airlock.v1.FileService.MoveFile:output_type -> airlock.v1.FileInfo
-	3,  // 25: airlock.v1.FileService.UpdateFile:output_type -> airlock.v1.FileInfo
-	24, // 26: airlock.v1.FileService.RemoveFile:output_type -> google.protobuf.Empty
-	15, // 27: airlock.v1.FileService.WatchFiles:output_type -> airlock.v1.FileEvent
-	17, // 28: airlock.v1.FileService.ReadArchive:output_type -> airlock.v1.ReadArchiveResponse
-	19, // 29: airlock.v1.FileService.WriteArchive:output_type -> airlock.v1.WriteArchiveResponse
-	21, // 30: airlock.v1.FileService.ListChanges:output_type -> airlock.v1.ListChangesResponse
-	19, // [19:31] is the sub-list for method output_type
-	7,  // [7:19] is the sub-list for method input_type
-	7,  // [7:7] is the sub-list for extension type_name
-	7,  // [7:7] is the sub-list for extension extendee
-	0,  // [0:7] is the sub-list for field type_name
+	15, // 5: airlock.v1.GetWatcherEventsResponse.events:type_name -> airlock.v1.FileEvent
+	27, // 6: airlock.v1.ListChangesResponse.changes:type_name -> airlock.v1.Change
+	2,  // 7: airlock.v1.Change.kind:type_name -> airlock.v1.Change.Kind
+	4,  // 8: airlock.v1.FileService.ReadFile:input_type -> airlock.v1.ReadFileRequest
+	6,  // 9: airlock.v1.FileService.WriteFile:input_type -> airlock.v1.WriteFileRequest
+	7,  // 10: airlock.v1.FileService.StatFile:input_type -> airlock.v1.StatFileRequest
+	8,  // 11: airlock.v1.FileService.ListFiles:input_type -> airlock.v1.ListFilesRequest
+	10, // 12: airlock.v1.FileService.MakeFolder:input_type -> airlock.v1.MakeFolderRequest
+	11, // 13: airlock.v1.FileService.MoveFile:input_type -> airlock.v1.MoveFileRequest
+	12, // 14: airlock.v1.FileService.UpdateFile:input_type -> airlock.v1.UpdateFileRequest
+	13, // 15: airlock.v1.FileService.RemoveFile:input_type -> airlock.v1.RemoveFileRequest
+	14, // 16: airlock.v1.FileService.WatchFiles:input_type -> airlock.v1.WatchFilesRequest
+	16, // 17: airlock.v1.FileService.CreateWatcher:input_type -> airlock.v1.CreateWatcherRequest
+	18, // 18: airlock.v1.FileService.GetWatcherEvents:input_type -> airlock.v1.GetWatcherEventsRequest
+	20, // 19: airlock.v1.FileService.DeleteWatcher:input_type -> airlock.v1.DeleteWatcherRequest
+	21, // 20: airlock.v1.FileService.ReadArchive:input_type -> airlock.v1.ReadArchiveRequest
+	23, // 21: airlock.v1.FileService.WriteArchive:input_type -> airlock.v1.WriteArchiveRequest
+	25, // 22: airlock.v1.FileService.ListChanges:input_type -> airlock.v1.ListChangesRequest
+	5,  // 23: airlock.v1.FileService.ReadFile:output_type -> airlock.v1.ReadFileResponse
+	3,  // 24: airlock.v1.FileService.WriteFile:output_type -> airlock.v1.FileInfo
+	3,  // 25: airlock.v1.FileService.StatFile:output_type -> airlock.v1.FileInfo
+	9,  // 26: airlock.v1.FileService.ListFiles:output_type -> airlock.v1.ListFilesResponse
+	3,  // 27: airlock.v1.FileService.MakeFolder:output_type -> airlock.v1.FileInfo
+	3,  // 28: airlock.v1.FileService.MoveFile:output_type -> airlock.v1.FileInfo
+	3,  // 29: airlock.v1.FileService.UpdateFile:output_type -> airlock.v1.FileInfo
+	29, // 30: airlock.v1.FileService.RemoveFile:output_type -> google.protobuf.Empty
+	15, // 31: airlock.v1.FileService.WatchFiles:output_type -> airlock.v1.FileEvent
+	17, // 32: airlock.v1.FileService.CreateWatcher:output_type -> airlock.v1.Watcher
+	19, // 33: airlock.v1.FileService.GetWatcherEvents:output_type -> airlock.v1.GetWatcherEventsResponse
+	29, // 34: airlock.v1.FileService.DeleteWatcher:output_type -> google.protobuf.Empty
+	22, // 35: airlock.v1.FileService.ReadArchive:output_type -> airlock.v1.ReadArchiveResponse
+	24, // 36: airlock.v1.FileService.WriteArchive:output_type -> airlock.v1.WriteArchiveResponse
+	26, // 37: airlock.v1.FileService.ListChanges:output_type -> airlock.v1.ListChangesResponse
+	23, // [23:38] is the sub-list for method output_type
+	8,  // [8:23] is the sub-list for method input_type
+	8,  // [8:8] is the sub-list for extension type_name
+	8,  // [8:8] is the sub-list for extension extendee
+	0,  // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_airlock_v1_file_proto_init() }
@@ -1952,7 +2290,7 @@ func file_airlock_v1_file_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_v1_file_proto_rawDesc), len(file_airlock_v1_file_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   20,
+			NumMessages:   25,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -20,18 +20,21 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	FileService_ReadFile_FullMethodName     = "/airlock.v1.FileService/ReadFile"
-	FileService_WriteFile_FullMethodName    = "/airlock.v1.FileService/WriteFile"
-	FileService_StatFile_FullMethodName     = "/airlock.v1.FileService/StatFile"
-	FileService_ListFiles_FullMethodName    = "/airlock.v1.FileService/ListFiles"
-	FileService_MakeFolder_FullMethodName   = "/airlock.v1.FileService/MakeFolder"
-	FileService_MoveFile_FullMethodName     = "/airlock.v1.FileService/MoveFile"
-	FileService_UpdateFile_FullMethodName   = "/airlock.v1.FileService/UpdateFile"
-	FileService_RemoveFile_FullMethodName   = "/airlock.v1.FileService/RemoveFile"
-	FileService_WatchFiles_FullMethodName   = "/airlock.v1.FileService/WatchFiles"
-	FileService_ReadArchive_FullMethodName  = "/airlock.v1.FileService/ReadArchive"
-	FileService_WriteArchive_FullMethodName = "/airlock.v1.FileService/WriteArchive"
-	FileService_ListChanges_FullMethodName  = "/airlock.v1.FileService/ListChanges"
+	FileService_ReadFile_FullMethodName         = "/airlock.v1.FileService/ReadFile"
+	FileService_WriteFile_FullMethodName        = "/airlock.v1.FileService/WriteFile"
+	FileService_StatFile_FullMethodName         = "/airlock.v1.FileService/StatFile"
+	FileService_ListFiles_FullMethodName        = "/airlock.v1.FileService/ListFiles"
+	FileService_MakeFolder_FullMethodName       = "/airlock.v1.FileService/MakeFolder"
+	FileService_MoveFile_FullMethodName         = "/airlock.v1.FileService/MoveFile"
+	FileService_UpdateFile_FullMethodName       = "/airlock.v1.FileService/UpdateFile"
+	FileService_RemoveFile_FullMethodName       = "/airlock.v1.FileService/RemoveFile"
+	FileService_WatchFiles_FullMethodName       = "/airlock.v1.FileService/WatchFiles"
+	FileService_CreateWatcher_FullMethodName    = "/airlock.v1.FileService/CreateWatcher"
+	FileService_GetWatcherEvents_FullMethodName = "/airlock.v1.FileService/GetWatcherEvents"
+	FileService_DeleteWatcher_FullMethodName    = "/airlock.v1.FileService/DeleteWatcher"
+	FileService_ReadArchive_FullMethodName      = "/airlock.v1.FileService/ReadArchive"
+	FileService_WriteArchive_FullMethodName     = "/airlock.v1.FileService/WriteArchive"
+	FileService_ListChanges_FullMethodName      = "/airlock.v1.FileService/ListChanges"
 )
 
 // FileServiceClient is the client API for FileService service.
@@ -70,6 +73,14 @@ type FileServiceClient interface {
 	// Streams changes to a file or in a folder. Over HTTP, as server-sent events:
 	// GET /v1/sandboxes/{sandbox_id}/files/watch?path=.
 	WatchFiles(ctx context.Context, in *WatchFilesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[FileEvent], error)
+	// Starts a watch whose events wait in the sandbox until they are asked for, so it needs no
+	// open connection. It is removed after an hour without a poll, or a minute after it has ended.
+	CreateWatcher(ctx context.Context, in *CreateWatcherRequest, opts ...grpc.CallOption) (*Watcher, error)
+	// Takes the events that a watcher holds. Each is given once, even if the answer is lost.
+	// If the watcher had no room for some, the call fails once it has given those before them.
+	GetWatcherEvents(ctx context.Context, in *GetWatcherEventsRequest, opts ...grpc.CallOption) (*GetWatcherEventsResponse, error)
+	// Ends a watcher, and drops its events.
+	DeleteWatcher(ctx context.Context, in *DeleteWatcherRequest, opts ...grpc.CallOption) (*emptypb.Empty, error)
 	// Streams a file or tree as a tar archive. Over HTTP, as raw bytes:
 	// GET /v1/sandboxes/{sandbox_id}/files/archive?path=.
 	ReadArchive(ctx context.Context, in *ReadArchiveRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ReadArchiveResponse], error)
@@ -200,6 +211,36 @@ func (c *fileServiceClient) WatchFiles(ctx context.Context, in *WatchFilesReques
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type FileService_WatchFilesClient = grpc.ServerStreamingClient[FileEvent]
 
+func (c *fileServiceClient) CreateWatcher(ctx context.Context, in *CreateWatcherRequest, opts ...grpc.CallOption) (*Watcher, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Watcher)
+	err := c.cc.Invoke(ctx, FileService_CreateWatcher_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *fileServiceClient) GetWatcherEvents(ctx context.Context, in *GetWatcherEventsRequest, opts ...grpc.CallOption) (*GetWatcherEventsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetWatcherEventsResponse)
+	err := c.cc.Invoke(ctx, FileService_GetWatcherEvents_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *fileServiceClient) DeleteWatcher(ctx context.Context, in *DeleteWatcherRequest, opts ...grpc.CallOption) (*emptypb.Empty, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(emptypb.Empty)
+	err := c.cc.Invoke(ctx, FileService_DeleteWatcher_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *fileServiceClient) ReadArchive(ctx context.Context, in *ReadArchiveRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ReadArchiveResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	stream, err := c.cc.NewStream(ctx, &FileService_ServiceDesc.Streams[3], FileService_ReadArchive_FullMethodName, cOpts...)
@@ -278,6 +319,14 @@ type FileServiceServer interface {
 	// Streams changes to a file or in a folder. Over HTTP, as server-sent events:
 	// GET /v1/sandboxes/{sandbox_id}/files/watch?path=.
 	WatchFiles(*WatchFilesRequest, grpc.ServerStreamingServer[FileEvent]) error
+	// Starts a watch whose events wait in the sandbox until they are asked for, so it needs no
+	// open connection. It is removed after an hour without a poll, or a minute after it has ended.
+	CreateWatcher(context.Context, *CreateWatcherRequest) (*Watcher, error)
+	// Takes the events that a watcher holds. Each is given once, even if the answer is lost.
+	// If the watcher had no room for some, the call fails once it has given those before them.
+	GetWatcherEvents(context.Context, *GetWatcherEventsRequest) (*GetWatcherEventsResponse, error)
+	// Ends a watcher, and drops its events.
+	DeleteWatcher(context.Context, *DeleteWatcherRequest) (*emptypb.Empty, error)
 	// Streams a file or tree as a tar archive. Over HTTP, as raw bytes:
 	// GET /v1/sandboxes/{sandbox_id}/files/archive?path=.
 	ReadArchive(*ReadArchiveRequest, grpc.ServerStreamingServer[ReadArchiveResponse]) error
@@ -323,6 +372,15 @@ func (UnimplementedFileServiceServer) RemoveFile(context.Context, *RemoveFileReq
 }
 func (UnimplementedFileServiceServer) WatchFiles(*WatchFilesRequest, grpc.ServerStreamingServer[FileEvent]) error {
 	return status.Error(codes.Unimplemented, "method WatchFiles not implemented")
+}
+func (UnimplementedFileServiceServer) CreateWatcher(context.Context, *CreateWatcherRequest) (*Watcher, error) {
+	return nil, status.Error(codes.Unimplemented, "method CreateWatcher not implemented")
+}
+func (UnimplementedFileServiceServer) GetWatcherEvents(context.Context, *GetWatcherEventsRequest) (*GetWatcherEventsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetWatcherEvents not implemented")
+}
+func (UnimplementedFileServiceServer) DeleteWatcher(context.Context, *DeleteWatcherRequest) (*emptypb.Empty, error) {
+	return nil, status.Error(codes.Unimplemented, "method DeleteWatcher not implemented")
 }
 func (UnimplementedFileServiceServer) ReadArchive(*ReadArchiveRequest, grpc.ServerStreamingServer[ReadArchiveResponse]) error {
 	return status.Error(codes.Unimplemented, "method ReadArchive not implemented")
@@ -491,6 +549,60 @@ func _FileService_WatchFiles_Handler(srv interface{}, stream grpc.ServerStream) 
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type FileService_WatchFilesServer = grpc.ServerStreamingServer[FileEvent]
 
+func _FileService_CreateWatcher_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CreateWatcherRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FileServiceServer).CreateWatcher(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: FileService_CreateWatcher_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FileServiceServer).CreateWatcher(ctx, req.(*CreateWatcherRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _FileService_GetWatcherEvents_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetWatcherEventsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FileServiceServer).GetWatcherEvents(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: FileService_GetWatcherEvents_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FileServiceServer).GetWatcherEvents(ctx, req.(*GetWatcherEventsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _FileService_DeleteWatcher_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(DeleteWatcherRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FileServiceServer).DeleteWatcher(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: FileService_DeleteWatcher_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FileServiceServer).DeleteWatcher(ctx, req.(*DeleteWatcherRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _FileService_ReadArchive_Handler(srv interface{}, stream grpc.ServerStream) error {
 	m := new(ReadArchiveRequest)
 	if err := stream.RecvMsg(m); err != nil {
@@ -557,6 +669,18 @@ var FileService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "RemoveFile",
 			Handler:    _FileService_RemoveFile_Handler,
+		},
+		{
+			MethodName: "CreateWatcher",
+			Handler:    _FileService_CreateWatcher_Handler,
+		},
+		{
+			MethodName: "GetWatcherEvents",
+			Handler:    _FileService_GetWatcherEvents_Handler,
+		},
+		{
+			MethodName: "DeleteWatcher",
+			Handler:    _FileService_DeleteWatcher_Handler,
 		},
 		{
 			MethodName: "ListChanges",

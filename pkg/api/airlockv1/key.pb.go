@@ -30,7 +30,7 @@ type Key struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// What the audit log calls it. It is no secret.
 	Id string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
-	// What callers send as `Authorization: Bearer SECRET`. Only its hash is kept.
+	// What callers send as `Authorization: Bearer SECRET`. Only its hash is kept, unless it `signs_urls`.
 	Secret string `protobuf:"bytes,2,opt,name=secret,proto3" json:"secret,omitempty"`
 	Name   string `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
 	Tenant string `protobuf:"bytes,4,opt,name=tenant,proto3" json:"tenant,omitempty"`
@@ -389,7 +389,10 @@ type CreateTokenRequest struct {
 	// gets the same token each time, until the token is revoked.
 	Lasting bool `protobuf:"varint,3,opt,name=lasting,proto3" json:"lasting,omitempty"`
 	// Makes a token that can only connect to this port, or with 0 to any port.
-	Port          *int32 `protobuf:"varint,4,opt,name=port,proto3,oneof" json:"port,omitempty"`
+	Port *int32 `protobuf:"varint,4,opt,name=port,proto3,oneof" json:"port,omitempty"`
+	// For a lasting token of a whole sandbox: keeps it sealed beside its hash, so that every
+	// gateway can check the file URLs that E2B's SDKs sign with it.
+	SignsUrls     bool `protobuf:"varint,5,opt,name=signs_urls,json=signsUrls,proto3" json:"signs_urls,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -452,6 +455,13 @@ func (x *CreateTokenRequest) GetPort() int32 {
 	return 0
 }
 
+func (x *CreateTokenRequest) GetSignsUrls() bool {
+	if x != nil {
+		return x.SignsUrls
+	}
+	return false
+}
+
 var File_airlock_v1_key_proto protoreflect.FileDescriptor
 
 const file_airlock_v1_key_proto_rawDesc = "" +
@@ -490,14 +500,16 @@ const file_airlock_v1_key_proto_rawDesc = "" +
 	"\x04keys\x18\x01 \x03(\v2\x0f.airlock.v1.KeyR\x04keys\x12&\n" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"*\n" +
 	"\x10RevokeKeyRequest\x12\x16\n" +
-	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\"\xc3\x01\n" +
+	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\"\xe2\x01\n" +
 	"\x12CreateTokenRequest\x12%\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\tsandboxId\x12=\n" +
 	"\x03ttl\x18\x02 \x01(\v2\x19.google.protobuf.DurationB\x10\xbaH\r\xaa\x01\n" +
 	"\"\x04\b\x80\xa3\x052\x02\b\x01R\x03ttl\x12\x18\n" +
 	"\alasting\x18\x03 \x01(\bR\alasting\x12$\n" +
-	"\x04port\x18\x04 \x01(\x05B\v\xbaH\b\x1a\x06\x18\xff\xff\x03(\x00H\x00R\x04port\x88\x01\x01B\a\n" +
+	"\x04port\x18\x04 \x01(\x05B\v\xbaH\b\x1a\x06\x18\xff\xff\x03(\x00H\x00R\x04port\x88\x01\x01\x12\x1d\n" +
+	"\n" +
+	"signs_urls\x18\x05 \x01(\bR\tsignsUrlsB\a\n" +
 	"\x05_port2\x93\x02\n" +
 	"\n" +
 	"KeyService\x12O\n" +

@@ -181,6 +181,129 @@ func (x *AuthenticateResponse) GetMakerId() string {
 	return ""
 }
 
+// It claims that `sha256` is the hash of `head`, a token and one of `tails`.
+type FindSignerRequest struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Head   []byte                 `protobuf:"bytes,1,opt,name=head,proto3" json:"head,omitempty"`
+	Tails  []string               `protobuf:"bytes,2,rep,name=tails,proto3" json:"tails,omitempty"`
+	Sha256 []byte                 `protobuf:"bytes,3,opt,name=sha256,proto3" json:"sha256,omitempty"`
+	// Set if the URL names its sandbox.
+	SandboxId     string `protobuf:"bytes,4,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FindSignerRequest) Reset() {
+	*x = FindSignerRequest{}
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FindSignerRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FindSignerRequest) ProtoMessage() {}
+
+func (x *FindSignerRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FindSignerRequest.ProtoReflect.Descriptor instead.
+func (*FindSignerRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *FindSignerRequest) GetHead() []byte {
+	if x != nil {
+		return x.Head
+	}
+	return nil
+}
+
+func (x *FindSignerRequest) GetTails() []string {
+	if x != nil {
+		return x.Tails
+	}
+	return nil
+}
+
+func (x *FindSignerRequest) GetSha256() []byte {
+	if x != nil {
+		return x.Sha256
+	}
+	return nil
+}
+
+func (x *FindSignerRequest) GetSandboxId() string {
+	if x != nil {
+		return x.SandboxId
+	}
+	return ""
+}
+
+// It is empty if no token fits.
+type FindSignerResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	SandboxId     string                 `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
+	Token         string                 `protobuf:"bytes,2,opt,name=token,proto3" json:"token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FindSignerResponse) Reset() {
+	*x = FindSignerResponse{}
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FindSignerResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FindSignerResponse) ProtoMessage() {}
+
+func (x *FindSignerResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FindSignerResponse.ProtoReflect.Descriptor instead.
+func (*FindSignerResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *FindSignerResponse) GetSandboxId() string {
+	if x != nil {
+		return x.SandboxId
+	}
+	return ""
+}
+
+func (x *FindSignerResponse) GetToken() string {
+	if x != nil {
+		return x.Token
+	}
+	return ""
+}
+
 type GetKeyEpochRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The epoch that the caller has caught up with, if any.
@@ -191,7 +314,7 @@ type GetKeyEpochRequest struct {
 
 func (x *GetKeyEpochRequest) Reset() {
 	*x = GetKeyEpochRequest{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[2]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -203,7 +326,7 @@ func (x *GetKeyEpochRequest) String() string {
 func (*GetKeyEpochRequest) ProtoMessage() {}
 
 func (x *GetKeyEpochRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[2]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -216,7 +339,7 @@ func (x *GetKeyEpochRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKeyEpochRequest.ProtoReflect.Descriptor instead.
 func (*GetKeyEpochRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{2}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *GetKeyEpochRequest) GetSince() int64 {
@@ -237,7 +360,7 @@ type GetKeyEpochResponse struct {
 
 func (x *GetKeyEpochResponse) Reset() {
 	*x = GetKeyEpochResponse{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[3]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -249,7 +372,7 @@ func (x *GetKeyEpochResponse) String() string {
 func (*GetKeyEpochResponse) ProtoMessage() {}
 
 func (x *GetKeyEpochResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[3]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -262,7 +385,7 @@ func (x *GetKeyEpochResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKeyEpochResponse.ProtoReflect.Descriptor instead.
 func (*GetKeyEpochResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{3}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *GetKeyEpochResponse) GetEpoch() int64 {
@@ -293,7 +416,7 @@ type KeyChanges struct {
 
 func (x *KeyChanges) Reset() {
 	*x = KeyChanges{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[4]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -305,7 +428,7 @@ func (x *KeyChanges) String() string {
 func (*KeyChanges) ProtoMessage() {}
 
 func (x *KeyChanges) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[4]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -318,7 +441,7 @@ func (x *KeyChanges) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeyChanges.ProtoReflect.Descriptor instead.
 func (*KeyChanges) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{4}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *KeyChanges) GetKeyIds() []string {
@@ -351,7 +474,7 @@ type AppendAuditRequest struct {
 
 func (x *AppendAuditRequest) Reset() {
 	*x = AppendAuditRequest{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[5]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -363,7 +486,7 @@ func (x *AppendAuditRequest) String() string {
 func (*AppendAuditRequest) ProtoMessage() {}
 
 func (x *AppendAuditRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[5]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -376,7 +499,7 @@ func (x *AppendAuditRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AppendAuditRequest.ProtoReflect.Descriptor instead.
 func (*AppendAuditRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{5}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *AppendAuditRequest) GetEntries() []*AppendAuditRequest_Entry {
@@ -394,7 +517,7 @@ type AppendAuditResponse struct {
 
 func (x *AppendAuditResponse) Reset() {
 	*x = AppendAuditResponse{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[6]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -406,7 +529,7 @@ func (x *AppendAuditResponse) String() string {
 func (*AppendAuditResponse) ProtoMessage() {}
 
 func (x *AppendAuditResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[6]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -419,7 +542,7 @@ func (x *AppendAuditResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AppendAuditResponse.ProtoReflect.Descriptor instead.
 func (*AppendAuditResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{6}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{8}
 }
 
 type ResolveNameRequest struct {
@@ -434,7 +557,7 @@ type ResolveNameRequest struct {
 
 func (x *ResolveNameRequest) Reset() {
 	*x = ResolveNameRequest{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[7]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -446,7 +569,7 @@ func (x *ResolveNameRequest) String() string {
 func (*ResolveNameRequest) ProtoMessage() {}
 
 func (x *ResolveNameRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[7]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -459,7 +582,7 @@ func (x *ResolveNameRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResolveNameRequest.ProtoReflect.Descriptor instead.
 func (*ResolveNameRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{7}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ResolveNameRequest) GetTenant() string {
@@ -493,7 +616,7 @@ type ResolveNameResponse struct {
 
 func (x *ResolveNameResponse) Reset() {
 	*x = ResolveNameResponse{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[8]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -505,7 +628,7 @@ func (x *ResolveNameResponse) String() string {
 func (*ResolveNameResponse) ProtoMessage() {}
 
 func (x *ResolveNameResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[8]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -518,7 +641,7 @@ func (x *ResolveNameResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResolveNameResponse.ProtoReflect.Descriptor instead.
 func (*ResolveNameResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{8}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ResolveNameResponse) GetSandboxId() string {
@@ -540,7 +663,7 @@ type LocateRequest struct {
 
 func (x *LocateRequest) Reset() {
 	*x = LocateRequest{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[9]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -552,7 +675,7 @@ func (x *LocateRequest) String() string {
 func (*LocateRequest) ProtoMessage() {}
 
 func (x *LocateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[9]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -565,7 +688,7 @@ func (x *LocateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocateRequest.ProtoReflect.Descriptor instead.
 func (*LocateRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{9}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *LocateRequest) GetTenant() string {
@@ -601,7 +724,7 @@ type LocateResponse struct {
 
 func (x *LocateResponse) Reset() {
 	*x = LocateResponse{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[10]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -613,7 +736,7 @@ func (x *LocateResponse) String() string {
 func (*LocateResponse) ProtoMessage() {}
 
 func (x *LocateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[10]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -626,7 +749,7 @@ func (x *LocateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocateResponse.ProtoReflect.Descriptor instead.
 func (*LocateResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{10}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *LocateResponse) GetWorker() string {
@@ -660,7 +783,7 @@ type WakeRequest struct {
 
 func (x *WakeRequest) Reset() {
 	*x = WakeRequest{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[11]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -672,7 +795,7 @@ func (x *WakeRequest) String() string {
 func (*WakeRequest) ProtoMessage() {}
 
 func (x *WakeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[11]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -685,7 +808,7 @@ func (x *WakeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WakeRequest.ProtoReflect.Descriptor instead.
 func (*WakeRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{11}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *WakeRequest) GetTenant() string {
@@ -711,7 +834,7 @@ type VacateRequest struct {
 
 func (x *VacateRequest) Reset() {
 	*x = VacateRequest{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[12]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -723,7 +846,7 @@ func (x *VacateRequest) String() string {
 func (*VacateRequest) ProtoMessage() {}
 
 func (x *VacateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[12]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -736,7 +859,7 @@ func (x *VacateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VacateRequest.ProtoReflect.Descriptor instead.
 func (*VacateRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{12}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *VacateRequest) GetWorkers() []string {
@@ -754,7 +877,7 @@ type VacateResponse struct {
 
 func (x *VacateResponse) Reset() {
 	*x = VacateResponse{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[13]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -766,7 +889,7 @@ func (x *VacateResponse) String() string {
 func (*VacateResponse) ProtoMessage() {}
 
 func (x *VacateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[13]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -779,7 +902,7 @@ func (x *VacateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VacateResponse.ProtoReflect.Descriptor instead.
 func (*VacateResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{13}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{15}
 }
 
 type SyncPoliciesRequest struct {
@@ -793,7 +916,7 @@ type SyncPoliciesRequest struct {
 
 func (x *SyncPoliciesRequest) Reset() {
 	*x = SyncPoliciesRequest{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[14]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -805,7 +928,7 @@ func (x *SyncPoliciesRequest) String() string {
 func (*SyncPoliciesRequest) ProtoMessage() {}
 
 func (x *SyncPoliciesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[14]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -818,7 +941,7 @@ func (x *SyncPoliciesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SyncPoliciesRequest.ProtoReflect.Descriptor instead.
 func (*SyncPoliciesRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{14}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *SyncPoliciesRequest) GetTenant() string {
@@ -843,7 +966,7 @@ type SyncPoliciesResponse struct {
 
 func (x *SyncPoliciesResponse) Reset() {
 	*x = SyncPoliciesResponse{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[15]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -855,7 +978,7 @@ func (x *SyncPoliciesResponse) String() string {
 func (*SyncPoliciesResponse) ProtoMessage() {}
 
 func (x *SyncPoliciesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[15]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -868,7 +991,7 @@ func (x *SyncPoliciesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SyncPoliciesResponse.ProtoReflect.Descriptor instead.
 func (*SyncPoliciesResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{15}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{17}
 }
 
 type OpenVolumeRequest struct {
@@ -885,7 +1008,7 @@ type OpenVolumeRequest struct {
 
 func (x *OpenVolumeRequest) Reset() {
 	*x = OpenVolumeRequest{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[16]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -897,7 +1020,7 @@ func (x *OpenVolumeRequest) String() string {
 func (*OpenVolumeRequest) ProtoMessage() {}
 
 func (x *OpenVolumeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[16]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -910,7 +1033,7 @@ func (x *OpenVolumeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenVolumeRequest.ProtoReflect.Descriptor instead.
 func (*OpenVolumeRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{16}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *OpenVolumeRequest) GetTenant() string {
@@ -950,7 +1073,7 @@ type OpenVolumeResponse struct {
 
 func (x *OpenVolumeResponse) Reset() {
 	*x = OpenVolumeResponse{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[17]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -962,7 +1085,7 @@ func (x *OpenVolumeResponse) String() string {
 func (*OpenVolumeResponse) ProtoMessage() {}
 
 func (x *OpenVolumeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[17]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -975,7 +1098,7 @@ func (x *OpenVolumeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenVolumeResponse.ProtoReflect.Descriptor instead.
 func (*OpenVolumeResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{17}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *OpenVolumeResponse) GetSandboxId() string {
@@ -995,7 +1118,7 @@ type KeepVolumeOpenRequest struct {
 
 func (x *KeepVolumeOpenRequest) Reset() {
 	*x = KeepVolumeOpenRequest{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[18]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1007,7 +1130,7 @@ func (x *KeepVolumeOpenRequest) String() string {
 func (*KeepVolumeOpenRequest) ProtoMessage() {}
 
 func (x *KeepVolumeOpenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[18]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1020,7 +1143,7 @@ func (x *KeepVolumeOpenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeepVolumeOpenRequest.ProtoReflect.Descriptor instead.
 func (*KeepVolumeOpenRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{18}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *KeepVolumeOpenRequest) GetTenant() string {
@@ -1045,7 +1168,7 @@ type KeepVolumeOpenResponse struct {
 
 func (x *KeepVolumeOpenResponse) Reset() {
 	*x = KeepVolumeOpenResponse{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[19]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1057,7 +1180,7 @@ func (x *KeepVolumeOpenResponse) String() string {
 func (*KeepVolumeOpenResponse) ProtoMessage() {}
 
 func (x *KeepVolumeOpenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[19]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1070,7 +1193,7 @@ func (x *KeepVolumeOpenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeepVolumeOpenResponse.ProtoReflect.Descriptor instead.
 func (*KeepVolumeOpenResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{19}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{21}
 }
 
 type CloseVolumeRequest struct {
@@ -1085,7 +1208,7 @@ type CloseVolumeRequest struct {
 
 func (x *CloseVolumeRequest) Reset() {
 	*x = CloseVolumeRequest{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[20]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1097,7 +1220,7 @@ func (x *CloseVolumeRequest) String() string {
 func (*CloseVolumeRequest) ProtoMessage() {}
 
 func (x *CloseVolumeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[20]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1110,7 +1233,7 @@ func (x *CloseVolumeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CloseVolumeRequest.ProtoReflect.Descriptor instead.
 func (*CloseVolumeRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{20}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *CloseVolumeRequest) GetTenant() string {
@@ -1142,7 +1265,7 @@ type CloseVolumeResponse struct {
 
 func (x *CloseVolumeResponse) Reset() {
 	*x = CloseVolumeResponse{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[21]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1154,7 +1277,7 @@ func (x *CloseVolumeResponse) String() string {
 func (*CloseVolumeResponse) ProtoMessage() {}
 
 func (x *CloseVolumeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[21]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1167,7 +1290,7 @@ func (x *CloseVolumeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CloseVolumeResponse.ProtoReflect.Descriptor instead.
 func (*CloseVolumeResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{21}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{23}
 }
 
 type AppendAuditRequest_Entry struct {
@@ -1182,7 +1305,7 @@ type AppendAuditRequest_Entry struct {
 
 func (x *AppendAuditRequest_Entry) Reset() {
 	*x = AppendAuditRequest_Entry{}
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[22]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1194,7 +1317,7 @@ func (x *AppendAuditRequest_Entry) String() string {
 func (*AppendAuditRequest_Entry) ProtoMessage() {}
 
 func (x *AppendAuditRequest_Entry) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[22]
+	mi := &file_airlock_fleet_v1_directory_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1207,7 +1330,7 @@ func (x *AppendAuditRequest_Entry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AppendAuditRequest_Entry.ProtoReflect.Descriptor instead.
 func (*AppendAuditRequest_Entry) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{5, 0}
+	return file_airlock_fleet_v1_directory_proto_rawDescGZIP(), []int{7, 0}
 }
 
 func (x *AppendAuditRequest_Entry) GetSequence() int64 {
@@ -1250,7 +1373,17 @@ const file_airlock_fleet_v1_directory_proto_rawDesc = "" +
 	"expireTime\x12.\n" +
 	"\x13requests_per_second\x18\x06 \x01(\x05R\x11requestsPerSecond\x12!\n" +
 	"\fpublic_ports\x18\a \x03(\tR\vpublicPorts\x12\x19\n" +
-	"\bmaker_id\x18\b \x01(\tR\amakerId\"*\n" +
+	"\bmaker_id\x18\b \x01(\tR\amakerId\"t\n" +
+	"\x11FindSignerRequest\x12\x12\n" +
+	"\x04head\x18\x01 \x01(\fR\x04head\x12\x14\n" +
+	"\x05tails\x18\x02 \x03(\tR\x05tails\x12\x16\n" +
+	"\x06sha256\x18\x03 \x01(\fR\x06sha256\x12\x1d\n" +
+	"\n" +
+	"sandbox_id\x18\x04 \x01(\tR\tsandboxId\"N\n" +
+	"\x12FindSignerResponse\x12\x1d\n" +
+	"\n" +
+	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x19\n" +
+	"\x05token\x18\x02 \x01(\tB\x03\x80\x01\x01R\x05token\"*\n" +
 	"\x12GetKeyEpochRequest\x12\x14\n" +
 	"\x05since\x18\x01 \x01(\x03R\x05since\"c\n" +
 	"\x13GetKeyEpochResponse\x12\x14\n" +
@@ -1317,10 +1450,12 @@ const file_airlock_fleet_v1_directory_proto_rawDesc = "" +
 	"\n" +
 	"sandbox_id\x18\x02 \x01(\tR\tsandboxId\x12\x16\n" +
 	"\x06commit\x18\x03 \x01(\bR\x06commit\"\x15\n" +
-	"\x13CloseVolumeResponse2\xe1\a\n" +
+	"\x13CloseVolumeResponse2\xba\b\n" +
 	"\x10DirectoryService\x12]\n" +
 	"\fAuthenticate\x12%.airlock.fleet.v1.AuthenticateRequest\x1a&.airlock.fleet.v1.AuthenticateResponse\x12Z\n" +
-	"\vGetKeyEpoch\x12$.airlock.fleet.v1.GetKeyEpochRequest\x1a%.airlock.fleet.v1.GetKeyEpochResponse\x12Z\n" +
+	"\vGetKeyEpoch\x12$.airlock.fleet.v1.GetKeyEpochRequest\x1a%.airlock.fleet.v1.GetKeyEpochResponse\x12W\n" +
+	"\n" +
+	"FindSigner\x12#.airlock.fleet.v1.FindSignerRequest\x1a$.airlock.fleet.v1.FindSignerResponse\x12Z\n" +
 	"\vAppendAudit\x12$.airlock.fleet.v1.AppendAuditRequest\x1a%.airlock.fleet.v1.AppendAuditResponse\x12Z\n" +
 	"\vResolveName\x12$.airlock.fleet.v1.ResolveNameRequest\x1a%.airlock.fleet.v1.ResolveNameResponse\x12K\n" +
 	"\x06Locate\x12\x1f.airlock.fleet.v1.LocateRequest\x1a .airlock.fleet.v1.LocateResponse\x12G\n" +
@@ -1344,63 +1479,67 @@ func file_airlock_fleet_v1_directory_proto_rawDescGZIP() []byte {
 	return file_airlock_fleet_v1_directory_proto_rawDescData
 }
 
-var file_airlock_fleet_v1_directory_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
+var file_airlock_fleet_v1_directory_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
 var file_airlock_fleet_v1_directory_proto_goTypes = []any{
 	(*AuthenticateRequest)(nil),      // 0: airlock.fleet.v1.AuthenticateRequest
 	(*AuthenticateResponse)(nil),     // 1: airlock.fleet.v1.AuthenticateResponse
-	(*GetKeyEpochRequest)(nil),       // 2: airlock.fleet.v1.GetKeyEpochRequest
-	(*GetKeyEpochResponse)(nil),      // 3: airlock.fleet.v1.GetKeyEpochResponse
-	(*KeyChanges)(nil),               // 4: airlock.fleet.v1.KeyChanges
-	(*AppendAuditRequest)(nil),       // 5: airlock.fleet.v1.AppendAuditRequest
-	(*AppendAuditResponse)(nil),      // 6: airlock.fleet.v1.AppendAuditResponse
-	(*ResolveNameRequest)(nil),       // 7: airlock.fleet.v1.ResolveNameRequest
-	(*ResolveNameResponse)(nil),      // 8: airlock.fleet.v1.ResolveNameResponse
-	(*LocateRequest)(nil),            // 9: airlock.fleet.v1.LocateRequest
-	(*LocateResponse)(nil),           // 10: airlock.fleet.v1.LocateResponse
-	(*WakeRequest)(nil),              // 11: airlock.fleet.v1.WakeRequest
-	(*VacateRequest)(nil),            // 12: airlock.fleet.v1.VacateRequest
-	(*VacateResponse)(nil),           // 13: airlock.fleet.v1.VacateResponse
-	(*SyncPoliciesRequest)(nil),      // 14: airlock.fleet.v1.SyncPoliciesRequest
-	(*SyncPoliciesResponse)(nil),     // 15: airlock.fleet.v1.SyncPoliciesResponse
-	(*OpenVolumeRequest)(nil),        // 16: airlock.fleet.v1.OpenVolumeRequest
-	(*OpenVolumeResponse)(nil),       // 17: airlock.fleet.v1.OpenVolumeResponse
-	(*KeepVolumeOpenRequest)(nil),    // 18: airlock.fleet.v1.KeepVolumeOpenRequest
-	(*KeepVolumeOpenResponse)(nil),   // 19: airlock.fleet.v1.KeepVolumeOpenResponse
-	(*CloseVolumeRequest)(nil),       // 20: airlock.fleet.v1.CloseVolumeRequest
-	(*CloseVolumeResponse)(nil),      // 21: airlock.fleet.v1.CloseVolumeResponse
-	(*AppendAuditRequest_Entry)(nil), // 22: airlock.fleet.v1.AppendAuditRequest.Entry
-	(*timestamppb.Timestamp)(nil),    // 23: google.protobuf.Timestamp
-	(*airlockv1.AuditEntry)(nil),     // 24: airlock.v1.AuditEntry
+	(*FindSignerRequest)(nil),        // 2: airlock.fleet.v1.FindSignerRequest
+	(*FindSignerResponse)(nil),       // 3: airlock.fleet.v1.FindSignerResponse
+	(*GetKeyEpochRequest)(nil),       // 4: airlock.fleet.v1.GetKeyEpochRequest
+	(*GetKeyEpochResponse)(nil),      // 5: airlock.fleet.v1.GetKeyEpochResponse
+	(*KeyChanges)(nil),               // 6: airlock.fleet.v1.KeyChanges
+	(*AppendAuditRequest)(nil),       // 7: airlock.fleet.v1.AppendAuditRequest
+	(*AppendAuditResponse)(nil),      // 8: airlock.fleet.v1.AppendAuditResponse
+	(*ResolveNameRequest)(nil),       // 9: airlock.fleet.v1.ResolveNameRequest
+	(*ResolveNameResponse)(nil),      // 10: airlock.fleet.v1.ResolveNameResponse
+	(*LocateRequest)(nil),            // 11: airlock.fleet.v1.LocateRequest
+	(*LocateResponse)(nil),           // 12: airlock.fleet.v1.LocateResponse
+	(*WakeRequest)(nil),              // 13: airlock.fleet.v1.WakeRequest
+	(*VacateRequest)(nil),            // 14: airlock.fleet.v1.VacateRequest
+	(*VacateResponse)(nil),           // 15: airlock.fleet.v1.VacateResponse
+	(*SyncPoliciesRequest)(nil),      // 16: airlock.fleet.v1.SyncPoliciesRequest
+	(*SyncPoliciesResponse)(nil),     // 17: airlock.fleet.v1.SyncPoliciesResponse
+	(*OpenVolumeRequest)(nil),        // 18: airlock.fleet.v1.OpenVolumeRequest
+	(*OpenVolumeResponse)(nil),       // 19: airlock.fleet.v1.OpenVolumeResponse
+	(*KeepVolumeOpenRequest)(nil),    // 20: airlock.fleet.v1.KeepVolumeOpenRequest
+	(*KeepVolumeOpenResponse)(nil),   // 21: airlock.fleet.v1.KeepVolumeOpenResponse
+	(*CloseVolumeRequest)(nil),       // 22: airlock.fleet.v1.CloseVolumeRequest
+	(*CloseVolumeResponse)(nil),      // 23: airlock.fleet.v1.CloseVolumeResponse
+	(*AppendAuditRequest_Entry)(nil), // 24: airlock.fleet.v1.AppendAuditRequest.Entry
+	(*timestamppb.Timestamp)(nil),    // 25: google.protobuf.Timestamp
+	(*airlockv1.AuditEntry)(nil),     // 26: airlock.v1.AuditEntry
 }
 var file_airlock_fleet_v1_directory_proto_depIdxs = []int32{
-	23, // 0: airlock.fleet.v1.AuthenticateResponse.expire_time:type_name -> google.protobuf.Timestamp
-	4,  // 1: airlock.fleet.v1.GetKeyEpochResponse.changes:type_name -> airlock.fleet.v1.KeyChanges
-	22, // 2: airlock.fleet.v1.AppendAuditRequest.entries:type_name -> airlock.fleet.v1.AppendAuditRequest.Entry
-	24, // 3: airlock.fleet.v1.AppendAuditRequest.Entry.entry:type_name -> airlock.v1.AuditEntry
+	25, // 0: airlock.fleet.v1.AuthenticateResponse.expire_time:type_name -> google.protobuf.Timestamp
+	6,  // 1: airlock.fleet.v1.GetKeyEpochResponse.changes:type_name -> airlock.fleet.v1.KeyChanges
+	24, // 2: airlock.fleet.v1.AppendAuditRequest.entries:type_name -> airlock.fleet.v1.AppendAuditRequest.Entry
+	26, // 3: airlock.fleet.v1.AppendAuditRequest.Entry.entry:type_name -> airlock.v1.AuditEntry
 	0,  // 4: airlock.fleet.v1.DirectoryService.Authenticate:input_type -> airlock.fleet.v1.AuthenticateRequest
-	2,  // 5: airlock.fleet.v1.DirectoryService.GetKeyEpoch:input_type -> airlock.fleet.v1.GetKeyEpochRequest
-	5,  // 6: airlock.fleet.v1.DirectoryService.AppendAudit:input_type -> airlock.fleet.v1.AppendAuditRequest
-	7,  // 7: airlock.fleet.v1.DirectoryService.ResolveName:input_type -> airlock.fleet.v1.ResolveNameRequest
-	9,  // 8: airlock.fleet.v1.DirectoryService.Locate:input_type -> airlock.fleet.v1.LocateRequest
-	11, // 9: airlock.fleet.v1.DirectoryService.Wake:input_type -> airlock.fleet.v1.WakeRequest
-	12, // 10: airlock.fleet.v1.DirectoryService.Vacate:input_type -> airlock.fleet.v1.VacateRequest
-	14, // 11: airlock.fleet.v1.DirectoryService.SyncPolicies:input_type -> airlock.fleet.v1.SyncPoliciesRequest
-	16, // 12: airlock.fleet.v1.DirectoryService.OpenVolume:input_type -> airlock.fleet.v1.OpenVolumeRequest
-	18, // 13: airlock.fleet.v1.DirectoryService.KeepVolumeOpen:input_type -> airlock.fleet.v1.KeepVolumeOpenRequest
-	20, // 14: airlock.fleet.v1.DirectoryService.CloseVolume:input_type -> airlock.fleet.v1.CloseVolumeRequest
-	1,  // 15: airlock.fleet.v1.DirectoryService.Authenticate:output_type -> airlock.fleet.v1.AuthenticateResponse
-	3,  // 16: airlock.fleet.v1.DirectoryService.GetKeyEpoch:output_type -> airlock.fleet.v1.GetKeyEpochResponse
-	6,  // 17: airlock.fleet.v1.DirectoryService.AppendAudit:output_type -> airlock.fleet.v1.AppendAuditResponse
-	8,  // 18: airlock.fleet.v1.DirectoryService.ResolveName:output_type -> airlock.fleet.v1.ResolveNameResponse
-	10, // 19: airlock.fleet.v1.DirectoryService.Locate:output_type -> airlock.fleet.v1.LocateResponse
-	10, // 20: airlock.fleet.v1.DirectoryService.Wake:output_type -> airlock.fleet.v1.LocateResponse
-	13, // 21: airlock.fleet.v1.DirectoryService.Vacate:output_type -> airlock.fleet.v1.VacateResponse
-	15, // 22: airlock.fleet.v1.DirectoryService.SyncPolicies:output_type -> airlock.fleet.v1.SyncPoliciesResponse
-	17, // 23: airlock.fleet.v1.DirectoryService.OpenVolume:output_type -> airlock.fleet.v1.OpenVolumeResponse
-	19, // 24: airlock.fleet.v1.DirectoryService.KeepVolumeOpen:output_type -> airlock.fleet.v1.KeepVolumeOpenResponse
-	21, // 25: airlock.fleet.v1.DirectoryService.CloseVolume:output_type -> airlock.fleet.v1.CloseVolumeResponse
-	15, // [15:26] is the sub-list for method output_type
-	4,  // [4:15] is the sub-list for method input_type
+	4,  // 5: airlock.fleet.v1.DirectoryService.GetKeyEpoch:input_type -> airlock.fleet.v1.GetKeyEpochRequest
+	2,  // 6: airlock.fleet.v1.DirectoryService.FindSigner:input_type -> airlock.fleet.v1.FindSignerRequest
+	7,  // 7: airlock.fleet.v1.DirectoryService.AppendAudit:input_type -> airlock.fleet.v1.AppendAuditRequest
+	9,  // 8: airlock.fleet.v1.DirectoryService.ResolveName:input_type -> airlock.fleet.v1.ResolveNameRequest
+	11, // 9: airlock.fleet.v1.DirectoryService.Locate:input_type -> airlock.fleet.v1.LocateRequest
+	13, // 10: airlock.fleet.v1.DirectoryService.Wake:input_type -> airlock.fleet.v1.WakeRequest
+	14, // 11: airlock.fleet.v1.DirectoryService.Vacate:input_type -> airlock.fleet.v1.VacateRequest
+	16, // 12: airlock.fleet.v1.DirectoryService.SyncPolicies:input_type -> airlock.fleet.v1.SyncPoliciesRequest
+	18, // 13: airlock.fleet.v1.DirectoryService.OpenVolume:input_type -> airlock.fleet.v1.OpenVolumeRequest
+	20, // 14: airlock.fleet.v1.DirectoryService.KeepVolumeOpen:input_type -> airlock.fleet.v1.KeepVolumeOpenRequest
+	22, // 15: airlock.fleet.v1.DirectoryService.CloseVolume:input_type -> airlock.fleet.v1.CloseVolumeRequest
+	1,  // 16: airlock.fleet.v1.DirectoryService.Authenticate:output_type -> airlock.fleet.v1.AuthenticateResponse
+	5,  // 17: airlock.fleet.v1.DirectoryService.GetKeyEpoch:output_type -> airlock.fleet.v1.GetKeyEpochResponse
+	3,  // 18: airlock.fleet.v1.DirectoryService.FindSigner:output_type -> airlock.fleet.v1.FindSignerResponse
+	8,  // 19: airlock.fleet.v1.DirectoryService.AppendAudit:output_type -> airlock.fleet.v1.AppendAuditResponse
+	10, // 20: airlock.fleet.v1.DirectoryService.ResolveName:output_type -> airlock.fleet.v1.ResolveNameResponse
+	12, // 21: airlock.fleet.v1.DirectoryService.Locate:output_type -> airlock.fleet.v1.LocateResponse
+	12, // 22: airlock.fleet.v1.DirectoryService.Wake:output_type -> airlock.fleet.v1.LocateResponse
+	15, // 23: airlock.fleet.v1.DirectoryService.Vacate:output_type -> airlock.fleet.v1.VacateResponse
+	17, // 24: airlock.fleet.v1.DirectoryService.SyncPolicies:output_type -> airlock.fleet.v1.SyncPoliciesResponse
+	19, // 25: airlock.fleet.v1.DirectoryService.OpenVolume:output_type -> airlock.fleet.v1.OpenVolumeResponse
+	21, // 26: airlock.fleet.v1.DirectoryService.KeepVolumeOpen:output_type -> airlock.fleet.v1.KeepVolumeOpenResponse
+	23, // 27: airlock.fleet.v1.DirectoryService.CloseVolume:output_type -> airlock.fleet.v1.CloseVolumeResponse
+	16, // [16:28] is the sub-list for method output_type
+	4,  // [4:16] is the sub-list for method input_type
 	4,  // [4:4] is the sub-list for extension type_name
 	4,  // [4:4] is the sub-list for extension extendee
 	0,  // [0:4] is the sub-list for field type_name
@@ -1417,7 +1556,7 @@ func file_airlock_fleet_v1_directory_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_fleet_v1_directory_proto_rawDesc), len(file_airlock_fleet_v1_directory_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   23,
+			NumMessages:   25,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -21,6 +21,7 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	DirectoryService_Authenticate_FullMethodName   = "/airlock.fleet.v1.DirectoryService/Authenticate"
 	DirectoryService_GetKeyEpoch_FullMethodName    = "/airlock.fleet.v1.DirectoryService/GetKeyEpoch"
+	DirectoryService_FindSigner_FullMethodName     = "/airlock.fleet.v1.DirectoryService/FindSigner"
 	DirectoryService_AppendAudit_FullMethodName    = "/airlock.fleet.v1.DirectoryService/AppendAudit"
 	DirectoryService_ResolveName_FullMethodName    = "/airlock.fleet.v1.DirectoryService/ResolveName"
 	DirectoryService_Locate_FullMethodName         = "/airlock.fleet.v1.DirectoryService/Locate"
@@ -43,6 +44,8 @@ type DirectoryServiceClient interface {
 	// Gives a number that changes whenever an earlier answer of Authenticate may have,
 	// and if it can, says which.
 	GetKeyEpoch(ctx context.Context, in *GetKeyEpochRequest, opts ...grpc.CallOption) (*GetKeyEpochResponse, error)
+	// Finds the token that has signed one of E2B's file URLs.
+	FindSigner(ctx context.Context, in *FindSignerRequest, opts ...grpc.CallOption) (*FindSignerResponse, error)
 	// Stores entries of the audit log. Sending one twice stores it once.
 	AppendAudit(ctx context.Context, in *AppendAuditRequest, opts ...grpc.CallOption) (*AppendAuditResponse, error)
 	// Finds the sandbox that has a name.
@@ -85,6 +88,16 @@ func (c *directoryServiceClient) GetKeyEpoch(ctx context.Context, in *GetKeyEpoc
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(GetKeyEpochResponse)
 	err := c.cc.Invoke(ctx, DirectoryService_GetKeyEpoch_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *directoryServiceClient) FindSigner(ctx context.Context, in *FindSignerRequest, opts ...grpc.CallOption) (*FindSignerResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(FindSignerResponse)
+	err := c.cc.Invoke(ctx, DirectoryService_FindSigner_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -192,6 +205,8 @@ type DirectoryServiceServer interface {
 	// Gives a number that changes whenever an earlier answer of Authenticate may have,
 	// and if it can, says which.
 	GetKeyEpoch(context.Context, *GetKeyEpochRequest) (*GetKeyEpochResponse, error)
+	// Finds the token that has signed one of E2B's file URLs.
+	FindSigner(context.Context, *FindSignerRequest) (*FindSignerResponse, error)
 	// Stores entries of the audit log. Sending one twice stores it once.
 	AppendAudit(context.Context, *AppendAuditRequest) (*AppendAuditResponse, error)
 	// Finds the sandbox that has a name.
@@ -225,6 +240,9 @@ func (UnimplementedDirectoryServiceServer) Authenticate(context.Context, *Authen
 }
 func (UnimplementedDirectoryServiceServer) GetKeyEpoch(context.Context, *GetKeyEpochRequest) (*GetKeyEpochResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetKeyEpoch not implemented")
+}
+func (UnimplementedDirectoryServiceServer) FindSigner(context.Context, *FindSignerRequest) (*FindSignerResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method FindSigner not implemented")
 }
 func (UnimplementedDirectoryServiceServer) AppendAudit(context.Context, *AppendAuditRequest) (*AppendAuditResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method AppendAudit not implemented")
@@ -306,6 +324,24 @@ func _DirectoryService_GetKeyEpoch_Handler(srv interface{}, ctx context.Context,
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(DirectoryServiceServer).GetKeyEpoch(ctx, req.(*GetKeyEpochRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _DirectoryService_FindSigner_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(FindSignerRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(DirectoryServiceServer).FindSigner(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: DirectoryService_FindSigner_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(DirectoryServiceServer).FindSigner(ctx, req.(*FindSignerRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -486,6 +522,10 @@ var DirectoryService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "GetKeyEpoch",
 			Handler:    _DirectoryService_GetKeyEpoch_Handler,
+		},
+		{
+			MethodName: "FindSigner",
+			Handler:    _DirectoryService_FindSigner_Handler,
 		},
 		{
 			MethodName: "AppendAudit",

@@ -10,6 +10,7 @@ import (
 	"path"
 	"strconv"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"syscall"
 
@@ -29,6 +30,9 @@ type Service struct {
 	airlockv1.UnimplementedFileServiceServer
 	Trees   changes.Trees
 	watches atomic.Int32
+	// watchers has a *polledWatch for each id, and heldBytes is the size of their events.
+	watchers  sync.Map
+	heldBytes atomic.Int64
 }
 
 type request interface {

@@ -11,6 +11,7 @@ import (
 	"path"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -22,7 +23,10 @@ import (
 	"github.com/airlock/airlock/pkg/rawtext"
 )
 
-const maxWatches = 64
+const (
+	maxWatches = 64
+	readBytes  = 16 << 10
+)
 
 var eventTypes = []struct {
 	mask uint32
@@ -41,8 +45,11 @@ const watchMask = unix.IN_CREATE | unix.IN_MOVED_TO | unix.IN_MODIFY | unix.IN_D
 // watcher uses inotify directly: fsnotify has no recursion, and keeps the old
 // paths of folders below one that is renamed.
 type watcher struct {
-	fd  int
-	top string
+	// fd is that of inotify.
+	fd      int
+	inotify *os.File
+	// path is what was asked for, and top the folder that is watched for it.
+	path, top string
 	// only is the one name of interest, when a file is watched through its folder.
 	// A watch on the file itself would be lost with its first replacement.
 	only      string
@@ -52,51 +59,74 @@ type watcher struct {
 	// nothing of its removal while any process is still in it.
 	above   int32
 	topName string
-	stream  grpc.ServerStreamingServer[airlockv1.FileEvent]
+	emit    func(*airlockv1.FileEvent) error
+	// count is that of the sandbox's watches.
+	count *atomic.Int32
 }
 
 // WatchFiles implements airlockv1.FileServiceServer.
 func (s *Service) WatchFiles(req *airlockv1.WatchFilesRequest, stream grpc.ServerStreamingServer[airlockv1.FileEvent]) error {
-	t, err := resolve(req)
+	w, err := s.startWatch(req, req.Recursive, stream.Send)
 	if err != nil {
 		return err
 	}
-	defer s.watches.Add(-1)
-	if s.watches.Add(1) > maxWatches {
-		return apierr.LimitReached.New("the sandbox has %d watches; end one, or watch a folder above them recursively", maxWatches)
-	}
-	info, err := os.Stat(t.path)
-	if err != nil {
-		return explain(t.path, err)
-	}
-	w := &watcher{top: t.path, recursive: req.Recursive, folders: map[int32]string{}, stream: stream}
-	if !info.IsDir() {
-		file, err := followLinks(t.path)
-		if err != nil {
-			return explain(t.path, err)
-		}
-		w.top, w.only, w.recursive = parentOf(file), path.Base(file), false
-	}
-	if w.fd, err = unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK); err != nil {
-		return explain(t.path, err)
-	}
-	events := os.NewFile(uintptr(w.fd), "inotify")
-	defer events.Close()
-	defer context.AfterFunc(stream.Context(), func() { _ = events.SetReadDeadline(time.Now()) })()
+	defer w.close()
+	defer context.AfterFunc(stream.Context(), func() { _ = w.inotify.SetReadDeadline(time.Now()) })()
 
-	if err = cmp.Or(w.add(w.top, false), w.addAbove()); err == nil {
-		err = w.send(airlockv1.FileEvent_STARTED, t.path, info.IsDir())
-	}
-	for buf := make([]byte, 16<<10); err == nil; {
+	err = stream.Send(w.started())
+	for buf := make([]byte, readBytes); err == nil; {
 		var n int
-		if n, err = events.Read(buf); err == nil {
+		if n, err = w.inotify.Read(buf); err == nil {
 			err = w.handleAll(buf[:n])
 		}
 	}
 	if errors.Is(err, io.EOF) {
 		return nil
 	}
-	return explain(t.path, err)
+	return explain(w.path, err)
+}
+
+// startWatch calls emit only from handleAll.
+func (s *Service) startWatch(req request, recursive bool, emit func(*airlockv1.FileEvent) error) (*watcher, error) {
+	t, err := resolve(req)
+	if err != nil {
+		return nil, err
+	}
+	info, err := os.Stat(t.path)
+	if err != nil {
+		return nil, explain(t.path, err)
+	}
+	w := &watcher{path: t.path, top: t.path, recursive: recursive, folders: map[int32]string{}, emit: emit}
+	if !info.IsDir() {
+		file, err := followLinks(t.path)
+		if err != nil {
+			return nil, explain(t.path, err)
+		}
+		w.top, w.only, w.recursive = parentOf(file), path.Base(file), false
+	}
+	if w.fd, err = unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK); err != nil {
+		return nil, explain(t.path, err)
+	}
+	w.inotify, w.count = os.NewFile(uintptr(w.fd), "inotify"), &s.watches
+	if s.watches.Add(1) > maxWatches {
+		w.close()
+		return nil, apierr.LimitReached.New(
+			"the sandbox has %d watches; end one, or watch a folder above them recursively", maxWatches)
+	}
+	if err := cmp.Or(w.add(w.top, false), w.addAbove()); err != nil {
+		w.close()
+		return nil, explain(t.path, err)
+	}
+	return w, nil
+}
+
+func (w *watcher) close() {
+	w.inotify.Close()
+	w.count.Add(-1)
+}
+
+func (w *watcher) started() *airlockv1.FileEvent {
+	return &airlockv1.FileEvent{Type: airlockv1.FileEvent_STARTED, Path: rawtext.Encode(w.path), Folder: w.only == ""}
 }
 
 // add watches a folder. Of a new one it announces the contents, which may have
@@ -121,7 +151,7 @@ func (w *watcher) add(dir string, announce bool) error {
 	entries, _ := os.ReadDir(dir) // Likewise.
 	for _, e := range entries {
 		if announce && !filetree.IsScratch(e.Name()) {
-			err = w.stream.Send(&airlockv1.FileEvent{Type: airlockv1.FileEvent_CREATED, Path: rawtext.Encode(join(dir, e.Name())), Folder: e.IsDir(), Whole: true})
+			err = w.emit(&airlockv1.FileEvent{Type: airlockv1.FileEvent_CREATED, Path: rawtext.Encode(join(dir, e.Name())), Folder: e.IsDir(), Whole: true})
 		}
 		if err == nil && e.IsDir() {
 			err = w.add(join(dir, e.Name()), announce)
@@ -192,7 +222,7 @@ func (w *watcher) handle(id int32, mask uint32, name string) error {
 	}
 	for _, t := range eventTypes {
 		if mask&t.mask != 0 {
-			if err := w.stream.Send(&airlockv1.FileEvent{Type: t.kind, Path: rawtext.Encode(file), Folder: isFolder, Whole: mask&unix.IN_MOVED_TO != 0}); err != nil {
+			if err := w.emit(&airlockv1.FileEvent{Type: t.kind, Path: rawtext.Encode(file), Folder: isFolder, Whole: mask&unix.IN_MOVED_TO != 0}); err != nil {
 				return err
 			}
 		}
@@ -209,5 +239,5 @@ func (w *watcher) handle(id int32, mask uint32, name string) error {
 }
 
 func (w *watcher) send(kind airlockv1.FileEvent_Type, file string, isFolder bool) error {
-	return w.stream.Send(&airlockv1.FileEvent{Type: kind, Path: rawtext.Encode(file), Folder: isFolder})
+	return w.emit(&airlockv1.FileEvent{Type: kind, Path: rawtext.Encode(file), Folder: isFolder})
 }

@@ -28,6 +28,7 @@ const maxKeys = 4096
 var unaryMutations = []string{
 	airlockv1.ProcessService_SignalProcess_FullMethodName, airlockv1.ProcessService_ResizeTerminal_FullMethodName,
 	airlockv1.FileService_MakeFolder_FullMethodName, airlockv1.FileService_MoveFile_FullMethodName, airlockv1.FileService_RemoveFile_FullMethodName,
+	airlockv1.FileService_CreateWatcher_FullMethodName, airlockv1.FileService_DeleteWatcher_FullMethodName,
 }
 
 // Memory remembers the calls that had a key. The zero value is ready.

@@ -12,6 +12,7 @@ import (
 
 	"google.golang.org/grpc/metadata"
 
+	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/apikey"
 	"github.com/airlock/airlock/pkg/budget"
@@ -44,14 +45,20 @@ type Edge struct {
 	rest, envd *http.ServeMux
 	signers    signers
 	watchers   watchers
-	searches   searches
+	directory  fleetv1.DirectoryServiceClient
+	// A signature waits among searches to be tried against signers, and then among questions for the directory.
+	searches, questions searches
 	// buffers is the gateway's budget for memory, and spool ours for uploads on disk.
 	buffers, spool *budget.Budget
 }
 
 // New makes an edge that lasts as long as life.
-func New(life context.Context, previews *preview.Proxy, domain string, buffers *budget.Budget, admit Admit) *Edge {
+func New(
+	life context.Context, previews *preview.Proxy, directory fleetv1.DirectoryServiceClient, domain string,
+	buffers *budget.Budget, admit Admit,
+) *Edge {
 	e := &Edge{life: life, api: previews.API, previews: previews, domain: domain, admit: admit, rest: http.NewServeMux()}
+	e.directory = directory
 	e.buffers, e.spool = buffers, newSpool()
 	e.envd = e.envdRoutes()
 	for pattern, handle := range map[string]route{

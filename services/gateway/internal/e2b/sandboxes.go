@@ -168,7 +168,8 @@ func (e *Edge) open(r *http.Request, sb *airlockv1.Sandbox) (object, error) {
 	var tokens [2]*airlockv1.Key
 	for i, port := range []*int32{nil, new(int32)} {
 		group.Go(func() (err error) {
-			tokens[i], err = e.api.CreateToken(r.Context(), &airlockv1.CreateTokenRequest{SandboxId: sb.Id, Lasting: true, Port: port})
+			req := &airlockv1.CreateTokenRequest{SandboxId: sb.Id, Lasting: true, Port: port, SignsUrls: port == nil}
+			tokens[i], err = e.api.CreateToken(r.Context(), req)
 			return err
 		})
 	}
@@ -178,7 +179,7 @@ func (e *Edge) open(r *http.Request, sb *airlockv1.Sandbox) (object, error) {
 	// The default user goes along with the token, which spares each request a lookup.
 	access := tokens[0].Secret
 	if sb.Template == template.Base {
-		access += ".user"
+		access += asUser
 	}
 	e.signers.add(visitOf(r.Context()).tenant, sb.Id, access)
 	answer := summary(sb)

@@ -13,6 +13,9 @@ import (
 	"testing"
 	"testing/synctest"
 
+	"google.golang.org/grpc"
+
+	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
 )
 
@@ -25,7 +28,7 @@ func signedRequest(ctx context.Context, from, path, token string) *http.Request 
 }
 
 func TestOneTenantPushesOutOnlyItsOwnSigners(t *testing.T) {
-	e := new(Edge)
+	e := &Edge{directory: &directory{}}
 	e.signers.add("small", "quiet", "its token")
 	for i := range 3 * maxSigners {
 		e.signers.add("large", fmt.Sprint(i), fmt.Sprint("token ", i))
@@ -77,5 +80,48 @@ func TestAFloodOfBadURLsDelaysOthersByOneSearch(t *testing.T) {
 		if ranBefore.Load() != 0 || len(e.searches.clients) != 0 {
 			t.Errorf("%d went first, and %d clients are remembered", ranBefore.Load(), len(e.searches.clients))
 		}
+	})
+}
+
+// directory knows no signer. With hold, it answers only once that is closed.
+type directory struct {
+	fleetv1.DirectoryServiceClient
+	hold  chan struct{}
+	asked atomic.Int32
+}
+
+func (d *directory) FindSigner(
+	context.Context, *fleetv1.FindSignerRequest, ...grpc.CallOption,
+) (*fleetv1.FindSignerResponse, error) {
+	d.asked.Add(1)
+	if d.hold != nil {
+		<-d.hold
+	}
+	return &fleetv1.FindSignerResponse{}, nil
+}
+
+func TestAFloodAsksTheSchedulerOnceAtATime(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		slow := &directory{hold: make(chan struct{})}
+		e := &Edge{directory: slow}
+		e.signers.add("a", "box", "token")
+		var flood sync.WaitGroup
+		for i := range 100 {
+			flood.Go(func() {
+				bad := signedRequest(t.Context(), fmt.Sprint("192.0.2.", i), "/a", "guess")
+				if _, _, err := e.findSigner(bad, ""); !apierr.Unauthenticated.Has(err) {
+					t.Errorf("a guess got %v", err)
+				}
+			})
+		}
+		synctest.Wait()
+		if sandbox, _, err := e.findSigner(signedRequest(t.Context(), "192.0.2.1", "/a", "token"), ""); sandbox != "box" {
+			t.Errorf("a known token got %v", err)
+		}
+		if n := slow.asked.Load(); n != 1 {
+			t.Errorf("%d questions are under way", n)
+		}
+		close(slow.hold)
+		flood.Wait()
 	})
 }

@@ -4,9 +4,8 @@ import (
 	"cmp"
 	"context"
 	"crypto/sha256"
-	"crypto/subtle"
-	"encoding"
 	"encoding/base64"
+	"errors"
 	"net/http"
 	"net/netip"
 	"strconv"
@@ -14,14 +13,24 @@ import (
 	"sync"
 	"time"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/limits"
+	"github.com/airlock/airlock/pkg/rawtext"
+	"github.com/airlock/airlock/pkg/signedurl"
 )
 
 const (
 	maxExpiryDigits = 20
 	// maxSearchesWaiting is for each client address.
 	maxSearchesWaiting = 256
+	maxSandboxIDBytes  = 128
+	questionDeadline   = 15 * time.Second
+	// asUser ends an access token whose default account is "user".
+	asUser = ".user"
 )
 
 // signature is what a signed URL claims: that sum is the hash of head, a token and tail.
@@ -52,23 +61,13 @@ func parseSignature(r *http.Request) (signature, error) {
 	return s, nil
 }
 
-// match hashes the head once, so that a long path costs no more than a short one.
+var errNoSigner = apierr.Unauthenticated.New("the signature is not valid, or its sandbox is gone")
+
 func (s signature) match(candidates []signer) (sandbox, token string, err error) {
-	hash := sha256.New()
-	hash.Write([]byte(s.head))
-	afterHead, err := hash.(encoding.BinaryMarshaler).MarshalBinary()
-	if err != nil {
-		return "", "", err
-	}
-	var scratch []byte
+	matcher := signedurl.NewMatcher([]byte(s.head), s.sum)
 	for _, candidate := range candidates {
 		for _, token := range candidate.tokens {
-			if err := hash.(encoding.BinaryUnmarshaler).UnmarshalBinary(afterHead); err != nil {
-				return "", "", err
-			}
-			scratch = append(append(scratch[:0], token...), s.tail...)
-			hash.Write(scratch)
-			if subtle.ConstantTimeCompare(hash.Sum(scratch[:0]), s.sum) == 0 {
+			if !matcher.Matches(token, s.tail) {
 				continue
 			}
 			if s.expired {
@@ -77,8 +76,7 @@ func (s signature) match(candidates []signer) (sandbox, token string, err error)
 			return candidate.sandbox, token, nil
 		}
 	}
-	return "", "", apierr.Unauthenticated.New(
-		"the signature is not valid, or this gateway has not seen its sandbox since it started")
+	return "", "", errNoSigner
 }
 
 // findSigner gives the token that signed a request. only may name its sandbox.
@@ -87,6 +85,14 @@ func (e *Edge) findSigner(r *http.Request, only string) (sandbox, token string, 
 	if err != nil {
 		return "", "", err
 	}
+	sandbox, token, err = e.findKnownSigner(r, s, only)
+	if errors.Is(err, errNoSigner) && len(s.sum) == sha256.Size {
+		return e.askForSigner(r, s, only)
+	}
+	return sandbox, token, err
+}
+
+func (e *Edge) findKnownSigner(r *http.Request, s signature, only string) (sandbox, token string, err error) {
 	if only != "" {
 		return s.match(e.signers.of(only))
 	}
@@ -96,6 +102,31 @@ func (e *Edge) findSigner(r *http.Request, only string) (sandbox, token string, 
 	}
 	defer end()
 	return s.match(e.signers.all())
+}
+
+// askForSigner waits in a line of its own, so that a slow scheduler delays no URL whose token is known here.
+func (e *Edge) askForSigner(r *http.Request, s signature, only string) (sandbox, token string, err error) {
+	end, err := e.questions.await(r.Context(), clientOf(r))
+	if err != nil {
+		return "", "", err
+	}
+	defer end()
+	ctx, cancel := context.WithTimeout(r.Context(), questionDeadline)
+	defer cancel()
+	found, err := e.directory.FindSigner(ctx, &fleetv1.FindSignerRequest{
+		Head:      []byte(s.head),
+		Tails:     []string{s.tail, asUser + s.tail},
+		Sha256:    s.sum,
+		SandboxId: rawtext.Encode(only[:min(len(only), maxSandboxIDBytes)]),
+	})
+	if err != nil && status.Code(err) != codes.Unimplemented {
+		return "", "", apierr.Unavailable.New(
+			"this signature cannot be checked while the scheduler or its database is down; try again")
+	}
+	if found.GetToken() == "" {
+		return "", "", errNoSigner
+	}
+	return s.match([]signer{{sandbox: found.SandboxId, tokens: []string{found.Token, found.Token + asUser}}})
 }
 
 // clientOf is a request's address, or for IPv6 its network.

@@ -17,7 +17,7 @@ const (
 )
 
 // signers are the tokens that this gateway has seen lately. A signed URL need not name its
-// sandbox and the record has only hashes, so each of these is tried.
+// sandbox, so each of these is tried before the scheduler is asked.
 type signers struct {
 	mu        sync.Mutex
 	bySandbox map[string]*list.Element

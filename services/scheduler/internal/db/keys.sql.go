@@ -32,7 +32,7 @@ func (q *Queries) APIKeyCount(ctx context.Context, tenantID string) (int64, erro
 }
 
 const aPIKeyFind = `-- name: APIKeyFind :one
-SELECT sha256, tenant_id, operator, create_time, id, seq, name, sandbox_id, maker_id, expire_time, revoke_time, port FROM api_keys WHERE sha256 = $1
+SELECT sha256, tenant_id, operator, create_time, id, seq, name, sandbox_id, maker_id, expire_time, revoke_time, port, sealed FROM api_keys WHERE sha256 = $1
 `
 
 func (q *Queries) APIKeyFind(ctx context.Context, sha256 []byte) (ApiKey, error) {
@@ -51,6 +51,7 @@ func (q *Queries) APIKeyFind(ctx context.Context, sha256 []byte) (ApiKey, error)
 		&i.ExpireTime,
 		&i.RevokeTime,
 		&i.Port,
+		&i.Sealed,
 	)
 	return i, err
 }
@@ -101,10 +102,10 @@ func (q *Queries) APIKeyHasLastingOperator(ctx context.Context) (bool, error) {
 }
 
 const aPIKeyInsert = `-- name: APIKeyInsert :one
-INSERT INTO api_keys (id, sha256, tenant_id, operator, name, sandbox_id, maker_id, port, expire_time)
-VALUES ($1, $2, $3, $4, $5, $6, $7, $8,
-    least($9::timestamptz, (SELECT maker.expire_time FROM api_keys maker WHERE maker.id = $7)))
-RETURNING sha256, tenant_id, operator, create_time, id, seq, name, sandbox_id, maker_id, expire_time, revoke_time, port
+INSERT INTO api_keys (id, sha256, tenant_id, operator, name, sandbox_id, maker_id, port, sealed, expire_time)
+VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9,
+    least($10::timestamptz, (SELECT maker.expire_time FROM api_keys maker WHERE maker.id = $7)))
+RETURNING sha256, tenant_id, operator, create_time, id, seq, name, sandbox_id, maker_id, expire_time, revoke_time, port, sealed
 `
 
 type APIKeyInsertParams struct {
@@ -116,6 +117,7 @@ type APIKeyInsertParams struct {
 	SandboxID  string
 	MakerID    string
 	Port       *int32
+	Sealed     []byte
 	ExpireTime *time.Time
 }
 
@@ -129,6 +131,7 @@ func (q *Queries) APIKeyInsert(ctx context.Context, arg APIKeyInsertParams) (Api
 		arg.SandboxID,
 		arg.MakerID,
 		arg.Port,
+		arg.Sealed,
 		arg.ExpireTime,
 	)
 	var i ApiKey
@@ -145,12 +148,13 @@ func (q *Queries) APIKeyInsert(ctx context.Context, arg APIKeyInsertParams) (Api
 		&i.ExpireTime,
 		&i.RevokeTime,
 		&i.Port,
+		&i.Sealed,
 	)
 	return i, err
 }
 
 const aPIKeyList = `-- name: APIKeyList :many
-SELECT sha256, tenant_id, operator, create_time, id, seq, name, sandbox_id, maker_id, expire_time, revoke_time, port FROM api_keys WHERE sandbox_id = '' AND seq > $1 AND ($2::text = '' OR tenant_id = $2::text)
+SELECT sha256, tenant_id, operator, create_time, id, seq, name, sandbox_id, maker_id, expire_time, revoke_time, port, sealed FROM api_keys WHERE sandbox_id = '' AND seq > $1 AND ($2::text = '' OR tenant_id = $2::text)
 ORDER BY seq LIMIT $3
 `
 
@@ -182,6 +186,7 @@ func (q *Queries) APIKeyList(ctx context.Context, arg APIKeyListParams) ([]ApiKe
 			&i.ExpireTime,
 			&i.RevokeTime,
 			&i.Port,
+			&i.Sealed,
 		); err != nil {
 			return nil, err
 		}
@@ -194,7 +199,7 @@ func (q *Queries) APIKeyList(ctx context.Context, arg APIKeyListParams) ([]ApiKe
 }
 
 const aPIKeyRevoke = `-- name: APIKeyRevoke :one
-UPDATE api_keys SET revoke_time = coalesce(revoke_time, now()) WHERE id = $1 OR sha256 = $2 RETURNING sha256, tenant_id, operator, create_time, id, seq, name, sandbox_id, maker_id, expire_time, revoke_time, port
+UPDATE api_keys SET revoke_time = coalesce(revoke_time, now()) WHERE id = $1 OR sha256 = $2 RETURNING sha256, tenant_id, operator, create_time, id, seq, name, sandbox_id, maker_id, expire_time, revoke_time, port, sealed
 `
 
 type APIKeyRevokeParams struct {
@@ -218,6 +223,7 @@ func (q *Queries) APIKeyRevoke(ctx context.Context, arg APIKeyRevokeParams) (Api
 		&i.ExpireTime,
 		&i.RevokeTime,
 		&i.Port,
+		&i.Sealed,
 	)
 	return i, err
 }
@@ -365,6 +371,70 @@ func (q *Queries) KeyEpochLock(ctx context.Context) error {
 	return err
 }
 
+const signerList = `-- name: SignerList :many
+SELECT k.sandbox_id, k.sealed
+FROM sandboxes s JOIN api_keys k ON k.sandbox_id = s.id
+WHERE s.state <> 'deleted' AND k.sandbox_id <> '' AND k.sealed IS NOT NULL AND k.revoke_time IS NULL
+ORDER BY row_number() OVER (PARTITION BY k.tenant_id ORDER BY k.seq DESC)
+LIMIT $1
+`
+
+type SignerListRow struct {
+	SandboxID string
+	Sealed    []byte
+}
+
+// Tenants take turns, so the limit cuts off only the oldest tokens of those that have the most.
+func (q *Queries) SignerList(ctx context.Context, most int32) ([]SignerListRow, error) {
+	rows, err := q.db.Query(ctx, signerList, most)
+	if err != nil {
+		return nil, err
+	}
+	defer rows.Close()
+	var items []SignerListRow
+	for rows.Next() {
+		var i SignerListRow
+		if err := rows.Scan(&i.SandboxID, &i.Sealed); err != nil {
+			return nil, err
+		}
+		items = append(items, i)
+	}
+	if err := rows.Err(); err != nil {
+		return nil, err
+	}
+	return items, nil
+}
+
+const signerListOfSandbox = `-- name: SignerListOfSandbox :many
+SELECT sandbox_id, sealed FROM api_keys
+WHERE sandbox_id = $1 AND sandbox_id <> '' AND sealed IS NOT NULL AND revoke_time IS NULL
+`
+
+type SignerListOfSandboxRow struct {
+	SandboxID string
+	Sealed    []byte
+}
+
+func (q *Queries) SignerListOfSandbox(ctx context.Context, sandboxID string) ([]SignerListOfSandboxRow, error) {
+	rows, err := q.db.Query(ctx, signerListOfSandbox, sandboxID)
+	if err != nil {
+		return nil, err
+	}
+	defer rows.Close()
+	var items []SignerListOfSandboxRow
+	for rows.Next() {
+		var i SignerListOfSandboxRow
+		if err := rows.Scan(&i.SandboxID, &i.Sealed); err != nil {
+			return nil, err
+		}
+		items = append(items, i)
+	}
+	if err := rows.Err(); err != nil {
+		return nil, err
+	}
+	return items, nil
+}
+
 const tokenCount = `-- name: TokenCount :one
 SELECT count(*) FROM api_keys
 WHERE sandbox_id = $1 AND sandbox_id <> ''
@@ -405,4 +475,18 @@ func (q *Queries) TokenPruneLasting(ctx context.Context, before time.Time) (int6
 		return 0, err
 	}
 	return result.RowsAffected(), nil
+}
+
+const tokenSeal = `-- name: TokenSeal :exec
+UPDATE api_keys SET sealed = $1 WHERE sha256 = $2
+`
+
+type TokenSealParams struct {
+	Sealed []byte
+	Sha256 []byte
+}
+
+func (q *Queries) TokenSeal(ctx context.Context, arg TokenSealParams) error {
+	_, err := q.db.Exec(ctx, tokenSeal, arg.Sealed, arg.Sha256)
+	return err
 }

@@ -164,6 +164,7 @@ type ApiKey struct {
 	ExpireTime *time.Time
 	RevokeTime *time.Time
 	Port       *int32
+	Sealed     []byte
 }
 
 type Approval struct {

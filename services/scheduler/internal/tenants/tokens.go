@@ -28,7 +28,8 @@ const (
 // Tokens is the API's TokenService.
 type Tokens struct {
 	airlockv1.UnsafeTokenServiceServer
-	DB *database.DB
+	DB      *database.DB
+	Signers *Signers
 }
 
 // CreateToken implements the API's call.
@@ -38,6 +39,9 @@ func (t *Tokens) CreateToken(ctx context.Context, req *airlockv1.CreateTokenRequ
 		SandboxID: req.SandboxId,
 		MakerID:   rpcmeta.Get(ctx, rpcmeta.KeyID),
 		Port:      req.Port,
+	}
+	if req.SignsUrls && (!req.Lasting || req.Port != nil || strings.HasPrefix(req.SandboxId, names.VolumePrefix)) {
+		return nil, apierr.Invalid.New("signs_urls: only a lasting token of a whole sandbox can")
 	}
 	if name, forVolume := strings.CutPrefix(req.SandboxId, names.VolumePrefix); forVolume {
 		if req.Port != nil {
@@ -62,7 +66,7 @@ func (t *Tokens) CreateToken(ctx context.Context, req *airlockv1.CreateTokenRequ
 		if err := admitToken(ctx, q, p.SandboxID); err != nil {
 			return err
 		}
-		key, err = lastingToken(ctx, q, p)
+		key, err = t.lastingToken(ctx, q, p, req.SignsUrls)
 		return err
 	})
 	return key, err
@@ -89,11 +93,16 @@ func admitToken(ctx context.Context, q *db.Queries, scope string) (err error) {
 }
 
 // lastingToken follows from the secret of the key that asks, and passes over those that were revoked.
-func lastingToken(ctx context.Context, q *db.Queries, p db.APIKeyInsertParams) (*airlockv1.Key, error) {
+func (t *Tokens) lastingToken(
+	ctx context.Context, q *db.Queries, p db.APIKeyInsertParams, signsURLs bool,
+) (*airlockv1.Key, error) {
 	for n := range maxTokens {
 		secret := deriveSecret(ctx, fmt.Sprint("lasting ", n, " ", scopeOf(p.SandboxID, p.Port)), p.Port)
 		p.ID = database.NewID(keyPrefix)
 		p.Sha256 = hashOf(secret)
+		if signsURLs {
+			p.Sealed = t.Signers.seal(p.SandboxID, secret)
+		}
 		row, err := q.APIKeyFind(ctx, p.Sha256)
 		if errors.Is(err, pgx.ErrNoRows) {
 			row, err = q.APIKeyInsert(ctx, p)
@@ -101,11 +110,15 @@ func lastingToken(ctx context.Context, q *db.Queries, p db.APIKeyInsertParams) (
 		if err != nil {
 			return nil, err
 		}
-		if row.RevokeTime == nil {
-			key := describeKey(row)
-			key.Secret = secret
-			return key, nil
+		if row.RevokeTime != nil {
+			continue
 		}
+		if signsURLs {
+			err = t.Signers.keep(ctx, q, row, secret)
+		}
+		key := describeKey(row)
+		key.Secret = secret
+		return key, err
 	}
 	return nil, apierr.LimitReached.New("sandbox %s has had %d lasting tokens; use one with a ttl", p.SandboxID, maxTokens)
 }

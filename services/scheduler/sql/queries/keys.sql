@@ -5,8 +5,8 @@ FROM api_keys k JOIN tenants t ON t.id = k.tenant_id LEFT JOIN api_keys maker ON
 WHERE k.sha256 = @sha256 AND k.revoke_time IS NULL AND maker.revoke_time IS NULL;
 
 -- name: APIKeyInsert :one
-INSERT INTO api_keys (id, sha256, tenant_id, operator, name, sandbox_id, maker_id, port, expire_time)
-VALUES (@id, @sha256, @tenant_id, @operator, @name, @sandbox_id, @maker_id, @port,
+INSERT INTO api_keys (id, sha256, tenant_id, operator, name, sandbox_id, maker_id, port, sealed, expire_time)
+VALUES (@id, @sha256, @tenant_id, @operator, @name, @sandbox_id, @maker_id, @port, @sealed,
     least(sqlc.narg(expire_time)::timestamptz, (SELECT maker.expire_time FROM api_keys maker WHERE maker.id = @maker_id)))
 RETURNING *;
 
@@ -74,3 +74,18 @@ DELETE FROM idempotency_keys WHERE tenant_id = @tenant_id AND key = @key;
 
 -- name: IdempotencyKeyFreeCreate :exec
 DELETE FROM idempotency_keys WHERE sandbox_id = @sandbox_id;
+
+-- name: TokenSeal :exec
+UPDATE api_keys SET sealed = @sealed WHERE sha256 = @sha256;
+
+-- name: SignerList :many
+-- Tenants take turns, so the limit cuts off only the oldest tokens of those that have the most.
+SELECT k.sandbox_id, k.sealed
+FROM sandboxes s JOIN api_keys k ON k.sandbox_id = s.id
+WHERE s.state <> 'deleted' AND k.sandbox_id <> '' AND k.sealed IS NOT NULL AND k.revoke_time IS NULL
+ORDER BY row_number() OVER (PARTITION BY k.tenant_id ORDER BY k.seq DESC)
+LIMIT @most;
+
+-- name: SignerListOfSandbox :many
+SELECT sandbox_id, sealed FROM api_keys
+WHERE sandbox_id = @sandbox_id AND sandbox_id <> '' AND sealed IS NOT NULL AND revoke_time IS NULL;

@@ -1047,6 +1047,42 @@ class FileEvent(TypedDict, total=False):
     """With CREATED: it may have its contents already, as after an upload, so no MODIFIED need follow."""
 
 
+class CreateWatcherRequest(TypedDict, total=False):
+    sandbox_id: str
+    path: str
+    user: str
+    recursive: bool
+    """Watches the folders below too, and those made later."""
+
+
+class Watcher(TypedDict, total=False):
+    """A watch that is polled."""
+    id: str
+    folder: bool
+    """Whether it watches a folder, and not a file."""
+
+
+class GetWatcherEventsRequest(TypedDict, total=False):
+    sandbox_id: str
+    watcher_id: str
+
+
+class GetWatcherEventsResponse(TypedDict, total=False):
+    events: list[FileEvent]
+    """Oldest first. None is STARTED or OVERFLOW."""
+    path: str
+    """What is watched. Absolute."""
+    more: bool
+    """Further events are waiting."""
+    ended: bool
+    """No more will come, since the folder was removed or moved."""
+
+
+class DeleteWatcherRequest(TypedDict, total=False):
+    sandbox_id: str
+    watcher_id: str
+
+
 class ReadArchiveRequest(TypedDict, total=False):
     sandbox_id: str
     path: str
@@ -1105,7 +1141,7 @@ class Key(TypedDict, total=False):
     id: str
     """What the audit log calls it. It is no secret."""
     secret: str
-    """What callers send as `Authorization: Bearer SECRET`. Only its hash is kept."""
+    """What callers send as `Authorization: Bearer SECRET`. Only its hash is kept, unless it `signs_urls`."""
     name: str
     tenant: str
     operator: bool
@@ -1159,6 +1195,9 @@ class CreateTokenRequest(TypedDict, total=False):
     gets the same token each time, until the token is revoked."""
     port: int
     """Makes a token that can only connect to this port, or with 0 to any port."""
+    signs_urls: bool
+    """For a lasting token of a whole sandbox: keeps it sealed beside its hash, so that every
+    gateway can check the file URLs that E2B's SDKs sign with it."""
 
 
 class Pool(TypedDict, total=False):

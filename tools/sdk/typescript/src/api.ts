@@ -81,6 +81,12 @@ export class Api {
     return this.#transport.call("POST", "/v1/volumes", "*", request, options);
   }
 
+  /** Starts a watch whose events wait in the sandbox until they are asked for, so it needs no
+   * open connection. It is removed after an hour without a poll, or a minute after it has ended. */
+  async createWatcher(request: Input<models.CreateWatcherRequest> = {}, options?: CallOptions): Promise<models.Watcher> {
+    return this.#transport.call("POST", "/v1/sandboxes/{sandbox_id}/watchers", "*", request, options);
+  }
+
   /** Adds a webhook. Only this answer has its secret. */
   async createWebhook(request: Input<models.CreateWebhookRequest> = {}, options?: CallOptions): Promise<models.Webhook> {
     return this.#transport.call("POST", "/v1/webhooks", "*", request, options);
@@ -115,6 +121,11 @@ export class Api {
   /** Deletes a volume that no sandbox has attached. Snapshots and forks keep their copies. */
   async deleteVolume(request: Input<models.DeleteVolumeRequest> = {}, options?: CallOptions): Promise<void> {
     await this.#transport.call("DELETE", "/v1/volumes/{id}", "", request, options);
+  }
+
+  /** Ends a watcher, and drops its events. */
+  async deleteWatcher(request: Input<models.DeleteWatcherRequest> = {}, options?: CallOptions): Promise<void> {
+    await this.#transport.call("DELETE", "/v1/sandboxes/{sandbox_id}/watchers/{watcher_id}", "", request, options);
   }
 
   /** Deletes a webhook, with the events that it has not yet been sent. */
@@ -197,6 +208,12 @@ export class Api {
   /** Gets one volume. */
   async getVolume(request: Input<models.GetVolumeRequest> = {}, options?: CallOptions): Promise<models.Volume> {
     return this.#transport.call("GET", "/v1/volumes/{id}", "", request, options);
+  }
+
+  /** Takes the events that a watcher holds. Each is given once, even if the answer is lost.
+   * If the watcher had no room for some, the call fails once it has given those before them. */
+  async getWatcherEvents(request: Input<models.GetWatcherEventsRequest> = {}, options?: CallOptions): Promise<models.GetWatcherEventsResponse> {
+    return this.#transport.call("POST", "/v1/sandboxes/{sandbox_id}/watchers/{watcher_id}/events", "*", request, options);
   }
 
   /** Lists the requests that are waiting, oldest first. */

@@ -1041,6 +1041,42 @@ export interface FileEvent {
   whole: boolean;
 }
 
+export interface CreateWatcherRequest {
+  sandbox_id: string;
+  path: string;
+  user: string;
+  /** Watches the folders below too, and those made later. */
+  recursive: boolean;
+}
+
+/** A watch that is polled. */
+export interface Watcher {
+  id: string;
+  /** Whether it watches a folder, and not a file. */
+  folder: boolean;
+}
+
+export interface GetWatcherEventsRequest {
+  sandbox_id: string;
+  watcher_id: string;
+}
+
+export interface GetWatcherEventsResponse {
+  /** Oldest first. None is STARTED or OVERFLOW. */
+  events: FileEvent[];
+  /** What is watched. Absolute. */
+  path: string;
+  /** Further events are waiting. */
+  more: boolean;
+  /** No more will come, since the folder was removed or moved. */
+  ended: boolean;
+}
+
+export interface DeleteWatcherRequest {
+  sandbox_id: string;
+  watcher_id: string;
+}
+
 export interface ReadArchiveRequest {
   sandbox_id: string;
   path: string;
@@ -1098,7 +1134,7 @@ export interface Change {
 export interface Key {
   /** What the audit log calls it. It is no secret. */
   id: string;
-  /** What callers send as `Authorization: Bearer SECRET`. Only its hash is kept. */
+  /** What callers send as `Authorization: Bearer SECRET`. Only its hash is kept, unless it `signs_urls`. */
   secret: string;
   name: string;
   tenant: string;
@@ -1153,6 +1189,9 @@ export interface CreateTokenRequest {
   lasting: boolean;
   /** Makes a token that can only connect to this port, or with 0 to any port. */
   port?: number;
+  /** For a lasting token of a whole sandbox: keeps it sealed beside its hash, so that every
+   * gateway can check the file URLs that E2B's SDKs sign with it. */
+  signs_urls: boolean;
 }
 
 /** Restored, warmed and paused VMs of one template and size. */

@@ -106,6 +106,14 @@ class Api:
         answer = self._transport.call("POST", "/v1/volumes", "*", request)
         return cast(models.Volume, answer)
 
+    def create_watcher(
+        self, **request: Unpack[models.CreateWatcherRequest]
+    ) -> models.Watcher:
+        """Starts a watch whose events wait in the sandbox until they are asked for, so it needs no
+        open connection. It is removed after an hour without a poll, or a minute after it has ended."""
+        answer = self._transport.call("POST", "/v1/sandboxes/{sandbox_id}/watchers", "*", request)
+        return cast(models.Watcher, answer)
+
     def create_webhook(
         self, **request: Unpack[models.CreateWebhookRequest]
     ) -> models.Webhook:
@@ -149,6 +157,12 @@ class Api:
     ) -> None:
         """Deletes a volume that no sandbox has attached. Snapshots and forks keep their copies."""
         self._transport.call("DELETE", "/v1/volumes/{id}", "", request)
+
+    def delete_watcher(
+        self, **request: Unpack[models.DeleteWatcherRequest]
+    ) -> None:
+        """Ends a watcher, and drops its events."""
+        self._transport.call("DELETE", "/v1/sandboxes/{sandbox_id}/watchers/{watcher_id}", "", request)
 
     def delete_webhook(
         self, **request: Unpack[models.DeleteWebhookRequest]
@@ -260,6 +274,14 @@ class Api:
         """Gets one volume."""
         answer = self._transport.call("GET", "/v1/volumes/{id}", "", request)
         return cast(models.Volume, answer)
+
+    def get_watcher_events(
+        self, **request: Unpack[models.GetWatcherEventsRequest]
+    ) -> models.GetWatcherEventsResponse:
+        """Takes the events that a watcher holds. Each is given once, even if the answer is lost.
+        If the watcher had no room for some, the call fails once it has given those before them."""
+        answer = self._transport.call("POST", "/v1/sandboxes/{sandbox_id}/watchers/{watcher_id}/events", "*", request)
+        return cast(models.GetWatcherEventsResponse, answer)
 
     def list_approvals(
         self, **request: Unpack[models.ListApprovalsRequest]
