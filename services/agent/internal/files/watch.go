@@ -151,7 +151,10 @@ func (w *watcher) add(dir string, announce bool) error {
 	entries, _ := os.ReadDir(dir) // Likewise.
 	for _, e := range entries {
 		if announce && !filetree.IsScratch(e.Name()) {
-			err = w.emit(&airlockv1.FileEvent{Type: airlockv1.FileEvent_CREATED, Path: rawtext.Encode(join(dir, e.Name())), Folder: e.IsDir(), Whole: true})
+			err = w.emit(&airlockv1.FileEvent{
+				Type: airlockv1.FileEvent_CREATED, Path: rawtext.Encode(join(dir, e.Name())),
+				Folder: e.IsDir(), Whole: true,
+			})
 		}
 		if err == nil && e.IsDir() {
 			err = w.add(join(dir, e.Name()), announce)
@@ -222,7 +225,9 @@ func (w *watcher) handle(id int32, mask uint32, name string) error {
 	}
 	for _, t := range eventTypes {
 		if mask&t.mask != 0 {
-			if err := w.emit(&airlockv1.FileEvent{Type: t.kind, Path: rawtext.Encode(file), Folder: isFolder, Whole: mask&unix.IN_MOVED_TO != 0}); err != nil {
+			event := &airlockv1.FileEvent{Type: t.kind, Path: rawtext.Encode(file), Folder: isFolder}
+			event.Whole = mask&unix.IN_MOVED_TO != 0
+			if err := w.emit(event); err != nil {
 				return err
 			}
 		}

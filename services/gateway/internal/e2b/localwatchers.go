@@ -63,7 +63,8 @@ func (e *Edge) createLocalWatcher(ctx context.Context, v visit, in *e2bv1.WatchR
 	all.mu.Unlock()
 	started := make(chan error, 1)
 	if full {
-		started <- apierr.LimitReached.New("a gateway keeps %d watchers, and %d of one tenant's; stop some", maxWatchers, maxTenantWatchers)
+		started <- apierr.LimitReached.New(
+			"a gateway keeps %d watchers, and %d of one tenant's; stop some", maxWatchers, maxTenantWatchers)
 	} else {
 		go e.gather(life, v, in, w, started)
 	}

@@ -115,7 +115,8 @@ func TestAFloodAsksTheSchedulerOnceAtATime(t *testing.T) {
 			})
 		}
 		synctest.Wait()
-		if sandbox, _, err := e.findSigner(signedRequest(t.Context(), "192.0.2.1", "/a", "token"), ""); sandbox != "box" {
+		good := signedRequest(t.Context(), "192.0.2.1", "/a", "token")
+		if sandbox, _, err := e.findSigner(good, ""); sandbox != "box" {
 			t.Errorf("a known token got %v", err)
 		}
 		if n := slow.asked.Load(); n != 1 {
