@@ -76,7 +76,7 @@ func TestE2BObeysKeysAndQuotas(t *testing.T) {
 	equal(t, "past the quota", call(s, "POST", "/v2/sandboxes", `{"templateID": "base"}`).status, http.StatusForbidden)
 	equal(t, "a newer SDK's field", call(s, "POST", "/v2/sandboxes/"+other.Id+"/connect", `{"colour": "red"}`).status, http.StatusOK)
 	contains(t, "an unknown option", call(s, "POST", "/v2/sandboxes", `{"network": {"egressProxy": {}}}`).body, `does not support the option \"egressProxy\"`)
-	contains(t, "an unknown route", call(s, "POST", "/secrets", "{}").body, "does not support POST /secrets")
+	contains(t, "an unknown route", call(s, "POST", "/unstable", "{}").body, "does not support POST /unstable")
 	contains(t, "no interpreter", call(s, "POST", "/v2/sandboxes", `{"templateID": "code-interpreter-v1"}`).body, "airlock template install")
 }
 

@@ -76,6 +76,9 @@ var attempts = map[string][]attempt{
 	"SetSecret":    {{`"name": "$SHARED", "value": "the-strangers-value", "hosts": ["evil.test"]`, "OK"}},
 	"DeleteSecret": {{`"name": "$SECRET"`, "SECRET_NOT_FOUND"}},
 	"ListSecrets":  ownOnly,
+	"GetSecret":    {{`"name": "$SECRET"`, "SECRET_NOT_FOUND"}},
+
+	"SetSourceSecret": {{`"name": "$SECRET", "value": "the-strangers-value", "update": true`, "SECRET_NOT_FOUND"}},
 
 	"UpdateEgressRules": {
 		{`"sandbox_id": "$BOX", "allow": ["evil.test"]`, noSandbox},

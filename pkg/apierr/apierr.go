@@ -58,6 +58,7 @@ var (
 	NoApproval       = kind("APPROVAL_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
 	NoWebhook        = kind("WEBHOOK_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
 	NoSnapshot       = kind("SNAPSHOT_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
+	SecretExists     = kind("SECRET_EXISTS", codes.AlreadyExists, http.StatusConflict, outcomeRefused)
 	SnapshotExists   = kind("SNAPSHOT_EXISTS", codes.AlreadyExists, http.StatusConflict, outcomeRefused)
 	NoVolume         = kind("VOLUME_NOT_FOUND", codes.NotFound, http.StatusNotFound, outcomeRefused)
 	VolumeExists     = kind("VOLUME_EXISTS", codes.AlreadyExists, http.StatusConflict, outcomeRefused)

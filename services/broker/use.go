@@ -66,6 +66,10 @@ func (b *broker) open(g *grant, t policy.Target, r *http.Request, needed []polic
 			}
 			u.tokens = append(u.tokens, token)
 			v.text = token.Access
+		case secret.Reference:
+			if v.text, err = b.openReference(r.Context(), row); err != nil {
+				return nil, err
+			}
 		default:
 			if v.text, err = secret.OpenValue(b.vault, row); err != nil {
 				return nil, err

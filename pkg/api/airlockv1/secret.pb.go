@@ -35,6 +35,10 @@ const (
 	Secret_VALUE  Secret_Kind = 1
 	Secret_OAUTH2 Secret_Kind = 2
 	Secret_AWS    Secret_Kind = 3
+	// A value with no hosts.
+	Secret_SOURCE Secret_Kind = 4
+	// It sends the value of a source.
+	Secret_REFERENCE Secret_Kind = 5
 )
 
 // Enum value maps for Secret_Kind.
@@ -44,12 +48,16 @@ var (
 		1: "VALUE",
 		2: "OAUTH2",
 		3: "AWS",
+		4: "SOURCE",
+		5: "REFERENCE",
 	}
 	Secret_Kind_value = map[string]int32{
 		"KIND_UNSPECIFIED": 0,
 		"VALUE":            1,
 		"OAUTH2":           2,
 		"AWS":              3,
+		"SOURCE":           4,
+		"REFERENCE":        5,
 	}
 )
 
@@ -97,7 +105,14 @@ type Secret struct {
 	TokenUrl        string `protobuf:"bytes,10,opt,name=token_url,json=tokenUrl,proto3" json:"token_url,omitempty"`
 	UncheckedRanges bool   `protobuf:"varint,11,opt,name=unchecked_ranges,json=uncheckedRanges,proto3" json:"unchecked_ranges,omitempty"`
 	// Why its OAuth 2 provider last gave no token. Empty if it gave one.
-	Problem       string `protobuf:"bytes,12,opt,name=problem,proto3" json:"problem,omitempty"`
+	Problem string `protobuf:"bytes,12,opt,name=problem,proto3" json:"problem,omitempty"`
+	// Set for REFERENCE.
+	ValueFrom string `protobuf:"bytes,13,opt,name=value_from,json=valueFrom,proto3" json:"value_from,omitempty"`
+	// This and the next two are set for SOURCE.
+	Labels map[string]string `protobuf:"bytes,14,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// It starts at 1, and each update adds one.
+	Version       int32                  `protobuf:"varint,15,opt,name=version,proto3" json:"version,omitempty"`
+	CreateTime    *timestamppb.Timestamp `protobuf:"bytes,16,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -214,6 +229,34 @@ func (x *Secret) GetProblem() string {
 		return x.Problem
 	}
 	return ""
+}
+
+func (x *Secret) GetValueFrom() string {
+	if x != nil {
+		return x.ValueFrom
+	}
+	return ""
+}
+
+func (x *Secret) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+func (x *Secret) GetVersion() int32 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+func (x *Secret) GetCreateTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.CreateTime
+	}
+	return nil
 }
 
 // What the broker gets access tokens with. They then stand in for the secret's value.
@@ -383,8 +426,10 @@ type SetSecretRequest struct {
 	Aws *AwsCredentials `protobuf:"bytes,9,opt,name=aws,proto3" json:"aws,omitempty"`
 	// Passes Range on as it is. A host that echoes the value can then be made to give it away in pieces.
 	UncheckedRanges bool `protobuf:"varint,10,opt,name=unchecked_ranges,json=uncheckedRanges,proto3" json:"unchecked_ranges,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// In place of `value`: the name of a source. While there is none of that name, requests that need it are refused.
+	ValueFrom     string `protobuf:"bytes,11,opt,name=value_from,json=valueFrom,proto3" json:"value_from,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *SetSecretRequest) Reset() {
@@ -487,19 +532,152 @@ func (x *SetSecretRequest) GetUncheckedRanges() bool {
 	return false
 }
 
+func (x *SetSecretRequest) GetValueFrom() string {
+	if x != nil {
+		return x.ValueFrom
+	}
+	return ""
+}
+
+type SetSourceSecretRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// As in SetSecretRequest.
+	Value string `protobuf:"bytes,2,opt,name=value,proto3" json:"value,omitempty"`
+	// With it the source must exist. Without it, no secret may have the name.
+	Update bool `protobuf:"varint,3,opt,name=update,proto3" json:"update,omitempty"`
+	// Up to 8192 bytes in all, which are not secret. If there are any, they replace the old ones.
+	Labels map[string]string `protobuf:"bytes,4,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Drops the old labels even if there are no new ones.
+	ClearLabels   bool `protobuf:"varint,5,opt,name=clear_labels,json=clearLabels,proto3" json:"clear_labels,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetSourceSecretRequest) Reset() {
+	*x = SetSourceSecretRequest{}
+	mi := &file_airlock_v1_secret_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetSourceSecretRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetSourceSecretRequest) ProtoMessage() {}
+
+func (x *SetSourceSecretRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_secret_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetSourceSecretRequest.ProtoReflect.Descriptor instead.
+func (*SetSourceSecretRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_secret_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *SetSourceSecretRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *SetSourceSecretRequest) GetValue() string {
+	if x != nil {
+		return x.Value
+	}
+	return ""
+}
+
+func (x *SetSourceSecretRequest) GetUpdate() bool {
+	if x != nil {
+		return x.Update
+	}
+	return false
+}
+
+func (x *SetSourceSecretRequest) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+func (x *SetSourceSecretRequest) GetClearLabels() bool {
+	if x != nil {
+		return x.ClearLabels
+	}
+	return false
+}
+
+type GetSecretRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetSecretRequest) Reset() {
+	*x = GetSecretRequest{}
+	mi := &file_airlock_v1_secret_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetSecretRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetSecretRequest) ProtoMessage() {}
+
+func (x *GetSecretRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_secret_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetSecretRequest.ProtoReflect.Descriptor instead.
+func (*GetSecretRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_secret_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *GetSecretRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
 type ListSecretsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The default, and the most, is 100.
 	PageSize int32 `protobuf:"varint,1,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
 	// The `next_page_token` of the page before.
-	PageToken     string `protobuf:"bytes,2,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	PageToken string `protobuf:"bytes,2,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	// Only those whose names start so.
+	NamePrefix    string `protobuf:"bytes,3,opt,name=name_prefix,json=namePrefix,proto3" json:"name_prefix,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ListSecretsRequest) Reset() {
 	*x = ListSecretsRequest{}
-	mi := &file_airlock_v1_secret_proto_msgTypes[4]
+	mi := &file_airlock_v1_secret_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -511,7 +689,7 @@ func (x *ListSecretsRequest) String() string {
 func (*ListSecretsRequest) ProtoMessage() {}
 
 func (x *ListSecretsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_secret_proto_msgTypes[4]
+	mi := &file_airlock_v1_secret_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -524,7 +702,7 @@ func (x *ListSecretsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSecretsRequest.ProtoReflect.Descriptor instead.
 func (*ListSecretsRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_secret_proto_rawDescGZIP(), []int{4}
+	return file_airlock_v1_secret_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ListSecretsRequest) GetPageSize() int32 {
@@ -541,6 +719,13 @@ func (x *ListSecretsRequest) GetPageToken() string {
 	return ""
 }
 
+func (x *ListSecretsRequest) GetNamePrefix() string {
+	if x != nil {
+		return x.NamePrefix
+	}
+	return ""
+}
+
 type ListSecretsResponse struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Secrets []*Secret              `protobuf:"bytes,1,rep,name=secrets,proto3" json:"secrets,omitempty"`
@@ -552,7 +737,7 @@ type ListSecretsResponse struct {
 
 func (x *ListSecretsResponse) Reset() {
 	*x = ListSecretsResponse{}
-	mi := &file_airlock_v1_secret_proto_msgTypes[5]
+	mi := &file_airlock_v1_secret_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -564,7 +749,7 @@ func (x *ListSecretsResponse) String() string {
 func (*ListSecretsResponse) ProtoMessage() {}
 
 func (x *ListSecretsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_secret_proto_msgTypes[5]
+	mi := &file_airlock_v1_secret_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -577,7 +762,7 @@ func (x *ListSecretsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSecretsResponse.ProtoReflect.Descriptor instead.
 func (*ListSecretsResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_secret_proto_rawDescGZIP(), []int{5}
+	return file_airlock_v1_secret_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *ListSecretsResponse) GetSecrets() []*Secret {
@@ -603,7 +788,7 @@ type DeleteSecretRequest struct {
 
 func (x *DeleteSecretRequest) Reset() {
 	*x = DeleteSecretRequest{}
-	mi := &file_airlock_v1_secret_proto_msgTypes[6]
+	mi := &file_airlock_v1_secret_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -615,7 +800,7 @@ func (x *DeleteSecretRequest) String() string {
 func (*DeleteSecretRequest) ProtoMessage() {}
 
 func (x *DeleteSecretRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_secret_proto_msgTypes[6]
+	mi := &file_airlock_v1_secret_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -628,7 +813,7 @@ func (x *DeleteSecretRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSecretRequest.ProtoReflect.Descriptor instead.
 func (*DeleteSecretRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_secret_proto_rawDescGZIP(), []int{6}
+	return file_airlock_v1_secret_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *DeleteSecretRequest) GetName() string {
@@ -646,7 +831,7 @@ type RotateMasterKeyRequest struct {
 
 func (x *RotateMasterKeyRequest) Reset() {
 	*x = RotateMasterKeyRequest{}
-	mi := &file_airlock_v1_secret_proto_msgTypes[7]
+	mi := &file_airlock_v1_secret_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -658,7 +843,7 @@ func (x *RotateMasterKeyRequest) String() string {
 func (*RotateMasterKeyRequest) ProtoMessage() {}
 
 func (x *RotateMasterKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_secret_proto_msgTypes[7]
+	mi := &file_airlock_v1_secret_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -671,7 +856,7 @@ func (x *RotateMasterKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RotateMasterKeyRequest.ProtoReflect.Descriptor instead.
 func (*RotateMasterKeyRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_secret_proto_rawDescGZIP(), []int{7}
+	return file_airlock_v1_secret_proto_rawDescGZIP(), []int{9}
 }
 
 type RotateAuthorityRequest struct {
@@ -685,7 +870,7 @@ type RotateAuthorityRequest struct {
 
 func (x *RotateAuthorityRequest) Reset() {
 	*x = RotateAuthorityRequest{}
-	mi := &file_airlock_v1_secret_proto_msgTypes[8]
+	mi := &file_airlock_v1_secret_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -697,7 +882,7 @@ func (x *RotateAuthorityRequest) String() string {
 func (*RotateAuthorityRequest) ProtoMessage() {}
 
 func (x *RotateAuthorityRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_secret_proto_msgTypes[8]
+	mi := &file_airlock_v1_secret_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -710,7 +895,7 @@ func (x *RotateAuthorityRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RotateAuthorityRequest.ProtoReflect.Descriptor instead.
 func (*RotateAuthorityRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_secret_proto_rawDescGZIP(), []int{8}
+	return file_airlock_v1_secret_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *RotateAuthorityRequest) GetOverlap() *durationpb.Duration {
@@ -725,7 +910,7 @@ var File_airlock_v1_secret_proto protoreflect.FileDescriptor
 const file_airlock_v1_secret_proto_rawDesc = "" +
 	"\n" +
 	"\x17airlock/v1/secret.proto\x12\n" +
-	"airlock.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc9\x03\n" +
+	"airlock.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xcd\x05\n" +
 	"\x06Secret\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05hosts\x18\x02 \x03(\tR\x05hosts\x12\x16\n" +
@@ -741,13 +926,25 @@ const file_airlock_v1_secret_proto_rawDesc = "" +
 	"\ttoken_url\x18\n" +
 	" \x01(\tR\btokenUrl\x12)\n" +
 	"\x10unchecked_ranges\x18\v \x01(\bR\x0funcheckedRanges\x12\x18\n" +
-	"\aproblem\x18\f \x01(\tR\aproblem\"<\n" +
+	"\aproblem\x18\f \x01(\tR\aproblem\x12\x1d\n" +
+	"\n" +
+	"value_from\x18\r \x01(\tR\tvalueFrom\x126\n" +
+	"\x06labels\x18\x0e \x03(\v2\x1e.airlock.v1.Secret.LabelsEntryR\x06labels\x12\x18\n" +
+	"\aversion\x18\x0f \x01(\x05R\aversion\x12;\n" +
+	"\vcreate_time\x18\x10 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"createTime\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"W\n" +
 	"\x04Kind\x12\x14\n" +
 	"\x10KIND_UNSPECIFIED\x10\x00\x12\t\n" +
 	"\x05VALUE\x10\x01\x12\n" +
 	"\n" +
 	"\x06OAUTH2\x10\x02\x12\a\n" +
-	"\x03AWS\x10\x03\"\xc1\x01\n" +
+	"\x03AWS\x10\x03\x12\n" +
+	"\n" +
+	"\x06SOURCE\x10\x04\x12\r\n" +
+	"\tREFERENCE\x10\x05\"\xc1\x01\n" +
 	"\x11OAuth2Credentials\x12%\n" +
 	"\ttoken_url\x18\x01 \x01(\tB\b\xbaH\x05r\x03(\x80\x10R\btokenUrl\x12\x1b\n" +
 	"\tclient_id\x18\x02 \x01(\tR\bclientId\x12(\n" +
@@ -757,7 +954,7 @@ const file_airlock_v1_secret_proto_rawDesc = "" +
 	"\x0eAwsCredentials\x12'\n" +
 	"\raccess_key_id\x18\x01 \x01(\tB\x03\x80\x01\x01R\vaccessKeyId\x12/\n" +
 	"\x11secret_access_key\x18\x02 \x01(\tB\x03\x80\x01\x01R\x0fsecretAccessKey\x12(\n" +
-	"\rsession_token\x18\x03 \x01(\tB\x03\x80\x01\x01R\fsessionToken\"\xac\x03\n" +
+	"\rsession_token\x18\x03 \x01(\tB\x03\x80\x01\x01R\fsessionToken\"\xf7\x03\n" +
 	"\x10SetSecretRequest\x12;\n" +
 	"\x04name\x18\x01 \x01(\tB'\xbaH$r\"2 ^[A-Za-z_][A-Za-z0-9_.-]{0,127}$R\x04name\x12\x19\n" +
 	"\x05value\x18\x02 \x01(\tB\x03\x80\x01\x01R\x05value\x12 \n" +
@@ -771,11 +968,26 @@ const file_airlock_v1_secret_proto_rawDesc = "" +
 	"\x06oauth2\x18\b \x01(\v2\x1d.airlock.v1.OAuth2CredentialsR\x06oauth2\x12,\n" +
 	"\x03aws\x18\t \x01(\v2\x1a.airlock.v1.AwsCredentialsR\x03aws\x12)\n" +
 	"\x10unchecked_ranges\x18\n" +
-	" \x01(\bR\x0funcheckedRanges\"s\n" +
+	" \x01(\bR\x0funcheckedRanges\x12I\n" +
+	"\n" +
+	"value_from\x18\v \x01(\tB*\xbaH'r%2#^([A-Za-z_][A-Za-z0-9_.-]{0,127})?$R\tvalueFrom\"\xc6\x02\n" +
+	"\x16SetSourceSecretRequest\x12;\n" +
+	"\x04name\x18\x01 \x01(\tB'\xbaH$r\"2 ^[A-Za-z_][A-Za-z0-9_.-]{0,127}$R\x04name\x12\x19\n" +
+	"\x05value\x18\x02 \x01(\tB\x03\x80\x01\x01R\x05value\x12\x16\n" +
+	"\x06update\x18\x03 \x01(\bR\x06update\x12^\n" +
+	"\x06labels\x18\x04 \x03(\v2..airlock.v1.SetSourceSecretRequest.LabelsEntryB\x16\xbaH\x13\x9a\x01\x10\x10 \"\x05r\x03(\x80\x01*\x05r\x03(\x80\bR\x06labels\x12!\n" +
+	"\fclear_labels\x18\x05 \x01(\bR\vclearLabels\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"O\n" +
+	"\x10GetSecretRequest\x12;\n" +
+	"\x04name\x18\x01 \x01(\tB'\xbaH$r\"2 ^[A-Za-z_][A-Za-z0-9_.-]{0,127}$R\x04name\"\xb4\x01\n" +
 	"\x12ListSecretsRequest\x12$\n" +
 	"\tpage_size\x18\x01 \x01(\x05B\a\xbaH\x04\x1a\x02(\x00R\bpageSize\x127\n" +
 	"\n" +
-	"page_token\x18\x02 \x01(\tB\x18\xbaH\x15r\x132\x11^[A-Za-z0-9_.-]*$R\tpageToken\"k\n" +
+	"page_token\x18\x02 \x01(\tB\x18\xbaH\x15r\x132\x11^[A-Za-z0-9_.-]*$R\tpageToken\x12?\n" +
+	"\vname_prefix\x18\x03 \x01(\tB\x1e\xbaH\x1br\x192\x17^[A-Za-z0-9_.-]{0,128}$R\n" +
+	"namePrefix\"k\n" +
 	"\x13ListSecretsResponse\x12,\n" +
 	"\asecrets\x18\x01 \x03(\v2\x12.airlock.v1.SecretR\asecrets\x12&\n" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"R\n" +
@@ -783,9 +995,11 @@ const file_airlock_v1_secret_proto_rawDesc = "" +
 	"\x04name\x18\x01 \x01(\tB'\xbaH$r\"2 ^[A-Za-z_][A-Za-z0-9_.-]{0,127}$R\x04name\"\x18\n" +
 	"\x16RotateMasterKeyRequest\"^\n" +
 	"\x16RotateAuthorityRequest\x12D\n" +
-	"\aoverlap\x18\x01 \x01(\v2\x19.google.protobuf.DurationB\x0f\xbaH\f\xaa\x01\t\"\x05\b\x80\xe7\x84\x0f2\x00R\aoverlap2\xb7\x02\n" +
+	"\aoverlap\x18\x01 \x01(\v2\x19.google.protobuf.DurationB\x0f\xbaH\f\xaa\x01\t\"\x05\b\x80\xe7\x84\x0f2\x00R\aoverlap2\x83\x04\n" +
 	"\rSecretService\x12\\\n" +
-	"\tSetSecret\x12\x1c.airlock.v1.SetSecretRequest\x1a\x12.airlock.v1.Secret\"\x1d\x82\xd3\xe4\x93\x02\x17:\x01*\x1a\x12/v1/secrets/{name}\x12c\n" +
+	"\tSetSecret\x12\x1c.airlock.v1.SetSecretRequest\x1a\x12.airlock.v1.Secret\"\x1d\x82\xd3\xe4\x93\x02\x17:\x01*\x1a\x12/v1/secrets/{name}\x12o\n" +
+	"\x0fSetSourceSecret\x12\".airlock.v1.SetSourceSecretRequest\x1a\x12.airlock.v1.Secret\"$\x82\xd3\xe4\x93\x02\x1e:\x01*\"\x19/v1/secrets/{name}/source\x12Y\n" +
+	"\tGetSecret\x12\x1c.airlock.v1.GetSecretRequest\x1a\x12.airlock.v1.Secret\"\x1a\x82\xd3\xe4\x93\x02\x14\x12\x12/v1/secrets/{name}\x12c\n" +
 	"\vListSecrets\x12\x1e.airlock.v1.ListSecretsRequest\x1a\x1f.airlock.v1.ListSecretsResponse\"\x13\x82\xd3\xe4\x93\x02\r\x12\v/v1/secrets\x12c\n" +
 	"\fDeleteSecret\x12\x1f.airlock.v1.DeleteSecretRequest\x1a\x16.google.protobuf.Empty\"\x1a\x82\xd3\xe4\x93\x02\x14*\x12/v1/secrets/{name}2\xf2\x01\n" +
 	"\x0fRotationService\x12o\n" +
@@ -805,44 +1019,55 @@ func file_airlock_v1_secret_proto_rawDescGZIP() []byte {
 }
 
 var file_airlock_v1_secret_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_airlock_v1_secret_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_airlock_v1_secret_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
 var file_airlock_v1_secret_proto_goTypes = []any{
 	(Secret_Kind)(0),               // 0: airlock.v1.Secret.Kind
 	(*Secret)(nil),                 // 1: airlock.v1.Secret
 	(*OAuth2Credentials)(nil),      // 2: airlock.v1.OAuth2Credentials
 	(*AwsCredentials)(nil),         // 3: airlock.v1.AwsCredentials
 	(*SetSecretRequest)(nil),       // 4: airlock.v1.SetSecretRequest
-	(*ListSecretsRequest)(nil),     // 5: airlock.v1.ListSecretsRequest
-	(*ListSecretsResponse)(nil),    // 6: airlock.v1.ListSecretsResponse
-	(*DeleteSecretRequest)(nil),    // 7: airlock.v1.DeleteSecretRequest
-	(*RotateMasterKeyRequest)(nil), // 8: airlock.v1.RotateMasterKeyRequest
-	(*RotateAuthorityRequest)(nil), // 9: airlock.v1.RotateAuthorityRequest
-	(*timestamppb.Timestamp)(nil),  // 10: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),    // 11: google.protobuf.Duration
-	(*emptypb.Empty)(nil),          // 12: google.protobuf.Empty
+	(*SetSourceSecretRequest)(nil), // 5: airlock.v1.SetSourceSecretRequest
+	(*GetSecretRequest)(nil),       // 6: airlock.v1.GetSecretRequest
+	(*ListSecretsRequest)(nil),     // 7: airlock.v1.ListSecretsRequest
+	(*ListSecretsResponse)(nil),    // 8: airlock.v1.ListSecretsResponse
+	(*DeleteSecretRequest)(nil),    // 9: airlock.v1.DeleteSecretRequest
+	(*RotateMasterKeyRequest)(nil), // 10: airlock.v1.RotateMasterKeyRequest
+	(*RotateAuthorityRequest)(nil), // 11: airlock.v1.RotateAuthorityRequest
+	nil,                            // 12: airlock.v1.Secret.LabelsEntry
+	nil,                            // 13: airlock.v1.SetSourceSecretRequest.LabelsEntry
+	(*timestamppb.Timestamp)(nil),  // 14: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),    // 15: google.protobuf.Duration
+	(*emptypb.Empty)(nil),          // 16: google.protobuf.Empty
 }
 var file_airlock_v1_secret_proto_depIdxs = []int32{
-	10, // 0: airlock.v1.Secret.update_time:type_name -> google.protobuf.Timestamp
+	14, // 0: airlock.v1.Secret.update_time:type_name -> google.protobuf.Timestamp
 	0,  // 1: airlock.v1.Secret.kind:type_name -> airlock.v1.Secret.Kind
-	2,  // 2: airlock.v1.SetSecretRequest.oauth2:type_name -> airlock.v1.OAuth2Credentials
-	3,  // 3: airlock.v1.SetSecretRequest.aws:type_name -> airlock.v1.AwsCredentials
-	1,  // 4: airlock.v1.ListSecretsResponse.secrets:type_name -> airlock.v1.Secret
-	11, // 5: airlock.v1.RotateAuthorityRequest.overlap:type_name -> google.protobuf.Duration
-	4,  // 6: airlock.v1.SecretService.SetSecret:input_type -> airlock.v1.SetSecretRequest
-	5,  // 7: airlock.v1.SecretService.ListSecrets:input_type -> airlock.v1.ListSecretsRequest
-	7,  // 8: airlock.v1.SecretService.DeleteSecret:input_type -> airlock.v1.DeleteSecretRequest
-	8,  // 9: airlock.v1.RotationService.RotateMasterKey:input_type -> airlock.v1.RotateMasterKeyRequest
-	9,  // 10: airlock.v1.RotationService.RotateAuthority:input_type -> airlock.v1.RotateAuthorityRequest
-	1,  // 11: airlock.v1.SecretService.SetSecret:output_type -> airlock.v1.Secret
-	6,  // 12: airlock.v1.SecretService.ListSecrets:output_type -> airlock.v1.ListSecretsResponse
-	12, // 13: airlock.v1.SecretService.DeleteSecret:output_type -> google.protobuf.Empty
-	12, // 14: airlock.v1.RotationService.RotateMasterKey:output_type -> google.protobuf.Empty
-	12, // 15: airlock.v1.RotationService.RotateAuthority:output_type -> google.protobuf.Empty
-	11, // [11:16] is the sub-list for method output_type
-	6,  // [6:11] is the sub-list for method input_type
-	6,  // [6:6] is the sub-list for extension type_name
-	6,  // [6:6] is the sub-list for extension extendee
-	0,  // [0:6] is the sub-list for field type_name
+	12, // 2: airlock.v1.Secret.labels:type_name -> airlock.v1.Secret.LabelsEntry
+	14, // 3: airlock.v1.Secret.create_time:type_name -> google.protobuf.Timestamp
+	2,  // 4: airlock.v1.SetSecretRequest.oauth2:type_name -> airlock.v1.OAuth2Credentials
+	3,  // 5: airlock.v1.SetSecretRequest.aws:type_name -> airlock.v1.AwsCredentials
+	13, // 6: airlock.v1.SetSourceSecretRequest.labels:type_name -> airlock.v1.SetSourceSecretRequest.LabelsEntry
+	1,  // 7: airlock.v1.ListSecretsResponse.secrets:type_name -> airlock.v1.Secret
+	15, // 8: airlock.v1.RotateAuthorityRequest.overlap:type_name -> google.protobuf.Duration
+	4,  // 9: airlock.v1.SecretService.SetSecret:input_type -> airlock.v1.SetSecretRequest
+	5,  // 10: airlock.v1.SecretService.SetSourceSecret:input_type -> airlock.v1.SetSourceSecretRequest
+	6,  // 11: airlock.v1.SecretService.GetSecret:input_type -> airlock.v1.GetSecretRequest
+	7,  // 12: airlock.v1.SecretService.ListSecrets:input_type -> airlock.v1.ListSecretsRequest
+	9,  // 13: airlock.v1.SecretService.DeleteSecret:input_type -> airlock.v1.DeleteSecretRequest
+	10, // 14: airlock.v1.RotationService.RotateMasterKey:input_type -> airlock.v1.RotateMasterKeyRequest
+	11, // 15: airlock.v1.RotationService.RotateAuthority:input_type -> airlock.v1.RotateAuthorityRequest
+	1,  // 16: airlock.v1.SecretService.SetSecret:output_type -> airlock.v1.Secret
+	1,  // 17: airlock.v1.SecretService.SetSourceSecret:output_type -> airlock.v1.Secret
+	1,  // 18: airlock.v1.SecretService.GetSecret:output_type -> airlock.v1.Secret
+	8,  // 19: airlock.v1.SecretService.ListSecrets:output_type -> airlock.v1.ListSecretsResponse
+	16, // 20: airlock.v1.SecretService.DeleteSecret:output_type -> google.protobuf.Empty
+	16, // 21: airlock.v1.RotationService.RotateMasterKey:output_type -> google.protobuf.Empty
+	16, // 22: airlock.v1.RotationService.RotateAuthority:output_type -> google.protobuf.Empty
+	16, // [16:23] is the sub-list for method output_type
+	9,  // [9:16] is the sub-list for method input_type
+	9,  // [9:9] is the sub-list for extension type_name
+	9,  // [9:9] is the sub-list for extension extendee
+	0,  // [0:9] is the sub-list for field type_name
 }
 
 func init() { file_airlock_v1_secret_proto_init() }
@@ -856,7 +1081,7 @@ func file_airlock_v1_secret_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_v1_secret_proto_rawDesc), len(file_airlock_v1_secret_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   9,
+			NumMessages:   13,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -20,9 +20,11 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	SecretService_SetSecret_FullMethodName    = "/airlock.v1.SecretService/SetSecret"
-	SecretService_ListSecrets_FullMethodName  = "/airlock.v1.SecretService/ListSecrets"
-	SecretService_DeleteSecret_FullMethodName = "/airlock.v1.SecretService/DeleteSecret"
+	SecretService_SetSecret_FullMethodName       = "/airlock.v1.SecretService/SetSecret"
+	SecretService_SetSourceSecret_FullMethodName = "/airlock.v1.SecretService/SetSourceSecret"
+	SecretService_GetSecret_FullMethodName       = "/airlock.v1.SecretService/GetSecret"
+	SecretService_ListSecrets_FullMethodName     = "/airlock.v1.SecretService/ListSecrets"
+	SecretService_DeleteSecret_FullMethodName    = "/airlock.v1.SecretService/DeleteSecret"
 )
 
 // SecretServiceClient is the client API for SecretService service.
@@ -33,6 +35,11 @@ const (
 type SecretServiceClient interface {
 	// Creates a secret, or replaces all of it. The next request gets the new value.
 	SetSecret(ctx context.Context, in *SetSecretRequest, opts ...grpc.CallOption) (*Secret, error)
+	// Creates or updates a source: a value with no hosts, which goes only where other secrets
+	// that name it in `value_from` send it. Their next request gets the new value.
+	SetSourceSecret(ctx context.Context, in *SetSourceSecretRequest, opts ...grpc.CallOption) (*Secret, error)
+	// Describes a secret.
+	GetSecret(ctx context.Context, in *GetSecretRequest, opts ...grpc.CallOption) (*Secret, error)
 	// Lists all secrets, by name.
 	ListSecrets(ctx context.Context, in *ListSecretsRequest, opts ...grpc.CallOption) (*ListSecretsResponse, error)
 	// Deletes a secret, and detaches it from every sandbox.
@@ -51,6 +58,26 @@ func (c *secretServiceClient) SetSecret(ctx context.Context, in *SetSecretReques
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(Secret)
 	err := c.cc.Invoke(ctx, SecretService_SetSecret_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *secretServiceClient) SetSourceSecret(ctx context.Context, in *SetSourceSecretRequest, opts ...grpc.CallOption) (*Secret, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Secret)
+	err := c.cc.Invoke(ctx, SecretService_SetSourceSecret_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *secretServiceClient) GetSecret(ctx context.Context, in *GetSecretRequest, opts ...grpc.CallOption) (*Secret, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Secret)
+	err := c.cc.Invoke(ctx, SecretService_GetSecret_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -85,6 +112,11 @@ func (c *secretServiceClient) DeleteSecret(ctx context.Context, in *DeleteSecret
 type SecretServiceServer interface {
 	// Creates a secret, or replaces all of it. The next request gets the new value.
 	SetSecret(context.Context, *SetSecretRequest) (*Secret, error)
+	// Creates or updates a source: a value with no hosts, which goes only where other secrets
+	// that name it in `value_from` send it. Their next request gets the new value.
+	SetSourceSecret(context.Context, *SetSourceSecretRequest) (*Secret, error)
+	// Describes a secret.
+	GetSecret(context.Context, *GetSecretRequest) (*Secret, error)
 	// Lists all secrets, by name.
 	ListSecrets(context.Context, *ListSecretsRequest) (*ListSecretsResponse, error)
 	// Deletes a secret, and detaches it from every sandbox.
@@ -101,6 +133,12 @@ type UnimplementedSecretServiceServer struct{}
 
 func (UnimplementedSecretServiceServer) SetSecret(context.Context, *SetSecretRequest) (*Secret, error) {
 	return nil, status.Error(codes.Unimplemented, "method SetSecret not implemented")
+}
+func (UnimplementedSecretServiceServer) SetSourceSecret(context.Context, *SetSourceSecretRequest) (*Secret, error) {
+	return nil, status.Error(codes.Unimplemented, "method SetSourceSecret not implemented")
+}
+func (UnimplementedSecretServiceServer) GetSecret(context.Context, *GetSecretRequest) (*Secret, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetSecret not implemented")
 }
 func (UnimplementedSecretServiceServer) ListSecrets(context.Context, *ListSecretsRequest) (*ListSecretsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListSecrets not implemented")
@@ -143,6 +181,42 @@ func _SecretService_SetSecret_Handler(srv interface{}, ctx context.Context, dec 
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(SecretServiceServer).SetSecret(ctx, req.(*SetSecretRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SecretService_SetSourceSecret_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(SetSourceSecretRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SecretServiceServer).SetSourceSecret(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SecretService_SetSourceSecret_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SecretServiceServer).SetSourceSecret(ctx, req.(*SetSourceSecretRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SecretService_GetSecret_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetSecretRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SecretServiceServer).GetSecret(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SecretService_GetSecret_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SecretServiceServer).GetSecret(ctx, req.(*GetSecretRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -193,6 +267,14 @@ var SecretService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "SetSecret",
 			Handler:    _SecretService_SetSecret_Handler,
+		},
+		{
+			MethodName: "SetSourceSecret",
+			Handler:    _SecretService_SetSourceSecret_Handler,
+		},
+		{
+			MethodName: "GetSecret",
+			Handler:    _SecretService_GetSecret_Handler,
 		},
 		{
 			MethodName: "ListSecrets",

@@ -8,19 +8,20 @@ SELECT pg_advisory_xact_lock_shared(7700001);
 
 -- name: SecretSet :one
 -- Triggers pass this, and a deletion, on to the sandboxes that have the secret.
-INSERT INTO secrets (tenant_id, name, hosts, header, replace_in, sealed, transient, kind, query, unchecked_ranges, token_url)
-VALUES (@tenant_id, @name, @hosts, @header, @replace_in, @sealed, @transient, @kind, @query, @unchecked_ranges, @token_url)
+INSERT INTO secrets (tenant_id, name, hosts, header, replace_in, sealed, transient, kind, query, unchecked_ranges, token_url, value_from)
+VALUES (@tenant_id, @name, @hosts, @header, @replace_in, @sealed, @transient, @kind, @query, @unchecked_ranges, @token_url, @value_from)
 ON CONFLICT (tenant_id, name) DO UPDATE SET
     hosts = excluded.hosts, header = excluded.header, replace_in = excluded.replace_in, sealed = excluded.sealed, transient = excluded.transient,
     kind = excluded.kind, query = excluded.query, unchecked_ranges = excluded.unchecked_ranges, token_url = excluded.token_url,
-    token_due_time = 'epoch', update_time = now()
+    value_from = excluded.value_from, token_due_time = 'epoch', update_time = now()
 RETURNING *;
 
 -- name: SecretCount :one
 SELECT secrets FROM secret_counts WHERE tenant_id = @tenant_id;
 
 -- name: SecretList :many
-SELECT * FROM secrets WHERE tenant_id = @tenant_id AND name > @after ORDER BY name LIMIT @page_size;
+SELECT * FROM secrets WHERE tenant_id = @tenant_id AND name > @after AND starts_with(name, sqlc.arg(prefix)::text)
+ORDER BY name LIMIT @page_size;
 
 -- name: SecretListAll :many
 SELECT tenant_id, name, kind, sealed, token FROM secrets;

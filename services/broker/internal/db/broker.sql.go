@@ -200,17 +200,24 @@ func (q *Queries) SecretDelete(ctx context.Context, arg SecretDeleteParams) (int
 }
 
 const secretList = `-- name: SecretList :many
-SELECT tenant_id, name, hosts, header, replace_in, sealed, update_time, transient, kind, query, unchecked_ranges, token_url, grant_time, token, token_ask_time, token_problem, token_due_time, token_lease_time FROM secrets WHERE tenant_id = $1 AND name > $2 ORDER BY name LIMIT $3
+SELECT tenant_id, name, hosts, header, replace_in, sealed, update_time, transient, kind, query, unchecked_ranges, token_url, grant_time, token, token_ask_time, token_problem, token_due_time, token_lease_time, value_from, labels, version, create_time FROM secrets WHERE tenant_id = $1 AND name > $2 AND starts_with(name, $3::text)
+ORDER BY name LIMIT $4
 `
 
 type SecretListParams struct {
 	TenantID string
 	After    string
+	Prefix   string
 	PageSize int32
 }
 
 func (q *Queries) SecretList(ctx context.Context, arg SecretListParams) ([]Secret, error) {
-	rows, err := q.db.Query(ctx, secretList, arg.TenantID, arg.After, arg.PageSize)
+	rows, err := q.db.Query(ctx, secretList,
+		arg.TenantID,
+		arg.After,
+		arg.Prefix,
+		arg.PageSize,
+	)
 	if err != nil {
 		return nil, err
 	}
@@ -237,6 +244,10 @@ func (q *Queries) SecretList(ctx context.Context, arg SecretListParams) ([]Secre
 			&i.TokenProblem,
 			&i.TokenDueTime,
 			&i.TokenLeaseTime,
+			&i.ValueFrom,
+			&i.Labels,
+			&i.Version,
+			&i.CreateTime,
 		); err != nil {
 			return nil, err
 		}
@@ -308,13 +319,13 @@ func (q *Queries) SecretReseal(ctx context.Context, arg SecretResealParams) erro
 }
 
 const secretSet = `-- name: SecretSet :one
-INSERT INTO secrets (tenant_id, name, hosts, header, replace_in, sealed, transient, kind, query, unchecked_ranges, token_url)
-VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
+INSERT INTO secrets (tenant_id, name, hosts, header, replace_in, sealed, transient, kind, query, unchecked_ranges, token_url, value_from)
+VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)
 ON CONFLICT (tenant_id, name) DO UPDATE SET
     hosts = excluded.hosts, header = excluded.header, replace_in = excluded.replace_in, sealed = excluded.sealed, transient = excluded.transient,
     kind = excluded.kind, query = excluded.query, unchecked_ranges = excluded.unchecked_ranges, token_url = excluded.token_url,
-    token_due_time = 'epoch', update_time = now()
-RETURNING tenant_id, name, hosts, header, replace_in, sealed, update_time, transient, kind, query, unchecked_ranges, token_url, grant_time, token, token_ask_time, token_problem, token_due_time, token_lease_time
+    value_from = excluded.value_from, token_due_time = 'epoch', update_time = now()
+RETURNING tenant_id, name, hosts, header, replace_in, sealed, update_time, transient, kind, query, unchecked_ranges, token_url, grant_time, token, token_ask_time, token_problem, token_due_time, token_lease_time, value_from, labels, version, create_time
 `
 
 type SecretSetParams struct {
@@ -329,6 +340,7 @@ type SecretSetParams struct {
 	Query           string
 	UncheckedRanges bool
 	TokenUrl        string
+	ValueFrom       string
 }
 
 // Triggers pass this, and a deletion, on to the sandboxes that have the secret.
@@ -345,6 +357,7 @@ func (q *Queries) SecretSet(ctx context.Context, arg SecretSetParams) (Secret, e
 		arg.Query,
 		arg.UncheckedRanges,
 		arg.TokenUrl,
+		arg.ValueFrom,
 	)
 	var i Secret
 	err := row.Scan(
@@ -366,15 +379,19 @@ func (q *Queries) SecretSet(ctx context.Context, arg SecretSetParams) (Secret, e
 		&i.TokenProblem,
 		&i.TokenDueTime,
 		&i.TokenLeaseTime,
+		&i.ValueFrom,
+		&i.Labels,
+		&i.Version,
+		&i.CreateTime,
 	)
 	return i, err
 }
 
 const secretsOfPlacement = `-- name: SecretsOfPlacement :many
-SELECT b.allow_rules, b.deny_rules, b.egress_cap, b.ask, secrets.tenant_id, secrets.name, secrets.hosts, secrets.header, secrets.replace_in, secrets.sealed, secrets.update_time, secrets.transient, secrets.kind, secrets.query, secrets.unchecked_ranges, secrets.token_url, secrets.grant_time, secrets.token, secrets.token_ask_time, secrets.token_problem, secrets.token_due_time, secrets.token_lease_time
+SELECT b.allow_rules, b.deny_rules, b.egress_cap, b.ask, secrets.tenant_id, secrets.name, secrets.hosts, secrets.header, secrets.replace_in, secrets.sealed, secrets.update_time, secrets.transient, secrets.kind, secrets.query, secrets.unchecked_ranges, secrets.token_url, secrets.grant_time, secrets.token, secrets.token_ask_time, secrets.token_problem, secrets.token_due_time, secrets.token_lease_time, secrets.value_from, secrets.labels, secrets.version, secrets.create_time
 FROM sandboxes b,
     LATERAL (SELECT DISTINCT jsonb_array_elements_text(secret_names(b.secrets)) AS name) wanted,
-    LATERAL (SELECT tenant_id, name, hosts, header, replace_in, sealed, update_time, transient, kind, query, unchecked_ranges, token_url, grant_time, token, token_ask_time, token_problem, token_due_time, token_lease_time FROM secrets WHERE secrets.tenant_id = b.tenant_id AND secrets.name = wanted.name LIMIT 1) secrets
+    LATERAL (SELECT tenant_id, name, hosts, header, replace_in, sealed, update_time, transient, kind, query, unchecked_ranges, token_url, grant_time, token, token_ask_time, token_problem, token_due_time, token_lease_time, value_from, labels, version, create_time FROM secrets WHERE secrets.tenant_id = b.tenant_id AND secrets.name = wanted.name LIMIT 1) secrets
 WHERE b.id = $1 AND b.worker = $2 AND b.generation = $3 AND placed(b.state) AND b.state <> 'deleting'
 ORDER BY secrets.name
 `
@@ -426,6 +443,10 @@ func (q *Queries) SecretsOfPlacement(ctx context.Context, arg SecretsOfPlacement
 			&i.Secret.TokenProblem,
 			&i.Secret.TokenDueTime,
 			&i.Secret.TokenLeaseTime,
+			&i.Secret.ValueFrom,
+			&i.Secret.Labels,
+			&i.Secret.Version,
+			&i.Secret.CreateTime,
 		); err != nil {
 			return nil, err
 		}

@@ -45,6 +45,10 @@ type Secret struct {
 	TokenProblem    string
 	TokenDueTime    time.Time
 	TokenLeaseTime  time.Time
+	ValueFrom       string
+	Labels          []byte
+	Version         int32
+	CreateTime      *time.Time
 }
 
 type SnapshotKey struct {

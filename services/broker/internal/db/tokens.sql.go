@@ -11,7 +11,7 @@ import (
 )
 
 const secretGet = `-- name: SecretGet :one
-SELECT tenant_id, name, hosts, header, replace_in, sealed, update_time, transient, kind, query, unchecked_ranges, token_url, grant_time, token, token_ask_time, token_problem, token_due_time, token_lease_time FROM secrets WHERE tenant_id = $1 AND name = $2
+SELECT tenant_id, name, hosts, header, replace_in, sealed, update_time, transient, kind, query, unchecked_ranges, token_url, grant_time, token, token_ask_time, token_problem, token_due_time, token_lease_time, value_from, labels, version, create_time FROM secrets WHERE tenant_id = $1 AND name = $2
 `
 
 type SecretGetParams struct {
@@ -41,12 +41,16 @@ func (q *Queries) SecretGet(ctx context.Context, arg SecretGetParams) (Secret, e
 		&i.TokenProblem,
 		&i.TokenDueTime,
 		&i.TokenLeaseTime,
+		&i.ValueFrom,
+		&i.Labels,
+		&i.Version,
+		&i.CreateTime,
 	)
 	return i, err
 }
 
 const secretLock = `-- name: SecretLock :many
-SELECT tenant_id, name, hosts, header, replace_in, sealed, update_time, transient, kind, query, unchecked_ranges, token_url, grant_time, token, token_ask_time, token_problem, token_due_time, token_lease_time FROM secrets WHERE tenant_id = $1 AND name = $2 AND kind = 'oauth2' FOR UPDATE
+SELECT tenant_id, name, hosts, header, replace_in, sealed, update_time, transient, kind, query, unchecked_ranges, token_url, grant_time, token, token_ask_time, token_problem, token_due_time, token_lease_time, value_from, labels, version, create_time FROM secrets WHERE tenant_id = $1 AND name = $2 AND kind = 'oauth2' FOR UPDATE
 `
 
 type SecretLockParams struct {
@@ -83,6 +87,10 @@ func (q *Queries) SecretLock(ctx context.Context, arg SecretLockParams) ([]Secre
 			&i.TokenProblem,
 			&i.TokenDueTime,
 			&i.TokenLeaseTime,
+			&i.ValueFrom,
+			&i.Labels,
+			&i.Version,
+			&i.CreateTime,
 		); err != nil {
 			return nil, err
 		}

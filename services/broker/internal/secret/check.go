@@ -52,6 +52,11 @@ func Check(
 	switch {
 	case req.Oauth2 != nil && req.Aws != nil, req.Value != "" && (req.Oauth2 != nil || req.Aws != nil):
 		err = apierr.Invalid.New("give one of value, oauth2 and aws")
+	case req.ValueFrom != "" && (req.Value != "" || req.Oauth2 != nil || req.Aws != nil || req.ValueFrom == req.Name):
+		err = apierr.Invalid.New("value_from: name another secret, and leave out value, oauth2 and aws")
+	case req.ValueFrom != "":
+		row.Kind = Reference
+		row.ValueFrom = req.ValueFrom
 	case req.Oauth2 != nil:
 		row.Kind = OAuth2
 		row.TokenUrl = req.Oauth2.TokenUrl
@@ -79,7 +84,7 @@ func Check(
 
 // isOpenHeader holds for a request that only sets a header, which has nothing secret in it.
 func isOpenHeader(req *airlockv1.SetSecretRequest) bool {
-	hasValue := req.Value != "" || req.Oauth2 != nil
+	hasValue := req.Value != "" || req.ValueFrom != "" || req.Oauth2 != nil
 	usesValue := strings.Contains(req.Header, "{}") || len(req.ReplaceIn) > 0 || req.Query != ""
 	return strings.Contains(req.Header, ":") && !hasValue && !usesValue
 }

@@ -1,7 +1,7 @@
 // Package secret says what a secret of each kind may be, and how it is stored.
 //
-// A fixed value is sealed as it is. The other kinds are sealed as the API's protobuf messages,
-// under labels of their own, so that no earlier release can take one for a value and send it.
+// A fixed value is sealed as it is. Credentials are sealed as the API's protobuf messages. All but the
+// first kind have labels of their own, so that no earlier release can take one for a value and send it.
 package secret
 
 import (
@@ -18,6 +18,9 @@ const (
 	Value  = "value"
 	OAuth2 = "oauth2"
 	AWS    = "aws"
+	// A Source is a value with no hosts. A Reference has hosts, and sends the value of a Source.
+	Source    = "source"
+	Reference = "reference"
 )
 
 // Label is what a secret is sealed under.
@@ -38,7 +41,7 @@ func OpenValue(v *vault.Vault, s db.Secret) (string, error) {
 	return string(value), err
 }
 
-// OpenCredentials is for the other kinds.
+// OpenCredentials is for the kinds OAuth2 and AWS.
 func OpenCredentials(v *vault.Vault, s db.Secret, into proto.Message) error {
 	data, err := v.Unseal(s.Sealed, Label(s.TenantID, s.Name, s.Kind))
 	if err != nil {

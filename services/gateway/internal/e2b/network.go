@@ -113,6 +113,28 @@ func reachable(domain string, allow []string) (hosts []string) {
 	return hosts
 }
 
+// secretFor gives a secret that sets one header, less its name and hosts.
+func secretFor(header, text string) (*airlockv1.SetSecretRequest, error) {
+	rule, source, err := parsePlaceholder(text)
+	if err != nil {
+		return nil, err
+	}
+	secret := &airlockv1.SetSecretRequest{Transient: true}
+	scheme, credential, _ := strings.Cut(text, " ")
+	switch {
+	case source != "":
+		secret.ValueFrom = source
+	case len(credential) >= minSecretBytes && (scheme == "Bearer" || scheme == "Basic"):
+		rule, secret.Value = scheme+" {}", credential // So that it is masked alone too.
+	case len(text) >= minSecretBytes:
+		rule, secret.Value = "{}", text
+	default:
+		rule = text
+	}
+	secret.Header = header + ": " + rule
+	return secret, nil
+}
+
 // applyNetwork gives each injected header to the broker, as a secret that goes with the last sandbox to use it.
 func (e *Edge) applyNetwork(r *http.Request, n network, internet *bool) (*airlockv1.EgressPolicy, map[string]string, error) {
 	rules, err := n.policy(internet)
@@ -126,15 +148,15 @@ func (e *Edge) applyNetwork(r *http.Request, n network, internet *bool) (*airloc
 			maps.Copy(headers, rule.Transform.Headers)
 		}
 		for _, name := range slices.Sorted(maps.Keys(headers)) {
-			secret := &airlockv1.SetSecretRequest{Hosts: hosts, Header: name + ": {}", Value: headers[name], Transient: true}
-			if scheme, credential, ok := strings.Cut(secret.Value, " "); ok && len(credential) >= minSecretBytes && (scheme == "Bearer" || scheme == "Basic") {
-				secret.Header, secret.Value = name+": "+scheme+" {}", credential // So that it is masked alone too.
-			} else if len(secret.Value) < minSecretBytes {
-				secret.Header, secret.Value = name+": "+secret.Value, ""
+			secret, err := secretFor(name, headers[name])
+			if err != nil {
+				return nil, nil, err
 			}
+			secret.Hosts = hosts
 			// Under the caller's key, so that a name gives no value away.
 			mac := hmac.New(sha256.New, []byte(keyOf(r)))
 			fmt.Fprintf(mac, "%q %q %q", hosts, secret.Header, secret.Value)
+			fmt.Fprint(mac, secret.ValueFrom)
 			// Secrets apply in the order of their names, so the longer domain wins.
 			if secret.Name = fmt.Sprintf("e2b.%03d.%.12x", len(strings.TrimPrefix(domain, "*")), mac.Sum(nil)); len(hosts) > 0 {
 				wanted = append(wanted, secret)
@@ -146,7 +168,12 @@ func (e *Edge) applyNetwork(r *http.Request, n network, internet *bool) (*airloc
 	}
 	secrets := map[string]string{}
 	for i, secret := range wanted {
-		if _, err := e.api.SetSecret(r.Context(), secret); err != nil {
+		_, err := e.api.SetSecret(r.Context(), secret)
+		if apierr.NoSecret.Has(err) {
+			// Not 404, which the SDKs would take for a missing sandbox.
+			return nil, nil, apierr.Invalid.New("rules: %s", apierr.Message(err))
+		}
+		if err != nil {
 			return nil, nil, err
 		}
 		secrets[fmt.Sprint(headerVariable, i)] = secret.Name

@@ -218,7 +218,7 @@ func (q *Queries) SecretDeleteUnused(ctx context.Context, arg SecretDeleteUnused
 const secretListNamed = `-- name: SecretListNamed :many
 SELECT s.name, s.hosts, (s.header <> '' OR s.query <> '')::boolean AS sets_header, s.replace_in, (s.kind = 'aws')::boolean AS aws
 FROM (SELECT DISTINCT unnest($1::text[]) AS name) wanted,
-    LATERAL (SELECT x.tenant_id, x.name, x.hosts, x.header, x.replace_in, x.sealed, x.update_time, x.transient, x.kind, x.query, x.unchecked_ranges, x.token_url, x.grant_time, x.token, x.token_ask_time, x.token_problem, x.token_due_time, x.token_lease_time FROM secrets x WHERE x.tenant_id = $2 AND x.name = wanted.name LIMIT 1) s
+    LATERAL (SELECT x.tenant_id, x.name, x.hosts, x.header, x.replace_in, x.sealed, x.update_time, x.transient, x.kind, x.query, x.unchecked_ranges, x.token_url, x.grant_time, x.token, x.token_ask_time, x.token_problem, x.token_due_time, x.token_lease_time, x.value_from, x.labels, x.version, x.create_time FROM secrets x WHERE x.tenant_id = $2 AND x.name = wanted.name LIMIT 1) s
 ORDER BY s.name
 `
 

@@ -107,6 +107,8 @@ SecretKind = Literal[
     "VALUE",
     "OAUTH2",
     "AWS",
+    "SOURCE",
+    "REFERENCE",
 ]
 SnapshotState = Literal[
     "STATE_UNSPECIFIED",
@@ -1509,6 +1511,13 @@ class Secret(TypedDict, total=False):
     unchecked_ranges: bool
     problem: str
     """Why its OAuth 2 provider last gave no token. Empty if it gave one."""
+    value_from: str
+    """Set for REFERENCE."""
+    labels: dict[str, str]
+    """This and the next two are set for SOURCE."""
+    version: int
+    """It starts at 1, and each update adds one."""
+    create_time: str | None
 
 
 class OAuth2Credentials(TypedDict, total=False):
@@ -1555,6 +1564,24 @@ class SetSecretRequest(TypedDict, total=False):
     """In place of `value`. It goes with none of `header`, `replace_in` and `query`."""
     unchecked_ranges: bool
     """Passes Range on as it is. A host that echoes the value can then be made to give it away in pieces."""
+    value_from: str
+    """In place of `value`: the name of a source. While there is none of that name, requests that need it are refused."""
+
+
+class SetSourceSecretRequest(TypedDict, total=False):
+    name: str
+    value: str
+    """As in SetSecretRequest."""
+    update: bool
+    """With it the source must exist. Without it, no secret may have the name."""
+    labels: dict[str, str]
+    """Up to 8192 bytes in all, which are not secret. If there are any, they replace the old ones."""
+    clear_labels: bool
+    """Drops the old labels even if there are no new ones."""
+
+
+class GetSecretRequest(TypedDict, total=False):
+    name: str
 
 
 class ListSecretsRequest(TypedDict, total=False):
@@ -1562,6 +1589,8 @@ class ListSecretsRequest(TypedDict, total=False):
     """The default, and the most, is 100."""
     page_token: str
     """The `next_page_token` of the page before."""
+    name_prefix: str
+    """Only those whose names start so."""
 
 
 class ListSecretsResponse(TypedDict, total=False):

@@ -175,6 +175,11 @@ export class Api {
     return this.#transport.call("GET", "/v1/sandboxes/{id}", "", request, options);
   }
 
+  /** Describes a secret. */
+  async getSecret(request: Input<models.GetSecretRequest> = {}, options?: CallOptions): Promise<models.Secret> {
+    return this.#transport.call("GET", "/v1/secrets/{name}", "", request, options);
+  }
+
   /** Says what it is, and whom it takes the caller for. */
   async getServer(request: Input<models.GetServerRequest> = {}, options?: CallOptions): Promise<models.Server> {
     return this.#transport.call("GET", "/v1/server", "", request, options);
@@ -478,6 +483,12 @@ export class Api {
   /** Creates a secret, or replaces all of it. The next request gets the new value. */
   async setSecret(request: Input<models.SetSecretRequest> = {}, options?: CallOptions): Promise<models.Secret> {
     return this.#transport.call("PUT", "/v1/secrets/{name}", "*", request, options);
+  }
+
+  /** Creates or updates a source: a value with no hosts, which goes only where other secrets
+   * that name it in `value_from` send it. Their next request gets the new value. */
+  async setSourceSecret(request: Input<models.SetSourceSecretRequest> = {}, options?: CallOptions): Promise<models.Secret> {
+    return this.#transport.call("POST", "/v1/secrets/{name}/source", "*", request, options);
   }
 
   /** Sends a signal to a process and all that it started. */

@@ -102,7 +102,9 @@ export type SecretKind =
   | "KIND_UNSPECIFIED"
   | "VALUE"
   | "OAUTH2"
-  | "AWS";
+  | "AWS"
+  | "SOURCE"
+  | "REFERENCE";
 
 export type SnapshotState =
   | "STATE_UNSPECIFIED"
@@ -1502,6 +1504,13 @@ export interface Secret {
   unchecked_ranges: boolean;
   /** Why its OAuth 2 provider last gave no token. Empty if it gave one. */
   problem: string;
+  /** Set for REFERENCE. */
+  value_from: string;
+  /** This and the next two are set for SOURCE. */
+  labels: Record<string, string>;
+  /** It starts at 1, and each update adds one. */
+  version: number;
+  create_time: string | null;
 }
 
 /** What the broker gets access tokens with. They then stand in for the secret's value. */
@@ -1548,6 +1557,24 @@ export interface SetSecretRequest {
   aws: AwsCredentials | null;
   /** Passes Range on as it is. A host that echoes the value can then be made to give it away in pieces. */
   unchecked_ranges: boolean;
+  /** In place of `value`: the name of a source. While there is none of that name, requests that need it are refused. */
+  value_from: string;
+}
+
+export interface SetSourceSecretRequest {
+  name: string;
+  /** As in SetSecretRequest. */
+  value: string;
+  /** With it the source must exist. Without it, no secret may have the name. */
+  update: boolean;
+  /** Up to 8192 bytes in all, which are not secret. If there are any, they replace the old ones. */
+  labels: Record<string, string>;
+  /** Drops the old labels even if there are no new ones. */
+  clear_labels: boolean;
+}
+
+export interface GetSecretRequest {
+  name: string;
 }
 
 export interface ListSecretsRequest {
@@ -1555,6 +1582,8 @@ export interface ListSecretsRequest {
   page_size: number;
   /** The `next_page_token` of the page before. */
   page_token: string;
+  /** Only those whose names start so. */
+  name_prefix: string;
 }
 
 export interface ListSecretsResponse {

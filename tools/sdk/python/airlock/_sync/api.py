@@ -226,6 +226,13 @@ class Api:
         answer = self._transport.call("GET", "/v1/sandboxes/{id}", "", request)
         return cast(models.Sandbox, answer)
 
+    def get_secret(
+        self, **request: Unpack[models.GetSecretRequest]
+    ) -> models.Secret:
+        """Describes a secret."""
+        answer = self._transport.call("GET", "/v1/secrets/{name}", "", request)
+        return cast(models.Secret, answer)
+
     def get_server(
         self, **request: Unpack[models.GetServerRequest]
     ) -> models.Server:
@@ -634,6 +641,14 @@ class Api:
     ) -> models.Secret:
         """Creates a secret, or replaces all of it. The next request gets the new value."""
         answer = self._transport.call("PUT", "/v1/secrets/{name}", "*", request)
+        return cast(models.Secret, answer)
+
+    def set_source_secret(
+        self, **request: Unpack[models.SetSourceSecretRequest]
+    ) -> models.Secret:
+        """Creates or updates a source: a value with no hosts, which goes only where other secrets
+        that name it in `value_from` send it. Their next request gets the new value."""
+        answer = self._transport.call("POST", "/v1/secrets/{name}/source", "*", request)
         return cast(models.Secret, answer)
 
     def signal_process(
