@@ -5,14 +5,14 @@ import "embed"
 
 // Files has a folder for each, which is its build's context.
 //
-//go:embed code-interpreter-v1/Dockerfile code-interpreter-v1/*.py docker systemd
-//go:embed desktop
+//go:embed code-interpreter-v1/Dockerfile code-interpreter-v1/*.py desktop docker systemd
+//go:embed code-interpreter-v1/kernel.bash code-interpreter-v1/*.cjs
 var Files embed.FS
 
 // Flags are those of `airlock template build` for each.
 var Flags = map[string][]string{
 	"code-interpreter-v1": {
-		"--allow=pypi.org", "--allow=files.pythonhosted.org", "--memory=1G",
+		"--allow=pypi.org", "--allow=files.pythonhosted.org", "--allow=deb.debian.org", "--memory=1G",
 		`--start=["python3", "/opt/interpreter/server.py"]`, "--ready-port=49999", "--ready-timeout=10m",
 	},
 	"desktop": {

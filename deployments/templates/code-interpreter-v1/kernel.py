@@ -18,11 +18,11 @@ import subprocess
 import sys
 import traceback
 import types
-from pathlib import Path
 from typing import Any
 
-# The sandbox's variables, which came after this process had started.
-ENV_FILE = Path("/run/airlock-env.json")
+from airlock_charts import chart_of
+from airlock_tables import table_of
+
 FORMATS = ("html", "markdown", "svg", "png", "jpeg", "pdf", "latex", "json", "javascript")
 
 channel = socket.socket(fileno=int(sys.argv.pop()))
@@ -48,8 +48,12 @@ def display(value: Any, main: bool = False) -> None:
     if hasattr(value, "savefig") and not isinstance(value, type):
         value.savefig(image := io.BytesIO(), format="png", bbox_inches="tight")
         forms["png"] = base64.b64encode(image.getvalue()).decode()
+        with contextlib.suppress(Exception):  # A figure that cannot be read still has its picture.
+            forms["chart"] = chart_of(getattr(value, "figure", value))
         if pyplot := sys.modules.get("matplotlib.pyplot"):
             pyplot.close(getattr(value, "figure", value))
+    with contextlib.suppress(Exception):  # Likewise a table, which has its text.
+        forms["data"] = table_of(value)
     emit(type="result", is_main_result=main, **forms)
 
 
@@ -110,21 +114,15 @@ def reseed() -> None:
         numpy_random.seed()
 
 
-def take_variables(known: str) -> str:
-    with contextlib.suppress(OSError, ValueError):
-        if (text := ENV_FILE.read_text()) != known:
-            os.environ.update(json.loads(text))
-        return text
-    return known
-
-
-def execute(request: dict[str, Any], count: int) -> None:
+def execute(request: dict[str, Any]) -> None:
     global running
+    with contextlib.suppress(OSError, ValueError):
+        os.environ.update(request["variables"])
     before = {name: os.environ.get(name) for name in request["env"]}
     try:
         os.environ.update(request["env"])
         running = True
-        run(request["code"], f"<cell {count}>")
+        run(request["code"], f"<cell {request['count']}>")
         running = False
     except BaseException as error:
         running = False
@@ -150,13 +148,10 @@ def main() -> None:
     sys.modules["airlock_kernel"], sys.modules["__main__"], sys.path[0] = sys.modules["__main__"], cells, ""
     signal.signal(signal.SIGINT, interrupt)
     channel.sendall(b"\n")
-    variables = ""
     for count, line in enumerate(channel.makefile("rb"), 1):
         if count == 1:
             reseed()
-        variables = take_variables(variables)
-        emit(type="number_of_executions", execution_count=count)
-        execute(json.loads(line), count)
+        execute(json.loads(line))
         channel.sendall(b"\n")
 
 

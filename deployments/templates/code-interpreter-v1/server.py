@@ -1,14 +1,15 @@
-"""Serves run_code of E2B's code-interpreter SDKs. Each context is a process that runs kernel.py."""
+"""Serves run_code of E2B's code-interpreter SDKs. Each context is a process that runs one language's kernel."""
 
 import codecs
 import contextlib
 import json
 import os
 import select
+import shutil
 import signal
 import socket
 import subprocess
-import sys
+import tempfile
 import threading
 import time
 import uuid
@@ -17,7 +18,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
+from languages import BY_NAME, PYTHON, Cell, Language
+
 PORT = 49999
+# The sandbox's variables, which came after this process had started.
+ENV_FILE = Path("/run/airlock-env.json")
 MAX_CONTEXTS = 32
 MAX_BODY_BYTES = 16 << 20
 # An interrupted cell that has not ended by then is killed, with its context's state.
@@ -37,22 +42,28 @@ class Refusal(Exception):
 class Context:
     """A kernel, and the pipes to it."""
 
-    def __init__(self, cwd: str) -> None:
-        self.id, self.cwd, self.turn = str(uuid.uuid4()), cwd, threading.Lock()
+    def __init__(self, language: Language, cwd: str) -> None:
+        if not shutil.which(language.command[0]):
+            advice = "install the template again with --build-arg DEBIAN_PACKAGES=nodejs"
+            raise Refusal(400, f"this sandbox has no {language.command[0]} to run {language.name}; {advice}")
+        self.id, self.language, self.cwd, self.turn = str(uuid.uuid4()), language, cwd, threading.Lock()
         self.start()
 
     def start(self) -> None:
         self.channel, theirs = socket.socketpair()
+        self.count, self.variables = 0, ""
+        as_stdin = self.language.channel_is_stdin
         with theirs:
             self.kernel = subprocess.Popen(
-                [sys.executable, "-u", str(Path(__file__).with_name("kernel.py")), str(theirs.fileno())],
-                cwd=self.cwd, pass_fds=[theirs.fileno()], start_new_session=True,
-                stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE,
+                [*self.language.command, *([] if as_stdin else [str(theirs.fileno())])],
+                cwd=self.cwd, pass_fds=[] if as_stdin else [theirs.fileno()], start_new_session=True,
+                stdin=theirs.fileno() if as_stdin else subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE,
             )
         assert self.kernel.stdout and self.kernel.stderr
         self.outputs = {self.kernel.stdout.fileno(): "stdout", self.kernel.stderr.fileno(): "stderr"}
         self.decoders = {fd: codecs.getincrementaldecoder("utf-8")("replace") for fd in self.outputs}
         threading.Thread(target=self.discard_between_cells, args=[self.outputs], daemon=True).start()
+        self.channel.sendall(self.language.greeting())
         self.channel.recv(1)  # Its imports are done.
 
     def discard_between_cells(self, outputs: dict[int, str]) -> None:
@@ -75,7 +86,7 @@ class Context:
         self.kernel.wait()
 
     def describe(self) -> Event:
-        return {"id": self.id, "language": "python", "cwd": self.cwd}
+        return {"id": self.id, "language": self.language.name, "cwd": self.cwd}
 
     def read_output(self, fd: int, emit: Callable[[Event], None]) -> None:
         if not (data := os.read(fd, 1 << 16)):
@@ -83,13 +94,32 @@ class Context:
         elif text := self.decoders[fd].decode(data):
             emit({"type": self.outputs[fd], "text": text, "timestamp": time.time_ns()})
 
+    def new_variables(self) -> dict[str, str]:
+        """Gives them only when they have changed, so that what a cell has set stays."""
+        with contextlib.suppress(OSError, ValueError):
+            if (text := ENV_FILE.read_text()) != self.variables:
+                variables, self.variables = dict(json.loads(text)), text
+                return variables
+        return {}
+
     def execute(self, request: Event, caller: socket.socket, emit: Callable[[Event], None]) -> None:
         """Runs one cell, which is interrupted if its caller leaves."""
         if self.kernel.poll() is not None:
             self.start()
         if select.select([caller], [], [], 0)[0]:
             return None  # It has left while it waited its turn.
-        self.channel.sendall(json.dumps(request).encode() + b"\n")
+        self.count += 1
+        emit({"type": "number_of_executions", "execution_count": self.count})
+        cell = Cell(request.get("code") or "", self.count, request.get("env_vars") or {}, self.new_variables())
+        scratch = Path(tempfile.gettempdir(), f"cell-{uuid.uuid4().hex[:12]}")
+        try:
+            self.channel.sendall(self.language.encode(cell, scratch))
+            self.relay(caller, emit)
+        finally:
+            scratch.unlink(missing_ok=True)
+
+    def relay(self, caller: socket.socket, emit: Callable[[Event], None]) -> None:
+        """Passes on a cell's output and events, until it ends."""
         pending, deadline = bytearray(), None
         while True:
             watched = [*self.outputs, self.channel.fileno(), *([] if deadline else [caller.fileno()])]
@@ -124,11 +154,29 @@ class Context:
 
 
 contexts: dict[str, Context] = {}
+# defaults has each language's context for the cells that name none.
+defaults: dict[Language, Context] = {}
+starting_default = threading.Lock()
 
 
-def find(name: str | None) -> Context:
-    if not name:
-        return default
+def language_of(request: Event) -> Language:
+    name = str(request.get("language") or "python")
+    if name.lower() not in BY_NAME:
+        raise Refusal(400, f"this template runs Python, JavaScript and bash, not {name}; use commands.run")
+    return BY_NAME[name.lower()]
+
+
+def default_for(language: Language) -> Context:
+    """Starts it at its first cell, and only once however many come together."""
+    if language not in defaults:
+        with starting_default:
+            if language not in defaults:
+                context = Context(language, os.getcwd())
+                contexts[context.id] = defaults[language] = context
+    return defaults[language]
+
+
+def find(name: str) -> Context:
     if name not in contexts:
         raise Refusal(404, f"there is no context {name}")
     return contexts[name]
@@ -143,10 +191,9 @@ class Handler(BaseHTTPRequestHandler):
             if (length := int(self.headers.get("Content-Length", 0))) > MAX_BODY_BYTES:
                 raise Refusal(413, f"a request is at most {MAX_BODY_BYTES >> 20} MiB")
             body = json.loads(self.rfile.read(length) or "{}")
-            if (body.get("language") or "python") not in ("python", "python3"):
-                raise Refusal(400, f"this template runs Python, not {body['language']}; use commands.run")
             if (self.command, self.path) == ("POST", "/execute"):
-                return self.execute(find(body.get("context_id")), body)
+                name = body.get("context_id")
+                return self.execute(find(name) if name else default_for(language_of(body)), body)
             status, answer = 200, json.dumps(self.manage(body))
         except Refusal as refusal:
             status, answer = refusal.status, str(refusal)
@@ -173,7 +220,7 @@ class Handler(BaseHTTPRequestHandler):
             case "POST", "contexts":
                 if len(contexts) >= MAX_CONTEXTS:
                     raise Refusal(429, f"there are {MAX_CONTEXTS} contexts; remove one")
-                context = Context(body.get("cwd") or os.getcwd())
+                context = Context(language_of(body), body.get("cwd") or os.getcwd())
                 return contexts.setdefault(context.id, context).describe()
             case "POST", "contexts", name, "restart":
                 find(name).stop()  # Its next cell starts it.
@@ -190,14 +237,14 @@ class Handler(BaseHTTPRequestHandler):
 
         self.begin(200, "Transfer-Encoding", "chunked")
         with context.turn:
-            request = {"code": body.get("code") or "", "env": body.get("env_vars") or {}}
-            context.execute(request, self.connection, lambda event: write(json.dumps(event).encode() + b"\n"))
+            context.execute(body, self.connection, lambda event: write(json.dumps(event).encode() + b"\n"))
         write(b"")
 
     def log_request(self, code: int | str = "-", size: int | str = "-") -> None:
         """Only errors are worth the process's log."""
 
 
-default = Context(os.getcwd())
-contexts[default.id] = default
+# If this process was started with the signal ignored, its kernels would be too, and bash could not trap it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+default_for(PYTHON)
 ThreadingHTTPServer(("127.0.0.1", PORT), Handler).serve_forever()

@@ -1,0 +1,47 @@
+// Lets a cell import modules. It is a script that the inspector runs, which has neither form of import.
+"use strict";
+
+const path = require("node:path");
+const vm = require("node:vm");
+
+// Each call that is looked at costs two parses of the cell.
+const maxCalls = 64;
+const statement = /^[ \t]*import\s+(?:([\w$]+)\s*,?\s*)??(?:\*\s*as\s+([\w$]+)\s*|\{([^{}]*)\}\s*)?(?:from\s*)?("[^"\n]*"|'[^'\n]*')/gm;
+const call = /(?<![\w$.])import(?=\s*\()/g;
+
+// load imports as a module in the working directory would.
+function load(name, options) {
+  const importModuleDynamically = vm.constants.USE_MAIN_CONTEXT_DEFAULT_LOADER;
+  const settings = { filename: path.resolve("cell.js"), importModuleDynamically };
+  return vm.runInThisContext("(name, options) => import(name, options)", settings)(name, options);
+}
+
+function parses(code) {
+  try {
+    return Boolean(new vm.Script(`async () => {${code}\n}`));
+  } catch {
+    return false;
+  }
+}
+
+function asDeclaration(_, first, all, named, source) {
+  const loaded = `await __kernel.load(${source})`;
+  const targets = [first && `{ default: ${first} }`, all, named && `{${named.replace(/\s+as\s+/g, ": ")}}`].filter(Boolean);
+  return targets.length ? "const " + targets.map((target) => `${target} = ${loaded}`).join(", ") : `void (${loaded})`;
+}
+
+// rewriteImports takes statements only where the code is no script as it is, and calls only outside strings and comments.
+function rewriteImports(code) {
+  if (!code.includes("import")) {
+    return code;
+  }
+  const script = parses(code) ? code : code.replace(statement, asDeclaration);
+  let calls = 0;
+  return script.replace(call, (word, at) => {
+    const parsesWith = (text) => parses(script.slice(0, at) + text + script.slice(at + word.length));
+    // Only a string or a comment can hold an "@".
+    return ++calls <= maxCalls && !parsesWith("@") && parsesWith("__kernel.load") ? "__kernel.load" : word;
+  });
+}
+
+module.exports = { load, rewriteImports };
