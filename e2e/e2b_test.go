@@ -95,6 +95,6 @@ func TestCodeInterpreterDrawsCharts(t *testing.T) {
 	addWheels(t, h)
 	s.ctx = t.Context() // Installing takes minutes under emulation.
 	s.ok("template", "install", "code-interpreter-v1", "--build-arg", "BASE=mirrored")
-	s.python("testdata/e2b_interpreter.py", "charts")
 	s.python("testdata/e2b_languages.py", "javascript", "tables", "charts")
+	s.python("testdata/e2b_interpreter.py", "charts")
 }

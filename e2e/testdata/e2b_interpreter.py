@@ -16,7 +16,8 @@ async def through_async(sandbox_id):
     return (await (await AsyncSandbox.connect(sandbox_id)).run_code("x")).text
 
 
-with Sandbox.create(envs={"A": "1"}) as sandbox:
+# Under emulation, a new context may take minutes to import pandas.
+with Sandbox.create(envs={"A": "1"}, timeout=3600, request_timeout=600) as sandbox:
     same(sandbox.run_code("x = 6").results, [])
     done = sandbox.run_code("import os, sys\nprint('out')\nprint('err', file=sys.stderr)\n!echo shell\nx *= 7\nx")
     same((done.text, "".join(done.logs.stdout), "".join(done.logs.stderr), done.execution_count), ("42", "out\nshell\n", "err\n", 2))

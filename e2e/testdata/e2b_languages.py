@@ -124,6 +124,6 @@ def charts(sandbox: Any) -> None:
 
 
 if __name__ == "__main__":
-    with Sandbox.create(envs={"A": "1"}, timeout=3600) as made:
+    with Sandbox.create(envs={"A": "1"}, timeout=3600, request_timeout=600) as made:
         for part in sys.argv[1:]:
             {"bash": bash, "without-node": without_node, "javascript": javascript, "tables": tables, "charts": charts}[part](made)
