@@ -87,14 +87,14 @@ func TestCodeInterpreter(t *testing.T) {
 	s.ok("template", "install", "code-interpreter-v1", "--build-arg", "PACKAGES=", "--memory", "512M")
 	s.python("testdata/e2b_interpreter.py")
 	s.node("e2b_interpreter.mjs")
-	s.python("testdata/e2b_languages.py", "bash", "without-node")
+	s.python("testdata/e2b_languages.py", "bash")
 }
 
 func TestCodeInterpreterDrawsCharts(t *testing.T) {
-	s, h := withMirror(t)
-	addWheels(t, h)
+	serveWheels(t)
+	_, s := shared(t).tenant()
 	s.ctx = t.Context() // Installing takes minutes under emulation.
-	s.ok("template", "install", "code-interpreter-v1", "--build-arg", "BASE=mirrored")
+	s.ok("template", "install", "code-interpreter-v1")
 	s.python("testdata/e2b_languages.py", "javascript", "tables", "charts")
 	s.python("testdata/e2b_interpreter.py", "charts")
 }

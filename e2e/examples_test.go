@@ -16,11 +16,7 @@ func serveWheels(t *testing.T) *hosts {
 	if testenv.NeedFull(t); inLab {
 		t.Skip("too slow in the lab")
 	}
-	return addWheels(t, startHosts(t))
-}
-
-func addWheels(t *testing.T, h *hosts) *hosts {
-	dir := filepath.Join(os.Getenv("AIRLOCK_TEST_BIN"), "wheels")
+	h, dir := startHosts(t), filepath.Join(os.Getenv("AIRLOCK_TEST_BIN"), "wheels")
 	wheels := must(os.ReadDir(dir))(t)
 	h.Handle("/packages/", http.StripPrefix("/packages/", http.FileServer(http.Dir(dir))))
 	h.HandleFunc("/simple/{name}/", func(w http.ResponseWriter, r *http.Request) {

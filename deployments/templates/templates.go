@@ -12,7 +12,7 @@ var Files embed.FS
 // Flags are those of `airlock template build` for each.
 var Flags = map[string][]string{
 	"code-interpreter-v1": {
-		"--allow=pypi.org", "--allow=files.pythonhosted.org", "--allow=deb.debian.org", "--memory=1G",
+		"--allow=pypi.org", "--allow=files.pythonhosted.org", "--memory=1G",
 		`--start=["python3", "/opt/interpreter/server.py"]`, "--ready-port=49999", "--ready-timeout=10m",
 	},
 	"desktop": {

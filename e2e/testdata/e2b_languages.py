@@ -5,7 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from e2b import SandboxException, TimeoutException
+from e2b import TimeoutException
 from e2b_code_interpreter import Sandbox
 
 
@@ -52,15 +52,6 @@ def bash(sandbox: Any) -> None:
     same((cells.run("exit 4").error.name, cells.printed("echo $x$A")), ("KernelDied", "1\n"))
     context = sandbox.create_code_context(cwd="/etc", language="bash")
     same((context.language, sandbox.run_code("pwd", context=context).logs.stdout), ("bash", ["/etc\n"]))
-
-
-def without_node(sandbox: Any) -> None:
-    try:
-        sandbox.run_code("1", language="javascript")
-    except SandboxException as error:
-        assert "DEBIAN_PACKAGES=nodejs" in str(error), error
-    else:
-        raise AssertionError("JavaScript has run")
 
 
 def javascript(sandbox: Any) -> None:
@@ -126,4 +117,4 @@ def charts(sandbox: Any) -> None:
 if __name__ == "__main__":
     with Sandbox.create(envs={"A": "1"}, timeout=3600, request_timeout=600) as made:
         for part in sys.argv[1:]:
-            {"bash": bash, "without-node": without_node, "javascript": javascript, "tables": tables, "charts": charts}[part](made)
+            {"bash": bash, "javascript": javascript, "tables": tables, "charts": charts}[part](made)

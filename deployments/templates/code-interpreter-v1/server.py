@@ -5,7 +5,6 @@ import contextlib
 import json
 import os
 import select
-import shutil
 import signal
 import socket
 import subprocess
@@ -43,9 +42,6 @@ class Context:
     """A kernel, and the pipes to it."""
 
     def __init__(self, language: Language, cwd: str) -> None:
-        if not shutil.which(language.command[0]):
-            advice = "install the template again with --build-arg DEBIAN_PACKAGES=nodejs"
-            raise Refusal(400, f"this sandbox has no {language.command[0]} to run {language.name}; {advice}")
         self.id, self.language, self.cwd, self.turn = str(uuid.uuid4()), language, cwd, threading.Lock()
         self.start()
 
