@@ -78,6 +78,7 @@ func (s *Service) Trust(_ context.Context, req *agentv1.TrustRequest) (*agentv1.
 	if err := trust.Install(req.Roots); err != nil {
 		return nil, apierr.Internal.New("%v", err)
 	}
+	trust.InstallInBrowsers(req.Roots)
 	return &agentv1.TrustResponse{}, nil
 }
 

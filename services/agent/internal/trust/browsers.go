@@ -28,8 +28,9 @@ const (
 	firefoxFallback = "/usr/lib*/firefox*/distribution/policies.json"
 )
 
-// installInBrowsers only logs a failure, since what an image has in those places must not keep it from starting.
-func installInBrowsers(roots [][]byte) {
+// InstallInBrowsers follows Install, but not in a build, whose steps may want to make the same folders.
+// It only logs a failure, since what an image has in those places must not keep it from starting.
+func InstallInBrowsers(roots [][]byte) {
 	// Encoding gives base64, which is the form that Chromium wants.
 	policy, err := json.Marshal(map[string][][]byte{"CACertificates": roots})
 	for _, path := range chromiumPolicies {

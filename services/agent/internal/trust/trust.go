@@ -59,7 +59,6 @@ func Install(roots [][]byte) error {
 		block := encode(root)
 		own, err = append(own, block...), errors.Join(err, write(localFile(i), block))
 	}
-	installInBrowsers(roots)
 	all, _ := os.ReadFile(bundle) // An image need not have one.
 	for _, path := range otherBundles {
 		if info, missing := os.Lstat(path); missing != nil || !info.Mode().IsRegular() {
