@@ -4,9 +4,11 @@ import (
 	"bytes"
 	"encoding/json"
 	"log/slog"
+	"maps"
 	"net/http"
 	"reflect"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -18,6 +20,9 @@ import (
 const (
 	maxIgnoredFields = 16
 	maxIgnoredName   = 64
+	// A larger request has no field ignored, since finding them takes memory that no budget counts.
+	maxLenientBytes  = 1 << 20
+	maxLenientFields = 64
 )
 
 // weighty matches the names of fields that may be about isolation, or about what is kept.
@@ -25,6 +30,7 @@ var weighty = regexp.MustCompile(`(?i)` +
 	`network|internet|egress|ingress|proxy|dns|traffic|firewall|public|private|` +
 	`allow|deny|block|disable|restrict|require|policy|isolat|secur|privileg|root|user|` +
 	`iam|auth|access|token|secret|credential|encrypt|` +
+	`lifecycle|timeout|ttl|expir|delet|kill|dry|^port|_port|(?-i:Port)|expos|visib|shar|passw|sudo|tls|` +
 	`volume|mount|read_?only|disk|memory|cpu|persist|retention|retain|keep|pause|snapshot|backup`)
 
 // readBody ignores the fields that a newer SDK may add, unless that could loosen isolation or lose data.
@@ -52,28 +58,42 @@ func readExactBody(w http.ResponseWriter, r *http.Request, into any) error {
 
 // decodeKnown ignores fields only at the top. One inside a known field would change what that means.
 func decodeKnown(data []byte, into any) (ignored []string, err error) {
-	if err := json.NewDecoder(bytes.NewReader(data)).Decode(into); err != nil {
+	unknown, refusal := decodeExact(data, into)
+	var fields map[string]json.RawMessage
+	if unknown == "" || len(data) > maxLenientBytes || json.Unmarshal(data, &fields) != nil {
+		return nil, refusal
+	}
+	if len(fields) > maxLenientFields {
+		return nil, refusal
+	}
+	for _, name := range slices.Sorted(maps.Keys(fields)) {
+		if len(ignored) < maxIgnoredFields && canIgnore(name, fields[name]) && !hasField(into, name) {
+			delete(fields, name)
+			ignored = append(ignored, name)
+		}
+	}
+	rest, _ := json.Marshal(fields) // They came from JSON.
+	if _, err := decodeExact(rest, newLike(into)); err != nil {
+		return nil, err
+	}
+	// The original, since the map has lost the order of fields, and those that were given twice.
+	if err := json.Unmarshal(data, into); err != nil {
 		return nil, apierr.Invalid.New("%v", jsonerr.Struct("", err))
 	}
-	// Package json names one unknown field at a time.
-	for {
-		unknown, err := decodeExact(data, reflect.New(reflect.TypeOf(into).Elem()).Interface())
-		if unknown == "" || len(unknown) > maxIgnoredName || len(ignored) == maxIgnoredFields {
-			return ignored, err
-		}
-		var fields map[string]json.RawMessage
-		if json.Unmarshal(data, &fields) != nil || !canIgnore(unknown, fields[unknown]) {
-			return ignored, err
-		}
-		delete(fields, unknown)
-		ignored = append(ignored, unknown)
-		data, _ = json.Marshal(fields) // They came from JSON.
-	}
+	return ignored, nil
 }
 
-// canIgnore takes nil for the value of a field that is not at the top.
+func newLike(pointer any) any { return reflect.New(reflect.TypeOf(pointer).Elem()).Interface() }
+
+// hasField asks package json, which has its own rules for matching names.
+func hasField(request any, name string) bool {
+	probe, _ := json.Marshal(map[string]any{name: nil}) // It cannot fail.
+	unknown, _ := decodeExact(probe, newLike(request))
+	return unknown == ""
+}
+
 func canIgnore(name string, value json.RawMessage) bool {
-	return string(value) == "null" || value != nil && !weighty.MatchString(name)
+	return len(name) <= maxIgnoredName && (string(value) == "null" || !weighty.MatchString(name))
 }
 
 // decodeExact refuses the first field that into lacks, and names it.

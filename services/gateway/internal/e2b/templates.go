@@ -95,7 +95,7 @@ func (e *Edge) removeTags(w http.ResponseWriter, r *http.Request) (int, any, err
 		Name string
 		Tags []string
 	}
-	err := readBody(w, r, &in)
+	err := readExactBody(w, r, &in)
 	for i := 0; i < len(in.Tags) && err == nil; i++ {
 		_, err = e.api.DeleteTemplate(r.Context(), &airlockv1.DeleteTemplateRequest{Name: templateRef(in.Name) + ":" + ourTag(in.Tags[i])})
 	}
