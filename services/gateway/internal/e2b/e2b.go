@@ -47,7 +47,8 @@ type Edge struct {
 	watchers   watchers
 	directory  fleetv1.DirectoryServiceClient
 	// A signature waits among searches to be tried against signers, and then among questions for the directory.
-	searches, questions searches
+	// One whose sandbox is named waits only among lookups.
+	searches, questions, lookups searches
 	// buffers is the gateway's budget for memory, and spool ours for uploads on disk.
 	buffers, spool *budget.Budget
 }

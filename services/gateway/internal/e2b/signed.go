@@ -106,13 +106,17 @@ func (e *Edge) findKnownSigner(r *http.Request, s signature, only string) (sandb
 
 // askForSigner waits in a line of its own, so that a slow scheduler delays no URL whose token is known here.
 func (e *Edge) askForSigner(r *http.Request, s signature, only string) (sandbox, token string, err error) {
-	end, err := e.questions.await(r.Context(), clientOf(r))
+	ctx, cancel := context.WithTimeout(r.Context(), questionDeadline)
+	defer cancel()
+	line := &e.questions
+	if only != "" {
+		line = &e.lookups // One sandbox's tokens are quick to try, so these wait for no search.
+	}
+	end, err := line.await(ctx, clientOf(r))
 	if err != nil {
 		return "", "", err
 	}
 	defer end()
-	ctx, cancel := context.WithTimeout(r.Context(), questionDeadline)
-	defer cancel()
 	found, err := e.directory.FindSigner(ctx, &fleetv1.FindSignerRequest{
 		Head:      []byte(s.head),
 		Tails:     []string{s.tail, asUser + s.tail},
@@ -151,6 +155,8 @@ type clientQueue struct {
 	waiting int
 }
 
+var errNotChecked = apierr.Unavailable.New("the signature was not checked in time")
+
 func (s *searches) await(ctx context.Context, client netip.Prefix) (end func(), err error) {
 	own, err := s.join(client)
 	if err != nil {
@@ -160,9 +166,15 @@ func (s *searches) await(ctx context.Context, client netip.Prefix) (end func(), 
 	case own.first <- struct{}{}:
 	case <-ctx.Done():
 		s.leave(client)
-		return nil, apierr.Unavailable.New("the signature was not checked in time")
+		return nil, errNotChecked
 	}
-	s.running <- struct{}{}
+	select {
+	case s.running <- struct{}{}:
+	case <-ctx.Done():
+		<-own.first
+		s.leave(client)
+		return nil, errNotChecked
+	}
 	return func() {
 		<-s.running
 		<-own.first

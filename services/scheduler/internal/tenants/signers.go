@@ -54,12 +54,14 @@ func (s *Signers) keep(ctx context.Context, q *db.Queries, row db.ApiKey, token 
 
 // FindSigner implements the gateways' call.
 func (s *Signers) FindSigner(ctx context.Context, req *fleetv1.FindSignerRequest) (*fleetv1.FindSignerResponse, error) {
-	select {
-	case s.turn <- struct{}{}:
-	case <-ctx.Done():
-		return nil, apierr.Unavailable.New("the signature was not checked in time")
+	if req.SandboxId == "" {
+		select {
+		case s.turn <- struct{}{}:
+		case <-ctx.Done():
+			return nil, apierr.Unavailable.New("the signature was not checked in time")
+		}
+		defer s.endTurn(time.Now())
 	}
-	defer s.endTurn(time.Now())
 	rows, err := s.candidates(ctx, req.SandboxId)
 	if err != nil {
 		return nil, err
