@@ -74,7 +74,7 @@ type FileServiceClient interface {
 	// GET /v1/sandboxes/{sandbox_id}/files/watch?path=.
 	WatchFiles(ctx context.Context, in *WatchFilesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[FileEvent], error)
 	// Starts a watch whose events wait in the sandbox until they are asked for, so it needs no
-	// open connection. It is removed after an hour without a poll, or a minute after it has ended.
+	// open connection. It is removed after an hour without a poll, or a minute after it has ended and been polled.
 	CreateWatcher(ctx context.Context, in *CreateWatcherRequest, opts ...grpc.CallOption) (*Watcher, error)
 	// Takes the events that a watcher holds. Each is given once, even if the answer is lost.
 	// If the watcher had no room for some, the call fails once it has given those before them.
@@ -320,7 +320,7 @@ type FileServiceServer interface {
 	// GET /v1/sandboxes/{sandbox_id}/files/watch?path=.
 	WatchFiles(*WatchFilesRequest, grpc.ServerStreamingServer[FileEvent]) error
 	// Starts a watch whose events wait in the sandbox until they are asked for, so it needs no
-	// open connection. It is removed after an hour without a poll, or a minute after it has ended.
+	// open connection. It is removed after an hour without a poll, or a minute after it has ended and been polled.
 	CreateWatcher(context.Context, *CreateWatcherRequest) (*Watcher, error)
 	// Takes the events that a watcher holds. Each is given once, even if the answer is lost.
 	// If the watcher had no room for some, the call fails once it has given those before them.

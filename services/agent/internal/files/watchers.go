@@ -138,6 +138,8 @@ func (p *polledWatch) read() (more, ended bool) {
 	}
 	if err != nil {
 		p.end = err
+	}
+	if err != nil && len(p.events) == 0 {
 		p.expiry.Reset(endedLife)
 	}
 	return err == nil, err != nil
@@ -180,5 +182,8 @@ func (p *polledWatch) take() (*airlockv1.GetWatcherEventsResponse, error) {
 	p.allBytes.Add(-int64(taken))
 	resp.More = len(p.events) > 0
 	resp.Ended = endedWell && !resp.More
+	if p.end != nil {
+		p.expiry.Reset(endedLife)
+	}
 	return resp, nil
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"strings"
+	"time"
 
 	"google.golang.org/protobuf/proto"
 
@@ -20,6 +21,8 @@ const (
 	// maxPollCalls is enough for all that a guest holds for a watcher.
 	maxPollCalls = 9
 	maxPollBytes = 8 << 20
+	// entriesPatience keeps a poll within its caller's timeout, since the guest no longer has its events.
+	entriesPatience = 10 * time.Second
 )
 
 func parseWatcherID(text string) (id string, entries, isInGuest bool) {
@@ -58,7 +61,7 @@ func (e *Edge) pollWatcher(ctx context.Context, v visit, in *e2bv1.Watcher) (*e2
 		return e.pollLocalWatcher(v, in)
 	}
 	list, size := new(e2bv1.FileEventList), 0
-	known := map[string]*e2bv1.Entry{}
+	known, start := map[string]*e2bv1.Entry{}, time.Now()
 	for range maxPollCalls {
 		page, err := e.api.GetWatcherEvents(ctx, &airlockv1.GetWatcherEventsRequest{SandboxId: v.sandbox, WatcherId: id})
 		if err != nil && len(list.Events) == 0 {
@@ -66,7 +69,7 @@ func (e *Edge) pollWatcher(ctx context.Context, v visit, in *e2bv1.Watcher) (*e2
 		}
 		for _, event := range page.GetEvents() {
 			entry, seen := known[event.Path]
-			if entries && !seen {
+			if entries && !seen && time.Since(start) < entriesPatience {
 				entry, _ = e.entryAt(ctx, v, event.Path) // It may be gone.
 				known[event.Path] = entry
 			}

@@ -82,7 +82,7 @@ export class Api {
   }
 
   /** Starts a watch whose events wait in the sandbox until they are asked for, so it needs no
-   * open connection. It is removed after an hour without a poll, or a minute after it has ended. */
+   * open connection. It is removed after an hour without a poll, or a minute after it has ended and been polled. */
   async createWatcher(request: Input<models.CreateWatcherRequest> = {}, options?: CallOptions): Promise<models.Watcher> {
     return this.#transport.call("POST", "/v1/sandboxes/{sandbox_id}/watchers", "*", request, options);
   }

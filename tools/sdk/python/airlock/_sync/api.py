@@ -110,7 +110,7 @@ class Api:
         self, **request: Unpack[models.CreateWatcherRequest]
     ) -> models.Watcher:
         """Starts a watch whose events wait in the sandbox until they are asked for, so it needs no
-        open connection. It is removed after an hour without a poll, or a minute after it has ended."""
+        open connection. It is removed after an hour without a poll, or a minute after it has ended and been polled."""
         answer = self._transport.call("POST", "/v1/sandboxes/{sandbox_id}/watchers", "*", request)
         return cast(models.Watcher, answer)
 
