@@ -115,7 +115,7 @@ func TestBadRequests(t *testing.T) {
 		{"POST", b.path("/exec"), `{"command": "a", "timeout": "-1s"}`, 400, "timeout"},
 		{"POST", b.path("/exec"), `{"command": "a", "user": "nobody2"}`, 400, "no user"},
 		{"POST", b.path("/exec"), `{"command": "a", "cwd": "/nope"}`, 400, "no folder"},
-		{"POST", b.path("/exec"), `{"command": "` + strings.Repeat("a", 200_000) + `"}`, 413, "put it in a file"},
+		{"POST", b.path("/exec"), `{"argv": ["echo", "` + strings.Repeat("a", 200_000) + `"]}`, 413, "put it in a file"},
 		{"PUT", "/v1/pools/nope", `{"size": 1}`, 404, "no template"},
 		{"PUT", "/v1/pools/base", `{}`, 400, "size"},
 		{"PUT", "/v1/pools/base", `{"size": 100000}`, 400, "1000"},

@@ -46,6 +46,8 @@ type command struct {
 	env     map[string]string
 	dir     string
 	account account.Account
+	// script is shell text that was too long for argv.
+	script string
 }
 
 func resolve(req request, opts options, sandboxEnv map[string]string) (c command, err error) {
@@ -75,8 +77,12 @@ func resolve(req request, opts options, sandboxEnv map[string]string) (c command
 		if err != nil {
 			return c, apierr.Invalid.New("the command %v", err)
 		}
+		if len(arg) > limits.ArgumentBytes && takesShellText(c.argv) {
+			c.script, arg = arg, readScript
+		}
 		if len(arg) > limits.ArgumentBytes {
-			return c, apierr.TooLarge.New("the command or one of its arguments takes %d bytes, and Linux allows %d; put it in a file", len(arg), limits.ArgumentBytes)
+			return c, apierr.TooLarge.New("an argument takes %d bytes, and Linux allows %d; put it in a file",
+				len(arg), limits.ArgumentBytes)
 		}
 		c.argv = append(c.argv, arg)
 	}

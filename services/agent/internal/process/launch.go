@@ -66,7 +66,16 @@ func (s *Service) fork(c command, stdio *stdio, g *group) (int, error) {
 	if a := c.account; a.UID != 0 || a.GID != 0 {
 		attr.Credential = &syscall.Credential{Uid: a.UID, Gid: a.GID, Groups: a.Groups}
 	}
-	return s.forkExec(program, c.argv, &syscall.ProcAttr{Dir: c.dir, Env: c.environ(), Files: stdio.childFDs(), Sys: attr})
+	files := stdio.childFDs()
+	if c.script != "" {
+		script, err := openScript(c.script)
+		if err != nil {
+			return 0, err
+		}
+		defer script.Close()
+		files = append(files, script.Fd())
+	}
+	return s.forkExec(program, c.argv, &syscall.ProcAttr{Dir: c.dir, Env: c.environ(), Files: files, Sys: attr})
 }
 
 // forkExec starts a program among the workload's processes.

@@ -15,12 +15,14 @@ import (
 
 	"connectrpc.com/connect"
 	"google.golang.org/grpc"
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/e2bv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/chunks"
+	"github.com/airlock/airlock/pkg/limits"
 )
 
 type sendEvent = func(*e2bv1.ProcessResponse) error
@@ -42,6 +44,10 @@ func (e *Edge) start(ctx context.Context, v visit, in *e2bv1.StartRequest, send 
 	}
 	if deadline, ok := ctx.Deadline(); ok {
 		req.Timeout = durationpb.New(max(time.Millisecond, time.Until(deadline)))
+	}
+	if size := proto.Size(req); size > limits.RequestBytes {
+		return apierr.Invalid.New("the command takes %d bytes, and %d are allowed; put it in a file",
+			size, limits.RequestBytes)
 	}
 	events, err := e.api.StreamExec(ctx, req)
 	if err != nil {
