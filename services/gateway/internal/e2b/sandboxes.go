@@ -3,11 +3,9 @@ package e2b
 import (
 	"cmp"
 	"context"
-	"encoding/hex"
 	"encoding/json"
 	"net/http"
 	"net/url"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -35,8 +33,6 @@ const (
 	// onTimeoutLabel marks those made here. It is "kill", "memory" or diskOnly.
 	onTimeoutLabel = ownLabels + "on-timeout"
 	diskOnly       = "disk-only"
-	// hexLabel starts a key of metadata that is no label's name.
-	hexLabel = ownLabels + "hex/"
 
 	interpreterTemplate = "code-interpreter-v1"
 	desktopTemplate     = "desktop"
@@ -55,28 +51,6 @@ func seconds(given *int32, unset int32) *durationpb.Duration {
 }
 
 func isFalse(b *bool) bool { return b != nil && !*b }
-
-var labelForm = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_./-]*$`)
-
-func labelOf(key string) string {
-	if labelForm.MatchString(key) && !strings.HasPrefix(key, ownLabels) {
-		return key
-	}
-	return hexLabel + hex.EncodeToString([]byte(key))
-}
-
-func metadataOf(labels map[string]string) map[string]string {
-	metadata := map[string]string{}
-	for label, value := range labels {
-		if encoded, ok := strings.CutPrefix(label, hexLabel); ok {
-			key, _ := hex.DecodeString(encoded)
-			metadata[string(key)] = value
-		} else if !strings.HasPrefix(label, ownLabels) {
-			metadata[label] = value
-		}
-	}
-	return metadata
-}
 
 func (e *Edge) create(w http.ResponseWriter, r *http.Request) (int, any, error) {
 	var in struct {
@@ -103,8 +77,8 @@ func (e *Edge) create(w http.ResponseWriter, r *http.Request) (int, any, error) 
 		Ttl: seconds(in.Timeout, defaultTimeout), WakeOnUse: &in.AutoResume.Enabled, IdlePause: &durationpb.Duration{}, IdleSuspend: &durationpb.Duration{},
 		Volumes: mountsFor(in.VolumeMounts),
 	}
-	for key, value := range in.Metadata {
-		req.Labels[labelOf(key)] = value
+	if err := addMetadata(req.Labels, in.Metadata); err != nil {
+		return 0, nil, err
 	}
 	if in.AutoPause {
 		req.ExpireAction = airlockv1.Sandbox_SUSPEND
@@ -241,7 +215,10 @@ func labelsOf(metadata string) (labels []string, err error) {
 	for key := range pairs {
 		name, err1 := url.PathUnescape(key)
 		value, err2 := url.PathUnescape(pairs.Get(key))
-		labels, err = append(labels, labelOf(name)+"="+strings.ToValidUTF8(value, "?")), cmp.Or(err, err1, err2)
+		err = cmp.Or(err, err1, err2)
+		for label, part := range entryLabels(name, strings.ToValidUTF8(value, "?")) {
+			labels = append(labels, label+"="+part)
+		}
 	}
 	return labels, err
 }
