@@ -109,7 +109,7 @@ func Claims(r *http.Request) bool {
 
 func (e *Edge) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	preview.MakeInert(w.Header())
-	if sandbox := r.Header.Get(sandboxHeader); sandbox != "" || r.URL.Path == "/files" {
+	if sandbox := r.Header.Get(sandboxHeader); sandbox != "" && !isOldConnect(r) || r.URL.Path == "/files" {
 		if port, err := ports.Parse(cmp.Or(r.Header.Get(portHeader), "49983")); err != nil || sandbox == "" && port != envdPort {
 			writeError(w, apierr.Invalid.New("%s: want a sandbox's port", portHeader))
 		} else {
