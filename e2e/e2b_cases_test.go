@@ -18,15 +18,21 @@ func TestE2BSignalsUsersMetadataAndLongCommands(t *testing.T) {
 	equal(t, "sandboxes left", s.ok("ls", "--json"), "[]")
 }
 
-func TestE2BConnectWithEnvdsHeaders(t *testing.T) {
+func TestE2BConnectAsOlderSDKsSendIt(t *testing.T) {
 	beside(t)
 	b := newBox(t)
 	connect := func(key string) answer {
 		return b.http("POST", "/sandboxes/"+b.Id+"/connect", `{"timeout": 300}`,
 			"Authorization", "", "X-Api-Key", key, "E2b-Sandbox-Id", b.Id, "E2b-Sandbox-Port", "49983")
 	}
-	contains(t, "the answer", connect(b.Access.APIKey).body, `"envdAccessToken"`)
 	equal(t, "with no key", connect("").status, http.StatusUnauthorized)
+	opened := decode(t, connect(b.Access.APIKey).body)
+	read := func(token any) answer {
+		return b.http("GET", "/files?path=/etc/hostname", "", "Authorization", "", "X-Access-Token", token.(string))
+	}
+	equal(t, "a file, by the token alone", read(opened["envdAccessToken"]).body, b.Id+"\n")
+	equal(t, "with the token for ports", read(opened["trafficAccessToken"]).status, http.StatusForbidden)
+	equal(t, "with an unknown token", read("airlock_"+strings.Repeat("0", 48)).status, http.StatusUnauthorized)
 }
 
 // The same inputs as through E2B, where our own API answers otherwise.

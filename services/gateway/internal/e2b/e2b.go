@@ -99,7 +99,7 @@ var roots = []string{"sandboxes", "snapshots", "templates", "default-templates",
 // Claims reports whether a request is an SDK's.
 func Claims(r *http.Request) bool {
 	root, _, _ := strings.Cut(strings.TrimPrefix(r.URL.Path, "/"), "/")
-	if r.Header.Get(sandboxHeader) != "" {
+	if r.Header.Get(sandboxHeader) != "" || hasOnlyToken(r) {
 		return root != "console" && root != ""
 	}
 	// A caller of the native API who mistypes a path gets that API's error.
@@ -109,6 +109,10 @@ func Claims(r *http.Request) bool {
 
 func (e *Edge) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	preview.MakeInert(w.Header())
+	if hasOnlyToken(r) {
+		e.serveByToken(w, r)
+		return
+	}
 	if sandbox := r.Header.Get(sandboxHeader); sandbox != "" && !isOldConnect(r) || r.URL.Path == "/files" {
 		if port, err := ports.Parse(cmp.Or(r.Header.Get(portHeader), "49983")); err != nil || sandbox == "" && port != envdPort {
 			writeError(w, apierr.Invalid.New("%s: want a sandbox's port", portHeader))

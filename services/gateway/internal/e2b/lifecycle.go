@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"net/http"
-	"strconv"
 	"strings"
 
 	"google.golang.org/protobuf/types/known/fieldmaskpb"
@@ -114,10 +113,4 @@ func (e *Edge) fork(w http.ResponseWriter, r *http.Request) (int, any, error) {
 		}
 	}
 	return http.StatusCreated, children, err
-}
-
-// isOldConnect is for older Python SDKs, such as 2.20, whose connect has the headers of a request to envd.
-func isOldConnect(r *http.Request) bool {
-	return r.Header.Get(portHeader) == strconv.Itoa(envdPort) &&
-		r.URL.Path == "/sandboxes/"+r.Header.Get(sandboxHeader)+"/connect"
 }
