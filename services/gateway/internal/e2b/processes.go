@@ -94,6 +94,10 @@ func relayOutput(ctx context.Context, v visit, events grpc.ServerStreamingClient
 	if errors.Is(err, io.EOF) {
 		return nil
 	}
+	// The API may cut its stream at the deadline just before our own context notices that.
+	if deadline, ok := ctx.Deadline(); ok && !time.Now().Before(deadline) {
+		return apierr.DeadlineExceeded.New("the call has reached its timeout")
+	}
 	return err
 }
 
