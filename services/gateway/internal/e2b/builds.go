@@ -110,6 +110,11 @@ func (e *Edge) startBuild(w http.ResponseWriter, r *http.Request) (int, any, err
 	if in.StartCmd != "" || in.ReadyCmd != "" {
 		req.WarmStart = &airlockv1.WarmStart{Command: cmp.Or(in.StartCmd, "true"), ReadyCommand: cmp.Or(in.ReadyCmd, "sleep 20"), Timeout: &durationpb.Duration{Seconds: readySeconds}}
 	}
+	if isInspectsDocker(req.Name, steps) {
+		if err := e.buildOnDocker(r.Context(), req); err != nil {
+			return 0, nil, err
+		}
+	}
 	req.Egress, _ = network{}.policy(nil) // That is all open.
 	_, err = e.api.CreateBuild(client.WithIdempotencyKey(r.Context(), req.Id), req)
 	return http.StatusAccepted, nil, err
