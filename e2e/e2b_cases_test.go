@@ -59,7 +59,8 @@ func TestLongShellText(t *testing.T) {
 	for _, size := range []int{limits.ArgumentBytes, limits.ArgumentBytes + 1, 1 << 20, limits.RequestBytes - 1024} {
 		command := padded(size, `[ -e /proc/$$/fd/3 ] && echo open; echo $0 $# $LINENO; cat; exit 7`)
 		resp := b.exec(&airlockv1.ExecRequest{Command: command, User: "user", Input: input})
-		equal(t, fmt.Sprint(size, " bytes"), fmt.Sprint(resp.Stdout, resp.Stderr, resp.ExitCode), "/bin/bash 0 2\ninput7")
+		got := fmt.Sprint(resp.Stdout, resp.Stderr, resp.ExitCode)
+		equal(t, fmt.Sprint(size, " bytes"), got, "/bin/bash 0 2\ninput7")
 	}
 
 	long := padded(1<<20, `echo $0 $1`)

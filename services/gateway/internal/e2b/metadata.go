@@ -29,6 +29,13 @@ const (
 
 var labelForm = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_./-]*$`)
 
+func labelOf(key string) string {
+	if labelForm.MatchString(key) && !strings.HasPrefix(key, ownLabels) {
+		return key
+	}
+	return hexLabel + hex.EncodeToString([]byte(key))
+}
+
 // addMetadata adds to the edge's own labels.
 func addMetadata(labels, metadata map[string]string) error {
 	own := len(labels)
@@ -44,10 +51,7 @@ func addMetadata(labels, metadata map[string]string) error {
 
 // entryLabels are those that a sandbox has if, and only if, it has this entry. So they also serve as a filter.
 func entryLabels(key, value string) map[string]string {
-	name := key
-	if !labelForm.MatchString(key) || strings.HasPrefix(key, ownLabels) {
-		name = hexLabel + hex.EncodeToString([]byte(key))
-	}
+	name := labelOf(key)
 	if len(name) <= maxLabelNameBytes && len(value) <= maxLabelValueBytes && !strings.Contains(value, "\x00") {
 		return map[string]string{name: value}
 	}
