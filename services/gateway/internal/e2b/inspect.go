@@ -38,10 +38,11 @@ func (e *Edge) buildOnDocker(ctx context.Context, req *airlockv1.CreateBuildRequ
 	req.Source = &airlockv1.CreateBuildRequest_Dockerfile_{
 		Dockerfile: &airlockv1.CreateBuildRequest_Dockerfile{Content: []byte(content)},
 	}
-	// A start command runs as the template's user.
+	// A start command runs as the template's user. Inspect gives `docker info` ten seconds, and as
+	// the check it brings Docker's plugins into the snapshot's memory.
 	req.WarmStart = &airlockv1.WarmStart{
 		Command:      "[ -d /run/systemd/system ] || exec sudo dockerd",
-		ReadyCommand: "sudo docker version",
+		ReadyCommand: "sudo docker info",
 		Timeout:      docker.WarmStart.GetTimeout(),
 	}
 	return nil
