@@ -139,5 +139,6 @@ func (c command) program() (string, error) {
 func describe(req request) string {
 	const most = 1024
 	line := req.GetCommand() + strings.Join(req.GetArgv(), " ")
-	return strings.ToValidUTF8(line[:min(len(line), most)], "")
+	// A copy, or each command that is remembered would keep all of its text in memory.
+	return strings.Clone(strings.ToValidUTF8(line[:min(len(line), most)], ""))
 }
