@@ -59,7 +59,7 @@ test-full: test-setup releases
 	@tools/setup/test-s3 '$(TEST_BIN)'
 	@tools/setup/test-debs '$(TEST_BIN)'
 	@tools/setup/test-frameworks '$(TEST_BIN)'
-	AIRLOCK_TEST_FULL=1 $(GO_TEST) -timeout 90m $(TEST_FLAGS)
+	AIRLOCK_TEST_FULL=1 $(GO_TEST) -timeout 4h $(TEST_FLAGS)
 	@$(MAKE) --no-print-directory fuzz
 
 test-compose: test-setup
