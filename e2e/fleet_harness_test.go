@@ -117,8 +117,10 @@ func (f *fleet) on(worker string, flags ...string) *box {
 		}
 		if slices.Contains(flags, "--volume") {
 			// The volume has one writer, so another sandbox takes this one's weight.
+			// A scheduler that has not heard of the deletion would put just any on the wanted worker.
+			unwanted := b.worker()
 			f.ok("rm", b.Id)
-			b.Id = f.ok("create")
+			b = f.on(unwanted)
 		}
 		defer f.ok("rm", b.Id)
 	}
