@@ -80,7 +80,7 @@ func TestDesktop(t *testing.T) {
 		defer m.call("delete", "id", id)
 		shows := func(title string) {
 			t.Helper()
-			wait := "xdotool search --sync --name '" + title + "'"
+			wait := "until xdotool getactivewindow getwindowname | grep '" + title + "'; do sleep 2; done"
 			contains(t, title, m.call("exec", "sandbox", id, "command", wait, "timeout_seconds", 600), "Exit code 0.")
 		}
 		m.call("type", "sandbox", id, "key", "ctrl+l")

@@ -8,8 +8,8 @@ from e2b_desktop import Sandbox
 from PIL import Image
 
 
-def wait_for(command):
-    desktop.commands.run(command, timeout=600)
+def wait_for(words, command="xdotool getactivewindow getwindowname"):
+    desktop.commands.run(f"until {command} | grep '{words}'; do sleep 2; done", timeout=600)
 
 
 def visit(port, path):
@@ -18,15 +18,15 @@ def visit(port, path):
 
 
 with Sandbox.create(resolution=(1100, 700), timeout=3600) as desktop:
-    wait_for("until xrandr | grep -q 'current 1100 x 700'; do sleep 1; done")
+    wait_for("current 1100 x 700", "xrandr")
     assert desktop.get_screen_size() == (1100, 700)
     desktop.open("https://site.test/account")
-    wait_for("xdotool search --sync --name 'Log in'")
+    wait_for("Log in")
     desktop.left_click(500, 400)
     assert desktop.get_cursor_position() == (500, 400)
     desktop.write("linus")
     desktop.press("enter")
-    wait_for("xdotool search --sync --name 'Welcome linus'")
+    wait_for("Welcome linus")
     assert "Welcome linus" in desktop.get_window_title(desktop.get_current_window_id())
     picture = Image.open(io.BytesIO(desktop.screenshot()))
     assert picture.size == (1100, 700)

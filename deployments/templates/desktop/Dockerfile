@@ -9,7 +9,9 @@ RUN apt-get update \
  && apt-get clean && rm -rf /var/lib/apt/lists/* \
  && rm /etc/nginx/sites-enabled/default \
  && ln -s /usr/share/novnc /opt/noVNC
+RUN echo WebBrowser=chromium >/etc/xdg/xfce4/helpers.rc
+COPY xfwm4.xml keyboards.xml /etc/xdg/xfce4/xfconf/xfce-perchannel-xml/
 COPY nginx.conf /opt/desktop/
 COPY --chmod=755 start ready /opt/desktop/
-COPY --chmod=755 Xvfb /usr/local/bin/
+COPY --chmod=755 Xvfb startxfce4 /usr/local/bin/
 ENV DISPLAY=:0
