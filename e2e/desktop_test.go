@@ -97,12 +97,11 @@ func TestDesktop(t *testing.T) {
 		s := s.slowlyIn(t)
 		b := s.own(&airlockv1.Sandbox{Id: s.ok("create", "--template", "desktop",
 			"--allow", "site.test", "--allow", "deb.debian.org")})
-		b.install("firefox-esr")
-		b.sh("useradd --create-home newcomer")
+		b.sh("sudo sh -ec 'apt-get -qq update; apt-get -qq install --no-install-recommends firefox-esr; useradd -m newcomer'")
 		for user, flags := range map[string]string{"root": "--no-sandbox", "newcomer": ""} {
 			h.take()
-			b.sh(fmt.Sprintf(`runuser -l %s -c 'firefox-esr --headless --screenshot shot.png https://site.test/firefox
-				chromium %s --headless --disable-gpu --dump-dom https://site.test/chromium'`, user, flags))
+			b.sh(fmt.Sprintf(`sudo runuser -l %s -c 'firefox-esr --headless --screenshot shot.png https://site.test/firefox
+				chromium %s --headless --disable-gpu --ipc-connection-timeout=600 --dump-dom https://site.test/chromium'`, user, flags))
 			var paths string
 			for _, r := range h.take() {
 				paths += r.URL.Path + " "

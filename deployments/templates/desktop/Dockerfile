@@ -15,3 +15,6 @@ COPY nginx.conf /opt/desktop/
 COPY --chmod=755 start ready /opt/desktop/
 COPY --chmod=755 Xvfb startxfce4 /usr/local/bin/
 ENV DISPLAY=:0
+# Only the browser's own user can have it open a page.
+USER user
+WORKDIR /home/user
