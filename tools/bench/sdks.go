@@ -98,15 +98,7 @@ func (b *bench) sdk(name string, script *exec.Cmd, inGo caller) (err error) {
 		took := b.report.add(call+" of 16 MiB, in "+name, "ms", times[0])
 		b.report.atLeast(call+": "+name+"'s rate / Go's", b.report.add(call+" of 16 MiB, in Go", "ms", times[1])/took, 0.8)
 	}
-	// The SDKs give an upload an idempotency key, for which the guest hashes it. By default the Go client gives none.
-	var keyed []float64
-	for err == nil && len(keyed) < 3 {
-		var millis float64
-		millis, err = inGo("keyed upload", file)
-		keyed = append(keyed, millis)
-	}
-	b.report.add("upload of 16 MiB, in Go with a key", "ms", keyed)
-	return err
+	return nil
 }
 
 func (b *bench) goCaller(ctx context.Context, sandbox string) caller {
@@ -117,11 +109,8 @@ func (b *bench) goCaller(ctx context.Context, sandbox string) caller {
 			err := runTrue(ctx, c, sandbox)
 			return millisSince(start), err
 		}
-		ctx := ctx
-		if call == "keyed upload" || call == "streamed command" {
-			ctx = client.WithIdempotencyKey(ctx, start.String())
-		}
 		if call == "streamed command" {
+			ctx := client.WithIdempotencyKey(ctx, start.String())
 			_, err := c.Run(ctx, &airlockv1.StreamExecRequest{SandboxId: sandbox, Argv: []string{"true"}}, client.Streams{})
 			return millisSince(start), err
 		}
