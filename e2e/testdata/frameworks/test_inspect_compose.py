@@ -27,7 +27,7 @@ services:
 def fetch_from_store() -> Solver:
     async def solve(state: TaskState, generate: Generate) -> TaskState:
         await sandbox("store").write_file("/tmp/index.html", "stored")
-        result = await sandbox().exec(["sh", "-c", "curl -sSf store https://good.test/ >/tmp/got; cat /built >>/tmp/got"])
+        result = await sandbox().exec(["sh", "-c", "curl -sSf store https://good.test/ >/tmp/got && cat /built >>/tmp/got"])
         assert result.success, result.stderr
         state.output.completion = await sandbox().read_file("/tmp/got")
         return state
