@@ -95,7 +95,7 @@ func TestDocker(t *testing.T) {
 	b.suspend()
 	for _, b := range []*box{children[0], b} {
 		answers(b)
-		b.want(started+"; docker exec app-web-1 curl -s http://good.test/", since+"\nhello from good.test")
+		b.want(started+"; docker exec app-web-1 curl -s https://good.test/", since+"\nhello from good.test")
 	}
 
 	s.ok("restart", b.Id)
@@ -133,4 +133,11 @@ func TestOneContainer(t *testing.T) {
 	// So does BuildKit, which keeps its containers until it has made their layers.
 	b.sh("cd /var/lib/docker/bundle; rm config.json; runc spec; jq -f /spec.jq config.json >changed; mv changed config.json")
 	b.want("runc run --keep --bundle /var/lib/docker/bundle two | tail -1; echo; "+roots+"; runc delete two", "hello from good.test\nown")
+
+	// A further process, as `docker exec` starts one, gets the variables too, unless it has its own.
+	b.sh(`set -e; cd /var/lib/docker/bundle; rm config.json; runc spec
+		jq -f /spec.jq config.json | jq '.process.args = ["sleep", "3600"]' >changed; mv changed config.json
+		jq '.process | .env += ["PIP_CERT=own"] | .args = ["printenv", "PIP_CERT", "SSL_CERT_FILE"]' config.json >/process.json
+		runc --root /run/moby run --detach --bundle . three </dev/null >/dev/null 2>&1`)
+	b.want("runc --root /run/moby exec --process /process.json three", "own\n/etc/ssl/certs/ca-certificates.crt")
 }

@@ -37,13 +37,17 @@ chmod 755 /usr/sbin/shutdown
 cat >/usr/local/sbin/runc <<'END'
 #!/bin/sh
 # Has Airlock prepare each new container: it gets the sandbox's trust, and stays within the sandbox's limits.
-previous= bundle= kept=
+previous= bundle= kept= process= root=
 for argument; do
 	[ "$previous" = --bundle ] && bundle=$argument
+	[ "$previous" = --process ] && process=$argument
+	[ "$previous" = --root ] && root=$argument
 	[ "$argument" = --keep ] && kept=yes
 	previous=$argument
 done
 PATH=/usr/local/bin:/usr/sbin:/usr/bin
+# `docker exec` describes its command in a file, and names the container last.
+[ -z "$process" ] || runc ${root:+--root "$root"} state "$argument" | /dev/.airlock-agent prepare-exec "$process"
 [ -n "$bundle" ] || exec runc "$@"
 /dev/.airlock-agent prepare-container "$bundle" || exit
 [ -n "$kept" ] || exec runc "$@"

@@ -18,6 +18,7 @@ var withArgument = map[string]func(string) error{
 	guest.DialCommand:        ports.Relay,
 	container.PrepareCommand: container.Prepare,
 	container.ReleaseCommand: container.Release,
+	container.ExecCommand:    container.PrepareExec,
 }
 
 // runCommand is this program as a command in the guest. It returns the status to exit with.

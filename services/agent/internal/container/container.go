@@ -27,6 +27,8 @@ const (
 	PrepareCommand = "prepare-container"
 	// ReleaseCommand has it call Release.
 	ReleaseCommand = "release-container"
+	// ExecCommand has it call PrepareExec.
+	ExecCommand = "prepare-exec"
 
 	// trustFolder is below the container's /dev, since a mount point there stays out of its image.
 	trustFolder = "/dev/.airlock-trust"
@@ -35,6 +37,8 @@ const (
 	cgroups = "/sys/fs/cgroup"
 	// lentFile, in the bundle, has the roots that the container was given.
 	lentFile = "airlock-roots.json"
+	// envFile, in the bundle, has the variables that name those roots.
+	envFile = "airlock-env.json"
 )
 
 // object is a part of a container's configuration. As plain JSON it keeps the fields that we do not know.
@@ -58,18 +62,38 @@ func Prepare(bundle string) error {
 	return writeJSON(filepath.Join(bundle, "config.json"), config)
 }
 
-// Release takes the roots back, once the container has stopped. A second call does nothing.
-func Release(bundle string) error {
-	lent := filepath.Join(bundle, lentFile)
-	data, err := os.ReadFile(lent)
+// PrepareExec gives a further process of a container, described in a file, the variables that the first one got.
+// It reads what `runc state` says of the container from standard input.
+func PrepareExec(file string) error {
+	var state struct{ Bundle string }
+	if err := json.NewDecoder(os.Stdin).Decode(&state); err != nil {
+		return fmt.Errorf("read the container's state: %w", err)
+	}
+	var env map[string]string
+	err := readJSON(filepath.Join(state.Bundle, envFile), &env)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
 	if err != nil {
 		return err
 	}
+	process := object{}
+	if err := readJSON(file, &process); err != nil {
+		return err
+	}
+	addEnv(process, env)
+	return writeJSON(file, process)
+}
+
+// Release takes the roots back, once the container has stopped. A second call does nothing.
+func Release(bundle string) error {
+	lent := filepath.Join(bundle, lentFile)
 	var roots [][]byte
-	if err := json.Unmarshal(data, &roots); err != nil {
+	err := readJSON(lent, &roots)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if err != nil {
 		return err
 	}
 	if err := os.Remove(lent); err != nil {
@@ -86,15 +110,21 @@ func readConfig(relative string) (bundle string, config object, err error) {
 	if bundle, err = filepath.Abs(relative); err != nil {
 		return "", nil, err
 	}
-	f, err := os.Open(filepath.Join(bundle, "config.json"))
+	config = object{}
+	err = readJSON(filepath.Join(bundle, "config.json"), &config)
+	return bundle, config, err
+}
+
+// readJSON keeps numbers as they are written, since a limit may be too large for a float.
+func readJSON(path string, value any) error {
+	f, err := os.Open(path)
 	if err != nil {
-		return "", nil, err
+		return err
 	}
 	defer f.Close()
 	decoder := json.NewDecoder(f)
 	decoder.UseNumber()
-	config = object{}
-	return bundle, config, decoder.Decode(&config)
+	return decoder.Decode(value)
 }
 
 func writeJSON(path string, value any) error {
@@ -152,6 +182,9 @@ func lendTrust(bundle string, config object, roots [][]byte) error {
 	}
 	var env map[string]string
 	if err := inRoot(bundle, config, func() { env = trust.Lend(roots, trustFolder) }); err != nil {
+		return err
+	}
+	if err := writeJSON(filepath.Join(bundle, envFile), env); err != nil {
 		return err
 	}
 	addEnv(part(config, "process"), env)
