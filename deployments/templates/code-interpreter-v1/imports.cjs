@@ -6,6 +6,8 @@ const vm = require("node:vm");
 
 // Each call that is looked at costs two parses of the cell.
 const maxCalls = 64;
+// And each statement one.
+const maxStatements = 1024;
 const statement = /^[ \t]*import\s+(?:([\w$]+)\s*,?\s*)??(?:\*\s*as\s+([\w$]+)\s*|\{([^{}]*)\}\s*)?(?:from\s*)?("[^"\n]*"|'[^'\n]*')/gm;
 const call = /(?<![\w$.])import(?=\s*\()/g;
 
@@ -30,12 +32,26 @@ function asDeclaration(_, first, all, named, source) {
   return targets.length ? "const " + targets.map((target) => `${target} = ${loaded}`).join(", ") : `void (${loaded})`;
 }
 
-// rewriteImports takes statements only where the code is no script as it is, and calls only outside strings and comments.
+// rewriteStatements leaves those in a string or a comment, where the cell parses with them as they are.
+function rewriteStatements(code) {
+  const found = [...code.matchAll(statement)];
+  if (found.length > maxStatements) {
+    throw new RangeError(`a cell that imports may have ${maxStatements} lines that start with "import", and this has more`);
+  }
+  const rewrite = (isKept) => {
+    let index = 0;
+    return code.replace(statement, (...match) => (isKept(index++) ? match[0] : asDeclaration(...match)));
+  };
+  const isText = found.map((_, tried) => parses(rewrite((index) => index === tried)));
+  return rewrite((index) => isText[index]);
+}
+
+// rewriteImports takes statements and calls only outside strings and comments.
 function rewriteImports(code) {
   if (!code.includes("import")) {
     return code;
   }
-  const script = parses(code) ? code : code.replace(statement, asDeclaration);
+  const script = parses(code) ? code : rewriteStatements(code);
   let calls = 0;
   return script.replace(call, (word, at) => {
     const parsesWith = (text) => parses(script.slice(0, at) + text + script.slice(at + word.length));
