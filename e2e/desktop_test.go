@@ -112,7 +112,7 @@ func TestDesktop(t *testing.T) {
 	})
 }
 
-// slowlyIn is the stack for a subtest that starts browsers under emulation.
+// slowlyIn is the stack for a test that installs packages or starts browsers under emulation.
 func (s *stack) slowlyIn(t *testing.T) *stack {
 	sub := s.in(t)
 	ctx, cancel := context.WithTimeout(t.Context(), slowPatience)

@@ -1,7 +1,6 @@
 package e2e
 
 import (
-	"context"
 	"os"
 	"path/filepath"
 	"strings"
@@ -24,10 +23,7 @@ func framework(t *testing.T, name string) string {
 // slowTenant has time for a whole suite.
 func slowTenant(t *testing.T) *stack {
 	_, s := shared(t).tenant()
-	var cancel context.CancelFunc
-	s.ctx, cancel = context.WithTimeout(t.Context(), slowPatience)
-	t.Cleanup(cancel)
-	return s
+	return s.slowlyIn(t)
 }
 
 // pytest checks the counts too, since a suite that skips its tests also succeeds.

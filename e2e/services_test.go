@@ -1,7 +1,6 @@
 package e2e
 
 import (
-	"context"
 	"fmt"
 	"net/http"
 	"os"
@@ -28,10 +27,7 @@ func withMirror(t *testing.T) (*stack, *hosts) {
 	}
 	h := startHosts(t)
 	h.Handle("/debs/", http.FileServer(http.Dir(os.Getenv("AIRLOCK_TEST_BIN"))))
-	_, s := shared(t).tenant()
-	var cancel context.CancelFunc
-	s.ctx, cancel = context.WithTimeout(t.Context(), slowPatience)
-	t.Cleanup(cancel)
+	s := slowTenant(t)
 	s.build("mirrored", "--dockerfile", files(t, "Dockerfile", "FROM base\nCOPY sources.list /etc/apt/\n",
 		"sources.list", "deb [trusted=yes] http://deb.debian.org/debs/ ./\n"))
 	return s, h
