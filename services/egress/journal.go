@@ -73,6 +73,7 @@ func clip(text string) string {
 
 func (j *journal) refuse(e *airlockv1.EgressLogEntry, v policy.Verdict) {
 	e.Verdict, e.Reason = airlockv1.EgressLogEntry_REFUSED, v.Reason
+	e.Allow = v.Remedy
 	r := refusal{&airlockv1.Refusal{Host: clip(e.Host), Reason: clip(v.Reason), Allow: v.Remedy}, time.Now()}
 	j.mu.Lock()
 	j.refusals = slices.DeleteFunc(j.refusals, func(old refusal) bool { return old.Host == r.Host && old.Allow == r.Allow })

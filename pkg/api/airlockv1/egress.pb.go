@@ -225,7 +225,9 @@ type EgressLogEntry struct {
 	// The names of the secrets that were inserted, or if it failed, may have been.
 	Secrets []string `protobuf:"bytes,12,rep,name=secrets,proto3" json:"secrets,omitempty"`
 	// Whether the answer's body came from the download cache.
-	Cached        bool `protobuf:"varint,13,opt,name=cached,proto3" json:"cached,omitempty"`
+	Cached bool `protobuf:"varint,13,opt,name=cached,proto3" json:"cached,omitempty"`
+	// For REFUSED: as in Refusal.
+	Allow         string `protobuf:"bytes,14,opt,name=allow,proto3" json:"allow,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -349,6 +351,13 @@ func (x *EgressLogEntry) GetCached() bool {
 		return x.Cached
 	}
 	return false
+}
+
+func (x *EgressLogEntry) GetAllow() string {
+	if x != nil {
+		return x.Allow
+	}
+	return ""
 }
 
 type ListEgressLogRequest struct {
@@ -647,7 +656,7 @@ const file_airlock_v1_egress_proto_rawDesc = "" +
 	"\aRefusal\x12\x12\n" +
 	"\x04host\x18\x01 \x01(\tR\x04host\x12\x16\n" +
 	"\x06reason\x18\x02 \x01(\tR\x06reason\x12\x14\n" +
-	"\x05allow\x18\x03 \x01(\tR\x05allow\"\xf9\x03\n" +
+	"\x05allow\x18\x03 \x01(\tR\x05allow\"\x8f\x04\n" +
 	"\x0eEgressLogEntry\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x1a\n" +
 	"\bprotocol\x18\x02 \x01(\tR\bprotocol\x12\x12\n" +
@@ -663,7 +672,8 @@ const file_airlock_v1_egress_proto_rawDesc = "" +
 	" \x01(\x03R\tsentBytes\x12%\n" +
 	"\x0ereceived_bytes\x18\v \x01(\x03R\rreceivedBytes\x12\x18\n" +
 	"\asecrets\x18\f \x03(\tR\asecrets\x12\x16\n" +
-	"\x06cached\x18\r \x01(\bR\x06cached\"a\n" +
+	"\x06cached\x18\r \x01(\bR\x06cached\x12\x14\n" +
+	"\x05allow\x18\x0e \x01(\tR\x05allow\"a\n" +
 	"\aVerdict\x12\x17\n" +
 	"\x13VERDICT_UNSPECIFIED\x10\x00\x12\v\n" +
 	"\aALLOWED\x10\x01\x12\v\n" +

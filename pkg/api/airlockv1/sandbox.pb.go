@@ -289,7 +289,10 @@ type Sandbox struct {
 	// Output only.
 	Volumes []*VolumeMount `protobuf:"bytes,35,rep,name=volumes,proto3" json:"volumes,omitempty"`
 	// Whether a request that no rule covers waits for approval. Otherwise it is refused.
-	Ask           bool `protobuf:"varint,36,opt,name=ask,proto3" json:"ask,omitempty"`
+	Ask bool `protobuf:"varint,36,opt,name=ask,proto3" json:"ask,omitempty"`
+	// Output only: the ids of the sandboxes and snapshots that it descends from, which may be gone.
+	// The nearest comes first. Of more than 32 it has the nearest 31, and the first of the line.
+	Ancestors     []string `protobuf:"bytes,37,rep,name=ancestors,proto3" json:"ancestors,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -574,6 +577,13 @@ func (x *Sandbox) GetAsk() bool {
 		return x.Ask
 	}
 	return false
+}
+
+func (x *Sandbox) GetAncestors() []string {
+	if x != nil {
+		return x.Ancestors
+	}
+	return nil
 }
 
 // An error that is part of an answer.
@@ -1000,8 +1010,10 @@ type ListSandboxesRequest struct {
 	// A sandbox must be in one of these states. Empty means any.
 	State []Sandbox_State `protobuf:"varint,4,rep,packed,name=state,proto3,enum=airlock.v1.Sandbox_State" json:"state,omitempty"`
 	// Only those whose id starts so.
-	IdPrefix      string `protobuf:"bytes,5,opt,name=id_prefix,json=idPrefix,proto3" json:"id_prefix,omitempty"`
-	NewestFirst   bool   `protobuf:"varint,6,opt,name=newest_first,json=newestFirst,proto3" json:"newest_first,omitempty"`
+	IdPrefix    string `protobuf:"bytes,5,opt,name=id_prefix,json=idPrefix,proto3" json:"id_prefix,omitempty"`
+	NewestFirst bool   `protobuf:"varint,6,opt,name=newest_first,json=newestFirst,proto3" json:"newest_first,omitempty"`
+	// Only those whose id starts with this text, or whose name or a label's "KEY=VALUE" holds it, in any letter case.
+	Search        string `protobuf:"bytes,7,opt,name=search,proto3" json:"search,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1076,6 +1088,13 @@ func (x *ListSandboxesRequest) GetNewestFirst() bool {
 		return x.NewestFirst
 	}
 	return false
+}
+
+func (x *ListSandboxesRequest) GetSearch() string {
+	if x != nil {
+		return x.Search
+	}
+	return ""
 }
 
 type ListSandboxesResponse struct {
@@ -1889,7 +1908,7 @@ var File_airlock_v1_sandbox_proto protoreflect.FileDescriptor
 const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\n" +
 	"\x18airlock/v1/sandbox.proto\x12\n" +
-	"airlock.v1\x1a\x17airlock/v1/egress.proto\x1a\x17airlock/v1/volume.proto\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe2\x11\n" +
+	"airlock.v1\x1a\x17airlock/v1/egress.proto\x1a\x17airlock/v1/volume.proto\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x80\x12\n" +
 	"\aSandbox\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12/\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x19.airlock.v1.Sandbox.StateR\x05state\x12\x1a\n" +
@@ -1935,7 +1954,8 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\fauto_restart\x18! \x01(\bR\vautoRestart\x12X\n" +
 	"\x03env\x18\" \x03(\v2\x1c.airlock.v1.Sandbox.EnvEntryB(\xbaH%\x9a\x01\"\x10\x80\b\"\x15r\x132\x11^[^=\\x00]{1,256}$*\x06r\x04(\xd0\xf7\aR\x03env\x121\n" +
 	"\avolumes\x18# \x03(\v2\x17.airlock.v1.VolumeMountR\avolumes\x12\x10\n" +
-	"\x03ask\x18$ \x01(\bR\x03ask\x1a9\n" +
+	"\x03ask\x18$ \x01(\bR\x03ask\x12\x1c\n" +
+	"\tancestors\x18% \x03(\tR\tancestors\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a:\n" +
@@ -2024,7 +2044,7 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\t_disk_mibB\x0e\n" +
 	"\f_wake_on_use\"+\n" +
 	"\x11GetSandboxRequest\x12\x16\n" +
-	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\"\x96\x02\n" +
+	"\x02id\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x02id\"\xc4\x02\n" +
 	"\x14ListSandboxesRequest\x12$\n" +
 	"\tpage_size\x18\x01 \x01(\x05B\a\xbaH\x04\x1a\x02(\x00R\bpageSize\x12\x1d\n" +
 	"\n" +
@@ -2032,7 +2052,10 @@ const file_airlock_v1_sandbox_proto_rawDesc = "" +
 	"\x05label\x18\x03 \x03(\tB\b\xbaH\x05\x92\x01\x02\x10@R\x05label\x12@\n" +
 	"\x05state\x18\x04 \x03(\x0e2\x19.airlock.v1.Sandbox.StateB\x0f\xbaH\f\x92\x01\t\x10 \"\x05\x82\x01\x02\x10\x01R\x05state\x124\n" +
 	"\tid_prefix\x18\x05 \x01(\tB\x17\xbaH\x14r\x122\x10^[a-z0-9]{0,64}$R\bidPrefix\x12!\n" +
-	"\fnewest_first\x18\x06 \x01(\bR\vnewestFirst\"r\n" +
+	"\fnewest_first\x18\x06 \x01(\bR\vnewestFirst\x12,\n" +
+	"\x06search\x18\a \x01(\tB\x14\xbaH\x11r\x0f(\x80\n" +
+	"2\n" +
+	"^[^\\x00]*$R\x06search\"r\n" +
 	"\x15ListSandboxesResponse\x121\n" +
 	"\tsandboxes\x18\x01 \x03(\v2\x13.airlock.v1.SandboxR\tsandboxes\x12&\n" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\x96\x03\n" +

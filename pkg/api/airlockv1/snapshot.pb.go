@@ -97,7 +97,9 @@ type Snapshot struct {
 	// How much of its memory and disk differs from the template, before compression.
 	SizeBytes int64 `protobuf:"varint,12,opt,name=size_bytes,json=sizeBytes,proto3" json:"size_bytes,omitempty"`
 	// What it added to the object store, beyond the template.
-	AddedBytes    int64 `protobuf:"varint,13,opt,name=added_bytes,json=addedBytes,proto3" json:"added_bytes,omitempty"`
+	AddedBytes int64 `protobuf:"varint,13,opt,name=added_bytes,json=addedBytes,proto3" json:"added_bytes,omitempty"`
+	// As in Sandbox. The first is `sandbox_id`.
+	Ancestors     []string `protobuf:"bytes,14,rep,name=ancestors,proto3" json:"ancestors,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -221,6 +223,13 @@ func (x *Snapshot) GetAddedBytes() int64 {
 		return x.AddedBytes
 	}
 	return 0
+}
+
+func (x *Snapshot) GetAncestors() []string {
+	if x != nil {
+		return x.Ancestors
+	}
+	return nil
 }
 
 type CreateSnapshotRequest struct {
@@ -488,7 +497,7 @@ var File_airlock_v1_snapshot_proto protoreflect.FileDescriptor
 const file_airlock_v1_snapshot_proto_rawDesc = "" +
 	"\n" +
 	"\x19airlock/v1/snapshot.proto\x12\n" +
-	"airlock.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd1\x03\n" +
+	"airlock.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xef\x03\n" +
 	"\bSnapshot\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x120\n" +
@@ -510,7 +519,8 @@ const file_airlock_v1_snapshot_proto_rawDesc = "" +
 	"\n" +
 	"size_bytes\x18\f \x01(\x03R\tsizeBytes\x12\x1f\n" +
 	"\vadded_bytes\x18\r \x01(\x03R\n" +
-	"addedBytes\"7\n" +
+	"addedBytes\x12\x1c\n" +
+	"\tancestors\x18\x0e \x03(\tR\tancestors\"7\n" +
 	"\x05State\x12\x15\n" +
 	"\x11STATE_UNSPECIFIED\x10\x00\x12\f\n" +
 	"\bCREATING\x10\x01\x12\t\n" +

@@ -182,9 +182,10 @@ func (r *requests) ListBuilds(
 	}
 	size := paging.Size(req.PageSize)
 	rows, err := r.db.BuildList(ctx, db.BuildListParams{
-		TenantID: rpcmeta.Get(ctx, rpcmeta.Tenant),
-		After:    after,
-		PageSize: size + 1,
+		TenantID:    rpcmeta.Get(ctx, rpcmeta.Tenant),
+		After:       after,
+		PageSize:    size + 1,
+		NewestFirst: req.NewestFirst,
 	})
 	if err != nil {
 		return nil, err

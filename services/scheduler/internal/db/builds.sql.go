@@ -185,13 +185,16 @@ func (q *Queries) BuildInsert(ctx context.Context, arg BuildInsertParams) error 
 
 const buildList = `-- name: BuildList :many
 SELECT id, seq, state, name, tags, digest, failure, create_time, end_time FROM builds
-WHERE tenant_id = $1 AND seq > $2 ORDER BY seq LIMIT $3
+WHERE tenant_id = $1
+    AND CASE WHEN $2::boolean THEN $3::bigint = 0 OR seq < $3 ELSE seq > $3 END
+ORDER BY CASE WHEN $2::boolean THEN -seq ELSE seq END LIMIT $4
 `
 
 type BuildListParams struct {
-	TenantID string
-	After    int64
-	PageSize int32
+	TenantID    string
+	NewestFirst bool
+	After       int64
+	PageSize    int32
 }
 
 type BuildListRow struct {
@@ -207,7 +210,12 @@ type BuildListRow struct {
 }
 
 func (q *Queries) BuildList(ctx context.Context, arg BuildListParams) ([]BuildListRow, error) {
-	rows, err := q.db.Query(ctx, buildList, arg.TenantID, arg.After, arg.PageSize)
+	rows, err := q.db.Query(ctx, buildList,
+		arg.TenantID,
+		arg.NewestFirst,
+		arg.After,
+		arg.PageSize,
+	)
 	if err != nil {
 		return nil, err
 	}

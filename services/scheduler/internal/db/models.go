@@ -363,6 +363,7 @@ type Sandbox struct {
 	Mounts            []byte
 	Helper            bool
 	Ask               bool
+	Ancestors         []string
 }
 
 type Snapshot struct {
@@ -375,6 +376,7 @@ type Snapshot struct {
 	StoredCaptureID int64
 	Env             []byte
 	CreateTime      time.Time
+	Ancestors       []string
 }
 
 type TemplatePool struct {

@@ -80,13 +80,13 @@ const sandboxBegin = `-- name: SandboxBegin :one
 WITH begun AS (
     UPDATE sandboxes s SET state = $1, prior_state = s.state, step = $2
     WHERE s.id = $3 AND s.tenant_id = $4 AND s.state = $5 AND s.step < $2
-    RETURNING s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib, s.mounts, s.helper, s.ask
+    RETURNING s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib, s.mounts, s.helper, s.ask, s.ancestors
 ), remembered AS (
     INSERT INTO idempotency_keys (tenant_id, key, fingerprint, response)
     SELECT b.tenant_id, $6::text, $7::bytea, $8::bytea FROM begun b
     WHERE $6::text <> ''
 )
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask FROM begun
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask, ancestors FROM begun
 `
 
 type SandboxBeginParams struct {
@@ -175,6 +175,7 @@ type SandboxBeginRow struct {
 	Mounts            []byte
 	Helper            bool
 	Ask               bool
+	Ancestors         []string
 }
 
 func (q *Queries) SandboxBegin(ctx context.Context, arg SandboxBeginParams) (SandboxBeginRow, error) {
@@ -264,6 +265,7 @@ func (q *Queries) SandboxBegin(ctx context.Context, arg SandboxBeginParams) (San
 		&i.Mounts,
 		&i.Helper,
 		&i.Ask,
+		&i.Ancestors,
 	)
 	return i, err
 }
@@ -328,7 +330,7 @@ func (q *Queries) SandboxCountByState(ctx context.Context) ([]SandboxCountByStat
 const sandboxFinish = `-- name: SandboxFinish :one
 UPDATE sandboxes SET state = $1, if_idle_millis = 0, pool_hit = $2, template_digest = $3
 WHERE id = $4 AND state = $5 AND step = $6 AND generation = $7 AND set_config('synchronous_commit', 'off', true) = 'off'
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask, ancestors
 `
 
 type SandboxFinishParams struct {
@@ -429,12 +431,13 @@ func (q *Queries) SandboxFinish(ctx context.Context, arg SandboxFinishParams) (S
 		&i.Mounts,
 		&i.Helper,
 		&i.Ask,
+		&i.Ancestors,
 	)
 	return i, err
 }
 
 const sandboxGet = `-- name: SandboxGet :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask FROM sandboxes WHERE id = $1 AND tenant_id = $2
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask, ancestors FROM sandboxes WHERE id = $1 AND tenant_id = $2
 `
 
 type SandboxGetParams struct {
@@ -520,12 +523,13 @@ func (q *Queries) SandboxGet(ctx context.Context, arg SandboxGetParams) (Sandbox
 		&i.Mounts,
 		&i.Helper,
 		&i.Ask,
+		&i.Ancestors,
 	)
 	return i, err
 }
 
 const sandboxGetByName = `-- name: SandboxGetByName :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask FROM sandboxes WHERE tenant_id = $1 AND name = $2 AND name <> ''
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask, ancestors FROM sandboxes WHERE tenant_id = $1 AND name = $2 AND name <> ''
 ORDER BY delete_time DESC NULLS FIRST LIMIT 1
 `
 
@@ -613,6 +617,7 @@ func (q *Queries) SandboxGetByName(ctx context.Context, arg SandboxGetByNamePara
 		&i.Mounts,
 		&i.Helper,
 		&i.Ask,
+		&i.Ancestors,
 	)
 	return i, err
 }
@@ -637,17 +642,19 @@ func (q *Queries) SandboxGetPublic(ctx context.Context, id string) (SandboxGetPu
 const sandboxInsert = `-- name: SandboxInsert :one
 WITH remembered AS (
     INSERT INTO idempotency_keys (tenant_id, key, fingerprint, sandbox_id)
-    SELECT $2, $35::text, $36::bytea, $1
-    WHERE $35::text <> ''
+    SELECT $2, $36::text, $37::bytea, $1
+    WHERE $36::text <> ''
 )
 INSERT INTO sandboxes (id, tenant_id, template, cpus, memory_mib, disk_mib, env, labels, worker, vmm, emulated, wake_on_use, expire_time,
     allow_rules, deny_rules, secrets, load_id, from_disk, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
-    expire_suspends, from_snapshot, parent_id, template_digest, public_ports, expire_disk_only, kept_ids, name, auto_restart, mounts, helper, ask)
+    expire_suspends, from_snapshot, parent_id, template_digest, public_ports, expire_disk_only, kept_ids, name, auto_restart, mounts, helper, ask,
+    ancestors)
 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13,
     $14, $15, $16, $17, $18, $19, $20, $21, $22,
     $23, $24, $25, $26, coalesce($27::text[], '{}'),
-    $28, coalesce($29::bigint[], '{}'), $30, $31, $32, $33, $34)
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask
+    $28, coalesce($29::bigint[], '{}'), $30, $31, $32, $33, $34,
+    coalesce($35::text[], '{}'))
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask, ancestors
 `
 
 type SandboxInsertParams struct {
@@ -685,6 +692,7 @@ type SandboxInsertParams struct {
 	Mounts            []byte
 	Helper            bool
 	Ask               bool
+	Ancestors         []string
 	IdempotencyKey    string
 	Fingerprint       []byte
 }
@@ -725,6 +733,7 @@ func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (S
 		arg.Mounts,
 		arg.Helper,
 		arg.Ask,
+		arg.Ancestors,
 		arg.IdempotencyKey,
 		arg.Fingerprint,
 	)
@@ -804,6 +813,7 @@ func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (S
 		&i.Mounts,
 		&i.Helper,
 		&i.Ask,
+		&i.Ancestors,
 	)
 	return i, err
 }
@@ -851,7 +861,10 @@ WITH matching AS NOT MATERIALIZED (
     SELECT m.id, m.seq FROM sandboxes m
     WHERE m.tenant_id = $4 AND m.state <> 'deleted' AND NOT m.helper AND starts_with(m.id, $5::text)
         AND m.labels @> ALL ($6::text[]::jsonb[])
-        AND (cardinality($7::text[]) = 0 OR m.state::text = ANY ($7::text[]))
+        AND (starts_with(m.id, lower($7::text)) OR strpos(m.name, lower($7::text)) > 0
+            OR EXISTS (SELECT FROM jsonb_each_text(m.labels) AS l(key, value)
+                WHERE strpos(lower(l.key || '=' || l.value), lower($7::text)) > 0))
+        AND (cardinality($8::text[]) = 0 OR m.state::text = ANY ($8::text[]))
 )
 SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, ''::bytea AS env, labels,
     worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time,
@@ -861,7 +874,7 @@ SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, d
     expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports,
     held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids,
     name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time,
-    wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask
+    wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask, ancestors
 FROM sandboxes
 WHERE id = ANY (ARRAY(SELECT a.id FROM matching a WHERE NOT $1::boolean AND a.seq > $2::bigint ORDER BY a.seq LIMIT $3::integer)
     || ARRAY(SELECT d.id FROM matching d WHERE $1::boolean AND d.seq < $2::bigint ORDER BY d.seq DESC LIMIT $3::integer))
@@ -875,6 +888,7 @@ type SandboxListParams struct {
 	TenantID    string
 	IDPrefix    string
 	Labels      []string
+	Search      string
 	States      []string
 }
 
@@ -953,6 +967,7 @@ type SandboxListRow struct {
 	Mounts            []byte
 	Helper            bool
 	Ask               bool
+	Ancestors         []string
 }
 
 // It has the table's columns, with the two large ones left empty.
@@ -964,6 +979,7 @@ func (q *Queries) SandboxList(ctx context.Context, arg SandboxListParams) ([]San
 		arg.TenantID,
 		arg.IDPrefix,
 		arg.Labels,
+		arg.Search,
 		arg.States,
 	)
 	if err != nil {
@@ -1048,6 +1064,7 @@ func (q *Queries) SandboxList(ctx context.Context, arg SandboxListParams) ([]San
 			&i.Mounts,
 			&i.Helper,
 			&i.Ask,
+			&i.Ancestors,
 		); err != nil {
 			return nil, err
 		}
@@ -1060,7 +1077,7 @@ func (q *Queries) SandboxList(ctx context.Context, arg SandboxListParams) ([]San
 }
 
 const sandboxListDisksToStore = `-- name: SandboxListDisksToStore :many
-SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib, s.mounts, s.helper, s.ask FROM sandboxes s JOIN workers w ON w.name = s.disk_worker
+SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib, s.mounts, s.helper, s.ask, s.ancestors FROM sandboxes s JOIN workers w ON w.name = s.disk_worker
 WHERE s.disk_generation > 0 AND s.state = 'failed' AND (w.removed OR NOT w.lost)
     AND (s.capture_id IS NOT NULL OR w.removed OR (s.step < $1 OR w.draining)
         AND (s.problem_time IS NULL OR s.problem_time < $2::timestamptz))
@@ -1158,6 +1175,7 @@ func (q *Queries) SandboxListDisksToStore(ctx context.Context, arg SandboxListDi
 			&i.Mounts,
 			&i.Helper,
 			&i.Ask,
+			&i.Ancestors,
 		); err != nil {
 			return nil, err
 		}
@@ -1274,7 +1292,7 @@ func (q *Queries) SandboxListForWorker(ctx context.Context, worker string) ([]Sa
 }
 
 const sandboxListKeptDisks = `-- name: SandboxListKeptDisks :many
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask FROM sandboxes WHERE disk_generation > 0 AND disk_worker = $1
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask, ancestors FROM sandboxes WHERE disk_generation > 0 AND disk_worker = $1
 `
 
 func (q *Queries) SandboxListKeptDisks(ctx context.Context, worker string) ([]Sandbox, error) {
@@ -1361,6 +1379,7 @@ func (q *Queries) SandboxListKeptDisks(ctx context.Context, worker string) ([]Sa
 			&i.Mounts,
 			&i.Helper,
 			&i.Ask,
+			&i.Ancestors,
 		); err != nil {
 			return nil, err
 		}
@@ -1373,7 +1392,7 @@ func (q *Queries) SandboxListKeptDisks(ctx context.Context, worker string) ([]Sa
 }
 
 const sandboxListLongCaptures = `-- name: SandboxListLongCaptures :many
-SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib, s.mounts, s.helper, s.ask FROM sandboxes s JOIN images i ON i.id = s.capture_id WHERE i.create_time < now() - interval '5 minutes'
+SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib, s.mounts, s.helper, s.ask, s.ancestors FROM sandboxes s JOIN images i ON i.id = s.capture_id WHERE i.create_time < now() - interval '5 minutes'
 `
 
 func (q *Queries) SandboxListLongCaptures(ctx context.Context) ([]Sandbox, error) {
@@ -1460,6 +1479,7 @@ func (q *Queries) SandboxListLongCaptures(ctx context.Context) ([]Sandbox, error
 			&i.Mounts,
 			&i.Helper,
 			&i.Ask,
+			&i.Ancestors,
 		); err != nil {
 			return nil, err
 		}
@@ -1514,7 +1534,7 @@ func (q *Queries) SandboxListNamed(ctx context.Context, ids []string) ([]Sandbox
 }
 
 const sandboxListStranded = `-- name: SandboxListStranded :many
-SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib, s.mounts, s.helper, s.ask FROM workers w JOIN sandboxes s ON s.worker = w.name AND placed(s.state)
+SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib, s.mounts, s.helper, s.ask, s.ancestors FROM workers w JOIN sandboxes s ON s.worker = w.name AND placed(s.state)
 WHERE w.lost AND w.name = $1 AND (s.state <> 'lost' OR w.removed OR s.checkpoint_millis > 0 AND s.image_id IS NOT NULL)
 `
 
@@ -1603,6 +1623,7 @@ func (q *Queries) SandboxListStranded(ctx context.Context, worker string) ([]San
 			&i.Mounts,
 			&i.Helper,
 			&i.Ask,
+			&i.Ancestors,
 		); err != nil {
 			return nil, err
 		}
@@ -1615,7 +1636,7 @@ func (q *Queries) SandboxListStranded(ctx context.Context, worker string) ([]San
 }
 
 const sandboxListToRestart = `-- name: SandboxListToRestart :many
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask FROM sandboxes WHERE restart_due_time <= $1::timestamptz AND state = 'failed' ORDER BY restart_due_time LIMIT 64
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask, ancestors FROM sandboxes WHERE restart_due_time <= $1::timestamptz AND state = 'failed' ORDER BY restart_due_time LIMIT 64
 `
 
 func (q *Queries) SandboxListToRestart(ctx context.Context, now time.Time) ([]Sandbox, error) {
@@ -1702,6 +1723,7 @@ func (q *Queries) SandboxListToRestart(ctx context.Context, now time.Time) ([]Sa
 			&i.Mounts,
 			&i.Helper,
 			&i.Ask,
+			&i.Ancestors,
 		); err != nil {
 			return nil, err
 		}
@@ -1714,7 +1736,7 @@ func (q *Queries) SandboxListToRestart(ctx context.Context, now time.Time) ([]Sa
 }
 
 const sandboxListToResume = `-- name: SandboxListToResume :many
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask FROM sandboxes
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask, ancestors FROM sandboxes
 WHERE wants_resume AND state = 'suspended' AND (problem_time IS NULL OR problem_time < $1::timestamptz)
 ORDER BY seq LIMIT 64
 `
@@ -1803,6 +1825,7 @@ func (q *Queries) SandboxListToResume(ctx context.Context, failedBefore time.Tim
 			&i.Mounts,
 			&i.Helper,
 			&i.Ask,
+			&i.Ancestors,
 		); err != nil {
 			return nil, err
 		}
@@ -1853,7 +1876,7 @@ func (q *Queries) SandboxLocate(ctx context.Context, arg SandboxLocateParams) (S
 }
 
 const sandboxLock = `-- name: SandboxLock :one
-SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask FROM sandboxes WHERE id = $1 AND tenant_id = $2 FOR NO KEY UPDATE
+SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask, ancestors FROM sandboxes WHERE id = $1 AND tenant_id = $2 FOR NO KEY UPDATE
 `
 
 type SandboxLockParams struct {
@@ -1939,6 +1962,7 @@ func (q *Queries) SandboxLock(ctx context.Context, arg SandboxLockParams) (Sandb
 		&i.Mounts,
 		&i.Helper,
 		&i.Ask,
+		&i.Ancestors,
 	)
 	return i, err
 }
@@ -2108,7 +2132,7 @@ UPDATE sandboxes SET labels = $1, expire_time = $2, expire_suspends = $3, wake_o
     -- Only a checkpoint that was taken under a lease can be recovered from unasked.
     image_id = CASE WHEN placed(state) AND load_id IS NULL AND (checkpoint_millis > 0) <> ($11::bigint > 0) THEN NULL ELSE image_id END
 WHERE id = $22
-RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask, ancestors
 `
 
 type SandboxUpdateParams struct {
@@ -2237,6 +2261,7 @@ func (q *Queries) SandboxUpdate(ctx context.Context, arg SandboxUpdateParams) (S
 		&i.Mounts,
 		&i.Helper,
 		&i.Ask,
+		&i.Ancestors,
 	)
 	return i, err
 }

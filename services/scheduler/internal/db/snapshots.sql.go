@@ -247,7 +247,7 @@ func (q *Queries) SnapshotDelete(ctx context.Context, id string) error {
 }
 
 const snapshotGet = `-- name: SnapshotGet :one
-SELECT n.id, n.seq, n.tenant_id, n.name, n.kind, n.sandbox_id, n.image_id, n.env, n.create_time, i.id, i.tenant_id, i.template, i.cpus, i.memory_mib, i.disk_mib, i.create_time, i.key_id, i.digest, i.platform, i.size_bytes, i.added_bytes, i.problem, i.template_digest, i.mounts, i.volumes_only FROM snapshots n JOIN images i ON i.id = n.image_id
+SELECT n.id, n.seq, n.tenant_id, n.name, n.kind, n.sandbox_id, n.image_id, n.env, n.create_time, n.ancestors, i.id, i.tenant_id, i.template, i.cpus, i.memory_mib, i.disk_mib, i.create_time, i.key_id, i.digest, i.platform, i.size_bytes, i.added_bytes, i.problem, i.template_digest, i.mounts, i.volumes_only FROM snapshots n JOIN images i ON i.id = n.image_id
 WHERE n.tenant_id = $1 AND (n.id = $2 OR n.name = $2)
 `
 
@@ -274,6 +274,7 @@ func (q *Queries) SnapshotGet(ctx context.Context, arg SnapshotGetParams) (Snaps
 		&i.Snapshot.StoredCaptureID,
 		&i.Snapshot.Env,
 		&i.Snapshot.CreateTime,
+		&i.Snapshot.Ancestors,
 		&i.Capture.ID,
 		&i.Capture.TenantID,
 		&i.Capture.Template,
@@ -295,8 +296,8 @@ func (q *Queries) SnapshotGet(ctx context.Context, arg SnapshotGetParams) (Snaps
 }
 
 const snapshotInsert = `-- name: SnapshotInsert :exec
-INSERT INTO snapshots (id, tenant_id, name, kind, sandbox_id, image_id, env)
-VALUES ($1, $2, $3, $4, $5, $6, $7)
+INSERT INTO snapshots (id, tenant_id, name, kind, sandbox_id, image_id, env, ancestors)
+VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
 `
 
 type SnapshotInsertParams struct {
@@ -307,6 +308,7 @@ type SnapshotInsertParams struct {
 	SandboxID       string
 	StoredCaptureID int64
 	Env             []byte
+	Ancestors       []string
 }
 
 func (q *Queries) SnapshotInsert(ctx context.Context, arg SnapshotInsertParams) error {
@@ -318,12 +320,14 @@ func (q *Queries) SnapshotInsert(ctx context.Context, arg SnapshotInsertParams) 
 		arg.SandboxID,
 		arg.StoredCaptureID,
 		arg.Env,
+		arg.Ancestors,
 	)
 	return err
 }
 
 const snapshotList = `-- name: SnapshotList :many
-SELECT n.id, n.seq, n.name, n.kind, n.sandbox_id, n.create_time, i.id, i.tenant_id, i.template, i.cpus, i.memory_mib, i.disk_mib, i.create_time, i.key_id, i.digest, i.platform, i.size_bytes, i.added_bytes, i.problem, i.template_digest, i.mounts, i.volumes_only FROM snapshots n JOIN images i ON i.id = n.image_id
+SELECT n.id, n.seq, n.name, n.kind, n.sandbox_id, n.create_time, n.ancestors, i.id, i.tenant_id, i.template, i.cpus, i.memory_mib, i.disk_mib, i.create_time, i.key_id, i.digest, i.platform, i.size_bytes, i.added_bytes, i.problem, i.template_digest, i.mounts, i.volumes_only
+FROM snapshots n JOIN images i ON i.id = n.image_id
 WHERE n.tenant_id = $1 AND n.kind <> 'fork' AND n.seq > $2 AND ($3::text = '' OR n.sandbox_id = $3::text)
 ORDER BY n.seq
 LIMIT $4
@@ -343,6 +347,7 @@ type SnapshotListRow struct {
 	Kind       SnapshotKind
 	SandboxID  string
 	CreateTime time.Time
+	Ancestors  []string
 	Capture    Capture
 }
 
@@ -367,6 +372,7 @@ func (q *Queries) SnapshotList(ctx context.Context, arg SnapshotListParams) ([]S
 			&i.Kind,
 			&i.SandboxID,
 			&i.CreateTime,
+			&i.Ancestors,
 			&i.Capture.ID,
 			&i.Capture.TenantID,
 			&i.Capture.Template,

@@ -111,7 +111,7 @@ func (q *Queries) VolumeGet(ctx context.Context, arg VolumeGetParams) (Volume, e
 }
 
 const volumeGetWriter = `-- name: VolumeGetWriter :one
-SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib, s.mounts, s.helper, s.ask FROM attachments a JOIN sandboxes s ON s.id = a.sandbox_id WHERE a.volume_id = $1 AND a.writes
+SELECT s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib, s.mounts, s.helper, s.ask, s.ancestors FROM attachments a JOIN sandboxes s ON s.id = a.sandbox_id WHERE a.volume_id = $1 AND a.writes
 `
 
 func (q *Queries) VolumeGetWriter(ctx context.Context, volumeID string) (Sandbox, error) {
@@ -192,6 +192,7 @@ func (q *Queries) VolumeGetWriter(ctx context.Context, volumeID string) (Sandbox
 		&i.Mounts,
 		&i.Helper,
 		&i.Ask,
+		&i.Ancestors,
 	)
 	return i, err
 }

@@ -130,6 +130,7 @@ func (c *Creator) recordRequest(
 	}
 	p.TemplateDigest = from.digest
 	p.FromSnapshot = from.snapshot
+	p.Ancestors = from.ancestors
 	p.IdempotencyKey = rpcmeta.Get(ctx, rpcmeta.IdempotencyKey)
 	p.Fingerprint = rpcmeta.Fingerprint(req)
 	if err := CheckSecrets(ctx, c.db.Queries, p.TenantID, req.Secrets); err != nil {
@@ -163,6 +164,8 @@ type source struct {
 	capture  *db.Capture
 	env      []byte
 	snapshot string
+	// ancestors are those of the new sandbox.
+	ancestors []string
 }
 
 // copies are the volumes that it brings.
@@ -215,11 +218,12 @@ func (c *Creator) snapshotSource(ctx context.Context, req *airlockv1.CreateSandb
 		return source{}, ErrNotStored(req.FromSnapshot)
 	}
 	return source{
-		name:     sh.Template,
-		shape:    sh,
-		capture:  &found.Capture,
-		env:      found.Snapshot.Env,
-		snapshot: found.Snapshot.ID,
+		name:      sh.Template,
+		shape:     sh,
+		capture:   &found.Capture,
+		env:       found.Snapshot.Env,
+		snapshot:  found.Snapshot.ID,
+		ancestors: descendFrom(found.Snapshot.ID, snapshotAncestors(found.Snapshot)),
 	}, nil
 }
 

@@ -251,6 +251,7 @@ func inherit(
 		return p, err
 	}
 	p.ParentID = parent.ID
+	p.Ancestors = descendFrom(parent.ID, sandboxAncestors(parent))
 	if req.Ttl == nil {
 		p.ExpireTime = cmp.Or(parent.ExpireTime, parent.HeldExpireTime)
 	} else if req.Ttl.AsDuration() == 0 {

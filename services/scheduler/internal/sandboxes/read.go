@@ -58,7 +58,10 @@ func (r *reader) ListSandboxes(
 }
 
 func listParams(req *airlockv1.ListSandboxesRequest) (p db.SandboxListParams, err error) {
-	p = db.SandboxListParams{IDPrefix: req.IdPrefix, NewestFirst: req.NewestFirst, Labels: []string{}, States: []string{}}
+	p = db.SandboxListParams{
+		IDPrefix: req.IdPrefix, Search: req.Search, NewestFirst: req.NewestFirst,
+		Labels: []string{}, States: []string{},
+	}
 	if p.After, err = paging.ParseToken(req.PageToken); err != nil {
 		return p, err
 	}
@@ -116,6 +119,7 @@ func describe(row db.Sandbox) (*airlockv1.Sandbox, error) {
 		RecoveredFrom:      database.Timestamp(row.RecoveredFrom),
 		FromSnapshot:       row.FromSnapshot,
 		ParentId:           row.ParentID,
+		Ancestors:          sandboxAncestors(row),
 		Problem:            decodeProblem(row.Problem),
 		PublicPorts:        row.PublicPorts,
 		Name:               row.Name,

@@ -67,6 +67,7 @@ func (c *change) beginSnapshot(ctx context.Context, kind db.SnapshotKind, name *
 		SandboxID:       c.ID,
 		StoredCaptureID: *capture,
 		Env:             c.Env,
+		Ancestors:       descendFrom(c.ID, sandboxAncestors(c.Sandbox)),
 	})
 }
 
@@ -154,7 +155,10 @@ func (s *Snapshots) ListSnapshots(
 		return paging.Token(last.Seq)
 	})
 	for _, row := range rows {
-		n := db.Snapshot{ID: row.ID, Name: row.Name, Kind: row.Kind, SandboxID: row.SandboxID, CreateTime: row.CreateTime}
+		n := db.Snapshot{
+			ID: row.ID, Name: row.Name, Kind: row.Kind,
+			SandboxID: row.SandboxID, CreateTime: row.CreateTime, Ancestors: row.Ancestors,
+		}
 		resp.Snapshots = append(resp.Snapshots, describeSnapshot(n, row.Capture))
 	}
 	return resp, nil
@@ -177,6 +181,7 @@ func describeSnapshot(n db.Snapshot, capture db.Capture) *airlockv1.Snapshot {
 		Id:         n.ID,
 		State:      airlockv1.Snapshot_READY,
 		SandboxId:  n.SandboxID,
+		Ancestors:  snapshotAncestors(n),
 		Checkpoint: n.Kind == db.SnapshotKindCheckpoint,
 		CreateTime: timestamppb.New(n.CreateTime),
 		Template:   capture.Template,

@@ -11,7 +11,9 @@ SELECT id, seq, state, name, tags, digest, failure, create_time, end_time FROM b
 
 -- name: BuildList :many
 SELECT id, seq, state, name, tags, digest, failure, create_time, end_time FROM builds
-WHERE tenant_id = @tenant_id AND seq > @after ORDER BY seq LIMIT @page_size;
+WHERE tenant_id = @tenant_id
+    AND CASE WHEN sqlc.arg(newest_first)::boolean THEN sqlc.arg(after)::bigint = 0 OR seq < @after ELSE seq > @after END
+ORDER BY CASE WHEN sqlc.arg(newest_first)::boolean THEN -seq ELSE seq END LIMIT @page_size;
 
 -- name: BuildQueueLock :exec
 -- Keeps two builders, at any schedulers, from both seeing room for one more of a tenant's builds.

@@ -6,11 +6,13 @@ WITH remembered AS (
 )
 INSERT INTO sandboxes (id, tenant_id, template, cpus, memory_mib, disk_mib, env, labels, worker, vmm, emulated, wake_on_use, expire_time,
     allow_rules, deny_rules, secrets, load_id, from_disk, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis,
-    expire_suspends, from_snapshot, parent_id, template_digest, public_ports, expire_disk_only, kept_ids, name, auto_restart, mounts, helper, ask)
+    expire_suspends, from_snapshot, parent_id, template_digest, public_ports, expire_disk_only, kept_ids, name, auto_restart, mounts, helper, ask,
+    ancestors)
 VALUES (@id, @tenant_id, @template, @cpus, @memory_mib, @disk_mib, @env, @labels, @worker, @vmm, @emulated, @wake_on_use, @expire_time,
     @allow_rules, @deny_rules, @secrets, @load_id, @from_disk, @checkpoint_millis, @checkpoints_kept, @idle_pause_millis, @idle_suspend_millis,
     @expire_suspends, @from_snapshot, @parent_id, @template_digest, coalesce(sqlc.arg(public_ports)::text[], '{}'),
-    @expire_disk_only, coalesce(sqlc.arg(kept_ids)::bigint[], '{}'), @name, @auto_restart, @mounts, @helper, @ask)
+    @expire_disk_only, coalesce(sqlc.arg(kept_ids)::bigint[], '{}'), @name, @auto_restart, @mounts, @helper, @ask,
+    coalesce(sqlc.arg(ancestors)::text[], '{}'))
 RETURNING *;
 
 -- name: SandboxInsertAdopted :exec
@@ -41,6 +43,9 @@ WITH matching AS NOT MATERIALIZED (
     SELECT m.id, m.seq FROM sandboxes m
     WHERE m.tenant_id = @tenant_id AND m.state <> 'deleted' AND NOT m.helper AND starts_with(m.id, sqlc.arg(id_prefix)::text)
         AND m.labels @> ALL (sqlc.arg(labels)::text[]::jsonb[])
+        AND (starts_with(m.id, lower(sqlc.arg(search)::text)) OR strpos(m.name, lower(sqlc.arg(search)::text)) > 0
+            OR EXISTS (SELECT FROM jsonb_each_text(m.labels) AS l(key, value)
+                WHERE strpos(lower(l.key || '=' || l.value), lower(sqlc.arg(search)::text)) > 0))
         AND (cardinality(sqlc.arg(states)::text[]) = 0 OR m.state::text = ANY (sqlc.arg(states)::text[]))
 )
 SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, ''::bytea AS env, labels,
@@ -51,7 +56,7 @@ SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, d
     expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports,
     held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids,
     name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time,
-    wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask
+    wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask, ancestors
 FROM sandboxes
 WHERE id = ANY (ARRAY(SELECT a.id FROM matching a WHERE NOT sqlc.arg(newest_first)::boolean AND a.seq > sqlc.arg(after)::bigint ORDER BY a.seq LIMIT sqlc.arg(page_size)::integer)
     || ARRAY(SELECT d.id FROM matching d WHERE sqlc.arg(newest_first)::boolean AND d.seq < sqlc.arg(after)::bigint ORDER BY d.seq DESC LIMIT sqlc.arg(page_size)::integer))

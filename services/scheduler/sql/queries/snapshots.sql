@@ -45,8 +45,8 @@ WHERE NOT EXISTS (SELECT FROM live_images l WHERE l.id = i.id)
     AND (i.digest <> '' OR i.create_time < now() - interval '1 day');
 
 -- name: SnapshotInsert :exec
-INSERT INTO snapshots (id, tenant_id, name, kind, sandbox_id, image_id, env)
-VALUES (@id, @tenant_id, @name, @kind, @sandbox_id, @image_id, @env);
+INSERT INTO snapshots (id, tenant_id, name, kind, sandbox_id, image_id, env, ancestors)
+VALUES (@id, @tenant_id, @name, @kind, @sandbox_id, @image_id, @env, @ancestors);
 
 -- name: SnapshotCount :one
 SELECT count(*) FROM snapshots WHERE tenant_id = @tenant_id AND kind = 'asked';
@@ -56,7 +56,8 @@ SELECT sqlc.embed(n), sqlc.embed(i) FROM snapshots n JOIN images i ON i.id = n.i
 WHERE n.tenant_id = @tenant_id AND (n.id = @id OR n.name = @id);
 
 -- name: SnapshotList :many
-SELECT n.id, n.seq, n.name, n.kind, n.sandbox_id, n.create_time, sqlc.embed(i) FROM snapshots n JOIN images i ON i.id = n.image_id
+SELECT n.id, n.seq, n.name, n.kind, n.sandbox_id, n.create_time, n.ancestors, sqlc.embed(i)
+FROM snapshots n JOIN images i ON i.id = n.image_id
 WHERE n.tenant_id = @tenant_id AND n.kind <> 'fork' AND n.seq > @after AND (sqlc.arg(sandbox_id)::text = '' OR n.sandbox_id = sqlc.arg(sandbox_id)::text)
 ORDER BY n.seq
 LIMIT @page_size;

@@ -163,6 +163,8 @@ class EgressLogEntry(TypedDict, total=False):
     """The names of the secrets that were inserted, or if it failed, may have been."""
     cached: bool
     """Whether the answer's body came from the download cache."""
+    allow: str
+    """For REFUSED: as in Refusal."""
 
 
 class ListEgressLogRequest(TypedDict, total=False):
@@ -392,6 +394,7 @@ class ListBuildsRequest(TypedDict, total=False):
     """Default 100. Larger values than 1000 are lowered to 1000."""
     page_token: str
     """The `next_page_token` of the page before."""
+    newest_first: bool
 
 
 class ListBuildsResponse(TypedDict, total=False):
@@ -672,6 +675,9 @@ class Sandbox(TypedDict, total=False):
     """Output only."""
     ask: bool
     """Whether a request that no rule covers waits for approval. Otherwise it is refused."""
+    ancestors: list[str]
+    """Output only: the ids of the sandboxes and snapshots that it descends from, which may be gone.
+    The nearest comes first. Of more than 32 it has the nearest 31, and the first of the line."""
 
 
 class Problem(TypedDict, total=False):
@@ -757,6 +763,8 @@ class ListSandboxesRequest(TypedDict, total=False):
     id_prefix: str
     """Only those whose id starts so."""
     newest_first: bool
+    search: str
+    """Only those whose id starts with this text, or whose name or a label's "KEY=VALUE" holds it, in any letter case."""
 
 
 class ListSandboxesResponse(TypedDict, total=False):
@@ -1648,6 +1656,8 @@ class Snapshot(TypedDict, total=False):
     """How much of its memory and disk differs from the template, before compression."""
     added_bytes: str
     """What it added to the object store, beyond the template."""
+    ancestors: list[str]
+    """As in Sandbox. The first is `sandbox_id`."""
 
 
 class CreateSnapshotRequest(TypedDict, total=False):

@@ -157,6 +157,8 @@ export interface EgressLogEntry {
   secrets: string[];
   /** Whether the answer's body came from the download cache. */
   cached: boolean;
+  /** For REFUSED: as in Refusal. */
+  allow: string;
 }
 
 export interface ListEgressLogRequest {
@@ -386,6 +388,7 @@ export interface ListBuildsRequest {
   page_size: number;
   /** The `next_page_token` of the page before. */
   page_token: string;
+  newest_first: boolean;
 }
 
 export interface ListBuildsResponse {
@@ -666,6 +669,9 @@ export interface Sandbox {
   volumes: VolumeMount[];
   /** Whether a request that no rule covers waits for approval. Otherwise it is refused. */
   ask: boolean;
+  /** Output only: the ids of the sandboxes and snapshots that it descends from, which may be gone.
+   * The nearest comes first. Of more than 32 it has the nearest 31, and the first of the line. */
+  ancestors: string[];
 }
 
 /** An error that is part of an answer. */
@@ -751,6 +757,8 @@ export interface ListSandboxesRequest {
   /** Only those whose id starts so. */
   id_prefix: string;
   newest_first: boolean;
+  /** Only those whose id starts with this text, or whose name or a label's "KEY=VALUE" holds it, in any letter case. */
+  search: string;
 }
 
 export interface ListSandboxesResponse {
@@ -1639,6 +1647,8 @@ export interface Snapshot {
   size_bytes: string;
   /** What it added to the object store, beyond the template. */
   added_bytes: string;
+  /** As in Sandbox. The first is `sandbox_id`. */
+  ancestors: string[];
 }
 
 export interface CreateSnapshotRequest {
