@@ -106,6 +106,8 @@ CONSOLE := services/gateway/internal/console/static
 
 generate: .build/protodeps clients
 	cd '$(NPM)/node_modules/@xterm' && cp xterm/LICENSE xterm/css/xterm.css xterm/lib/xterm.mjs addon-fit/lib/addon-fit.mjs '$(CURDIR)/$(CONSOLE)/vendor/'
+	cp '$(NPM)/node_modules/morphdom/dist/morphdom-esm.js' $(CONSOLE)/vendor/morphdom.mjs
+	cp '$(NPM)/node_modules/morphdom/LICENSE' $(CONSOLE)/vendor/LICENSE.morphdom
 	$(call tool,buf) buf format -w proto
 	$(call tool,buf) buf generate
 	tools/sdk/python/make-sync
@@ -119,7 +121,7 @@ lint: .build/protodeps clients
 	'$(TEST_BIN)/python/bin/mypy' --strict --ignore-missing-imports --cache-dir .build/mypy deployments/templates docs/examples
 	'$(TEST_BIN)/python/bin/mypy' --strict --python-version 3.10 --cache-dir .build/mypy tools/sdk/python/airlock tools/bench/sdk.py
 	'$(NPM)/node_modules/.bin/eslint' --config '$(NPM)/eslint.config.js' $(CONSOLE) e2e/testdata tools/bench
-	'$(NPM)/node_modules/.bin/tsc' --noEmit --allowJs --checkJs --strict --target esnext --module esnext $(CONSOLE)/*.js
+	'$(NPM)/node_modules/.bin/tsc' --noEmit --allowJs --checkJs --strict --target esnext --module esnext $(CONSOLE)/app.js
 	'$(NPM)/node_modules/.bin/tsc' --noEmit --project tools/sdk/typescript --typeRoots '$(NPM)/node_modules/@types'
 	GOOS=darwin GOARCH=arm64 go build -o /dev/null ./tools/airlock
 

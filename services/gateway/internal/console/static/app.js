@@ -1,60 +1,113 @@
-// Signing in, and choosing the view.
+// Choosing the screen, and the header above it.
 
-import { get, key } from "./api.js";
-import { fleet, templates } from "./fleet.js";
-import { sandboxes } from "./sandboxes.js";
-import { lineage } from "./lineage.js";
-import { button, empty, h, links, report } from "./ui.js";
+import { get, isNotFound, isTransient, key } from "./lib/api.js";
+import { live, nextTurn } from "./lib/live.js";
+import { button, empty, find, focusOn, h, navLink } from "./lib/ui.js";
+import { endUploads } from "./sandbox/upload.js";
+import { approvals, countApprovals } from "./screens/approvals.js";
+import { fleet } from "./screens/fleet.js";
+import { lineage } from "./screens/lineage.js";
+import { sandboxes } from "./screens/sandboxes.js";
+import { secrets } from "./screens/secrets.js";
+import { signIn, takeKey } from "./screens/signin.js";
+import { templates } from "./screens/templates.js";
+import { volumes } from "./screens/volumes.js";
 
-/** @type {Record<string, import("./ui.js").View>} */
-const views = { sandboxes, lineage, templates, fleet };
-/** @param {string} selector */
-const find = (selector) => /** @type {HTMLElement} */ (document.querySelector(selector));
+/** @type {Record<string, import("./lib/ui.js").Screen>} */
+const screens = { sandboxes, lineage, templates, volumes, secrets, approvals, fleet };
+// A header that gets no answer for this long reports an outage.
+const silenceMillis = 10_000;
 let leaving = new AbortController();
 
-function signIn() {
-  const input = /** @type {HTMLInputElement} */ (h("input", { type: "password", required: true, autocomplete: "off" }));
-  const onsubmit = (/** @type {Event} */ event) => {
-    event.preventDefault();
-    find("#notice").hidden = true;
-    key.set(input.value.trim());
-    show();
-  };
+/** Reads #/SCREEN/PART/PART?QUERY. The parts go into the API's routes, so anything but a name is dropped. */
+function readAddress() {
+  const [path] = location.hash.split("?");
+  const [, screen, ...parts] = path.split("/").map((part) => (/^\w[\w.-]*$/.test(part) ? part : ""));
+  const query = new URLSearchParams(location.hash.slice(path.length));
+  return { name: Object.hasOwn(screens, screen) ? screen : "sandboxes", parts, query };
+}
+
+/** @param {string} current @param {AbortSignal} signal */
+async function renderNav(current, signal) {
+  const waiting = await countApprovals(AbortSignal.any([signal, AbortSignal.timeout(silenceMillis)]));
+  return Object.keys(screens).map((name) => {
+    const badge = name === "approvals" && waiting !== "" && h("span.badge", {}, waiting);
+    return navLink("", name[0].toUpperCase() + name.slice(1), current, badge);
+  });
+}
+
+/** @param {HTMLElement} main @param {AbortSignal} signal */
+async function render(main, signal) {
+  const { name, parts, query } = readAddress();
+  const server = await get("server", signal);
+  find("#who").replaceChildren(
+    server.tenant,
+    button("Sign out", () => signOut("")),
+  );
+  await Promise.all([
+    // Its polls also tell every screen of an outage, and of a revoked key.
+    live(signal, () => renderNav(name, signal), find("header nav")),
+    screens[name](main, { signal, parts, query, server }),
+  ]);
+}
+
+/** @param {any} error @param {AbortSignal} signal */
+function explain(error, signal) {
+  const back = h("a", { href: "#/sandboxes" }, "Back to the sandboxes");
+  if (isNotFound(error)) return empty("This does not exist, or has been deleted", error.message, back);
+  if (isTransient(error)) nextTurn(signal).then(() => (signal.aborted ? undefined : open()));
+  return empty("This cannot be shown", error.message, h("div", {}, h("p", {}, button("Try again", open)), back));
+}
+
+/** Puts a screen in the last one's place. The focus stays on a link or button that both have. @param {HTMLElement} main */
+function present(main) {
+  const focused = document.activeElement;
+  const hadFocus = find("main").contains(focused);
+  find("main").replaceWith(main);
+  if (!hadFocus || !focused) return;
+  // A guest names the links to its files, so a link never passes for a button.
+  const twin = [...main.querySelectorAll("nav a, button")].find(
+    (other) => other.localName === focused.localName && other.textContent === focused.textContent,
+  );
+  focusOn(main.querySelector("[autofocus]") ?? twin ?? main.querySelector("[aria-current]") ?? main);
+}
+
+/** Stops all that the last screen does. */
+function leave() {
+  leaving.abort();
+  leaving = new AbortController();
+  find("header nav").classList.remove("stale");
+  find("main").classList.add("left");
+  for (const dialog of document.querySelectorAll("dialog")) dialog.close();
+  return leaving.signal;
+}
+
+/** @param {string} why */
+function signOut(why) {
+  leave();
+  key.set("");
+  endUploads();
   find("header nav").replaceChildren();
   find("#who").replaceChildren();
-  return h("form.card", { onsubmit }, h("h1", {}, "Sign in"),
-    h("p.dim", {}, h("code", {}, "airlock console"), " prints a link that signs you in."),
-    h("label", {}, "API key", input), h("button.primary", {}, "Sign in"));
+  find("#notice").hidden = true;
+  present(h("main", {}, signIn(why, open)));
 }
 
-async function show() {
+async function open() {
   if (location.hash.startsWith("#key=")) {
-    key.set(location.hash.slice(5));
+    endUploads();
+    const problem = takeKey(new URLSearchParams(location.hash.slice(1)).get("key") ?? "");
     history.replaceState(null, "", "#/sandboxes");
+    if (problem) return signOut(problem);
   }
-  leaving.abort();
-  const { signal } = (leaving = new AbortController());
-  const [, name, ...parts] = (location.hash || "#/sandboxes").split("/").map((part) => part.replace(/[^a-z0-9]/g, ""));
+  if (key.get() === "") return signOut("");
+  const signal = leave();
   const main = h("main");
-  try {
-    if (key.get() === "") {
-      main.append(signIn());
-    } else {
-      const server = await get("server", signal);
-      find("header nav").replaceChildren(...links("", ["Sandboxes", "Lineage", "Templates", "Fleet"], name));
-      find("#who").replaceChildren(server.tenant, button("Sign out", () => (key.set(""), show())));
-      await (Object.hasOwn(views, name) ? views[name] : sandboxes)(main, signal, ...parts);
-    }
-  } catch (/** @type {any} */ error) {
-    if (error.status === 401 || find("#who").childElementCount === 0) {
-      report(error);
-      main.replaceChildren(signIn());
-    } else {
-      main.replaceChildren(empty("This cannot be shown", error.message, h("a", { href: "#/sandboxes" }, "Back to the sandboxes")));
-    }
-  }
-  if (!signal.aborted) find("main").replaceWith(main);
+  await render(main, signal).catch((error) => main.replaceChildren(explain(error, signal)));
+  if (!signal.aborted) present(main);
 }
 
-addEventListener("hashchange", show);
-show();
+addEventListener("hashchange", open);
+addEventListener("reopen", open);
+addEventListener("key-refused", (event) => signOut(/** @type {CustomEvent} */ (event).detail));
+open();
