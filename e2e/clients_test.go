@@ -43,7 +43,9 @@ func (s *stack) python(args ...string) string {
 func (s *stack) node(script string, args ...string) string {
 	s.t.Helper()
 	packages := inTestBin(s.t, "npm/node_modules")
-	dir := files(s.t, script, string(must(os.ReadFile("testdata/"+script))(s.t)))
+	dir := s.t.TempDir()
+	// With all the others, since a script may import its neighbours.
+	check(s.t, os.CopyFS(dir, os.DirFS("testdata")))
 	check(s.t, os.Symlink(packages, dir+"/node_modules"))
 	return s.program(append([]string{"node", filepath.Join(dir, script)}, args...)...)
 }

@@ -66,6 +66,7 @@ func TestDesktop(t *testing.T) {
 		b := create(s.slowlyIn(t))
 		link := b.ok("preview", b.Id, desktopPort)
 		equal(t, "the screen", b.node("desktop_vnc.mjs", must(exec.LookPath("chromium"))(t), link), "1024x768")
+		b.browse("desktop.mjs", b.ok("console"), b.Id)
 		site, token, _ := strings.Cut(link, "/?airlock_token=")
 		equal(t, "with the token", b.visit(site+"/json/version", "Airlock-Token", token).StatusCode, http.StatusOK)
 		equal(t, "without", b.visit(site+"/json/version").StatusCode, http.StatusForbidden)

@@ -17,7 +17,7 @@ import (
 	"github.com/airlock/airlock/pkg/client"
 )
 
-// The steps share one fleet, and the last of them takes a worker away.
+// The steps share one fleet, and the last two take workers away.
 func TestFleet(t *testing.T) {
 	f := newFleet(t)
 	firstIdentity, egress := must(os.ReadFile(f.IdentityFile("egress-a")))(t), f.Parts["egress-a"].Process
@@ -34,6 +34,7 @@ func TestFleet(t *testing.T) {
 		{"a worker is cut off and returns", workerIsCutOff},
 		{"an older backup is restored", backupIsRestored},
 		{"a worker is lost for good", workerIsLost},
+		{"the console shows a large fleet", consoleShowsFleet},
 	} {
 		if !t.Run(step.name, func(t *testing.T) { step.run(t, f.in(t)) }) {
 			return

@@ -14,7 +14,7 @@ for (let seed = 0; seed < Number(process.argv[2]); seed++) {
     stream = Buffer.concat([stream, Buffer.from(text)]);
     return stream.length - 1;
   });
-  stream = Buffer.concat([stream, Buffer.from('event: error\ndata: {"code": 14, "message": "cut"}\n')]);
+  stream = Buffer.concat([stream, Buffer.from('event: error\ndata: {"code": 14, "message": "cut", "details": []}\n')]);
   const length = below(2) ? stream.length : below(stream.length);
   async function* pieces() {
     for (let at = 0, next; at < length; at = next) {

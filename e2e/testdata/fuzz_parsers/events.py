@@ -17,7 +17,7 @@ for seed in range(int(sys.argv[1])):
         stream += choose.choice([b"", b": ping\n\n"])
         stream += f"event: stdout\nid: 1-2\ndata: {json.dumps(event, ensure_ascii=False)}\n\n".encode()
         ends.append(len(stream) - 1)
-    stream += b'event: error\ndata: {"code": 14, "message": "cut"}\n'
+    stream += b'event: error\ndata: {"code": 14, "message": "cut", "details": []}\n'
     rest = stream[: choose.choice([len(stream), choose.randrange(len(stream))])]
     want = [event for event, end in zip(events, ends, strict=True) if end <= len(rest)]
     if rest == stream:
