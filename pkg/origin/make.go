@@ -97,6 +97,12 @@ func (s *Store) boot(ctx context.Context, hw machine.Hardware, manifest *snapsho
 		if why := m.Fault(); why != nil {
 			return nil, cmp.Or(m.Destroy(), why)
 		}
+		select {
+		case <-m.VM().Process().Done():
+			<-m.Done()
+			return nil, errors.Join(fmt.Errorf("it ended at once: %s", m.Reason()), m.Destroy())
+		default:
+		}
 		// In words of our own, since the guest chose the error's kind.
 		return nil, errors.Join(fmt.Errorf("its first command failed: %s", apierr.Message(err)), m.Destroy())
 	}
