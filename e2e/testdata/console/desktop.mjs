@@ -1,10 +1,11 @@
 // The screen of a real desktop.
 import assert from "node:assert/strict";
-import { args, close, context, go, link, page, press, shoot, step } from "./browser.mjs";
+import { args, close, context, go, link, page, press, see, shoot, step } from "./browser.mjs";
 
 const [id] = args;
 context.setDefaultTimeout(600_000);
 await page.goto(link);
+await see("New sandbox");
 
 await step("the screen", async () => {
   await go(`sandboxes/${id}/screen`);

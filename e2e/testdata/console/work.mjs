@@ -71,6 +71,7 @@ await step("a shell runs on, and a double click forks once", async () => {
   await press("Files", "link");
   await see(".bashrc");
   await press("Terminal", "link");
+  await see(/^Connected$/);
   await press("Snapshot");
   await see("Saved as");
   const letFork = await hold("**/fork");

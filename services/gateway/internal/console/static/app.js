@@ -66,9 +66,8 @@ function present(main) {
   find("main").replaceWith(main);
   if (!hadFocus || !focused) return;
   // A guest names the links to its files, so a link never passes for a button.
-  const twin = [...main.querySelectorAll("nav a, button")].find(
-    (other) => other.localName === focused.localName && other.textContent === focused.textContent,
-  );
+  const nameOf = (/** @type {Element} */ element) => `${element.localName} ${element.ariaLabel ?? element.textContent}`;
+  const twin = [...main.querySelectorAll("nav a, button")].find((other) => nameOf(other) === nameOf(focused));
   focusOn(main.querySelector("[autofocus]") ?? twin ?? main.querySelector("[aria-current]") ?? main);
 }
 

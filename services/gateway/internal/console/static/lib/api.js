@@ -21,7 +21,7 @@ export class ApiError extends Error {
 }
 
 /** Whether Airlock may not have heard the call, or its answer may be lost. @param {unknown} error */
-export const isOutage = (error) => error instanceof ApiError && [0, 502, 503, 504].includes(error.status);
+const isOutage = (error) => error instanceof ApiError && [0, 502, 503, 504].includes(error.status);
 
 /** Whether the same call may work in a moment. @param {unknown} error */
 export const isTransient = (error) =>
@@ -95,7 +95,10 @@ export const post = withBody("POST");
 export const put = withBody("PUT");
 export const patch = withBody("PATCH");
 
-/** The creates that have had no answer, by their requests. @type {Map<string, {key: string, waiting: boolean}>} */
+/**
+ * The creates that have had no answer, by their requests. `expiry` is the timer of one whose answer was lost.
+ * @type {Map<string, {key: string, waiting: boolean, expiry?: number}>}
+ */
 const attempts = new Map();
 
 /**
@@ -109,13 +112,15 @@ export async function create(path, body = {}) {
   attempts.set(request, attempt);
   const forget = () => attempts.get(request) === attempt && attempts.delete(request);
   attempt.waiting = true;
+  clearTimeout(attempt.expiry);
   try {
     const made = await post(path, body, { "Idempotency-Key": attempt.key });
     forget();
     return made;
   } catch (error) {
     attempt.waiting = false;
-    if (isOutage(error)) setTimeout(forget, retryMillis);
+    const stillUnknown = attempt.expiry === undefined ? isOutage(error) : isTransient(error);
+    if (stillUnknown) attempt.expiry = setTimeout(forget, retryMillis);
     else forget();
     throw error;
   }
@@ -123,6 +128,9 @@ export async function create(path, body = {}) {
 
 /** Whether a create with no body is under way. @param {string} path */
 export const isCreating = (path) => attempts.get(`${path}{}`)?.waiting ?? false;
+
+/** Whether the next create with no body will join an earlier one. @param {string} path */
+export const willRejoin = (path) => attempts.has(`${path}{}`);
 
 /** @param {string} path */
 export const remove = (path) => send(path, { method: "DELETE" });

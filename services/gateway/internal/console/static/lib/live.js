@@ -1,11 +1,12 @@
 // Keeping parts of the page current, and saying so when they are not.
 
-import { get, isOutage, isTransient } from "./api.js";
+import { get, isTransient } from "./api.js";
 import { find, focusOn, h, vendored } from "./ui.js";
 
 const { default: morphdom } = await vendored("morphdom");
 
 const pollMillis = 2000;
+const gatewayMillis = 10_000;
 
 /**
  * Waits until it is time to ask again. A hidden page does not ask.
@@ -43,6 +44,12 @@ export function update(place, content) {
   if (hadFocus && focused !== document.activeElement) focusOn(focused?.isConnected ? focused : place);
 }
 
+/** Tells open streams if the gateway itself is out of reach. They outlast the outages of other services. */
+function checkGateway() {
+  const signal = AbortSignal.timeout(gatewayMillis);
+  fetch("icon.svg", { method: "HEAD", signal }).catch(() => dispatchEvent(new Event("gateway-lost")));
+}
+
 /**
  * Takes turns until one returns false, or the user leaves. An outage marks the place as stale for as long as it lasts.
  * @param {HTMLElement} place
@@ -57,7 +64,7 @@ async function repeat(place, signal, turn) {
     } catch (/** @type {any} */ error) {
       if (signal.aborted) return;
       place.classList.add("stale");
-      if (isOutage(error)) dispatchEvent(new Event("outage"));
+      if (error.status === 0) checkGateway();
       find("#outage").textContent = `${error.message}. What you see may be out of date. Trying again…`;
       await nextTurn(signal);
       // What it showed is gone, say. Opening the page again finds out what to show instead.

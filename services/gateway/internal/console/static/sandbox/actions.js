@@ -1,6 +1,6 @@
 // The buttons that change a sandbox. None but Delete leaves its page, so work in a tab goes on.
 
-import { create, isCreating, patch, post, remove } from "../lib/api.js";
+import { create, isCreating, patch, post, remove, willRejoin } from "../lib/api.js";
 import { ask, field, numberField } from "../lib/dialog.js";
 import { button, h, leadTo, notify, sandboxLink } from "../lib/ui.js";
 
@@ -31,16 +31,21 @@ export function actions(s) {
 }
 
 /** @param {string} route */
+const sinceWhen = (route) => willRejoin(route) && ". It may be from your earlier press, and lack what came since.";
+
+/** @param {string} route */
 async function snapshot(route) {
+  const caveat = sinceWhen(route);
   const { id } = await create(route);
-  notify("Saved as ", h("a.mono", { href: "#/lineage" }, id));
+  notify("Saved as ", h("a.mono", { href: "#/lineage" }, id), caveat);
 }
 
 /** @param {string} route */
 async function fork(route) {
+  const caveat = sinceWhen(route);
   const [child] = (await create(route)).children;
   if (child.problem) throw new Error(child.problem.message);
-  notify("Forked as ", sandboxLink(child.sandbox.id));
+  notify("Forked as ", sandboxLink(child.sandbox.id), caveat);
 }
 
 /** @param {any} s */

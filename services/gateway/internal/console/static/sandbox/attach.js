@@ -83,7 +83,7 @@ async function stream(session, end) {
     socket.addEventListener("close", cut);
     signal.addEventListener("abort", cut);
     // A browser may take minutes to notice that a connection has died. One that has just spoken is alive.
-    addEventListener("outage", () => Date.now() - heardAt > quietMillis && cut(), { signal });
+    addEventListener("gateway-lost", () => Date.now() - heardAt > quietMillis && cut(), { signal });
     socket.addEventListener(
       "message",
       ({ data }) => {

@@ -60,8 +60,8 @@ async function folder(id, { path }, signal) {
       entries.more && h("p", {}, button("Show more", showMore)),
     ]);
   }
-  await load();
   addEventListener("uploaded", () => load().catch(report), { signal });
+  await load();
   const bar = h(
     "div.bar",
     {},

@@ -38,6 +38,7 @@ export function chooseUploads(id, folder) {
 /** @param {string} id @param {string} folder @param {File[]} chosen */
 async function checkAndSend(id, folder, chosen) {
   if (chosen.length > mostFiles) throw new Error(`That is over ${mostFiles} files; use airlock cp.`);
+  await checkAwake(id, signedIn.signal);
   const board = uploadsTo(id);
   if (unfinished === 0) board.replaceChildren();
   const checking = h("p.dim", {}, "Looking for files of those names…");
