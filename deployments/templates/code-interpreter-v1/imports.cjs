@@ -29,7 +29,9 @@ function parses(code) {
 function asDeclaration(_, first, all, named, source) {
   const loaded = `await __kernel.load(${source})`;
   const targets = [first && `{ default: ${first} }`, all, named && `{${named.replace(/\s+as\s+/g, ": ")}}`].filter(Boolean);
-  return targets.length ? "const " + targets.map((target) => `${target} = ${loaded}`).join(", ") : `void (${loaded})`;
+  const code = targets.length ? "const " + targets.map((target) => `${target} = ${loaded}`).join(", ") : `void (${loaded})`;
+  // Or a next line that starts with a bracket would go on with it.
+  return `${code};`;
 }
 
 // rewriteStatements leaves those in a string or a comment, where the cell parses with them as they are.

@@ -24,6 +24,8 @@ function parses(code) {
   }
 }
 
+assert.match(rewriteImports("import a from 'a'\n[1].map(a)"), /;\n\[1\]/);
+
 for (let seed = 0; seed < Number(process.argv[2]); seed++) {
   const { some } = chooser(seed);
   const plain = some(lookalikes, 6).join("");
