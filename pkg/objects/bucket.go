@@ -11,15 +11,25 @@ import (
 	"strings"
 	"time"
 
+	"github.com/aws/aws-sdk-go-v2/service/s3"
 	"gocloud.dev/blob"
-	_ "gocloud.dev/blob/s3blob" // For s3:// URLs.
 	"gocloud.dev/gcerrors"
 )
 
 // callDeadline bounds a call that moves little data.
 const callDeadline = time.Minute
 
-type bucket struct{ *blob.Bucket }
+// maxCopyBytes is the most that S3 copies in one call.
+const maxCopyBytes = 5_000_000_000
+
+type bucket struct {
+	*blob.Bucket
+	// These are for the calls that Bucket lacks.
+	client       *s3.Client
+	name, prefix string
+
+	maxCopyBytes int64
+}
 
 func openBucket(ctx context.Context, location string) (Store, error) {
 	u, err := url.Parse(location)
@@ -27,8 +37,10 @@ func openBucket(ctx context.Context, location string) (Store, error) {
 		return nil, err
 	}
 	query := u.Query()
-	if prefix := strings.Trim(u.Path, "/"); prefix != "" {
-		query.Set("prefix", prefix+"/")
+	prefix := query.Get("prefix")
+	query.Del("prefix")
+	if path := strings.Trim(u.Path, "/"); path != "" {
+		prefix = path + "/"
 	}
 	// What stores other than Amazon's need. Objects carry checksums of their own.
 	for name, value := range map[string]string{
@@ -40,11 +52,15 @@ func openBucket(ctx context.Context, location string) (Store, error) {
 		}
 	}
 	u.Path, u.RawQuery = "", query.Encode()
-	b, err := blob.OpenBucket(ctx, u.String())
+	whole, client, err := openS3(ctx, u)
 	if err != nil {
 		return nil, fmt.Errorf("AIRLOCK_BLOB_URL: %w", err)
 	}
-	return bucket{b}, nil
+	return bucket{
+		Bucket: blob.PrefixedBucket(whole, prefix),
+		client: client, name: u.Host, prefix: prefix,
+		maxCopyBytes: maxCopyBytes,
+	}, nil
 }
 
 func translate(err error) error {
@@ -121,10 +137,40 @@ func (b bucket) Has(ctx context.Context, key string) (bool, error) {
 }
 
 func (b bucket) Move(ctx context.Context, from, to string) error {
-	if err := b.Copy(ctx, to, from, nil); err != nil {
+	err := b.Copy(ctx, to, from, nil)
+	if err != nil && gcerrors.Code(err) != gcerrors.NotFound {
+		err = b.afterRefusedCopy(ctx, from, to, err)
+	}
+	if err != nil {
 		return translate(err)
 	}
 	return b.Delete(ctx, from)
+}
+
+// afterRefusedCopy looks at the source, since stores call it a bad request if that
+// is too large, and SeaweedFS also if it is missing.
+func (b bucket) afterRefusedCopy(ctx context.Context, from, to string, refusal error) error {
+	asking, cancel := context.WithTimeout(ctx, callDeadline)
+	defer cancel()
+	source, err := b.Attributes(asking, from)
+	switch {
+	case gcerrors.Code(err) == gcerrors.NotFound:
+		return err
+	case err == nil && source.Size > b.maxCopyBytes:
+		return b.copyByReading(ctx, from, to)
+	default:
+		return refusal
+	}
+}
+
+func (b bucket) copyByReading(ctx context.Context, from, to string) error {
+	// Not Open, which would take a slow write for a silent read.
+	source, err := b.NewReader(ctx, from, nil)
+	if err != nil {
+		return err
+	}
+	defer source.Close()
+	return b.PutStream(ctx, to, source)
 }
 
 func (b bucket) Delete(ctx context.Context, key string) error {

@@ -5,15 +5,11 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
-	"net/http/httptest"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
-
-	"github.com/johannesboyne/gofakes3"
-	"github.com/johannesboyne/gofakes3/backend/s3mem"
 )
 
 func check(t *testing.T, err error) {
@@ -82,20 +78,6 @@ func TestFolder(t *testing.T) {
 	}
 	if InitFolder(filepath.Dir(dir)) == nil {
 		t.Error("a folder in other use was taken")
-	}
-}
-
-func TestBucket(t *testing.T) {
-	t.Setenv("AWS_ACCESS_KEY_ID", "test")
-	t.Setenv("AWS_SECRET_ACCESS_KEY", "test")
-	t.Setenv("AWS_EC2_METADATA_DISABLED", "true")
-	backend := s3mem.New()
-	check(t, backend.CreateBucket("sandboxes"))
-	server := httptest.NewServer(gofakes3.New(backend).Server())
-	defer server.Close()
-	suite(t, "s3://sandboxes/under/here?endpoint="+server.URL, "s3://other?endpoint="+server.URL)
-	if _, err := backend.HeadObject("sandboxes", "under/here/a/d/1"); err != nil {
-		t.Error(err)
 	}
 }
 

@@ -3,6 +3,7 @@ package collector
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/airlock/airlock/pkg/api/snapshotv1"
@@ -15,6 +16,9 @@ import (
 
 // forkLife is above the time that a fork can take.
 const forkLife = 3 * fleet.OrderDeadline
+
+// uploadLife is far above the time that an upload can take.
+const uploadLife = 24 * time.Hour
 
 // Objects collects the object store.
 type Objects struct {
@@ -45,7 +49,10 @@ func (o *Objects) Collect(ctx context.Context) error {
 		if err := o.pruneReferences(ctx, q); err != nil {
 			return err
 		}
-		return snapshot.Collect(ctx, o.Store, storeID, ledger{q, o.View, o.Grace})
+		return errors.Join(
+			snapshot.Collect(ctx, o.Store, storeID, ledger{q, o.View, o.Grace}),
+			objects.AbortUploads(ctx, o.Store, storeID+"/", time.Now().Add(-uploadLife)),
+		)
 	})
 }
 
