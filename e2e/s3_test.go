@@ -94,3 +94,21 @@ func TestS3(t *testing.T) {
 	s.from("empty").tell("x", "x")
 	equal(t, "a local store", len(filesUnder(s.Home+"/objects")), 0)
 }
+
+func TestAStoreIsReachedThroughTheProxy(t *testing.T) {
+	beside(t)
+	if inLab {
+		t.Skip("it starts no sandbox")
+	}
+	var asked atomic.Pointer[string]
+	proxy := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		asked.Store(new(r.Method + " " + r.Host))
+		w.WriteHeader(http.StatusForbidden)
+	}))
+	t.Cleanup(proxy.Close)
+	private(t, "AIRLOCK_BLOB_URL=s3://sandboxes?endpoint=https://store.test", "AIRLOCK_BLOB_GRACE=4s",
+		"HTTPS_PROXY="+proxy.URL, "NO_PROXY=localhost",
+		"AWS_ACCESS_KEY_ID=test", "AWS_SECRET_ACCESS_KEY=test", "AWS_EC2_METADATA_DISABLED=true")
+	eventually(t, "a collection calls the proxy", func() bool { return asked.Load() != nil })
+	equal(t, "its request", *asked.Load(), "CONNECT store.test:443")
+}

@@ -107,7 +107,8 @@ type lastSettings struct {
 func settingsFile(dir string) string { return filepath.Join(dir, "settings.json") }
 
 func isSetting(name string) bool {
-	return strings.HasPrefix(name, "AIRLOCK_") || strings.HasPrefix(name, "AWS_") || strings.HasPrefix(name, "OTEL_") || strings.HasPrefix(name, "SSL_CERT_")
+	starts := func(prefix string) bool { return strings.HasPrefix(name, prefix) }
+	return slices.ContainsFunc([]string{"AIRLOCK_", "AWS_", "OTEL_", "SSL_CERT_"}, starts) || isStoreProxySetting(name)
 }
 
 func noteSettings(dir string) error {

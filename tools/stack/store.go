@@ -20,6 +20,12 @@ type storeAccess struct {
 	schedulerBinds          []confine.Bind
 }
 
+// isStoreProxySetting leaves out http_proxy. That is often set for Debian's archive alone, and would
+// take a store on the local network, and a cloud's own credentials, through the proxy too.
+func isStoreProxySetting(name string) bool {
+	return strings.EqualFold(name, "HTTPS_PROXY") || strings.EqualFold(name, "NO_PROXY")
+}
+
 func checkStoreSetting(ctx context.Context) error {
 	_, err := objects.Open(ctx, cmp.Or(os.Getenv("AIRLOCK_BLOB_URL"), "/"))
 	return err
@@ -32,7 +38,7 @@ func (p *plan) prepareStore() (storeAccess, error) {
 	if !isFolder {
 		env := []string{"AIRLOCK_BLOB_URL=" + location}
 		for _, pair := range os.Environ() {
-			if strings.HasPrefix(pair, "AWS_") {
+			if name, _, _ := strings.Cut(pair, "="); strings.HasPrefix(name, "AWS_") || isStoreProxySetting(name) {
 				env = append(env, pair)
 			}
 		}
