@@ -67,6 +67,10 @@ type Scheduler struct {
 
 // Migrate brings the database's schema up to date.
 func Migrate(ctx context.Context, postgres *pgxpool.Pool) error {
+	// A migration takes a session's lock, as collection does.
+	if err := database.CheckSessions(ctx, postgres); err != nil {
+		return fmt.Errorf("check the database: %w", err)
+	}
 	if err := database.Migrate(ctx, postgres); err != nil {
 		return fmt.Errorf("migrate the database: %w", err)
 	}
