@@ -157,6 +157,8 @@ services:
     entrypoint: >-
       weed server -dir=/own -ip=127.0.0.1 -ip.bind=127.0.0.1 -volume.max=0 -master.volumeSizeLimitMB=1024
       -s3 -s3.ip.bind=0.0.0.0 -s3.config=/own/s3.json -s3.iam=false -s3.port.iceberg=0
+    # The image's own filer.toml names a folder under /data, which this user cannot write.
+    environment: {WEED_LEVELDB2_DIR: /own/filerldb2}
     working_dir: /own
     networks: [store]
     volumes: [s3:/own]
