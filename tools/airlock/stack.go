@@ -15,11 +15,9 @@ import (
 func stackCommands() []*cobra.Command {
 	up := &cobra.Command{Use: "up", Short: "Run the whole stack on this machine", Args: wantArgs(0), RunE: handToDaemon}
 	up.Flags().BoolP("detach", "d", false, "leave it running in the background")
-	doctor := &cobra.Command{Use: "doctor", Short: "Check what this machine needs to run the stack", Args: wantArgs(0), RunE: handToDaemon}
-	doctor.Flags().Bool("json", false, "print JSON")
 	down := &cobra.Command{Use: "down", Short: "Suspend the local stack's sandboxes, and stop it", Args: wantArgs(0), RunE: handToDaemon}
 	down.Flags().Bool("force", false, "end the VMs instead of suspending them")
-	return []*cobra.Command{up, down, doctor, envCommand(), consoleCommand()}
+	return []*cobra.Command{up, down, doctorCommand(), envCommand(), consoleCommand()}
 }
 
 // handToDaemon becomes airlockd, which has all that only builds for Linux.
@@ -38,6 +36,11 @@ func handToDaemon(cmd *cobra.Command, _ []string) error {
 		}
 	}
 	args := []string{"airlockd", cmd.Name()}
-	cmd.Flags().Visit(func(f *pflag.Flag) { args = append(args, "--"+f.Name+"="+f.Value.String()) })
+	cmd.Flags().Visit(func(f *pflag.Flag) {
+		// One that is as by default, such as --verify=false, need not be airlockd's.
+		if value := f.Value.String(); value != f.DefValue {
+			args = append(args, "--"+f.Name+"="+value)
+		}
+	})
 	return syscall.Exec(daemon, args, os.Environ())
 }
