@@ -135,6 +135,7 @@ func TestOperating(t *testing.T) {
 		} {
 			equal(t, "Prometheus has "+line, strings.Contains(all, line), true)
 		}
+		wantMonitoredSeries(t, all)
 		for _, name := range []string{"airlock.phase.duration", "airlock.creates", "airlock.egress.verdicts"} {
 			eventually(t, "OTLP has "+name, func() bool { _, ok := c.metrics.Load(name); return ok })
 		}

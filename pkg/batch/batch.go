@@ -59,6 +59,8 @@ type Queue[T proto.Message] struct {
 
 // New makes a queue.
 func New[T proto.Message](config Config[T]) *Queue[T] {
+	// Prometheus sees no rise in a series that starts above zero.
+	countDropped(config.Name, 0)
 	shares := budget.Limits{Name: config.Name + "_log", Total: queueBytes, Sandbox: sandboxBytes}
 	return &Queue[T]{config: config, budget: budget.New(shares), wake: daemon.NewNudge()}
 }

@@ -43,7 +43,11 @@ type Budget struct {
 type owner struct{ tenant, sandbox string }
 
 // New makes an empty budget.
-func New(limits Limits) *Budget { return &Budget{limits: limits, held: map[owner]int64{}} }
+func New(limits Limits) *Budget {
+	// Prometheus sees no rise in a series that starts above zero.
+	countRefusals(limits.Name, 0)
+	return &Budget{limits: limits, held: map[owner]int64{}}
+}
 
 // Held is how many bytes everyone holds together.
 func (b *Budget) Held() int64 {
