@@ -124,6 +124,10 @@ const scenarios = {
 
   async rules(box) {
     const result = await box.run("curl -s http://sdk.test/");
+    // Suggestions come from the log, which is written a moment later.
+    for await (const entry of box.egress.log({ follow: true })) {
+      if (entry.host === "sdk.test") break;
+    }
     const suggested = await box.egress.suggest();
     await box.egress.allow("sdk.test");
     const policy = await box.egress.deny("bad.test");

@@ -126,6 +126,10 @@ async def ports(box):
 
 async def rules(box):
     result = await box.run("curl -s http://sdk.test/")
+    # Suggestions come from the log, which is written a moment later.
+    async for entry in box.egress.log(follow=True):
+        if entry["host"] == "sdk.test":
+            break
     suggested = await box.egress.suggest()
     await box.egress.allow("sdk.test")
     policy = await box.egress.deny("bad.test")
