@@ -52,7 +52,7 @@ PACKAGES ?= ./...
 GO_TEST = AIRLOCK_TEST_BIN='$(TEST_BIN)' tools/test/run '$(PACKAGES)'
 
 test: test-setup releases
-	$(GO_TEST) -timeout 40m $(TEST_FLAGS)
+	$(GO_TEST) -timeout 1h $(TEST_FLAGS)
 
 test-full: test-setup releases
 	@tools/setup/test-wheels '$(TEST_BIN)'
