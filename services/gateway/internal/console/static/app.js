@@ -32,7 +32,7 @@ async function renderNav(current, signal) {
   const waiting = await countApprovals(AbortSignal.any([signal, AbortSignal.timeout(silenceMillis)]));
   return Object.keys(screens).map((name) => {
     const badge = name === "approvals" && waiting !== "" && h("span.badge", {}, waiting);
-    return navLink("", name[0].toUpperCase() + name.slice(1), current, badge);
+    return navLink("", name, current, badge);
   });
 }
 

@@ -12,7 +12,7 @@ export const key = {
 };
 
 /** A call that failed. Its status is 0 if no answer came. */
-export class ApiError extends Error {
+class ApiError extends Error {
   /** @param {number} status @param {string} [message] */
   constructor(status, message) {
     super(message || (status === 0 ? "Airlock does not answer" : `Airlock does not answer (HTTP ${status})`));
@@ -29,6 +29,9 @@ export const isTransient = (error) =>
 
 /** @param {unknown} error */
 export const isNotFound = (error) => error instanceof ApiError && error.status === 404;
+
+/** @param {unknown} error */
+export const isForbidden = (error) => error instanceof ApiError && error.status === 403;
 
 /**
  * @param {string} path

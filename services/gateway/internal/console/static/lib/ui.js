@@ -140,9 +140,9 @@ export function table(heads, rows, otherwise) {
   );
 }
 
-/** @param {string} base @param {string} name @param {string} current @param {Child} [badge] */
-export function navLink(base, name, current, badge) {
-  const part = name.toLowerCase();
+/** @param {string} base @param {string} part @param {string} current @param {Child} [badge] */
+export function navLink(base, part, current, badge) {
+  const name = part[0].toUpperCase() + part.slice(1);
   return h("a", { href: `#/${base}${part}`, ariaCurrent: part === current ? "page" : null }, name, badge);
 }
 

@@ -41,7 +41,7 @@ export async function sandbox(main, visit) {
       h("div", {}, troubles(s, usage.stall)),
     ];
   });
-  const names = Object.keys(tabs).map((name) => name[0].toUpperCase() + name.slice(1));
+  const names = Object.keys(tabs);
   main.append(
     top,
     h(

@@ -1,6 +1,6 @@
 // All that decides what a sandbox may reach, in a few lines.
 
-import { ApiError, get, list } from "../lib/api.js";
+import { get, isForbidden, list } from "../lib/api.js";
 import { h, tags } from "../lib/ui.js";
 
 /** @typedef {{allow: string[], deny: string[]}} Rules */
@@ -56,7 +56,7 @@ async function readShared(signal) {
     return { cap: tenant.egress_cap ?? undefined, profiles: new Map(items.map((p) => [`@${p.name}`, p.rules])) };
   } catch (error) {
     // A sandbox's token may read neither.
-    if (error instanceof ApiError && error.status === 403) return { profiles: new Map() };
+    if (isForbidden(error)) return { profiles: new Map() };
     throw error;
   }
 }

@@ -1,6 +1,6 @@
 // Requests that wait for someone to decide.
 
-import { ApiError, get, list, post } from "../lib/api.js";
+import { get, isForbidden, list, post } from "../lib/api.js";
 import { ask } from "../lib/dialog.js";
 import { age, request } from "../lib/format.js";
 import { live } from "../lib/live.js";
@@ -20,7 +20,7 @@ export async function countApprovals(signal) {
     return `${page.approvals.length || ""}${page.next_page_token && "+"}`;
   } catch (error) {
     // A sandbox's token may not list them.
-    if (error instanceof ApiError && error.status === 403) return "";
+    if (isForbidden(error)) return "";
     throw error;
   }
 }
