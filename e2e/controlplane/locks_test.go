@@ -1,8 +1,10 @@
 package controlplane
 
 import (
+	"errors"
 	"fmt"
 	"math/rand/v2"
+	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -12,6 +14,7 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/home"
 )
 
 // changeAtRandom makes one of the calls that lock secrets, sandboxes or their tenant.
@@ -77,7 +80,38 @@ func TestChangesSideBySideNeitherDeadlockNorGetLost(t *testing.T) {
 		equal(t, "hosts in force", p.hostsInForce(sb.Id), strings.Join(hosts, " "))
 	}
 	equal(t, "secrets counted", p.count("SELECT secrets FROM secret_counts"), len(secrets))
+	p.wantNoDeadlock()
+}
+
+// A secret that is missing cannot be locked in its turn, and locking it any later could deadlock.
+func TestASecretThatAppearsDuringAnUpdateCausesNoDeadlock(t *testing.T) {
+	p := startPlane(t, 1)
+	gaining := p.create(&airlockv1.CreateSandboxRequest{PublicPorts: []string{"80"}})
+	having := p.create(&airlockv1.CreateSandboxRequest{PublicPorts: []string{"80"}})
+	late := &airlockv1.Sandbox{Secrets: withSecret("late").Secrets}
+
+	tx := p.lock("SELECT FROM key_epoch FOR UPDATE")
+	gained := begin(func() error { return p.update(gaining, late, "secrets", "public_ports") })
+	awaitWaiters(p, 1, gained)
+	waiting := 1 - len(gained)
+	check(t, p.setSecret("late", "old.test"))
+	check(t, p.update(having, late, "secrets"))
+	closed := begin(func() error { return p.update(having, &airlockv1.Sandbox{}, "public_ports") })
+	awaitWaiters(p, waiting+1, closed)
+	narrowed := begin(func() error { return p.setSecret("late", "new.test") })
+	awaitWaiters(p, waiting+2, narrowed)
+	check(t, tx.Commit(t.Context()))
+
+	check(t, errors.Join(<-closed, <-narrowed))
+	equal(t, "refused for the missing secret", apierr.NoSecret.Has(<-gained), true)
+	p.wantNoDeadlock()
+}
+
+func (p *plane) wantNoDeadlock() {
 	// The client repeats a call that a deadlock has ended, so only the statistics show one.
 	p.flushStatistics()
-	equal(t, "deadlocks", p.count("SELECT sum(deadlocks)::bigint FROM pg_stat_database"), 0)
+	if n := p.count("SELECT sum(deadlocks)::bigint FROM pg_stat_database"); n > 0 {
+		log := must(os.ReadFile(home.LogFile(p.fleet.Dir, "postgres")))(p.t)
+		p.t.Errorf("%d deadlocks; Postgres's log:\n%s", n, log)
+	}
 }

@@ -153,6 +153,7 @@ func (p *plane) count(sql string, args ...any) (n int) {
 func (p *plane) flushStatistics() {
 	p.kill("scheduler-1")
 	p.kill("broker-1")
+	p.db.Reset()
 	until(p.t, "their connections have ended", func() bool {
 		return p.count("SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend'") == 1
 	})

@@ -263,8 +263,8 @@ func (q *Queries) SecretListNamed(ctx context.Context, arg SecretListNamedParams
 	return items, nil
 }
 
-const secretLockNamed = `-- name: SecretLockNamed :exec
-SELECT FROM (SELECT DISTINCT unnest($1::text[]) AS name ORDER BY 1) wanted,
+const secretLockNamed = `-- name: SecretLockNamed :many
+SELECT wanted.name::text FROM (SELECT DISTINCT unnest($1::text[]) AS name ORDER BY 1) wanted,
     LATERAL (SELECT FROM secrets x WHERE x.tenant_id = $2 AND x.name = wanted.name FOR KEY SHARE) locked
 `
 
@@ -273,9 +273,24 @@ type SecretLockNamedParams struct {
 	TenantID string
 }
 
-func (q *Queries) SecretLockNamed(ctx context.Context, arg SecretLockNamedParams) error {
-	_, err := q.db.Exec(ctx, secretLockNamed, arg.Names, arg.TenantID)
-	return err
+func (q *Queries) SecretLockNamed(ctx context.Context, arg SecretLockNamedParams) ([]string, error) {
+	rows, err := q.db.Query(ctx, secretLockNamed, arg.Names, arg.TenantID)
+	if err != nil {
+		return nil, err
+	}
+	defer rows.Close()
+	var items []string
+	for rows.Next() {
+		var wanted_name string
+		if err := rows.Scan(&wanted_name); err != nil {
+			return nil, err
+		}
+		items = append(items, wanted_name)
+	}
+	if err := rows.Err(); err != nil {
+		return nil, err
+	}
+	return items, nil
 }
 
 const secretLockUnused = `-- name: SecretLockUnused :many

@@ -55,12 +55,15 @@ func (e *editor) UpdateSandbox(ctx context.Context, req *airlockv1.UpdateSandbox
 
 func updateSettings(ctx context.Context, q *db.Queries, req *airlockv1.UpdateSandboxRequest) (db.Sandbox, error) {
 	paths := req.UpdateMask.GetPaths()
+	var missing []string
 	if slices.Contains(paths, "secrets") {
 		// Secrets are locked before sandboxes, as in a change of one.
-		names := slices.Collect(maps.Values(req.Sandbox.Secrets))
-		if err := q.SecretLockNamed(ctx, db.SecretLockNamedParams{TenantID: tenantOf(ctx), Names: names}); err != nil {
+		names := slices.Sorted(maps.Values(req.Sandbox.Secrets))
+		locked, err := q.SecretLockNamed(ctx, db.SecretLockNamedParams{TenantID: tenantOf(ctx), Names: names})
+		if err != nil {
 			return db.Sandbox{}, err
 		}
+		missing = slices.DeleteFunc(names, func(name string) bool { return slices.Contains(locked, name) })
 	}
 	if slices.ContainsFunc(paths, changesRules) {
 		if err := q.TenantShareRules(ctx, tenantOf(ctx)); err != nil {
@@ -88,6 +91,10 @@ func updateSettings(ctx context.Context, q *db.Queries, req *airlockv1.UpdateSan
 	}
 	if err := checkRuleCount(update.AllowRules, update.DenyRules); err != nil {
 		return row, err
+	}
+	// It may exist by now, but to lock it after the sandbox could deadlock.
+	if len(missing) > 0 {
+		return row, errNoSecret(missing[0])
 	}
 	if slices.ContainsFunc(paths, changesPolicy) || slices.ContainsFunc(paths, changesDeadline) {
 		update.PolicyVersion = nextPolicyVersion(update.PolicyVersion)

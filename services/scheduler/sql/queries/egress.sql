@@ -6,8 +6,8 @@ FROM (SELECT DISTINCT unnest(sqlc.arg(names)::text[]) AS name) wanted,
     LATERAL (SELECT x.* FROM secrets x WHERE x.tenant_id = @tenant_id AND x.name = wanted.name LIMIT 1) s
 ORDER BY s.name;
 
--- name: SecretLockNamed :exec
-SELECT FROM (SELECT DISTINCT unnest(sqlc.arg(names)::text[]) AS name ORDER BY 1) wanted,
+-- name: SecretLockNamed :many
+SELECT wanted.name::text FROM (SELECT DISTINCT unnest(sqlc.arg(names)::text[]) AS name ORDER BY 1) wanted,
     LATERAL (SELECT FROM secrets x WHERE x.tenant_id = @tenant_id AND x.name = wanted.name FOR KEY SHARE) locked;
 
 -- name: SecretLockUnused :many
