@@ -14,8 +14,6 @@ import (
 	"slices"
 	"strings"
 	"syscall"
-
-	"github.com/airlock/airlock/pkg/atomicfile"
 )
 
 const (
@@ -31,7 +29,7 @@ const (
 // bootstrap runs mmdebstrap for Debian 13 into the new folder target.
 func (c Cache) bootstrap(ctx context.Context, work, target string, args ...string) error {
 	mirror, security := c.mirrors(ctx)
-	keyring, err := c.keyring(ctx, work, mirror)
+	keyring, err := c.signedBy(ctx, work, mirror)
 	if err != nil {
 		return err
 	}
@@ -63,31 +61,6 @@ func (c Cache) mirrors(ctx context.Context) (mirror, security string) {
 		return publicMirror, publicMirror + "-security"
 	}
 	return mirror, security
-}
-
-// keyring finds the keys for Debian 13. Where the host's are too old it takes
-// them from Debian 12, which the older keys do sign.
-func (c Cache) keyring(ctx context.Context, work, mirror string) (string, error) {
-	const own = HostKeyring
-	if _, err := os.Stat(own); err != nil {
-		return "", fmt.Errorf("install the package debian-archive-keyring: %w", err)
-	}
-	if current, _ := filepath.Glob(filepath.Join("/", keyringDir, "debian-archive-"+suite+"-*")); current != nil {
-		return own, nil
-	}
-	fmt.Fprintln(c.Progress, "  fetching Debian's current keyring")
-	dir := filepath.Join(work, "keyring")
-	err := c.mmdebstrap(ctx, []string{"--variant=extract", "--include=debian-archive-keyring", "bookworm", dir, source(own, mirror, "bookworm")})
-	if err != nil {
-		return "", err
-	}
-	// A path without spaces, which a line of sources.list cannot hold.
-	keys, err := os.ReadFile(filepath.Join(dir, keyringDir, keyringFile))
-	if err != nil {
-		return "", err
-	}
-	const fetched = "/run/airlock-" + keyringFile
-	return fetched, atomicfile.Write(fetched, keys, 0o644)
 }
 
 // hostAptOptions carries over the host's proxies, credentials and TLS settings.
