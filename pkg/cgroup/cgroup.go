@@ -21,7 +21,7 @@ const (
 	periodMicros = 100_000
 )
 
-var controllers = []string{"memory", "cpu", "pids"}
+var controllers = [...]string{"memory", "cpu", "pids"}
 
 // Version reports which cgroup version holds the controllers that we need.
 func Version() (int, error) {
@@ -43,35 +43,62 @@ func Version() (int, error) {
 
 // Check reports why groups cannot be made here.
 func Check() error {
-	g, err := Top(fmt.Sprint("airlock-check-", os.Getpid()))
+	base, err := Base()
 	if err != nil {
 		return err
 	}
+	g := base.Child(fmt.Sprint("airlock-check-", os.Getpid()))
 	return errors.Join(g.CreateParent(), g.Destroy())
 }
 
 // Group names a cgroup, which need not exist.
 type Group struct {
-	path string
+	// dirs has its folder for each of the controllers. Under v2 they are the same.
+	dirs [len(controllers)]string
 	v2   bool
 }
 
 // Top names a group directly below the root.
 func Top(name string) (Group, error) {
 	v, err := Version()
-	return Group{path: name, v2: v == 2}, err
+	g := Group{v2: v == 2}
+	for i, c := range controllers {
+		g.dirs[i] = filepath.Join(g.mountOf(c), name)
+	}
+	return g, err
+}
+
+func (g Group) mountOf(controller string) string {
+	if g.v2 {
+		return mountPoint
+	}
+	return filepath.Join(mountPoint, controller)
+}
+
+// String gives what Parse reads.
+func (g Group) String() string { return strings.Join(g.dirs[:], "\n") }
+
+// Parse undoes String.
+func Parse(text string) (Group, error) {
+	dirs := strings.Split(text, "\n")
+	outside := func(dir string) bool { return !strings.HasPrefix(filepath.Clean(dir), mountPoint+"/") }
+	if len(dirs) != len(controllers) || slices.ContainsFunc(dirs, outside) {
+		return Group{}, fmt.Errorf("%q does not name a cgroup", text)
+	}
+	return Group{dirs: [len(controllers)]string(dirs), v2: dirs[0] == dirs[1]}, nil
 }
 
 // Child names a group below g.
 func (g Group) Child(name string) Group {
-	return Group{path: filepath.Join(g.path, name), v2: g.v2}
+	for i := range g.dirs {
+		g.dirs[i] = filepath.Join(g.dirs[i], name)
+	}
+	return g
 }
 
+// dir takes any controller under v2.
 func (g Group) dir(controller string) string {
-	if g.v2 {
-		return filepath.Join(mountPoint, g.path)
-	}
-	return filepath.Join(mountPoint, controller, g.path)
+	return g.dirs[max(0, slices.Index(controllers[:], controller))]
 }
 
 func (g Group) write(file string, value any) error {
@@ -102,7 +129,7 @@ func (g Group) CreateParent() error {
 	if err := g.mkdir(); err != nil || !g.v2 {
 		return err
 	}
-	enable := "+" + strings.Join(controllers, " +")
+	enable := "+" + strings.Join(controllers[:], " +")
 	for _, dir := range []string{filepath.Dir(g.dir("")), g.dir("")} {
 		if err := writeFile(dir+"/cgroup.subtree_control", enable); err != nil {
 			return fmt.Errorf("enable cgroup controllers: %w", err)

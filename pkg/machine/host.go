@@ -6,9 +6,7 @@ package machine
 import (
 	"context"
 	"crypto/rand"
-	"crypto/sha256"
 	"errors"
-	"fmt"
 	"math"
 	"os"
 	"path/filepath"
@@ -39,10 +37,11 @@ type Host struct {
 	// StallLimit is how long a read may wait for the object store before its machine fails.
 	StallLimit time.Duration
 
-	driver  vmm.Driver
-	dir     string
-	cgroups cgroup.Group
-	lock    *os.File
+	driver vmm.Driver
+	dir    string
+	lock   *os.File
+	// cgroups holds new machines. top is the same, unless a group has been delegated to us.
+	cgroups, top cgroup.Group
 
 	layers       *layer.Store
 	views        *view.Pool
@@ -56,12 +55,6 @@ type Host struct {
 	disks    map[string]*Disk
 	users    map[int]bool
 	lastUID  int
-}
-
-// CgroupName is the cgroup that holds the machines of the host in dir, which
-// must be an absolute path without links.
-func CgroupName(dir string) string {
-	return fmt.Sprintf("airlock-%x", sha256.Sum256([]byte(dir)))[:24]
 }
 
 // OpenHost takes dir for this process. Call Recover or Clear next, to deal with
@@ -82,7 +75,7 @@ func OpenHost(ctx context.Context, dir string, driver vmm.Driver) (*Host, error)
 		filling: make(chan struct{}, max(1, runtime.NumCPU()/4)), machines: map[string]*Machine{}, users: map[int]bool{},
 		disks: map[string]*Disk{},
 	}
-	if h.cgroups, err = cgroup.Top(CgroupName(dir)); err != nil {
+	if err := h.findCgroups(); err != nil {
 		return nil, err
 	}
 	// A predecessor that was killed may take a moment to let go.
@@ -125,7 +118,7 @@ func (h *Host) Clear() error {
 // shutDown is Close for a host that has no VM.
 func (h *Host) shutDown() error {
 	h.layers.Sweep()
-	return errors.Join(h.views.Clear(), h.cgroups.Destroy(), h.Close())
+	return errors.Join(h.views.Clear(), h.cgroups.Destroy(), h.top.Destroy(), h.Close())
 }
 
 // ClearUnkept destroys all machines that were never kept, and counts the kept ones that are alive.
@@ -133,7 +126,7 @@ func (h *Host) ClearUnkept() (alive int, err error) {
 	for _, name := range h.names() {
 		if _, missing := os.Stat(filepath.Join(h.dir, name, recordFile)); missing != nil {
 			err = errors.Join(err, h.remove(name))
-		} else if pids, unknown := h.cgroups.Child(name).PIDs(); len(pids) > 0 || unknown != nil {
+		} else if pids, unknown := h.cgroupOf(name).PIDs(); len(pids) > 0 || unknown != nil {
 			alive++
 		}
 	}
@@ -152,7 +145,7 @@ func (h *Host) RetireAll() error {
 
 // names lists the machines that have left any trace.
 func (h *Host) names() []string {
-	names := h.cgroups.Children()
+	names := append(h.cgroups.Children(), h.top.Children()...)
 	entries, _ := os.ReadDir(h.dir)
 	for _, e := range entries {
 		if e.IsDir() {
@@ -168,7 +161,7 @@ func (h *Host) endProcesses(name string) error {
 	if err := h.detach(name); err != nil {
 		return err
 	}
-	return h.cgroups.Child(name).Destroy()
+	return h.cgroupOf(name).Destroy()
 }
 
 func (h *Host) remove(name string) error {

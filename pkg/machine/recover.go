@@ -85,7 +85,7 @@ func (h *Host) Recover() ([]Recovered, error) {
 	for _, name := range h.names() {
 		var r record
 		unreadable := atomicfile.ReadJSON(filepath.Join(h.dir, name, recordFile), recordFormat, &r)
-		pids, err := h.cgroups.Child(name).PIDs()
+		pids, err := h.cgroupOf(name).PIDs()
 		if err != nil {
 			return nil, err
 		}
@@ -128,6 +128,7 @@ func (h *Host) adopt(name string, r record, pids []int) (*Machine, error) {
 		return nil, fmt.Errorf("it runs on %q, which this release does not know", r.VMM)
 	}
 	m := h.newMachine(name, r.UID)
+	m.spec.Cgroup = h.cgroupOf(name)
 	m.spec.CPUs, m.spec.MemoryMiB, m.baseMemory = r.CPUs, r.MemoryMiB, r.BaseMemory
 	m.kept.Store(true)
 	err := m.reconnect(driver, process)

@@ -29,6 +29,8 @@ type Hardware struct {
 	Layer string
 	// Source is where the chunks come from that the host lacks. It may be nil.
 	Source layer.Source
+	// Driver, if set, is the version of the host's VMM that is to restore it.
+	Driver vmm.Driver
 }
 
 // Boot starts a machine with an empty disk, and waits for its agent.
@@ -83,7 +85,8 @@ func (h *Host) Restore(ctx context.Context, hw Hardware, saved string, backgroun
 			return err
 		}
 		return m.run(ctx, "vmm.restore", func() (vmm.VM, error) {
-			vm, err := h.driver.Restore(ctx, m.spec, vmm.Image{State: filepath.Join(saved, StateFile), Memory: memory})
+			image := vmm.Image{State: filepath.Join(saved, StateFile), Memory: memory}
+			vm, err := cmp.Or(hw.Driver, h.driver).Restore(ctx, m.spec, image)
 			if err != nil {
 				err = fmt.Errorf("%w: %w", ErrNotLoaded, err)
 			}
@@ -182,6 +185,9 @@ func (m *Machine) addDisks(hw Hardware) error {
 
 func (m *Machine) furnish(hw Hardware) (err error) {
 	if err := os.Mkdir(m.spec.Dir, 0o700); err != nil {
+		return err
+	}
+	if err := m.noteCgroup(); err != nil {
 		return err
 	}
 	if err := m.addDisks(hw); err != nil {
