@@ -6,18 +6,16 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/airlock/airlock/pkg/atomicfile"
 	"github.com/airlock/airlock/pkg/machine"
+	"github.com/airlock/airlock/pkg/vmm/firecracker"
 )
-
-// probeDeadline is several times what a boot takes where KVM works.
-const probeDeadline = 8 * time.Second
 
 // fallbackLife is how long a second choice stands. Its cause may have been a
 // busy host or a failed download.
@@ -43,33 +41,37 @@ type chooser struct {
 }
 
 func (c chooser) choose(mayUseFirecracker bool) choice {
-	emulate := func(format string, args ...any) choice {
-		return choice{VMM: "qemu", Emulated: true, Because: fmt.Sprintf(format, args...)}
-	}
 	if err := c.kvm(); err != nil {
-		return emulate("KVM is not available (%v)", err)
+		return choice{VMM: "qemu", Emulated: true, Because: fmt.Sprintf("KVM is not available (%v)", err)}
 	}
-	var firecrackerErr error
-	if mayUseFirecracker && c.haveFirecracker() {
-		if firecrackerErr = c.probe("firecracker"); firecrackerErr == nil {
-			return choice{VMM: "firecracker", Because: "it booted a probe guest"}
+	because := "AIRLOCK_VMM asks for it"
+	if mayUseFirecracker {
+		if because = c.whyNotFirecracker(); because == "" {
+			return choice{VMM: "firecracker", Because: "it booted and restored a probe guest"}
 		}
 	}
-	if err := c.probe("qemu"); err != nil {
-		return emulate("KVM did not boot a probe guest (%v)", err)
+	err := c.probe("qemu")
+	if err == nil {
+		return choice{VMM: "qemu", Because: because}
 	}
-	if !mayUseFirecracker {
-		return choice{VMM: "qemu", Because: "AIRLOCK_VMM asks for it, and KVM works"}
+	emulated := choice{VMM: "qemu", Emulated: true, Because: fmt.Sprintf("KVM did not boot a probe guest (%v)", err)}
+	if mayUseFirecracker {
+		emulated.Because += ", and " + because
 	}
-	if firecrackerErr == nil {
+	return emulated
+}
+
+// whyNotFirecracker is empty if it works, which it does on some hosts where QEMU cannot use KVM.
+func (c chooser) whyNotFirecracker() string {
+	if !c.haveFirecracker() {
 		if err := c.install(); err != nil {
-			return choice{VMM: "qemu", Because: fmt.Sprintf("Firecracker could not be installed (%v)", err)}
-		}
-		if firecrackerErr = c.probe("firecracker"); firecrackerErr == nil {
-			return choice{VMM: "firecracker", Because: "it booted a probe guest"}
+			return fmt.Sprintf("Firecracker could not be installed (%v)", err)
 		}
 	}
-	return choice{VMM: "qemu", Because: fmt.Sprintf("Firecracker did not boot a probe guest (%v)", firecrackerErr)}
+	if err := c.probe("firecracker"); err != nil {
+		return fmt.Sprintf("Firecracker did not boot and restore a probe guest (%v)", err)
+	}
+	return ""
 }
 
 func (k *Kit) chooseVMM(ctx context.Context) (err error) {
@@ -78,8 +80,10 @@ func (k *Kit) chooseVMM(ctx context.Context) (err error) {
 		if err := OpenKVM(); err != nil {
 			return fmt.Errorf("AIRLOCK_VMM=firecracker needs KVM: %w", err)
 		}
-		if k.config.FindFirecracker() == "" {
-			err = k.installFirecracker(ctx)
+		if found, passedOver := k.config.findFirecracker(ctx); found == nil {
+			if err = k.installFirecracker(ctx); err != nil {
+				err = errors.Join(passedOver, err)
+			}
 		}
 	} else {
 		c, err = k.rememberedChoice(ctx)
@@ -96,6 +100,9 @@ func (k *Kit) chooseVMM(ctx context.Context) (err error) {
 	if info.Emulated {
 		how = "emulated, which is slow and for development only"
 	}
+	if _, passedOver := k.config.findFirecracker(ctx); passedOver != nil && k.config.VMM != "qemu" {
+		note = " Passed over: " + strings.ReplaceAll(passedOver.Error(), "\n", "; ") + "." + note
+	}
 	k.Why = fmt.Sprintf("%s %s, %s: %s.%s", info.Name, info.Version, how, c.Because, note)
 	return nil
 }
@@ -105,6 +112,7 @@ func (k *Kit) choicePath(ctx context.Context) string {
 	var host unix.Utsname
 	_ = unix.Uname(&host)
 	facts := fmt.Sprint(k.config.VMM, k.Kernel.Digest, k.config.KernelArgs, host.Release, host.Nodename, OpenKVM() == nil)
+	facts += firecracker.Pinned.Version
 	for _, name := range []string{"firecracker", "qemu"} {
 		if d, err := k.config.newDriver(ctx, name, false); err == nil {
 			facts += fmt.Sprint(d.Info())
@@ -138,7 +146,7 @@ func (k *Kit) rememberedChoice(ctx context.Context) (c choice, err error) {
 	}
 	c = chooser{
 		kvm:             OpenKVM,
-		haveFirecracker: func() bool { return k.config.FindFirecracker() != "" },
+		haveFirecracker: func() bool { return k.config.HasFirecracker(ctx) },
 		install:         func() error { return k.downloadFirecracker(ctx) },
 		probe:           func(name string) error { return k.probe(ctx, name) },
 	}.choose(k.config.VMM == "auto")
@@ -147,34 +155,4 @@ func (k *Kit) rememberedChoice(ctx context.Context) (c choice, err error) {
 	}
 	c.Format, c.Time = choiceFormat, time.Now()
 	return c, atomicfile.WriteJSON(k.choicePath(ctx), c, 0o644)
-}
-
-// probe boots a guest on KVM. Opening /dev/kvm proves little: some nested hosts
-// create VMs and then cannot run them.
-func (k *Kit) probe(ctx context.Context, name string) (err error) {
-	fmt.Fprintf(k.config.Cache.Progress, "Probing %s with KVM (once)\n", name)
-	driver, err := k.config.newDriver(ctx, name, false)
-	if err != nil {
-		return err
-	}
-	dir := filepath.Join(k.config.Cache.Dir, "probe")
-	host, err := machine.OpenHost(ctx, filepath.Join(dir, "machines"), driver)
-	if err != nil {
-		return err
-	}
-	defer func() { err = errors.Join(err, host.Clear(), os.RemoveAll(dir)) }()
-	kernel, err := k.Boot(dir)
-	if err != nil {
-		return err
-	}
-	ctx, cancel := context.WithTimeout(ctx, probeDeadline)
-	defer cancel()
-	m, err := host.Boot(ctx, k.Hardware(1, 256, 64), kernel)
-	if errors.Is(err, context.DeadlineExceeded) {
-		return fmt.Errorf("no answer within %s", probeDeadline)
-	}
-	if err != nil {
-		return err
-	}
-	return m.Destroy()
 }

@@ -14,6 +14,7 @@ func TestChoose(t *testing.T) {
 		"kvm download":                        "qemu true KVM did not boot",
 		"kvm installed":                       "qemu true KVM did not boot",
 		"kvm installed firecracker":           "firecracker false",
+		"kvm download firecracker":            "firecracker false",
 		"kvm qemu download firecracker":       "firecracker false",
 		"kvm qemu firecracker":                "qemu false Firecracker could not be installed",
 		"kvm qemu download":                   "qemu false Firecracker did not boot",
@@ -30,7 +31,7 @@ func TestChoose(t *testing.T) {
 		c := chooser{
 			kvm: func() error { return works("kvm") }, haveFirecracker: func() bool { return has("installed") }, probe: works,
 			install: func() error {
-				if !has("qemu") || has("installed") {
+				if has("veto") || has("installed") {
 					t.Errorf("%q: a needless download", host)
 				}
 				return works("download")

@@ -29,6 +29,8 @@ type Config struct {
 	VMM string
 	// FirecrackerDir holds firecracker and jailer. Empty means to look for them.
 	FirecrackerDir string
+	// MayDownload lets Firecracker be fetched if there is none.
+	MayDownload bool
 	// Reconsider probes again if an old answer was not Firecracker.
 	Reconsider bool
 }
@@ -54,12 +56,15 @@ func FromEnv(progress io.Writer) (Config, error) {
 	if c.VMM != "auto" && c.VMM != "firecracker" && c.VMM != "qemu" {
 		return c, fmt.Errorf("AIRLOCK_VMM=%s: want auto, firecracker or qemu", c.VMM)
 	}
-	return c, nil
+	c.MayDownload, err = settings.Flag("AIRLOCK_FIRECRACKER_DOWNLOAD", true)
+	return c, err
 }
 
 // Kit is all that booting a guest takes.
 type Kit struct {
 	Driver vmm.Driver
+	// Others are other versions of it, which only restore what they have saved. See HoldVersions.
+	Others []vmm.Driver
 	// Why says in a sentence which VMM was chosen and why.
 	Why    string
 	Kernel image.Kernel

@@ -69,6 +69,19 @@ func Secret(name string) (string, error) {
 	return strings.TrimSpace(strings.TrimPrefix(string(data), "\uFEFF")), nil
 }
 
+// Flag reads a setting that is on or off.
+func Flag(name string, fallback bool) (bool, error) {
+	text := strings.TrimSpace(os.Getenv(name))
+	if text == "" {
+		return fallback, nil
+	}
+	on, err := strconv.ParseBool(strings.ToLower(text))
+	if err != nil {
+		return false, fmt.Errorf("%s=%s: want true or false", name, text)
+	}
+	return on, nil
+}
+
 // Count reads a setting that is a positive number.
 func Count(name string, fallback int32) (int32, error) {
 	text := os.Getenv(name)

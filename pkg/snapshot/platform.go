@@ -11,12 +11,12 @@ import (
 
 // CheckPlatform says why memory that was saved on one platform cannot run on
 // another. The host's kernel may differ, or each of its updates would cost every
-// suspended sandbox its processes.
-func CheckPlatform(saved, here *snapshotv1.Platform) error {
+// suspended sandbox its processes. otherVersions are those of its VMM that the host has besides.
+func CheckPlatform(saved, here *snapshotv1.Platform, otherVersions ...string) error {
 	var why string
 	lacking := slices.DeleteFunc(slices.Clone(saved.GetCpuFeatures()), func(f string) bool { return slices.Contains(here.GetCpuFeatures(), f) })
 	switch {
-	case vmmOf(saved) != vmmOf(here):
+	case !hasVMM(saved, here, otherVersions):
 		why = fmt.Sprintf("it needs %s, and the worker runs %s", vmmOf(saved), vmmOf(here))
 	case saved.GetCpu() != here.GetCpu():
 		why = fmt.Sprintf("it needs the CPU %q, and the worker has %q", saved.GetCpu(), here.GetCpu())
@@ -44,10 +44,20 @@ func CannotRestore(why string) error {
 		"use --boot-from-disk (boot_from_disk in the API)", why)
 }
 
-// vmmOf leaves out the patch level, at which neither VMM changes its format.
+func hasVMM(saved, here *snapshotv1.Platform, otherVersions []string) bool {
+	restores := func(version string) bool { return Series(version) == Series(saved.GetVmmVersion()) }
+	return saved.GetVmm() == here.GetVmm() && saved.GetEmulated() == here.GetEmulated() &&
+		(restores(here.GetVmmVersion()) || slices.ContainsFunc(otherVersions, restores))
+}
+
+// Series leaves out a VMM's patch level, at which neither changes its format.
+func Series(version string) string {
+	parts := strings.SplitN(version, ".", 3)
+	return strings.Join(parts[:min(2, len(parts))], ".")
+}
+
 func vmmOf(p *snapshotv1.Platform) string {
-	parts := strings.SplitN(p.GetVmmVersion(), ".", 3)
-	name := p.GetVmm() + " " + strings.Join(parts[:min(2, len(parts))], ".")
+	name := p.GetVmm() + " " + Series(p.GetVmmVersion())
 	if p.GetEmulated() {
 		name += " (emulated)"
 	}

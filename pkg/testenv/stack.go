@@ -51,7 +51,8 @@ func NewStack(dir string, settings ...string) (*Stack, error) {
 			bin = other
 		}
 	}
-	settings = append(settings, "AIRLOCK_HOME="+dir)
+	// Tests reach no other host. They use the Firecracker that set-up has fetched.
+	settings = append(settings, "AIRLOCK_HOME="+dir, "AIRLOCK_FIRECRACKER_DOWNLOAD=false")
 	if !slices.ContainsFunc(settings, func(s string) bool { return strings.HasPrefix(s, "AIRLOCK_LISTEN=") }) {
 		settings = append(settings, "AIRLOCK_LISTEN=127.0.0.1:0")
 	}

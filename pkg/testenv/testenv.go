@@ -40,6 +40,7 @@ func Config() (guestkit.Config, error) {
 		return guestkit.Config{}, err
 	}
 	c, err := guestkit.FromEnv(os.Stderr)
+	c.MayDownload = false
 	c.Agent = filepath.Join(bin, "airlock-agent")
 	return c, err
 }

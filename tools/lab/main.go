@@ -2,7 +2,7 @@
 // an emulated machine whose CPU has virtualisation, and runs them in there. That
 // proves behaviour, not speed.
 //
-//	lab -firecracker DIR -bin DIR [-run REGEXP] TEST-BINARY...
+//	lab -firecracker DIR [-older DIR] -bin DIR [-run REGEXP] TEST-BINARY...
 package main
 
 import (
@@ -20,6 +20,7 @@ import (
 
 type job struct {
 	firecracker, bin string
+	older            string
 	run              string
 	tests            []string
 }
@@ -27,6 +28,7 @@ type job struct {
 func main() {
 	var j job
 	flag.StringVar(&j.firecracker, "firecracker", "", "folder with the static programs firecracker and jailer")
+	flag.StringVar(&j.older, "older", "", "the same for an earlier minor version, to test an upgrade from")
 	flag.StringVar(&j.bin, "bin", "bin", "folder with Airlock's programs")
 	flag.StringVar(&j.run, "run", "", "run only the tests that match")
 	flag.Parse()

@@ -44,6 +44,10 @@ func prepareHost(ctx context.Context, cache image.Cache, j job, work string) (*h
 	for _, name := range []string{"airlock", "airlockd", "airlock-agent", "busybox", "libc.so", "runc"} {
 		files["bin/"+name] = filepath.Join(j.bin, name)
 	}
+	if j.older != "" {
+		files["older/firecracker"] = j.older + "/firecracker"
+		files["older/jailer"] = j.older + "/jailer"
+	}
 	for _, test := range j.tests {
 		files["tests/"+filepath.Base(test)] = test
 	}
@@ -110,6 +114,7 @@ mkdir -p /tmp/cache /tmp/upper /tmp/work
 mount -t overlay -o lowerdir=/lab/cache,upperdir=/tmp/upper,workdir=/tmp/work cache /tmp/cache
 export HOME=/root AIRLOCK_TEST_BIN=/lab/bin AIRLOCK_TEST_LAB=1 AIRLOCK_CACHE=/tmp/cache
 export AIRLOCK_FIRECRACKER_DIR=/lab/firecracker AIRLOCK_KERNEL_ARGS=%s AIRLOCK_VMM=firecracker
+[ ! -d /lab/older ] || export AIRLOCK_TEST_OLDER_FIRECRACKER=/lab/older
 cd /tmp
 /lab/firecracker/firecracker --version | head -n 1
 status=0

@@ -81,7 +81,7 @@ func prerequisites(ctx context.Context) (f findings) {
 
 	f.program("mkfs.ext4", "e2fsprogs", missing)
 	f.program("debugfs", "e2fsprogs", missing)
-	if config.VMM != "firecracker" && (config.VMM == "qemu" || config.FindFirecracker() == "") {
+	if config.VMM != "firecracker" && (config.VMM == "qemu" || !config.HasFirecracker(ctx)) {
 		f.program(qemu.Program, "qemu-system-x86", missing)
 	}
 	if os.Getenv("AIRLOCK_DATABASE_URL") == "" {
@@ -92,8 +92,6 @@ func prerequisites(ctx context.Context) (f findings) {
 		f.program("mmdebstrap", "mmdebstrap", missing)
 		f.program("depmod", "kmod", missing)
 		f.program("unshare", "util-linux", missing)
-		_, err := os.Stat(image.HostKeyring)
-		f.add("keyring", image.HostKeyring, err, missing, "apt-get install debian-archive-keyring")
 	}
 	return f
 }

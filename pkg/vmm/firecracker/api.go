@@ -82,7 +82,7 @@ func (a *api) await(ctx context.Context) error {
 	}
 }
 
-func (a *api) boot(ctx context.Context, spec vmm.Spec, args string, balloon bool) error {
+func (a *api) boot(ctx context.Context, spec vmm.Spec, args string) error {
 	if _, err := a.ops.PutMachineConfiguration(ops.NewPutMachineConfigurationParamsWithContext(ctx).WithBody(&models.MachineConfiguration{
 		VcpuCount: new(int64(spec.CPUs)), MemSizeMib: new(int64(spec.MemoryMiB)), Smt: new(false), TrackDirtyPages: true,
 	})); err != nil {
@@ -114,10 +114,9 @@ func (a *api) boot(ctx context.Context, spec vmm.Spec, args string, balloon bool
 		}
 	}
 	// It never inflates. The guest reports what it has freed, and the host takes that back.
-	if balloon {
-		if err := a.put(ctx, "/balloon", map[string]any{"amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true}, &ops.PutBalloonReader{}); err != nil {
-			return err
-		}
+	balloon := map[string]any{"amount_mib": 0, "deflate_on_oom": true, "free_page_reporting": true}
+	if err := a.put(ctx, "/balloon", balloon, &ops.PutBalloonReader{}); err != nil {
+		return err
 	}
 	_, err := a.ops.CreateSyncAction(ops.NewCreateSyncActionParamsWithContext(ctx).WithInfo(&models.InstanceActionInfo{
 		ActionType: new(models.InstanceActionInfoActionTypeInstanceStart),

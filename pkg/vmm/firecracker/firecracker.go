@@ -10,6 +10,8 @@ import (
 	"path/filepath"
 	"strings"
 
+	"golang.org/x/mod/semver"
+
 	"github.com/airlock/airlock/pkg/confine"
 	"github.com/airlock/airlock/pkg/vmm"
 )
@@ -50,11 +52,14 @@ func versionOf(ctx context.Context, program string) (string, error) {
 	return strings.TrimPrefix(fields[1], "v"), nil
 }
 
-func reportsFreePages(version string) bool {
-	var major, minor int
-	_, err := fmt.Sscanf(version, "%d.%d", &major, &minor)
-	return err == nil && (major > 1 || major == 1 && minor >= 14)
-}
+// Oldest is the first release that has free-page reporting, and whose diff snapshots of over 3 GiB are sound.
+const Oldest = "1.14.2"
+
+// Compare orders two versions, as Info gives them.
+func Compare(a, b string) int { return semver.Compare("v"+a, "v"+b) }
+
+// Dir is the folder of its programs.
+func (d *Driver) Dir() string { return filepath.Dir(d.firecracker) }
 
 // Info implements vmm.Driver.
 func (d *Driver) Info() vmm.Info { return d.info }
@@ -62,7 +67,7 @@ func (d *Driver) Info() vmm.Info { return d.info }
 // Boot implements vmm.Driver.
 func (d *Driver) Boot(ctx context.Context, spec vmm.Spec, kernel vmm.Kernel) (vmm.VM, error) {
 	return d.start(ctx, spec, kernel.Binds(), func(a *api) error {
-		return a.boot(ctx, spec, vmm.CommonKernelArgs+" reboot=k "+kernel.Args, reportsFreePages(d.info.Version))
+		return a.boot(ctx, spec, vmm.CommonKernelArgs+" reboot=k "+kernel.Args)
 	})
 }
 

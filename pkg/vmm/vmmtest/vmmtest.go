@@ -49,6 +49,7 @@ func Run(t *testing.T, kit *guestkit.Kit) {
 	t.Run("Adoption", s.adoption)
 	t.Run("MemoryAndDiskComeWhenRead", s.lazyRestore)
 	t.Run("SyncedBytesOutliveTheViewServer", s.serverDeath)
+	t.Run("Probe", func(t *testing.T) { check(t, kit.Probe(t.Context(), kit.Driver, t.TempDir(), patience)) })
 	t.Run("Endings", s.endings)
 	t.Run("FailedStartLeavesNothing", s.failedStart)
 }
