@@ -87,11 +87,13 @@ x-worker: &worker
 x-worker-settings: &worker-settings
   <<: [*member, *fleet]
   AIRLOCK_WORKER_LISTEN: :7704
+  AIRLOCK_BLOB_READ_ONLY: "true"
   AIRLOCK_EGRESS_SOCKET: /egress/egress.sock
   AIRLOCK_EGRESS_IDENTITY_FILE: /egress/identity.pem
   # The two share this machine.
   AIRLOCK_WORKER_MEMORY: ${AIRLOCK_WORKER_MEMORY:-4G}
   AIRLOCK_VMM:
+  AIRLOCK_FIRECRACKER_DOWNLOAD:
   AIRLOCK_DEBIAN_MIRROR:
 
 services:

@@ -128,6 +128,7 @@ var attempts = map[string][]attempt{
 	"ListAuditLog": {{`"tenant": "$TENANT"`, forbidden}, {`"key_id": "$KEY"`, "OK"}},
 	"CreateTenant": {{`"tenant": {"id": "x"}`, forbidden}},
 	"UpdateTenant": {{`"id": "me", "tenant": {"quota": {"cpus": 1}}, "update_mask": "quota"`, forbidden}},
+	"DeleteTenant": {{`"id": "$TENANT"`, forbidden}},
 	"CreateKey":    {{`"tenant": "$TENANT"`, forbidden}},
 	"RevokeKey":    {{`"id": "$KEY"`, forbidden}},
 	"SetPool":      {{`"template": "base", "size": 0`, forbidden}},

@@ -34,7 +34,7 @@ func (s *stack) chunksOf(space, file string) (paths []string) {
 		}
 		check(s.t, err)
 		for _, c := range m.Files[file].GetChunks() {
-			paths = append(paths, filepath.Join(filepath.Dir(path), "../chunks", hex.EncodeToString(c.Id)))
+			paths = append(paths, filepath.Join(filepath.Dir(path), "../..", m.ChunkKeyID(), "chunks", hex.EncodeToString(c.Id)))
 		}
 	}
 	slices.Sort(paths)

@@ -6,7 +6,7 @@ set -eu
 umask 077
 cd /fleet
 airlockd init . --nats nats --gateway "$AIRLOCK_HOSTS"
-for name in postgres s3; do
+for name in postgres s3 s3-reader; do
 	[ -s $name.password ] || od -An -N24 -tx1 /dev/urandom | tr -d ' \n' >$name.password
 done
 
@@ -24,13 +24,20 @@ give gateway gateway.pem <gateway.pem
 give scheduler authority.pem <authority.pem
 give scheduler operator.sha256 <operator.sha256
 give s3 s3.json <<JSON
-{"identities": [{"name": "airlock", "credentials": [{"accessKey": "airlock", "secretKey": "$(cat s3.password)"}], "actions": ["Read", "Write", "List"]}]}
+{"identities": [
+  {"name": "airlock", "actions": ["Read", "Write", "List"],
+   "credentials": [{"accessKey": "airlock", "secretKey": "$(cat s3.password)"}]},
+  {"name": "reader", "actions": ["Read", "List"],
+   "credentials": [{"accessKey": "reader", "secretKey": "$(cat s3-reader.password)"}]}
+]}
 JSON
 for service in scheduler broker; do
 	echo "*:*:*:airlock:$(cat postgres.password)" | give $service pgpass
 done
-for service in scheduler worker-1 worker-2; do
-	printf '[default]\naws_access_key_id = airlock\naws_secret_access_key = %s\n' "$(cat s3.password)" | give $service s3-key
+s3_key() { printf '[default]\naws_access_key_id = %s\naws_secret_access_key = %s\n' "$1" "$(cat "$2")"; }
+s3_key airlock s3.password | give scheduler s3-key
+for service in worker-1 worker-2; do
+	s3_key reader s3-reader.password | give $service s3-key
 done
 for service in gateway broker builder worker-1 worker-2; do
 	token=$(AIRLOCK_AUTHORITY_FILE=authority.pem airlockd token "${service%-*}" $service)

@@ -284,7 +284,7 @@ func (f *fleet) leftovers() string {
 		UNION ALL SELECT 'snapshot ' || id FROM snapshots
 		UNION ALL SELECT 'capture ' || id FROM images WHERE digest <> '' OR problem IS NULL
 		UNION ALL SELECT 'room on ' || name FROM workers WHERE used_sandboxes + used_cpus + used_memory_mib > 0`)
-	objects, _ := f.store.List(context.Background(), "") // It never fails.
+	objects := slices.Sorted(maps.Keys(maps.Collect(f.store.List(context.Background(), "")))) // It never fails.
 	left = append(left, objects...)
 	f.with(func() {
 		for _, h := range f.hosts {

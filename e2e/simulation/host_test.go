@@ -231,6 +231,7 @@ func (origins) LendNetwork(func(worker.VM, *fleetv1.Policy) (func(), error)) {}
 func (origins) BaseSum() string                                              { return "" }
 func (origins) PublishBase(context.Context, string) error                    { return errors.ErrUnsupported }
 func (origins) Platform() *snapshotv1.Platform                               { return &snapshotv1.Platform{Vmm: "fake"} }
+func (origins) OtherVersions() []string                                      { return nil }
 func (origins) Ready() []shape.Shape                                         { return nil }
 func (origins) Prepared(shape.Shape, *origin.Stored) bool                    { return true }
 func (origins) Prepare(context.Context, shape.Shape, *origin.Stored) error   { return nil }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"io/fs"
+	"iter"
 	"maps"
 	"slices"
 	"strings"
@@ -219,11 +220,12 @@ func (s *memoryStore) Delete(_ context.Context, key string) error {
 	return nil
 }
 
-func (s *memoryStore) List(_ context.Context, prefix string) (keys []string, _ error) {
-	for key := range s.objects.Range {
-		if strings.HasPrefix(key.(string), prefix) {
-			keys = append(keys, key.(string))
+func (s *memoryStore) List(_ context.Context, prefix string) iter.Seq2[string, error] {
+	return func(yield func(string, error) bool) {
+		for key := range s.objects.Range {
+			if strings.HasPrefix(key.(string), prefix) && !yield(key.(string), nil) {
+				return
+			}
 		}
 	}
-	return keys, nil
 }

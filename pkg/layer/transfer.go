@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sync/singleflight"
 
 	"github.com/airlock/airlock/pkg/api/snapshotv1"
 	"github.com/airlock/airlock/pkg/apierr"
@@ -23,13 +24,32 @@ const (
 // Source gives the space of a key, for chunks to be fetched from.
 type Source func(ctx context.Context, keyID string) (*snapshot.Space, error)
 
-// From is the source of a space's chunks, and of public ones.
+// From is the source of a space's chunks, and of those in the spaces that it leads to.
 func From(space *snapshot.Space) Source {
-	return func(_ context.Context, keyID string) (*snapshot.Space, error) {
-		if keyID == snapshot.PublicKeyID {
-			return space.Public(), nil
+	return func(_ context.Context, keyID string) (*snapshot.Space, error) { return space.Under(keyID), nil }
+}
+
+// Keys gets a tenant's space. It is only called if the store is needed.
+type Keys func(context.Context) (*snapshot.Space, error)
+
+// Source asks for the key when a chunk is first needed, and keeps it for as long as it is itself kept.
+func (k Keys) Source() Source {
+	var known atomic.Pointer[snapshot.Space]
+	var asking singleflight.Group
+	return func(ctx context.Context, keyID string) (*snapshot.Space, error) {
+		if space := known.Load(); space != nil {
+			return space.Under(keyID), nil
 		}
-		return space, nil
+		given, err, _ := asking.Do("", func() (any, error) { return k(context.WithoutCancel(ctx)) })
+		if err != nil {
+			return nil, err
+		}
+		space := given.(*snapshot.Space)
+		// That is only what an old broker has to offer, and the next may be new.
+		if space.KeyID() != snapshot.PublicKeyID {
+			known.Store(space)
+		}
+		return space.Under(keyID), nil
 	}
 }
 

@@ -101,7 +101,7 @@ func FromEnv(ctx context.Context, role Role) (*Identity, error) {
 }
 
 func join(ctx context.Context, path, schedulers string, role Role, lack error) (*Identity, error) {
-	token, err := settings.Secret("AIRLOCK_JOIN_TOKEN")
+	token, err := joinToken(ctx)
 	if err != nil {
 		return nil, err
 	}

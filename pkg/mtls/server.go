@@ -77,6 +77,14 @@ func (id *Identity) ServerTLS(callers ...Role) *tls.Config {
 	}
 }
 
+// OpenTLS is for callers that have no identity yet.
+func (id *Identity) OpenTLS() *tls.Config {
+	config := id.ServerTLS()
+	config.ClientAuth = tls.NoClientCert
+	config.VerifyConnection = nil
+	return config
+}
+
 // NewServer makes a gRPC server for gateways and the given callers.
 func (id *Identity) NewServer(callers Callers, options ...grpc.ServerOption) *grpc.Server {
 	roles := append(slices.Concat(slices.Collect(maps.Values(callers))...), Gateway)

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"iter"
 	"net/url"
 	"os"
 	"strings"
@@ -26,6 +27,7 @@ type bucket struct {
 	*blob.Bucket
 	// These are for the calls that Bucket lacks.
 	client       *s3.Client
+	signer       *s3.PresignClient
 	name, prefix string
 
 	maxCopyBytes int64
@@ -58,7 +60,7 @@ func openBucket(ctx context.Context, location string) (Store, error) {
 	}
 	return bucket{
 		Bucket: blob.PrefixedBucket(whole, prefix),
-		client: client, name: u.Host, prefix: prefix,
+		client: client, signer: newSigner(client), name: u.Host, prefix: prefix,
 		maxCopyBytes: maxCopyBytes,
 	}, nil
 }
@@ -179,15 +181,20 @@ func (b bucket) Delete(ctx context.Context, key string) error {
 	return ignoreMissing(translate(b.Bucket.Delete(ctx, key)))
 }
 
-func (b bucket) List(ctx context.Context, prefix string) (keys []string, err error) {
-	for all := b.Bucket.List(&blob.ListOptions{Prefix: prefix}); ; {
-		object, err := all.Next(ctx)
-		if errors.Is(err, io.EOF) {
-			return keys, nil
+func (b bucket) List(ctx context.Context, prefix string) iter.Seq2[string, error] {
+	return func(yield func(string, error) bool) {
+		for all := b.Bucket.List(&blob.ListOptions{Prefix: prefix}); ; {
+			object, err := all.Next(ctx)
+			if errors.Is(err, io.EOF) {
+				return
+			}
+			if err != nil {
+				yield("", err)
+				return
+			}
+			if !yield(object.Key, nil) {
+				return
+			}
 		}
-		if err != nil {
-			return nil, err
-		}
-		keys = append(keys, object.Key)
 	}
 }

@@ -1,11 +1,15 @@
 package objects
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"net/http"
 	"net/http/httptest"
+	"os"
+	"path/filepath"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -134,5 +138,41 @@ func TestOnlyOurOldUploadsAreAborted(t *testing.T) {
 		if fmt.Sprint(keys) != round.left {
 			t.Errorf("left %v, want %s", keys, round.left)
 		}
+	}
+}
+
+func TestSignedWritesAddAndNeverReplace(t *testing.T) {
+	var failures atomic.Int32
+	writer := openServed(t, func(r *http.Request) int {
+		if r.URL.Query().Has("X-Amz-Signature") && failures.Add(-1) >= 0 {
+			return http.StatusServiceUnavailable
+		}
+		return 0
+	})
+	var last Permit
+	worker, err := WithSignedWrites(writer, func(ctx context.Context, key string) (_ Permit, err error) {
+		last, err = Sign(ctx, writer, key)
+		return last, err
+	})
+	check(t, err)
+	file := filepath.Join(t.TempDir(), "file")
+	check(t, os.WriteFile(file, []byte("whole"), 0o444))
+	failures.Store(1)
+	check(t, errors.Join(worker.Put(t.Context(), "a/empty", nil), worker.PutFile(t.Context(), "a/file", file)))
+	if !strings.Contains(last.URL, "if-none-match") {
+		t.Errorf("the condition is not signed: %s", last.URL)
+	}
+	// One that is used again finds the object there.
+	check(t, worker.(signedBucket).send(t.Context(), last, io.NewSectionReader(strings.NewReader("other"), 0, 5)))
+	check(t, worker.Put(t.Context(), "a/file", []byte("other")))
+	if got := read(t, writer, "a/empty") + read(t, writer, "a/file"); got != "whole" || last.URL != "" {
+		t.Errorf("the store has %q, and the last permit is %q", got, last.URL)
+	}
+	failures.Store(writeTries)
+	if err := worker.Put(t.Context(), "a/refused", nil); err == nil || strings.Contains(err.Error(), "Signature") {
+		t.Errorf("a refusal gave %v", err)
+	}
+	if _, err := WithSignedWrites(folder(t.TempDir()), nil); !errors.Is(err, ErrNoBucket) {
+		t.Errorf("a folder gave %v", err)
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"iter"
 	"os"
 	"path"
 	"path/filepath"
@@ -196,20 +197,49 @@ func ignoreMissing(err error) error {
 }
 
 // List also removes the scratch files that crashes have left.
-func (f folder) List(_ context.Context, prefix string) (keys []string, err error) {
-	err = f.in(func(root *os.Root) error {
-		return fs.WalkDir(root.FS(), path.Clean(prefix), func(key string, d fs.DirEntry, err error) error {
-			switch {
-			case err != nil || d.IsDir():
-			case !strings.HasPrefix(d.Name(), "."):
-				keys = append(keys, key)
-			default:
-				if info, err := d.Info(); err == nil && time.Since(info.ModTime()) > scratchLife {
-					_ = root.Remove(key)
-				}
-			}
+func (f folder) List(_ context.Context, prefix string) iter.Seq2[string, error] {
+	return func(yield func(string, error) bool) {
+		err := f.in(func(root *os.Root) error { return walk(root, path.Clean(prefix), yield) })
+		if err != nil && !errors.Is(err, fs.SkipAll) {
+			yield("", err)
+		}
+	}
+}
+
+// walk reads a folder a part at a time, where fs.WalkDir would hold all of its names.
+func walk(root *os.Root, dir string, yield func(string, error) bool) error {
+	const part = 1000
+	file, err := openDir(root, dir)
+	if err != nil {
+		return ignoreMissing(err)
+	}
+	defer file.Close()
+	for {
+		entries, err := file.ReadDir(part)
+		if errors.Is(err, io.EOF) {
+			return nil
+		}
+		if err != nil {
 			return ignoreMissing(err)
-		})
-	})
-	return keys, err
+		}
+		for _, e := range entries {
+			if err := visit(root, path.Join(dir, e.Name()), e, yield); err != nil {
+				return err
+			}
+		}
+	}
+}
+
+func visit(root *os.Root, key string, e fs.DirEntry, yield func(string, error) bool) error {
+	switch {
+	case e.IsDir():
+		return walk(root, key, yield)
+	case strings.HasPrefix(e.Name(), "."):
+		if info, err := root.Lstat(key); err == nil && time.Since(info.ModTime()) > scratchLife {
+			_ = root.Remove(key)
+		}
+	case !yield(key, nil):
+		return fs.SkipAll
+	}
+	return nil
 }

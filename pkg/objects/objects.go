@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"iter"
 	"net/url"
 	"path/filepath"
 	"strings"
@@ -24,8 +25,9 @@ type Store interface {
 	Move(ctx context.Context, from, to string) error
 	// Delete takes a missing object for deleted.
 	Delete(ctx context.Context, key string) error
-	// List returns the keys below a prefix, which ends in "/".
-	List(ctx context.Context, prefix string) ([]string, error)
+	// List gives the keys below a prefix, which ends in "/", in no order. An error is the last thing that it gives.
+	// It may or may not give those that come or go meanwhile.
+	List(ctx context.Context, prefix string) iter.Seq2[string, error]
 }
 
 // Streamer is a Store that takes objects too large for memory, as those of Open do.

@@ -32,6 +32,16 @@ func read(t *testing.T, s Store, key string) string {
 	return string(data)
 }
 
+func list(t *testing.T, s Store, prefix string) (keys []string, _ error) {
+	for key, err := range s.List(t.Context(), prefix) {
+		if err != nil {
+			return nil, err
+		}
+		keys = append(keys, key)
+	}
+	return keys, nil
+}
+
 // suite is what every store must do. absent is a store of its kind that is not there.
 func suite(t *testing.T, location, absent string) {
 	ctx := t.Context()
@@ -43,8 +53,8 @@ func suite(t *testing.T, location, absent string) {
 		check(t, errors.Join(s.Put(ctx, "a/b/1", []byte("one")), s.Put(ctx, "ab/2", nil), s.PutFile(ctx, "a/c/3", file)))
 	}
 	check(t, errors.Join(s.Move(ctx, "a/b/1", "a/d/1"), s.Delete(ctx, "ab/2"), s.Delete(ctx, "ab/2")))
-	keys, err1 := s.List(ctx, "a/")
-	none, err2 := s.List(ctx, "z/")
+	keys, err1 := list(t, s, "a/")
+	none, err2 := list(t, s, "z/")
 	has, err3 := s.Has(ctx, "a/d/1")
 	had, err4 := s.Has(ctx, "a/b/1")
 	check(t, errors.Join(err1, err2, err3, err4))

@@ -35,6 +35,11 @@ func openS3(ctx context.Context, u *url.URL) (*blob.Bucket, *s3.Client, error) {
 	return b, client, err
 }
 
+// newSigner leaves out our changes to a request, which are for one that is sent.
+func newSigner(client *s3.Client) *s3.PresignClient {
+	return s3.NewPresignClient(s3.New(client.Options(), func(o *s3.Options) { o.APIOptions = nil }))
+}
+
 // throttleRetryer also retries after 429, which Cloudflare R2 and Google give where Amazon gives 503.
 type throttleRetryer struct{ aws.Retryer }
 

@@ -12,7 +12,6 @@ import (
 	"time"
 
 	"github.com/airlock/airlock/pkg/api/layerv1"
-	"github.com/airlock/airlock/pkg/api/snapshotv1"
 	"github.com/airlock/airlock/pkg/layer"
 	"github.com/airlock/airlock/pkg/snapshot"
 )
@@ -77,22 +76,22 @@ func (d *disks) link(ctx context.Context, public *snapshot.Space, sum, path stri
 func (d *disks) fetch(ctx context.Context, public *snapshot.Space, name, path, kept string) error {
 	firstReads := make(chan []int64, 1)
 	go func() { firstReads <- public.GetFirstReads(ctx, name) }()
-	file, err := public.GetCutDisk(ctx, name)
+	m, err := public.GetCutDisk(ctx, name)
 	if err != nil {
 		return err
 	}
-	if file == nil {
+	if m == nil {
 		return fetchWhole(ctx, public, name, path, kept)
 	}
-	file.FirstReads = <-firstReads
-	if err := d.layers.FromChunks(path+layer.PinSuffix, publicPart(file)); err != nil {
+	m.Files[snapshot.DiskFile].FirstReads = <-firstReads
+	if err := d.layers.FromChunks(path+layer.PinSuffix, partOf(m, snapshot.DiskFile)); err != nil {
 		return err
 	}
 	return os.Link(path+layer.PinSuffix, kept+layer.PinSuffix)
 }
 
-func publicPart(file *snapshotv1.File) *layerv1.Part {
-	return &layerv1.Part{KeyId: snapshot.PublicKeyID, File: file}
+func partOf(m *snapshot.Manifest, file string) *layerv1.Part {
+	return &layerv1.Part{KeyId: m.ChunkKeyID(), File: m.Files[file]}
 }
 
 // fetchWhole shares a disk only once it is whole and durable.

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 
 	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/airlock/airlock/pkg/api/snapshotv1"
 	"github.com/airlock/airlock/pkg/image"
@@ -19,6 +20,8 @@ import (
 
 const (
 	manifestFile = "manifest"
+	// templateFile has in the clear what the manifest has sealed.
+	templateFile = "template"
 	modulesDisk  = "modules"
 )
 
@@ -33,9 +36,18 @@ func In(dir string) Folder { return Folder(filepath.Join(dir, machine.OriginDir)
 // Path is one of its files.
 func (f Folder) Path(name string) string { return filepath.Join(string(f), name) }
 
-// Manifest reads its manifest.
+// Manifest reads its manifest, with the sealed fields opened.
 func (f Folder) Manifest() (*snapshot.Manifest, error) {
-	return snapshot.ReadManifest(f.Path(manifestFile))
+	m, err := snapshot.ReadManifest(f.Path(manifestFile))
+	if err != nil || m.KeyId == "" {
+		return m, err
+	}
+	opened, err := snapshot.ReadManifest(f.Path(templateFile))
+	if err != nil {
+		return nil, err
+	}
+	proto.Merge(m.Manifest, opened.Manifest)
+	return m, nil
 }
 
 // savedFiles has the pin for each file in an origin's manifest.
@@ -116,10 +128,13 @@ func (f Folder) remove() error {
 }
 
 // seal merges the layers of a machine that has been saved here, and writes the manifest with them.
-func (f Folder) seal(ctx context.Context, layers *layer.Store, m *snapshotv1.Manifest) error {
+func (f Folder) seal(ctx context.Context, layers *layer.Store, space *snapshot.Space, m *snapshotv1.Manifest) error {
+	if err := space.SealTemplate(m); err != nil {
+		return err
+	}
 	m.Files = map[string]*snapshotv1.File{}
 	for name, pin := range savedFiles {
-		if err := layers.Merge(ctx, f.Path(pin), snapshot.Public(nil, "")); err != nil {
+		if err := layers.Merge(ctx, f.Path(pin), space); err != nil {
 			return err
 		}
 		table, err := layers.Table(f.Path(pin))
@@ -136,17 +151,24 @@ func (f Folder) seal(ctx context.Context, layers *layer.Store, m *snapshotv1.Man
 }
 
 func (f Folder) writeManifest(m *snapshotv1.Manifest) error {
-	sealed, err := snapshot.NewManifest(m)
+	if m.KeyId == "" {
+		return f.write(manifestFile, m)
+	}
+	return errors.Join(f.write(templateFile, snapshot.TemplateOf(m)), f.write(manifestFile, snapshot.WithoutTemplate(m)))
+}
+
+func (f Folder) write(name string, m *snapshotv1.Manifest) error {
+	encoded, err := snapshot.NewManifest(m)
 	if err != nil {
 		return err
 	}
-	return os.WriteFile(f.Path(manifestFile), sealed.Bytes, 0o400)
+	return os.WriteFile(f.Path(name), encoded.Bytes, 0o400)
 }
 
 // pinFiles makes the layers that a manifest describes.
-func (f Folder) pinFiles(layers *layer.Store, m *snapshotv1.Manifest) error {
+func (f Folder) pinFiles(layers *layer.Store, m *snapshot.Manifest) error {
 	for name, pin := range savedFiles {
-		if err := layers.FromChunks(f.Path(pin), publicPart(m.Files[name])); err != nil {
+		if err := layers.FromChunks(f.Path(pin), partOf(m, name)); err != nil {
 			return err
 		}
 	}
@@ -159,7 +181,7 @@ func (f Folder) GiveLayers(layers *layer.Store) error {
 	if err != nil {
 		return err
 	}
-	if err := f.pinFiles(layers, m.Manifest); err != nil {
+	if err := f.pinFiles(layers, m); err != nil {
 		return err
 	}
 	for name, pin := range savedFiles {

@@ -51,6 +51,10 @@ func (s *Store) make(ctx context.Context, dir string, sh shape.Shape, t *Stored)
 	if t == nil {
 		t = &Stored{Version: &template.Version{Template: new(snapshotv1.Template)}}
 	}
+	space, err := t.space(ctx)
+	if err != nil {
+		return err
+	}
 	return atomicfile.MakeDir(dir, func(dir string) (err error) {
 		f := Folder(dir)
 		if err := telemetry.Timed(ctx, "template.fetch", func(ctx context.Context) error { return s.linkDisks(ctx, t.Public, manifest, f) }); err != nil {
@@ -74,7 +78,7 @@ func (s *Store) make(ctx context.Context, dir string, sh shape.Shape, t *Stored)
 			return err
 		}
 		f.noteFirstReads(ctx, m, t.Public, manifest.Disks)
-		if err := f.seal(ctx, s.host.Layers(), manifest); err != nil {
+		if err := f.seal(ctx, s.host.Layers(), space, manifest); err != nil {
 			return err
 		}
 		return atomicfile.WriteJSON(f.Path(indexFile), index{Format: indexFormat, Shape: sh}, 0o400)
@@ -147,7 +151,7 @@ func (s *Store) withoutMemory(from, to Folder, hw machine.Hardware) error {
 	if err := os.Symlink(hw.Modules, to.Path(modulesDisk)); err != nil {
 		return err
 	}
-	if err := to.pinFiles(s.host.Layers(), manifest.Manifest); err != nil {
+	if err := to.pinFiles(s.host.Layers(), manifest); err != nil {
 		return err
 	}
 	return to.writeManifest(manifest.Manifest)

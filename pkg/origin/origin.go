@@ -45,6 +45,8 @@ type Template struct {
 type Stored struct {
 	*template.Version
 	Public *snapshot.Space
+	// Keys gets the space of its tenant's templates.
+	Keys layer.Keys
 	// EgressCap is its tenant's, if that has one.
 	EgressCap *airlockv1.EgressPolicy
 }
@@ -54,7 +56,21 @@ func (t *Stored) source() layer.Source {
 	if t == nil || t.Public == nil {
 		return nil
 	}
-	return layer.From(t.Public)
+	sealed := t.Keys.Source()
+	return func(ctx context.Context, keyID string) (*snapshot.Space, error) {
+		if snapshot.IsTemplateKey(keyID) {
+			return sealed(ctx, keyID)
+		}
+		return t.Public, nil
+	}
+}
+
+// space is where its origins' chunks belong.
+func (t *Stored) space(ctx context.Context) (*snapshot.Space, error) {
+	if t.Public == nil {
+		return snapshot.Public(nil, ""), nil
+	}
+	return t.Keys(ctx)
 }
 
 // index says what a local origin is for.

@@ -10,6 +10,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/snapshotv1"
 	"github.com/airlock/airlock/pkg/guest"
 	"github.com/airlock/airlock/pkg/snapshot"
+	"github.com/airlock/airlock/pkg/vmm"
 )
 
 // Platform is what the memory of this host's new VMs is bound to.
@@ -24,6 +25,27 @@ func (s *Store) Platform() *snapshotv1.Platform {
 		Vmm: info.Name, VmmVersion: info.Version, Emulated: info.Emulated, HostKernel: hostKernel(), AgentProtocol: guest.Protocol,
 		Cpu: cpuField("vendor_id") + " family " + cpuField("cpu family") + " model " + cpuField("model"),
 	}
+}
+
+// OtherVersions lists those of its VMM that this host has only for restoring what they saved.
+func (s *Store) OtherVersions() (versions []string) {
+	for _, d := range s.kit.Others {
+		versions = append(versions, d.Info().Version)
+	}
+	return versions
+}
+
+// DriverFor picks the VMM that can restore memory which was saved on a platform.
+func (s *Store) DriverFor(saved *snapshotv1.Platform) (vmm.Driver, error) {
+	if err := snapshot.CheckPlatform(saved, s.Platform(), s.OtherVersions()...); err != nil {
+		return nil, err
+	}
+	for _, d := range s.kit.Others {
+		if snapshot.Series(d.Info().Version) == snapshot.Series(saved.GetVmmVersion()) {
+			return d, nil
+		}
+	}
+	return s.host.Driver(), nil
 }
 
 // instructionSet leaves out the flags that come and go with the host's kernel.

@@ -2,6 +2,7 @@ package origin
 
 import (
 	"context"
+	"errors"
 	"os"
 	"strings"
 	"time"
@@ -16,10 +17,14 @@ import (
 
 // Publish puts what the object store lacks of the origin there. It looks for every part, since any
 // may have been collected, except disks that are cut into chunks: the record keeps those for their sandboxes.
-func (f Folder) Publish(ctx context.Context, layers *layer.Store, public *snapshot.Space) error {
+func (f Folder) Publish(ctx context.Context, layers *layer.Store, tenant *snapshot.Space) error {
 	m, err := f.Manifest()
 	if err != nil {
 		return err
+	}
+	public, own := tenant.Public(), tenant.Under(m.ChunkKeyID())
+	if own.KeyID() != m.ChunkKeyID() {
+		return errors.New("the sandbox's template is under another tenant's key")
 	}
 	group, going := errgroup.WithContext(ctx)
 	for name, sum := range m.Disks {
@@ -31,7 +36,7 @@ func (f Folder) Publish(ctx context.Context, layers *layer.Store, public *snapsh
 	}
 	for _, file := range m.Files {
 		group.Go(func() error {
-			_, err := layers.Upload(going, public, file, nil)
+			_, err := layers.Upload(going, own, file, nil)
 			return err
 		})
 	}
@@ -50,15 +55,21 @@ func (s *Store) linkDisks(ctx context.Context, public *snapshot.Space, m *snapsh
 }
 
 // Fetch fills an empty folder from the object store. Its chunks come when they are read.
-func (s *Store) Fetch(ctx context.Context, public *snapshot.Space, digest string, into Folder) error {
-	m, err := public.GetManifest(ctx, digest)
+func (s *Store) Fetch(ctx context.Context, tenant *snapshot.Space, digest string, into Folder) error {
+	m, err := tenant.Public().GetManifest(ctx, digest)
 	if err != nil {
 		return err
 	}
-	if err := s.linkDisks(ctx, public, m.Manifest, into); err != nil {
+	if err := tenant.OpenTemplate(m); err != nil {
 		return err
 	}
-	if err := into.pinFiles(s.host.Layers(), m.Manifest); err != nil {
+	if err := into.write(templateFile, snapshot.TemplateOf(m.Manifest)); err != nil {
+		return err
+	}
+	if err := s.linkDisks(ctx, tenant.Public(), m.Manifest, into); err != nil {
+		return err
+	}
+	if err := into.pinFiles(s.host.Layers(), m); err != nil {
 		return err
 	}
 	return os.WriteFile(into.Path(manifestFile), m.Bytes, 0o400)

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"pgregory.net/rapid"
 
@@ -17,11 +18,12 @@ import (
 // record is a ledger with no grace period, so that only the protocol protects
 // captures. Others act between any two of the collector's calls.
 type record struct {
-	clock    int
-	trash    map[string]int
-	live     []*snapshotv1.Ref
-	captures []*capturing
-	between  func() error
+	clock        int
+	trash        map[string]int
+	live         []*snapshotv1.Ref
+	disks, blobs []string
+	captures     []*capturing
+	between      func() error
 }
 
 type capturing struct {
@@ -29,18 +31,32 @@ type capturing struct {
 	steps []func()
 }
 
-func (r *record) Ripe(context.Context) (ripe []string, err error) {
-	for _, key := range slices.Sorted(maps.Keys(r.trash)) {
-		if !slices.ContainsFunc(r.captures, func(c *capturing) bool { return c.began <= r.trash[key] }) {
+func (r *record) RipeBefore(context.Context) (time.Time, error) {
+	before := r.clock + 1
+	for _, c := range r.captures {
+		before = min(before, c.began)
+	}
+	r.clock++ // What is noted from here on is later.
+	return time.Unix(int64(before), 0), r.between()
+}
+
+func (r *record) Live(context.Context) (Live, error) {
+	live := Live{Snapshots: slices.Clone(r.live), Disks: r.disks, Blobs: r.blobs}
+	return live, r.between()
+}
+
+func (r *record) NotedBefore(_ context.Context, keys []string, t time.Time) (ripe []string, _ error) {
+	for _, key := range keys {
+		if noted, ok := r.trash[key]; ok && int64(noted) < t.Unix() {
 			ripe = append(ripe, key)
 		}
 	}
 	return ripe, r.between()
 }
 
-func (r *record) Live(context.Context) ([]*snapshotv1.Ref, error) {
-	live := slices.Clone(r.live)
-	return live, r.between()
+func (r *record) ForgetBefore(_ context.Context, t time.Time) error {
+	maps.DeleteFunc(r.trash, func(_ string, noted int) bool { return int64(noted) < t.Unix() })
+	return r.between()
 }
 
 func (r *record) Forget(_ context.Context, keys []string) error {
@@ -135,5 +151,17 @@ func TestCollectKeepsWhatAnUnreadSnapshotMayNeed(t *testing.T) {
 	}
 	if left := slices.Sorted(maps.Keys(store.data)); !slices.Equal(left, []string{"s/k/chunks/1", "s/public/chunks/2"}) {
 		t.Errorf("%q are left", left)
+	}
+}
+
+func TestCollectReplacesNothingInTheTrash(t *testing.T) {
+	store := newMemory()
+	r := &record{trash: map[string]int{}, captures: []*capturing{{}}, between: func() error { return nil }}
+	for _, content := range []string{"first", "second"} {
+		store.data["s/k/chunks/1"] = []byte(content)
+		must(0, Collect(t.Context(), store, "s", r))(t)
+	}
+	if got := string(store.data["s/trash/k/chunks/1"]); got != "first" {
+		t.Errorf("the trash has %q", got)
 	}
 }

@@ -26,7 +26,7 @@ const (
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
-// CutDisk stores a template's disk as chunks, and returns the digest of its manifest, which names it from then on.
+// CutDisk stores a template's disk as chunks, and returns the digest of its public manifest, which names it from then on.
 // It fails unless r has size bytes with the SHA-256 sum.
 func (s *Space) CutDisk(ctx context.Context, sum string, size int64, r io.Reader) (string, error) {
 	file := &snapshotv1.File{Size: (size + page - 1) / page * page}
@@ -47,11 +47,11 @@ func (s *Space) CutDisk(ctx context.Context, sum string, size int64, r io.Reader
 	if unread != nil {
 		return "", unread
 	}
-	m, err := NewManifest(&snapshotv1.Manifest{Files: map[string]*snapshotv1.File{DiskFile: file}})
+	m, err := NewManifest(&snapshotv1.Manifest{KeyId: s.ManifestKeyID(), Files: map[string]*snapshotv1.File{DiskFile: file}})
 	if err != nil {
 		return "", err
 	}
-	return m.Digest, s.PutManifest(ctx, m)
+	return m.Digest, s.Public().PutManifest(ctx, m)
 }
 
 // cut ends chunks where their content says to. A file that lies elsewhere on the disk of
@@ -97,8 +97,8 @@ func cut(ctx context.Context, r io.Reader, emit func(*snapshotv1.Chunk, []byte))
 }
 
 // GetCutDisk describes a disk that CutDisk stored. It gives nil for a disk that is stored whole.
-func (s *Space) GetCutDisk(ctx context.Context, name string) (*snapshotv1.File, error) {
-	m, err := s.GetManifest(ctx, name)
+func (s *Space) GetCutDisk(ctx context.Context, name string) (*Manifest, error) {
+	m, err := s.Public().GetManifest(ctx, name)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}
@@ -108,7 +108,7 @@ func (s *Space) GetCutDisk(ctx context.Context, name string) (*snapshotv1.File, 
 	if m.Files[DiskFile] == nil {
 		return nil, apierr.Damaged.New("the manifest %s is not that of a disk", name)
 	}
-	return m.Files[DiskFile], nil
+	return m, nil
 }
 
 // PutFirstReads notes which windows of a disk a boot read first, for the next worker to fetch ahead.

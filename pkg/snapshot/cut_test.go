@@ -2,7 +2,6 @@ package snapshot
 
 import (
 	"bytes"
-	"context"
 	"maps"
 	"math/rand/v2"
 	"slices"
@@ -35,7 +34,7 @@ func TestVersionsOfADiskShareChunksThoughTheirFilesHaveMoved(t *testing.T) {
 	second := slices.Concat(noise(3, 5*page), first[:8<<20], noise(4, 3*page), first[8<<20:])
 	cutDisk(t, space, first)
 	before := storedBytes(store)
-	file := must(space.GetCutDisk(t.Context(), cutDisk(t, space, second)))(t)
+	file := must(space.GetCutDisk(t.Context(), cutDisk(t, space, second)))(t).Files[DiskFile]
 	if added := storedBytes(store) - before; added > 4<<20 {
 		t.Errorf("eight new pages added %d bytes", added)
 	}
@@ -56,24 +55,23 @@ func TestADiskWithOtherBytesThanAnnouncedIsNotNamed(t *testing.T) {
 	}
 }
 
-type withDisks struct {
-	*record
-	disks []string
-}
-
-func (w withDisks) LiveDisks(context.Context) ([]string, error) { return w.disks, nil }
-
 func TestCollectKeepsTheChunksOfLiveDisksAlone(t *testing.T) {
 	store := newMemory()
 	space := Public(store, "s")
+	sealed := templatesOf(store, "k")
 	kept := cutDisk(t, space, noise(1, 2<<20))
+	keptSealed := cutDisk(t, sealed, noise(3, 2<<20))
+	keptBlob := sealed.SealedBlobKey(writeBlob(t, sealed, noise(4, 100)))
 	must(0, space.PutFirstReads(t.Context(), kept, []int64{1, 0}))(t)
 	want := slices.Sorted(maps.Keys(store.data))
 	cutDisk(t, space, noise(2, 2<<20))
+	cutDisk(t, sealed, noise(2, 2<<20))
+	writeBlob(t, sealed, noise(5, 100))
 	r := &record{trash: map[string]int{}, between: func() error { return nil }}
+	r.disks, r.blobs = []string{kept, keptSealed}, []string{keptBlob}
 	for range 3 {
 		r.clock++
-		must(0, Collect(t.Context(), store, "s", withDisks{r, []string{kept}}))(t)
+		must(0, Collect(t.Context(), store, "s", r))(t)
 	}
 	if got := slices.Sorted(maps.Keys(store.data)); !slices.Equal(got, want) {
 		t.Errorf("left %q, want %q", got, want)

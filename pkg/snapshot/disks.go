@@ -37,12 +37,23 @@ func (s *Space) PutDisk(ctx context.Context, sum string, find func() (path strin
 // WriteDisk stores size bytes under their SHA-256, and nothing if r has any others. It
 // reads them even if the store has the disk, so that only who has it can claim to.
 func (s *Space) WriteDisk(ctx context.Context, sum string, size int64, r io.Reader) error {
+	return s.writeChecked(ctx, s.path(disks, sum), sum, size, r, func(r io.Reader) (io.Reader, error) { return r, nil })
+}
+
+// writeChecked stores what encode makes of r, and nothing unless r has size bytes with the SHA-256 sum.
+func (s *Space) writeChecked(
+	ctx context.Context, key, sum string, size int64, r io.Reader, encode func(io.Reader) (io.Reader, error),
+) error {
 	store, ok := s.store.(objects.Streamer)
 	if !ok {
 		return errors.ErrUnsupported
 	}
 	checked := &verifier{r: r, hash: sha256.New(), sum: sum, left: size}
-	err := store.PutStream(ctx, s.path(disks, sum), checked)
+	encoded, err := encode(checked)
+	if err != nil {
+		return err
+	}
+	err = store.PutStream(ctx, key, encoded)
 	if failure := checked.failure.Load(); failure != nil {
 		return *failure
 	}
@@ -59,6 +70,10 @@ type verifier struct {
 }
 
 func (v *verifier) Read(p []byte) (int, error) {
+	// io.ReadFull drops an error that comes with the last byte that it wanted.
+	if failure := v.failure.Load(); failure != nil {
+		return 0, *failure
+	}
 	n, err := v.r.Read(p)
 	v.hash.Write(p[:n])
 	if v.left -= int64(n); v.left < 0 || errors.Is(err, io.EOF) && (v.left > 0 || hex.EncodeToString(v.hash.Sum(nil)) != v.sum) {

@@ -2,6 +2,7 @@ package snapshot
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"fmt"
@@ -46,6 +47,9 @@ type Manifest struct {
 	Bytes  []byte
 }
 
+// ChunkKeyID names the space of its chunks.
+func (m *Manifest) ChunkKeyID() string { return cmp.Or(m.KeyId, PublicKeyID) }
+
 // NewManifest encodes a manifest, which must not change afterwards.
 func NewManifest(m *snapshotv1.Manifest) (*Manifest, error) {
 	data, err := proto.MarshalOptions{Deterministic: true}.MarshalAppend([]byte{ManifestFormat}, m)
@@ -74,6 +78,7 @@ func parseManifest(data []byte) (*Manifest, error) {
 	}
 	m := &Manifest{Manifest: new(snapshotv1.Manifest), Digest: digestOf(data), Bytes: data}
 	valid := proto.Unmarshal(data[1:], m.Manifest) == nil && (m.Origin == "" || IsDigest(m.Origin)) && len(m.Files)+len(m.Disks) <= maxFiles
+	valid = valid && keyIDForm.MatchString(m.ChunkKeyID())
 	for name, sum := range m.Disks {
 		valid = valid && nameForm.MatchString(name) && IsDigest(sum)
 	}

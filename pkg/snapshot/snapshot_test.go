@@ -6,6 +6,7 @@ import (
 	"flag"
 	"io"
 	"io/fs"
+	"iter"
 	"maps"
 	"path/filepath"
 	"slices"
@@ -65,8 +66,22 @@ func (m *memory) Delete(_ context.Context, key string) error {
 	return m.with(func() error { delete(m.data, key); return nil })
 }
 
-func (m *memory) List(context.Context, string) ([]string, error) {
-	return slices.Sorted(maps.Keys(m.data)), nil
+func (m *memory) PutStream(ctx context.Context, key string, r io.Reader) error {
+	data, err := io.ReadAll(r)
+	if err != nil {
+		return err
+	}
+	return m.Put(ctx, key, data)
+}
+
+func (m *memory) List(_ context.Context, prefix string) iter.Seq2[string, error] {
+	return func(yield func(string, error) bool) {
+		for _, key := range slices.Sorted(maps.Keys(m.data)) {
+			if strings.HasPrefix(key, prefix) && !yield(key, nil) {
+				return
+			}
+		}
+	}
 }
 
 type failer interface {
@@ -147,7 +162,7 @@ func TestNoWrongChunkIsTaken(t *testing.T) {
 func TestFormat1(t *testing.T) {
 	store := must(objects.Open(t.Context(), must(filepath.Abs("testdata/format1"))(t)))(t)
 	space := Private(store, "store", "key", testKey)
-	m := must(space.GetManifest(t.Context(), filepath.Base(must(store.List(t.Context(), "store/key/manifests/"))(t)[0])))(t)
+	m := must(space.GetManifest(t.Context(), filepath.Base(must(filepath.Glob("testdata/format1/store/key/manifests/*"))(t)[0])))(t)
 	origin := must(space.Public().GetManifest(t.Context(), m.Origin))(t)
 	got := make(buffer, m.Files["memory"].Size)
 	must(0, space.Public().Download(t.Context(), origin.Files["memory"], got))(t)
@@ -212,6 +227,11 @@ func TestCheckPlatform(t *testing.T) {
 		if err := CheckPlatform(saved, here); (err == nil) != (want == "") || !strings.Contains(apierr.Message(err), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
+	}
+	upgraded := &snapshotv1.Platform{Vmm: "firecracker", VmmVersion: "1.17.0", Cpu: "a", AgentProtocol: 2}
+	held, other := CheckPlatform(saved, upgraded, "1.14.2", "1.16.0"), CheckPlatform(saved, upgraded, "1.1.6")
+	if held != nil || other == nil {
+		t.Errorf("with its version held: %v; with another: %v", held, other)
 	}
 	older, newer := &snapshotv1.Platform{CpuFeatures: []string{"avx"}}, &snapshotv1.Platform{CpuFeatures: []string{"avx", "avx2"}}
 	if up, down := CheckPlatform(older, newer), CheckPlatform(newer, older); up != nil || !strings.Contains(apierr.Message(down), "lacks: avx2") {

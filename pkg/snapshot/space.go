@@ -14,6 +14,8 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"regexp"
+	"slices"
 	"strings"
 	"sync"
 
@@ -45,22 +47,46 @@ const PublicKeyID = "public"
 
 const trashName = "trash"
 
-// Space is the objects under one key, or those of origins, which need none.
+// Space is the objects under one key, or the public ones, which need none.
 type Space struct {
 	store          objects.Store
 	storeID, keyID string
-	// Both are nil in the public space.
-	naming, sealing []byte
+	// All are nil in the public space.
+	naming, sealing, templateKey []byte
 }
 
-// Public is the space of origins.
+// Public is the space of "base", and of the manifests of all origins and templates' disks.
 func Public(store objects.Store, storeID string) *Space {
 	return &Space{store: store, storeID: storeID, keyID: PublicKeyID}
 }
 
 // Private is a tenant's space.
 func Private(store objects.Store, storeID, keyID string, key []byte) *Space {
-	return &Space{store: store, storeID: storeID, keyID: keyID, naming: derive(key, "naming"), sealing: derive(key, "sealing")}
+	s := &Space{store: store, storeID: storeID, keyID: keyID, naming: derive(key, "naming"), sealing: derive(key, "sealing")}
+	_, s.templateKey = TemplateKey(keyID, key)
+	return s
+}
+
+// templatesPrefix starts the id of a key that TemplateKey gives.
+const templatesPrefix = "templates-"
+
+// TemplateKey gives the key of a tenant's templates and uploads, from which its own cannot be found.
+func TemplateKey(keyID string, key []byte) (string, []byte) {
+	return templatesPrefix + keyID, derive(key, "templates")
+}
+
+// IsTemplateKey reports whether TemplateKey gave an id.
+func IsTemplateKey(keyID string) bool { return strings.HasPrefix(keyID, templatesPrefix) }
+
+// Under is the space of a key, if this one leads to it: the public one, or its templates'. Otherwise it is this one.
+func (s *Space) Under(keyID string) *Space {
+	switch keyID {
+	case PublicKeyID:
+		return s.Public()
+	case templatesPrefix + s.keyID:
+		return Private(s.store, s.storeID, keyID, s.templateKey)
+	}
+	return s
 }
 
 func derive(key []byte, purpose string) []byte {
@@ -68,7 +94,7 @@ func derive(key []byte, purpose string) []byte {
 	return derived
 }
 
-// Public is the space of origins in the same store.
+// Public is the public space of the same store.
 func (s *Space) Public() *Space { return Public(s.store, s.storeID) }
 
 // KeyID names the space's key.
@@ -77,6 +103,15 @@ func (s *Space) KeyID() string { return s.keyID }
 func (s *Space) path(kind, name string) string {
 	return strings.Join([]string{s.storeID, s.keyID, kind, name}, "/")
 }
+
+// IsObjectKey reports whether a key is one that a snapshot or an origin in a store could have.
+func IsObjectKey(storeID, key string) bool {
+	parts := strings.Split(key, "/")
+	return len(parts) == 4 && parts[0] == storeID && keyIDForm.MatchString(parts[1]) && parts[1] != trashName &&
+		slices.Contains([]string{manifests, chunks, disks, hints}, parts[2]) && IsDigest(parts[3])
+}
+
+var keyIDForm = regexp.MustCompile(`^[a-z0-9-]{1,64}$`)
 
 func trashed(key string) string { return strings.Replace(key, "/", "/"+trashName+"/", 1) }
 

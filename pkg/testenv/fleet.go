@@ -64,6 +64,9 @@ func (p *Part) Start() error {
 	return err
 }
 
+// Set adds settings, from its next start.
+func (p *Part) Set(settings ...string) { p.cmd.Env = append(p.cmd.Env, settings...) }
+
 // Stop sends it a signal, and waits for its end.
 func (p *Part) Stop(signal syscall.Signal) {
 	if p.Process != nil {

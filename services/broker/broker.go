@@ -8,6 +8,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
+	"os"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -19,6 +21,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/daemon"
+	"github.com/airlock/airlock/pkg/kube"
 	"github.com/airlock/airlock/pkg/mtls"
 	"github.com/airlock/airlock/pkg/outbound"
 	"github.com/airlock/airlock/pkg/record"
@@ -39,6 +42,7 @@ type broker struct {
 	airlockv1.UnimplementedRotationServiceServer
 	fleetv1.UnimplementedAuthorityServiceServer
 	fleetv1.UnimplementedKeyServiceServer
+	fleetv1.UnimplementedTemplateKeyServiceServer
 
 	postgres *pgxpool.Pool
 	db       *db.Queries
@@ -51,13 +55,14 @@ type broker struct {
 // Run serves until ctx ends.
 func Run(ctx context.Context) (err error) {
 	b := new(broker)
-	var listen, forwardListen, databaseURL, keyFile string
+	var listen, forwardListen, databaseURL string
+	var keys vault.Place
 	var identity *mtls.Identity
 	var errs [6]error
 	listen, errs[0] = settings.Required("AIRLOCK_BROKER_LISTEN")
 	forwardListen, errs[1] = settings.Required("AIRLOCK_BROKER_FORWARD_LISTEN")
 	databaseURL, errs[2] = settings.Required("AIRLOCK_DATABASE_URL")
-	keyFile, errs[3] = settings.Required("AIRLOCK_MASTER_KEY_FILE")
+	keys, errs[3] = placeOfKeys()
 	identity, errs[4] = mtls.FromEnv(ctx, mtls.Broker)
 	b.dialer, errs[5] = outbound.FromEnv()
 	if err := errors.Join(errs[:]...); err != nil {
@@ -68,7 +73,7 @@ func Run(ctx context.Context) (err error) {
 	}
 	defer b.postgres.Close()
 	b.db = db.New(b.postgres)
-	if err := b.openVault(ctx, keyFile); err != nil {
+	if err := b.openVault(ctx, keys); err != nil {
 		return err
 	}
 	b.tokens = tokens.New(b.postgres, b.vault, b.dialer)
@@ -80,15 +85,24 @@ func Run(ctx context.Context) (err error) {
 	}
 
 	server := identity.NewServer(mtls.Callers{
-		fleetv1.AuthorityService_ServiceDesc.ServiceName: {mtls.Egress},
-		fleetv1.KeyService_ServiceDesc.ServiceName:       {mtls.Worker},
-	}, grpc.ChainUnaryInterceptor(record.HideCauses))
+		fleetv1.AuthorityService_ServiceDesc.ServiceName:   {mtls.Egress},
+		fleetv1.KeyService_ServiceDesc.ServiceName:         {mtls.Worker},
+		fleetv1.TemplateKeyService_ServiceDesc.ServiceName: {mtls.Worker, mtls.Scheduler},
+	}, grpc.ChainUnaryInterceptor(record.HideCauses, mtls.Removed(b.db.WorkerIsRemoved).Unary))
 	airlockv1.RegisterSecretServiceServer(server, b)
 	airlockv1.RegisterWebhookServiceServer(server, b)
 	airlockv1.RegisterRotationServiceServer(server, b)
 	fleetv1.RegisterAuthorityServiceServer(server, b)
 	fleetv1.RegisterKeyServiceServer(server, b)
+	fleetv1.RegisterTemplateKeyServiceServer(server, b)
+	daemon.CheckHealthWith(func() string { return record.Problem(ctx, b.postgres) })
 	daemon.Ready("address", calls.Addr())
+	return b.serve(ctx, identity, server, calls, requests)
+}
+
+func (b *broker) serve(
+	ctx context.Context, identity *mtls.Identity, server *grpc.Server, calls, requests net.Listener,
+) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return daemon.Serve(ctx, server, calls) })
 	group.Go(func() error { return b.serveRequests(ctx, identity, requests) })
@@ -99,9 +113,18 @@ func Run(ctx context.Context) (err error) {
 	return group.Wait()
 }
 
+func placeOfKeys() (vault.Place, error) {
+	if name := os.Getenv("AIRLOCK_MASTER_KEY_SECRET"); name != "" {
+		cluster, err := kube.InCluster()
+		return vault.Secret{Cluster: cluster, Name: name}, err
+	}
+	path, err := settings.Required("AIRLOCK_MASTER_KEY_FILE")
+	return vault.File(path), err
+}
+
 // openVault makes a master key only for a database that has nothing sealed, and
 // checks the key against what is.
-func (b *broker) openVault(ctx context.Context, keyFile string) error {
+func (b *broker) openVault(ctx context.Context, keys vault.Place) error {
 	roots, err := b.db.AuthorityList(ctx)
 	for deadline := time.Now().Add(schemaPatience); err != nil && time.Now().Before(deadline) && daemon.Sleep(ctx, 100*time.Millisecond); {
 		roots, err = b.db.AuthorityList(ctx)
@@ -112,7 +135,7 @@ func (b *broker) openVault(ctx context.Context, keyFile string) error {
 	// Brokers that share the file take turns, so that one makes it.
 	if err = pgx.BeginFunc(ctx, b.postgres, func(tx pgx.Tx) (err error) {
 		if err = b.db.WithTx(tx).Lock(ctx); err == nil {
-			b.vault, err = vault.Open(keyFile, len(roots) == 0)
+			b.vault, err = vault.Open(keys, len(roots) == 0)
 		}
 		return err
 	}); err == nil {

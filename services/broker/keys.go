@@ -12,6 +12,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/mtls"
+	"github.com/airlock/airlock/pkg/snapshot"
 	"github.com/airlock/airlock/services/broker/internal/db"
 )
 
@@ -34,6 +35,35 @@ func (b *broker) GetSnapshotKey(ctx context.Context, req *fleetv1.GetSnapshotKey
 	}
 	key, err := b.vault.Unseal(row.Sealed, snapshotKeyLabel(row.TenantID))
 	return &fleetv1.GetSnapshotKeyResponse{StoreId: row.StoreID, KeyId: *row.ID, Key: key}, err
+}
+
+// GetTemplateKey gives a scheduler that of any tenant.
+func (b *broker) GetTemplateKey(
+	ctx context.Context, req *fleetv1.GetTemplateKeyRequest,
+) (*fleetv1.GetTemplateKeyResponse, error) {
+	which := db.SnapshotKeyOfTemplatesParams{TenantID: req.Tenant}
+	if peer := mtls.Peer(ctx); mtls.RoleOf(peer) != mtls.Scheduler {
+		which.Worker = mtls.NameOf(peer)
+	}
+	row, err := b.db.SnapshotKeyOfTemplates(ctx, which)
+	if err == nil && row.ID == nil {
+		if err = b.addSnapshotKey(ctx, req.Tenant); err == nil {
+			row, err = b.db.SnapshotKeyOfTemplates(ctx, which)
+		}
+	}
+	if errors.Is(err, pgx.ErrNoRows) {
+		return nil, apierr.Forbidden.New("the caller has no use for the templates of tenant %q", req.Tenant)
+	}
+	if err != nil {
+		return nil, err
+	}
+	key, err := b.vault.Unseal(row.Sealed, snapshotKeyLabel(req.Tenant))
+	if err != nil {
+		return nil, err
+	}
+	resp := new(fleetv1.GetTemplateKeyResponse)
+	resp.KeyId, resp.Key = snapshot.TemplateKey(*row.ID, key)
+	return resp, nil
 }
 
 func (b *broker) addSnapshotKey(ctx context.Context, tenant string) error {

@@ -98,7 +98,7 @@ func send[Resp any](
 	if err != nil {
 		return "", nil, err
 	}
-	first := &fleetv1.WriteBlobRequest{Claim: claim, Sha256: fmt.Sprintf("%x", h.Sum(nil)), SizeBytes: size}
+	first := &fleetv1.WriteBlobRequest{Claim: claim, Sha256: fmt.Sprintf("%x", h.Sum(nil)), SizeBytes: size, MaySeal: true}
 	wrap := func(data []byte) *fleetv1.WriteBlobRequest { return &fleetv1.WriteBlobRequest{Data: data} }
 	resp, err := chunks.Upload(stream, first, io.NewSectionReader(f, 0, size), wrap, nil)
 	return first.Sha256, resp, err

@@ -41,7 +41,8 @@ func (g *gateway) toScheduler(ctx context.Context, call *relay.Call) error {
 		}
 	case *airlockv1.CreateKeyRequest, *airlockv1.CreateTokenRequest:
 		who = append(who, rpcmeta.Seed, fmt.Sprintf("%x", sha256.Sum256([]byte("seed "+c.secret))))
-	case *airlockv1.RevokeKeyRequest, *airlockv1.UpdateTenantRequest:
+	case *airlockv1.RevokeKeyRequest, *airlockv1.UpdateTenantRequest, *airlockv1.DeleteTenantRequest,
+		*airlockv1.DeleteWorkerRequest:
 		// So that here it holds from the answer on.
 		hop.CheckReply = func([]byte) error { return g.keys.catchUp(ctx) }
 	case *airlockv1.DeleteSandboxRequest, *airlockv1.RollbackSandboxRequest:

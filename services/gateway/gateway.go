@@ -85,6 +85,7 @@ func Run(ctx context.Context) error {
 		shares:  shares{tenants: map[string]*share{}},
 		buffers: relay.NewBudget(),
 	}
+	g.keys.onRemoved = g.routes.shun
 	defer g.routes.close()
 
 	listener, err := daemon.Listen(ctx, settings.Listen())

@@ -75,6 +75,9 @@ func (k *keys) catchUp(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	if len(resp.RemovedWorkers) > 0 {
+		k.onRemoved(resp.RemovedWorkers)
+	}
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if resp.Epoch == since || resp.Epoch == k.changes.epoch {

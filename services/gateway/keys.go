@@ -54,6 +54,8 @@ func questionOf(secret string) (_ question, port int32) {
 // keys remembers the keys that were valid, so that no command waits for the database.
 // While the scheduler cannot say that any has changed they stay so, and commands go on.
 type keys struct {
+	// onRemoved is told of removed workers, whose identities are withdrawn as keys are.
+	onRemoved func(workers []string)
 	directory fleetv1.DirectoryServiceClient
 	// These hold a token for each question under way.
 	askingNew, askingAgain chan struct{}

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"log/slog"
+	"maps"
+	"slices"
 	"sync"
 
 	"google.golang.org/grpc"
@@ -25,6 +27,8 @@ type routes struct {
 	mu      sync.Mutex
 	known   map[sandboxKey]route
 	workers map[string]workerLine
+	// removed has the workers that are not believed, whatever their certificates say.
+	removed []string
 }
 
 type sandboxKey struct{ tenant, id string }
@@ -82,6 +86,9 @@ func (r *routes) learn(key sandboxKey, at *fleetv1.LocateResponse, err error) (r
 
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	if slices.Contains(r.removed, at.Worker) {
+		return route{}, apierr.Unavailable.New("the sandbox's worker has just been removed; try again")
+	}
 	line := r.workers[at.Worker]
 	if line.address != at.Address {
 		conn, err := r.identity.DialWorker(at.Address, at.Worker)
@@ -123,6 +130,20 @@ func (r *routes) forget(key sandboxKey) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	delete(r.known, key)
+}
+
+// shun ends the calls to workers that have been removed, and forgets the way to them.
+func (r *routes) shun(workers []string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.removed = workers
+	for _, name := range workers {
+		if line, known := r.workers[name]; known {
+			line.conn.Close()
+			delete(r.workers, name)
+			maps.DeleteFunc(r.known, func(_ sandboxKey, to route) bool { return to.conn == line.conn })
+		}
+	}
 }
 
 func (r *routes) close() {

@@ -3,6 +3,7 @@ package scheduler
 import (
 	"errors"
 	"fmt"
+	"os"
 	"time"
 
 	"github.com/airlock/airlock/pkg/authority"
@@ -49,11 +50,15 @@ func DefaultConfig() Config {
 type environment struct {
 	Config
 	listen, databaseURL, natsURL, blobURL string
+	// These may be empty.
+	brokers, joinListen string
 }
 
 // readEnvironment reports all that is wrong with the settings at once.
 func readEnvironment() (environment, error) {
 	e := environment{Config: DefaultConfig()}
+	e.brokers = os.Getenv("AIRLOCK_BROKER_ADDRESS")
+	e.joinListen = os.Getenv("AIRLOCK_JOIN_LISTEN")
 	var errs [14]error
 	e.listen, errs[0] = settings.Required("AIRLOCK_SCHEDULER_LISTEN")
 	e.databaseURL, errs[1] = settings.Required("AIRLOCK_DATABASE_URL")

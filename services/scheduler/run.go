@@ -3,7 +3,9 @@ package scheduler
 import (
 	"context"
 	"crypto/rand"
+	"log/slog"
 	"strings"
+	"time"
 
 	"google.golang.org/grpc"
 
@@ -13,8 +15,11 @@ import (
 	"github.com/airlock/airlock/pkg/mtls"
 	"github.com/airlock/airlock/pkg/objects"
 	"github.com/airlock/airlock/pkg/record"
+	"github.com/airlock/airlock/services/scheduler/internal/admission"
 	"github.com/airlock/airlock/services/scheduler/internal/sandboxes"
 )
+
+const healthDeadline = 2 * time.Second
 
 // callers names who may call the services that are not for gateways.
 var callers = mtls.Callers{
@@ -22,6 +27,7 @@ var callers = mtls.Callers{
 	fleetv1.AskService_ServiceDesc.ServiceName:       {mtls.Egress},
 	fleetv1.IdentityService_ServiceDesc.ServiceName:  {mtls.Gateway, mtls.Broker, mtls.Worker, mtls.Egress, mtls.Builder},
 	fleetv1.BuilderService_ServiceDesc.ServiceName:   {mtls.Builder},
+	fleetv1.HostService_ServiceDesc.ServiceName:      {mtls.Worker},
 }
 
 // Run serves until ctx ends, as the environment says.
@@ -53,7 +59,18 @@ func Run(ctx context.Context) error {
 	defer nats.Close()
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-	s, err := Start(ctx, env.Config, Connections{Postgres: postgres, Bus: nats, Store: store})
+	to := Connections{Postgres: postgres, Bus: nats, Store: store}
+	if env.brokers == "" {
+		slog.Warn("AIRLOCK_BROKER_ADDRESS is not set, so templates' disks and uploads are stored unencrypted")
+	} else {
+		broker, err := identity.Dial(env.brokers, mtls.Broker)
+		if err != nil {
+			return err
+		}
+		defer broker.Close()
+		to.Broker = fleetv1.NewTemplateKeyServiceClient(broker)
+	}
+	s, err := Start(ctx, env.Config, to)
 	if err != nil {
 		return err
 	}
@@ -67,13 +84,27 @@ func Run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	if env.joinListen != "" {
+		if err := admission.Start(ctx, env.joinListen, identity, s.workers.Identities); err != nil {
+			return err
+		}
+	}
+	daemon.CheckHealthWith(func() string {
+		if nats.Ping(healthDeadline) != nil {
+			return "NATS does not answer"
+		}
+		return record.Problem(ctx, postgres)
+	})
 	daemon.Ready("address", listener.Addr())
 	return daemon.Serve(ctx, s.newServer(identity), listener)
 }
 
 func (s *Scheduler) newServer(identity *mtls.Identity) *grpc.Server {
+	// Not on the pool of logs, whose flood would then hold up workers' writes.
+	removed := mtls.Removed(s.db.Tenants.WorkerIsRemoved)
 	server := identity.NewServer(callers,
-		grpc.ChainUnaryInterceptor(record.HideCauses), grpc.ChainStreamInterceptor(record.HideStreamCauses))
+		grpc.ChainUnaryInterceptor(record.HideCauses, removed.Unary),
+		grpc.ChainStreamInterceptor(record.HideStreamCauses, removed.Stream))
 	s.Register(server)
 	return server
 }

@@ -7,6 +7,7 @@
 //	fleet      what is heard of the workers, choosing one, and sending it orders
 //	workers    their reports, losses, drains and identities
 //	pools      the warm VMs that they should keep
+//	admission  which pods of a Kubernetes cluster may join
 //	tenants    quotas, keys and tokens
 //	templates  names, tags and versions
 //	builds     the queue, and all that builders call
@@ -50,6 +51,8 @@ type Connections struct {
 	Postgres *pgxpool.Pool
 	Bus      bus.SchedulerSide
 	Store    objects.Store
+	// Broker may be nil, and then templates and uploads are not encrypted.
+	Broker fleetv1.TemplateKeyServiceClient
 }
 
 // Scheduler is a running scheduler.
@@ -60,6 +63,8 @@ type Scheduler struct {
 	builds     *builds.Builds
 	pools      *pools.Service
 	workers    *workers.Service
+	hosts      *workers.Hosts
+	eraser     *tenants.Eraser
 	egressLogs *logs.Egress
 	asks       *egress.Asks
 	signers    *tenants.Signers
@@ -133,9 +138,12 @@ func (s *Scheduler) assemble(config Config, to Connections, runner *jobs.Runner)
 			LostAfter: config.LostAfter,
 		},
 	}
+	s.hosts = &workers.Hosts{DB: s.db.Core, Store: to.Store, Jobs: runner, Mover: s.core.Mover}
+	s.eraser = &tenants.Eraser{DB: s.db.Tenants, Jobs: runner, Sandboxes: s.core.Transitions}
 	s.builds = builds.New(builds.Config{
 		DB:         s.db.Builds,
 		Store:      to.Store,
+		Broker:     to.Broker,
 		Authority:  config.Authority,
 		View:       s.view,
 		Orders:     orders,
@@ -163,6 +171,7 @@ func (s *Scheduler) startChores(config Config, to Connections, runner *jobs.Runn
 	runner.Every(time.Second, "egress logs", s.egressLogs.Trim)
 	runner.Every(time.Second, "stuck builds", s.builds.Watch.Check)
 	runner.Every(time.Second, "builds' sandboxes", s.builds.Sandboxes.DeleteAbandoned)
+	runner.Every(10*time.Second, "deleted tenants", s.eraser.Continue)
 	runner.Every(time.Minute, "pruning", rows.Prune)
 	// Collecting reads the whole store, which a scheduler that keeps restarting should not do each time.
 	time.AfterFunc(store.Interval(), func() { runner.Every(store.Interval(), "collection", store.Collect) })
@@ -197,7 +206,8 @@ func (s *Scheduler) Register(server grpc.ServiceRegistrar) {
 	airlockv1.RegisterUsageServiceServer(server, s.core.Usage)
 	airlockv1.RegisterWorkerServiceServer(server, s.workers)
 	airlockv1.RegisterPoolServiceServer(server, s.pools)
-	airlockv1.RegisterTenantServiceServer(server, &tenants.Service{DB: s.db.Tenants, Enforcer: s.core.Enforcer})
+	airlockv1.RegisterTenantServiceServer(server,
+		&tenants.Service{DB: s.db.Tenants, Enforcer: s.core.Enforcer, Eraser: s.eraser})
 	airlockv1.RegisterKeyServiceServer(server, &tenants.Keys{DB: s.db.Tenants})
 	airlockv1.RegisterTokenServiceServer(server, &tenants.Tokens{DB: s.db.Tenants, Signers: s.signers})
 	airlockv1.RegisterTemplateServiceServer(server, &templates.Service{DB: s.db.Builds, TagsMoved: s.pools.FollowTags})
@@ -215,6 +225,7 @@ func (s *Scheduler) Register(server grpc.ServiceRegistrar) {
 	fleetv1.RegisterEgressLogServiceServer(server, s.egressLogs)
 	fleetv1.RegisterAskServiceServer(server, s.asks)
 	fleetv1.RegisterIdentityServiceServer(server, s.workers.Identities)
+	fleetv1.RegisterHostServiceServer(server, s.hosts)
 	fleetv1.RegisterDirectoryServiceServer(server, directory{
 		Authenticator: &tenants.Authenticator{DB: s.db.Tenants},
 		Signers:       s.signers,

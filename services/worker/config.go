@@ -55,6 +55,7 @@ type environment struct {
 	schedulers, egressIdentity string
 	diskRate                   vmm.Rate
 	stallLimit                 time.Duration
+	readOnlyKey, drainOnStop   bool
 }
 
 // Capacity reads what the worker may hand out.
@@ -88,7 +89,7 @@ func readEnvironment() (environment, error) {
 	c.Address = os.Getenv("AIRLOCK_WORKER_ADDRESS")
 	var home string
 	var cacheMiB, diskMiB, diskOps int32
-	var errs [12]error
+	var errs [14]error
 	home, errs[0] = settings.Home()
 	c.listen, errs[1] = settings.Required("AIRLOCK_WORKER_LISTEN")
 	c.natsURL, errs[2] = settings.Required("AIRLOCK_NATS_URL")
@@ -101,6 +102,8 @@ func readEnvironment() (environment, error) {
 	diskMiB, errs[9] = settings.MiB("AIRLOCK_SANDBOX_DISK_RATE", defaultDiskMiBPerSecond)
 	diskOps, errs[10] = settings.Count("AIRLOCK_SANDBOX_DISK_IOPS", defaultDiskOpsPerSecond)
 	c.stallLimit, errs[11] = settings.Duration("AIRLOCK_STALL_LIMIT", machine.DefaultStallLimit)
+	c.readOnlyKey, errs[12] = settings.Flag("AIRLOCK_BLOB_READ_ONLY", false)
+	c.drainOnStop, errs[13] = settings.Flag("AIRLOCK_WORKER_DRAIN_ON_STOP", false)
 	c.dir, c.diskRate = Dir(home), vmm.Rate{Bytes: int64(diskMiB) << 20, Operations: int64(diskOps)}
 	c.CacheBytes = int64(cacheMiB) << 20
 	return c, errors.Join(errs[:]...)

@@ -24,12 +24,24 @@ const (
 // Unfit says why the worker cannot start sandboxes now. It is empty if it can.
 func (w *Worker) Unfit() string {
 	switch {
+	case w.leaving.Load():
+		return "it is stopping"
 	case w.egress.lost.Load():
 		return "its egress gateway does not answer"
 	case w.host.Disk().Free <= 0:
 		return "its disk is nearly full"
 	}
 	return w.fitness.problem()
+}
+
+// health also waits for a scheduler's first answer, so that an upgrade with wrong settings stops at one worker.
+func (w *Worker) health() string {
+	select {
+	case <-w.heard:
+		return w.Unfit()
+	default:
+		return "no scheduler has answered it yet"
+	}
 }
 
 // fitness finds out whether starts fail by the worker's own fault. A tenant can make its

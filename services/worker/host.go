@@ -118,6 +118,7 @@ type Origins interface {
 
 	Templates() map[string]origin.Template
 	Platform() *snapshotv1.Platform
+	OtherVersions() []string
 	Ready() []shape.Shape
 	Prepared(sh shape.Shape, t *origin.Stored) bool
 	Prepare(ctx context.Context, sh shape.Shape, t *origin.Stored) error

@@ -110,6 +110,7 @@ func (v linuxVM) AwaitStart(ctx context.Context, w *airlockv1.WarmStart) error {
 type linuxOrigins struct {
 	*origin.Store
 	objects    objects.Store
+	broker     fleetv1.TemplateKeyServiceClient
 	publishing singleflight.Group
 }
 
@@ -121,7 +122,11 @@ func (o *linuxOrigins) Decode(t *fleetv1.StoredTemplate) (*origin.Stored, error)
 	if err != nil {
 		return nil, err
 	}
-	return &origin.Stored{Version: version, Public: snapshot.Public(o.objects, t.StoreId), EgressCap: t.EgressCap}, nil
+	public := snapshot.Public(o.objects, t.StoreId)
+	keys := func(ctx context.Context) (*snapshot.Space, error) {
+		return public.AskForTemplates(ctx, o.broker, version.Tenant)
+	}
+	return &origin.Stored{Version: version, Public: public, Keys: keys, EgressCap: t.EgressCap}, nil
 }
 
 func (o *linuxOrigins) Start(ctx context.Context, sh shape.Shape, t *origin.Stored) (VM, error) {

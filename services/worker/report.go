@@ -89,6 +89,7 @@ func (w *Worker) describe(whole bool) *fleetv1.Report {
 		Pools:             w.pools.report(),
 		Templates:         slices.Sorted(maps.Keys(w.origins.Templates())),
 		Platform:          w.origins.Platform(),
+		OtherVmmVersions:  w.origins.OtherVersions(),
 		BaseSum:           w.origins.BaseSum(),
 		Incarnation:       w.incarnation,
 		HasVolumes:        true,

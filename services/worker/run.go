@@ -9,6 +9,8 @@ import (
 	"path/filepath"
 	"runtime/debug"
 
+	"google.golang.org/grpc"
+
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/bus"
 	"github.com/airlock/airlock/pkg/daemon"
@@ -22,14 +24,22 @@ import (
 	"github.com/airlock/airlock/services/worker/internal/snapshots"
 )
 
-// Run serves until ctx ends, as the environment says. Sandboxes keep running, for the next worker to adopt.
-func Run(ctx context.Context) error {
+// Run serves until it is told to stop, as the environment says.
+// Sandboxes keep running for the next worker to adopt, unless it is to drain.
+func Run(told context.Context) error { return run(told, false) }
+
+// Drain adopts the host's sandboxes only to give them up, as a worker that was stopping when it died would have.
+func Drain(told context.Context) error { return run(told, true) }
+
+func run(told context.Context, onlyDrain bool) error {
 	env, err := readEnvironment()
 	if err != nil {
 		return err
 	}
-	ctx, stop := context.WithCancel(ctx)
+	ctx, stop := context.WithCancel(context.WithoutCancel(told))
 	defer stop()
+	stopsAtOnce := context.AfterFunc(told, stop)
+	defer stopsAtOnce()
 	identity, err := mtls.FromEnv(ctx, mtls.Worker)
 	if err != nil {
 		return err
@@ -45,7 +55,13 @@ func Run(ctx context.Context) error {
 	if env.egressIdentity != "" {
 		go provideEgressIdentity(ctx, identity, env)
 	}
-	store, err := objects.Open(ctx, env.blobURL)
+	schedulers, err := identity.Dial(env.schedulers, mtls.Scheduler)
+	if err != nil {
+		return err
+	}
+	defer schedulers.Close()
+	scheduler := fleetv1.NewHostServiceClient(schedulers)
+	store, err := openStore(ctx, env, scheduler)
 	if err != nil {
 		return err
 	}
@@ -54,7 +70,7 @@ func Run(ctx context.Context) error {
 		return err
 	}
 	defer broker.Close()
-	parts, host, err := openHost(ctx, env, store, fleetv1.NewKeyServiceClient(broker))
+	parts, host, err := openHost(ctx, env, store, broker)
 	if err != nil {
 		return err
 	}
@@ -70,10 +86,19 @@ func Run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	drain := func() {
+		w.leave(scheduler)
+		stop()
+	}
+	if onlyDrain {
+		go drain()
+	} else if env.drainOnStop && stopsAtOnce() {
+		defer context.AfterFunc(told, drain)()
+	}
 	server := identity.NewServer(relayCallers(), relay.ServerOption)
 	relay.Register(server, w.relay, relay.InSandbox...)
 	debug.FreeOSMemory() // Building the initramfs took more than serving ever will.
-	daemon.CheckHealthWith(w.Unfit)
+	daemon.CheckHealthWith(w.health)
 	daemon.Ready("worker", env.Name, "address", env.Address)
 	err = daemon.Serve(w.life, server, listener)
 	stop()
@@ -82,7 +107,7 @@ func Run(ctx context.Context) error {
 
 // openHost gives all parts but the bus, and the host that is to be closed after them.
 func openHost(
-	ctx context.Context, env environment, store objects.Store, broker fleetv1.KeyServiceClient,
+	ctx context.Context, env environment, store objects.Store, broker *grpc.ClientConn,
 ) (Parts, *machine.Host, error) {
 	if err := view.Check(); err != nil {
 		return Parts{}, nil, err
@@ -96,6 +121,9 @@ func openHost(
 		return Parts{}, nil, err
 	}
 	slog.Info("using " + kit.Why)
+	if err := kit.HoldVersions(ctx); err != nil {
+		slog.Warn("this version of the VMM was not kept, so keep its programs yourself when you upgrade it", "error", err)
+	}
 	host, err := machine.OpenHost(ctx, machinesDir(env.dir), kit.Driver)
 	if err != nil {
 		return Parts{}, nil, fmt.Errorf("take the worker's folder: %w", err)
@@ -113,8 +141,8 @@ func openHost(
 	}
 	return Parts{
 		Host:      linuxHost{machines: host, egressSocket: env.egressSocket},
-		Origins:   &linuxOrigins{Store: origins, objects: store},
-		Snapshots: linuxSnapshots{Store: cached, objects: store, broker: broker},
+		Origins:   &linuxOrigins{Store: origins, objects: store, broker: fleetv1.NewTemplateKeyServiceClient(broker)},
+		Snapshots: linuxSnapshots{Store: cached, objects: store, broker: fleetv1.NewKeyServiceClient(broker)},
 	}, host, nil
 }
 

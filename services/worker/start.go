@@ -66,6 +66,8 @@ func (w *Worker) obtainVM(
 ) (_ VM, err error) {
 	defer daemon.Recover(ctx, "start", &err)
 	switch {
+	case w.leaving.Load():
+		return nil, apierr.Unavailable.New("worker %s is stopping; try again", w.config.Name)
 	case w.egress.hung.Load():
 		return nil, errEgressHung
 	case start.Snapshot != nil || start.Shared != nil || start.KeptDisk != 0:

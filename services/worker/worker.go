@@ -48,7 +48,9 @@ type Worker struct {
 	heard     chan struct{}
 	markHeard func()
 	displaced atomic.Bool
-	tidying   sync.Mutex
+	// leaving is set once it has begun to give up its sandboxes.
+	leaving atomic.Bool
+	tidying sync.Mutex
 
 	mu        sync.Mutex
 	sandboxes map[string]*sandbox

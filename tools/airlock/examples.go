@@ -18,7 +18,7 @@ var examples = map[string]string{
 	"egress suggest": "$id", "egress pending": "", "egress approve": "$request --always", "egress reject": "$request",
 	"egress profile ls": "", "egress profile rm": "python", "webhook ls": "", "webhook rm": "$webhook",
 	"template ls": "", "template get": "app:stable", "template rm": "app:old", "template builds": "", "template log": "$build", "template cancel": "$build",
-	"pool ls": "", "key create": "--tenant acme --name ci", "key ls": "", "key revoke": "$key", "tenant ls": "", "tenant get": "acme",
+	"pool ls": "", "key create": "--tenant acme --name ci", "key ls": "", "key revoke": "$key", "tenant ls": "", "tenant get": "acme", "tenant rm": "acme",
 	"tenant create": "acme --sandboxes 50", "tenant set": "acme --memory none", "worker ls": "", "worker token": "w17", "worker drain": "w17",
 	"worker undrain": "w17", "worker rm": "w17", "worker adopt": "w17 $id", "worker discard": "w17 $id",
 }

@@ -99,7 +99,11 @@ func tenantCommand() *cobra.Command {
 				showLimit(q.StoredBytes, showBytes), showLimit(q.RequestsPerSecond, count), t.EgressCap != nil,
 			}
 		})
-	return group("tenant", "Keep tenants and their limits", create, set, get, list)
+	remove := action("rm NAME", "End a tenant's sandboxes, and destroy its data and keys for good", 1,
+		func(ctx context.Context, c *client.Client, args []string) (proto.Message, error) {
+			return c.DeleteTenant(ctx, &airlockv1.DeleteTenantRequest{Id: args[0]})
+		})
+	return group("tenant", "Keep tenants and their limits", create, set, get, list, remove)
 }
 
 func showLimit[T any](limit *T, show func(T) string) string {

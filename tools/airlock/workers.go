@@ -30,6 +30,12 @@ func workerCommand() *cobra.Command {
 		}),
 	}
 	token.Flags().Var(durationOrNever(&join.Ttl), "ttl", "how long it lasts, up to a week (default 1h)")
+	var force bool
+	remove := action("rm NAME", "Remove an empty or lost worker for good; make sure that a lost one is off", 1,
+		func(ctx context.Context, c *client.Client, args []string) (proto.Message, error) {
+			return c.DeleteWorker(ctx, &airlockv1.DeleteWorkerRequest{Name: args[0], Force: force})
+		})
+	remove.Flags().BoolVar(&force, "force", false, "give it up as lost, with its sandboxes, though it still reports")
 	return group("worker", "Manage the machines that run sandboxes", token,
 		listing("ls", "List the workers", 0, "NAME STATE VMM SANDBOXES CPUS MEMORY WARM ADDRESS UNKNOWN PROBLEM",
 			func(ctx context.Context, c *client.Client, _ []string) ([]*airlockv1.Worker, error) {
@@ -39,9 +45,7 @@ func workerCommand() *cobra.Command {
 		action("undrain NAME", "Open a drained worker again", 1, func(ctx context.Context, c *client.Client, args []string) (proto.Message, error) {
 			return c.UndrainWorker(ctx, &airlockv1.UndrainWorkerRequest{Name: args[0]})
 		}),
-		action("rm NAME", "Remove an empty or lost worker for good; make sure that a lost one is off", 1, func(ctx context.Context, c *client.Client, args []string) (proto.Message, error) {
-			return c.DeleteWorker(ctx, &airlockv1.DeleteWorkerRequest{Name: args[0]})
-		}),
+		remove,
 		action("adopt NAME ID", "Take a VM that the record does not know into it", 2, func(ctx context.Context, c *client.Client, args []string) (proto.Message, error) {
 			return c.AdoptSandbox(ctx, &airlockv1.AdoptSandboxRequest{Name: args[0], SandboxId: args[1]})
 		}),

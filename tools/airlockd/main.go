@@ -42,11 +42,13 @@ func main() {
 	add("gateway", "Serve the API", observed(mtls.Gateway, gateway.Run))
 	add("scheduler", "Keep the record and place sandboxes", observed(mtls.Scheduler, scheduler.Run))
 	add("worker", "Run this host's VMs", observed(mtls.Worker, worker.Run))
+	add("drain", "In place of a worker: put this host's sandboxes into the store, and exit",
+		observed(mtls.Worker, worker.Drain))
 	add("egress", "Carry and judge all that this host's sandboxes send out", observed(mtls.Egress, egress.Run))
 	add("broker", "Keep secrets, and put them into requests", observed(mtls.Broker, broker.Run))
 	add("builder", "Build templates from images and Dockerfiles", observed(mtls.Builder, builder.Run))
 	add("prepare", "Fill the cache with the kernel and the base template, and choose a VMM", stack.Prepare)
-	root.AddCommand(initCommand(), tokenCommand())
+	root.AddCommand(initCommand(), secretsCommand(), stopWorkersCommand(), tokenCommand())
 
 	// These are behind the airlock commands of the same names.
 	var detach, force, asJSON bool

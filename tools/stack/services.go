@@ -84,7 +84,7 @@ func (p *plan) services(ctx context.Context, w wiring) ([]service, error) {
 			slices.Concat(w.databaseBinds, w.store.schedulerBinds, []confine.Bind{{Source: p.authorityFile(), Target: "authority.pem"}}),
 			slices.Concat(w.store.schedulerEnv, passOn("AIRLOCK_WORKER_LOST_AFTER", "AIRLOCK_IDENTITY_LIFETIME", "AIRLOCK_AUDIT_RETENTION", "AIRLOCK_BUILD_CACHE", "AIRLOCK_BUILD_CACHE_RETENTION", "AIRLOCK_BUILDS_PER_TENANT"), []string{
 				"AIRLOCK_AUTHORITY_FILE=" + sandboxedTmp + "/authority.pem",
-				"AIRLOCK_SCHEDULER_LISTEN=fd:3", database, nats, fmt.Sprintf("AIRLOCK_FIRST_KEY_SHA256=%x", sha256.Sum256([]byte(p.access.APIKey))),
+				"AIRLOCK_SCHEDULER_LISTEN=fd:3", database, nats, broker, fmt.Sprintf("AIRLOCK_FIRST_KEY_SHA256=%x", sha256.Sum256([]byte(p.access.APIKey))),
 			})},
 		{mtls.Broker, "", p.user(userBroker), []socket{w.broker, w.brokerForward},
 			slices.Concat(w.databaseBinds, outboundBinds, []confine.Bind{{Source: keys, Target: "keys", Writable: true}}),
@@ -161,7 +161,8 @@ var pathSettings = []string{
 // Paths are made absolute, since it runs in another folder.
 func workerSettings() ([]string, error) {
 	env := passOn("PATH", "AIRLOCK_VMM", "AIRLOCK_KERNEL_ARGS", "AIRLOCK_WORKER_CPUS", "AIRLOCK_WORKER_MEMORY", "AIRLOCK_WORKER_SANDBOXES",
-		"AIRLOCK_WORKER_CACHE", "AIRLOCK_SANDBOX_DISK_RATE", "AIRLOCK_SANDBOX_DISK_IOPS", "AIRLOCK_STALL_LIMIT")
+		"AIRLOCK_WORKER_CACHE", "AIRLOCK_SANDBOX_DISK_RATE", "AIRLOCK_SANDBOX_DISK_IOPS", "AIRLOCK_STALL_LIMIT",
+		"AIRLOCK_CGROUP", "AIRLOCK_FIRECRACKER_DOWNLOAD")
 	for _, name := range pathSettings {
 		if value := os.Getenv(name); value != "" {
 			path, err := filepath.Abs(value)

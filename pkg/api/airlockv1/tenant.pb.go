@@ -11,6 +11,7 @@ import (
 	_ "google.golang.org/genproto/googleapis/api/annotations"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	emptypb "google.golang.org/protobuf/types/known/emptypb"
 	fieldmaskpb "google.golang.org/protobuf/types/known/fieldmaskpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
@@ -452,6 +453,50 @@ func (x *ListTenantsResponse) GetNextPageToken() string {
 	return ""
 }
 
+type DeleteTenantRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DeleteTenantRequest) Reset() {
+	*x = DeleteTenantRequest{}
+	mi := &file_airlock_v1_tenant_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DeleteTenantRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DeleteTenantRequest) ProtoMessage() {}
+
+func (x *DeleteTenantRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_v1_tenant_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DeleteTenantRequest.ProtoReflect.Descriptor instead.
+func (*DeleteTenantRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_v1_tenant_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *DeleteTenantRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
 type UpdateTenantRequest struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Id     string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -465,7 +510,7 @@ type UpdateTenantRequest struct {
 
 func (x *UpdateTenantRequest) Reset() {
 	*x = UpdateTenantRequest{}
-	mi := &file_airlock_v1_tenant_proto_msgTypes[7]
+	mi := &file_airlock_v1_tenant_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -477,7 +522,7 @@ func (x *UpdateTenantRequest) String() string {
 func (*UpdateTenantRequest) ProtoMessage() {}
 
 func (x *UpdateTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_v1_tenant_proto_msgTypes[7]
+	mi := &file_airlock_v1_tenant_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -490,7 +535,7 @@ func (x *UpdateTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateTenantRequest.ProtoReflect.Descriptor instead.
 func (*UpdateTenantRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_v1_tenant_proto_rawDescGZIP(), []int{7}
+	return file_airlock_v1_tenant_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *UpdateTenantRequest) GetId() string {
@@ -519,7 +564,7 @@ var File_airlock_v1_tenant_proto protoreflect.FileDescriptor
 const file_airlock_v1_tenant_proto_rawDesc = "" +
 	"\n" +
 	"\x17airlock/v1/tenant.proto\x12\n" +
-	"airlock.v1\x1a\x17airlock/v1/egress.proto\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8c\x02\n" +
+	"airlock.v1\x1a\x17airlock/v1/egress.proto\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/api/annotations.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8c\x02\n" +
 	"\x06Tenant\x124\n" +
 	"\x02id\x18\x01 \x01(\tB$\xbaH!r\x1f2\x1d^([a-z0-9][a-z0-9_-]{0,62})?$R\x02id\x12'\n" +
 	"\x05quota\x18\x02 \x01(\v2\x11.airlock.v1.QuotaR\x05quota\x127\n" +
@@ -557,17 +602,20 @@ const file_airlock_v1_tenant_proto_rawDesc = "" +
 	"page_token\x18\x02 \x01(\tB\x1c\xbaH\x19r\x172\x15^[A-Za-z0-9_-]{0,64}$R\tpageToken\"k\n" +
 	"\x13ListTenantsResponse\x12,\n" +
 	"\atenants\x18\x01 \x03(\v2\x12.airlock.v1.TenantR\atenants\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xb9\x01\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"H\n" +
+	"\x13DeleteTenantRequest\x121\n" +
+	"\x02id\x18\x01 \x01(\tB!\xbaH\x1er\x1c2\x1a^[a-z0-9][a-z0-9_-]{0,62}$R\x02id\"\xb9\x01\n" +
 	"\x13UpdateTenantRequest\x121\n" +
 	"\x02id\x18\x01 \x01(\tB!\xbaH\x1er\x1c2\x1a^[a-z0-9][a-z0-9_-]{0,62}$R\x02id\x122\n" +
 	"\x06tenant\x18\x02 \x01(\v2\x12.airlock.v1.TenantB\x06\xbaH\x03\xc8\x01\x01R\x06tenant\x12;\n" +
 	"\vupdate_mask\x18\x03 \x01(\v2\x1a.google.protobuf.FieldMaskR\n" +
-	"updateMask2\x96\x03\n" +
+	"updateMask2\xf9\x03\n" +
 	"\rTenantService\x12`\n" +
 	"\fCreateTenant\x12\x1f.airlock.v1.CreateTenantRequest\x1a\x12.airlock.v1.Tenant\"\x1b\x82\xd3\xe4\x93\x02\x15:\x06tenant\"\v/v1/tenants\x12W\n" +
 	"\tGetTenant\x12\x1c.airlock.v1.GetTenantRequest\x1a\x12.airlock.v1.Tenant\"\x18\x82\xd3\xe4\x93\x02\x12\x12\x10/v1/tenants/{id}\x12c\n" +
 	"\vListTenants\x12\x1e.airlock.v1.ListTenantsRequest\x1a\x1f.airlock.v1.ListTenantsResponse\"\x13\x82\xd3\xe4\x93\x02\r\x12\v/v1/tenants\x12e\n" +
-	"\fUpdateTenant\x12\x1f.airlock.v1.UpdateTenantRequest\x1a\x12.airlock.v1.Tenant\" \x82\xd3\xe4\x93\x02\x1a:\x06tenant2\x10/v1/tenants/{id}B4Z2github.com/airlock/airlock/pkg/api/airlockv1b\x06proto3"
+	"\fUpdateTenant\x12\x1f.airlock.v1.UpdateTenantRequest\x1a\x12.airlock.v1.Tenant\" \x82\xd3\xe4\x93\x02\x1a:\x06tenant2\x10/v1/tenants/{id}\x12a\n" +
+	"\fDeleteTenant\x12\x1f.airlock.v1.DeleteTenantRequest\x1a\x16.google.protobuf.Empty\"\x18\x82\xd3\xe4\x93\x02\x12*\x10/v1/tenants/{id}B4Z2github.com/airlock/airlock/pkg/api/airlockv1b\x06proto3"
 
 var (
 	file_airlock_v1_tenant_proto_rawDescOnce sync.Once
@@ -581,7 +629,7 @@ func file_airlock_v1_tenant_proto_rawDescGZIP() []byte {
 	return file_airlock_v1_tenant_proto_rawDescData
 }
 
-var file_airlock_v1_tenant_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
+var file_airlock_v1_tenant_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_airlock_v1_tenant_proto_goTypes = []any{
 	(*Tenant)(nil),                // 0: airlock.v1.Tenant
 	(*Quota)(nil),                 // 1: airlock.v1.Quota
@@ -590,30 +638,34 @@ var file_airlock_v1_tenant_proto_goTypes = []any{
 	(*GetTenantRequest)(nil),      // 4: airlock.v1.GetTenantRequest
 	(*ListTenantsRequest)(nil),    // 5: airlock.v1.ListTenantsRequest
 	(*ListTenantsResponse)(nil),   // 6: airlock.v1.ListTenantsResponse
-	(*UpdateTenantRequest)(nil),   // 7: airlock.v1.UpdateTenantRequest
-	(*EgressPolicy)(nil),          // 8: airlock.v1.EgressPolicy
-	(*timestamppb.Timestamp)(nil), // 9: google.protobuf.Timestamp
-	(*fieldmaskpb.FieldMask)(nil), // 10: google.protobuf.FieldMask
+	(*DeleteTenantRequest)(nil),   // 7: airlock.v1.DeleteTenantRequest
+	(*UpdateTenantRequest)(nil),   // 8: airlock.v1.UpdateTenantRequest
+	(*EgressPolicy)(nil),          // 9: airlock.v1.EgressPolicy
+	(*timestamppb.Timestamp)(nil), // 10: google.protobuf.Timestamp
+	(*fieldmaskpb.FieldMask)(nil), // 11: google.protobuf.FieldMask
+	(*emptypb.Empty)(nil),         // 12: google.protobuf.Empty
 }
 var file_airlock_v1_tenant_proto_depIdxs = []int32{
 	1,  // 0: airlock.v1.Tenant.quota:type_name -> airlock.v1.Quota
-	8,  // 1: airlock.v1.Tenant.egress_cap:type_name -> airlock.v1.EgressPolicy
+	9,  // 1: airlock.v1.Tenant.egress_cap:type_name -> airlock.v1.EgressPolicy
 	2,  // 2: airlock.v1.Tenant.usage:type_name -> airlock.v1.TenantUsage
-	9,  // 3: airlock.v1.Tenant.create_time:type_name -> google.protobuf.Timestamp
+	10, // 3: airlock.v1.Tenant.create_time:type_name -> google.protobuf.Timestamp
 	0,  // 4: airlock.v1.CreateTenantRequest.tenant:type_name -> airlock.v1.Tenant
 	0,  // 5: airlock.v1.ListTenantsResponse.tenants:type_name -> airlock.v1.Tenant
 	0,  // 6: airlock.v1.UpdateTenantRequest.tenant:type_name -> airlock.v1.Tenant
-	10, // 7: airlock.v1.UpdateTenantRequest.update_mask:type_name -> google.protobuf.FieldMask
+	11, // 7: airlock.v1.UpdateTenantRequest.update_mask:type_name -> google.protobuf.FieldMask
 	3,  // 8: airlock.v1.TenantService.CreateTenant:input_type -> airlock.v1.CreateTenantRequest
 	4,  // 9: airlock.v1.TenantService.GetTenant:input_type -> airlock.v1.GetTenantRequest
 	5,  // 10: airlock.v1.TenantService.ListTenants:input_type -> airlock.v1.ListTenantsRequest
-	7,  // 11: airlock.v1.TenantService.UpdateTenant:input_type -> airlock.v1.UpdateTenantRequest
-	0,  // 12: airlock.v1.TenantService.CreateTenant:output_type -> airlock.v1.Tenant
-	0,  // 13: airlock.v1.TenantService.GetTenant:output_type -> airlock.v1.Tenant
-	6,  // 14: airlock.v1.TenantService.ListTenants:output_type -> airlock.v1.ListTenantsResponse
-	0,  // 15: airlock.v1.TenantService.UpdateTenant:output_type -> airlock.v1.Tenant
-	12, // [12:16] is the sub-list for method output_type
-	8,  // [8:12] is the sub-list for method input_type
+	8,  // 11: airlock.v1.TenantService.UpdateTenant:input_type -> airlock.v1.UpdateTenantRequest
+	7,  // 12: airlock.v1.TenantService.DeleteTenant:input_type -> airlock.v1.DeleteTenantRequest
+	0,  // 13: airlock.v1.TenantService.CreateTenant:output_type -> airlock.v1.Tenant
+	0,  // 14: airlock.v1.TenantService.GetTenant:output_type -> airlock.v1.Tenant
+	6,  // 15: airlock.v1.TenantService.ListTenants:output_type -> airlock.v1.ListTenantsResponse
+	0,  // 16: airlock.v1.TenantService.UpdateTenant:output_type -> airlock.v1.Tenant
+	12, // 17: airlock.v1.TenantService.DeleteTenant:output_type -> google.protobuf.Empty
+	13, // [13:18] is the sub-list for method output_type
+	8,  // [8:13] is the sub-list for method input_type
 	8,  // [8:8] is the sub-list for extension type_name
 	8,  // [8:8] is the sub-list for extension extendee
 	0,  // [0:8] is the sub-list for field type_name
@@ -632,7 +684,7 @@ func file_airlock_v1_tenant_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_v1_tenant_proto_rawDesc), len(file_airlock_v1_tenant_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   8,
+			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -723,8 +723,10 @@ func (x *DiscardSandboxRequest) GetSandboxId() string {
 }
 
 type DeleteWorkerRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// Gives it up as lost, whatever it reports. This is for one that is no longer trusted.
+	Force         bool `protobuf:"varint,2,opt,name=force,proto3" json:"force,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -764,6 +766,13 @@ func (x *DeleteWorkerRequest) GetName() string {
 		return x.Name
 	}
 	return ""
+}
+
+func (x *DeleteWorkerRequest) GetForce() bool {
+	if x != nil {
+		return x.Force
+	}
+	return false
 }
 
 type Worker_Resources struct {
@@ -950,9 +959,10 @@ const file_airlock_v1_worker_proto_rawDesc = "" +
 	"\x15DiscardSandboxRequest\x120\n" +
 	"\x04name\x18\x01 \x01(\tB\x1c\xbaH\x19r\x172\x15^[A-Za-z0-9_-]{1,63}$R\x04name\x126\n" +
 	"\n" +
-	"sandbox_id\x18\x02 \x01(\tB\x17\xbaH\x14r\x122\x10^[a-z0-9]{1,64}$R\tsandboxId\"G\n" +
+	"sandbox_id\x18\x02 \x01(\tB\x17\xbaH\x14r\x122\x10^[a-z0-9]{1,64}$R\tsandboxId\"]\n" +
 	"\x13DeleteWorkerRequest\x120\n" +
-	"\x04name\x18\x01 \x01(\tB\x1c\xbaH\x19r\x172\x15^[A-Za-z0-9_-]{1,63}$R\x04name2\x9a\x06\n" +
+	"\x04name\x18\x01 \x01(\tB\x1c\xbaH\x19r\x172\x15^[A-Za-z0-9_-]{1,63}$R\x04name\x12\x14\n" +
+	"\x05force\x18\x02 \x01(\bR\x05force2\x9a\x06\n" +
 	"\rWorkerService\x12c\n" +
 	"\vListWorkers\x12\x1e.airlock.v1.ListWorkersRequest\x1a\x1f.airlock.v1.ListWorkersResponse\"\x13\x82\xd3\xe4\x93\x02\r\x12\v/v1/workers\x12v\n" +
 	"\x0fCreateJoinToken\x12\".airlock.v1.CreateJoinTokenRequest\x1a\x15.airlock.v1.JoinToken\"(\x82\xd3\xe4\x93\x02\":\x01*\"\x1d/v1/workers/{name}/join-token\x12s\n" +

@@ -841,10 +841,12 @@ func (x *ReadBlobResponse) GetData() []byte {
 type WriteBlobRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// All but `data` is read from the first message alone.
-	Claim         *Claim `protobuf:"bytes,1,opt,name=claim,proto3" json:"claim,omitempty"`
-	Sha256        string `protobuf:"bytes,2,opt,name=sha256,proto3" json:"sha256,omitempty"`
-	SizeBytes     int64  `protobuf:"varint,3,opt,name=size_bytes,json=sizeBytes,proto3" json:"size_bytes,omitempty"`
-	Data          []byte `protobuf:"bytes,4,opt,name=data,proto3" json:"data,omitempty"`
+	Claim     *Claim `protobuf:"bytes,1,opt,name=claim,proto3" json:"claim,omitempty"`
+	Sha256    string `protobuf:"bytes,2,opt,name=sha256,proto3" json:"sha256,omitempty"`
+	SizeBytes int64  `protobuf:"varint,3,opt,name=size_bytes,json=sizeBytes,proto3" json:"size_bytes,omitempty"`
+	Data      []byte `protobuf:"bytes,4,opt,name=data,proto3" json:"data,omitempty"`
+	// Says that no worker need read it. Builders of earlier releases store disks this way too.
+	MaySeal       bool `protobuf:"varint,5,opt,name=may_seal,json=maySeal,proto3" json:"may_seal,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -905,6 +907,13 @@ func (x *WriteBlobRequest) GetData() []byte {
 		return x.Data
 	}
 	return nil
+}
+
+func (x *WriteBlobRequest) GetMaySeal() bool {
+	if x != nil {
+		return x.MaySeal
+	}
+	return false
 }
 
 type WriteDiskResponse struct {
@@ -1008,13 +1017,14 @@ const file_airlock_fleet_v1_builder_proto_rawDesc = "" +
 	"\x05claim\x18\x01 \x01(\v2\x17.airlock.fleet.v1.ClaimR\x05claim\x12\x16\n" +
 	"\x06sha256\x18\x02 \x01(\tR\x06sha256\"&\n" +
 	"\x10ReadBlobResponse\x12\x12\n" +
-	"\x04data\x18\x01 \x01(\fR\x04data\"\x8c\x01\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data\"\xa7\x01\n" +
 	"\x10WriteBlobRequest\x12-\n" +
 	"\x05claim\x18\x01 \x01(\v2\x17.airlock.fleet.v1.ClaimR\x05claim\x12\x16\n" +
 	"\x06sha256\x18\x02 \x01(\tR\x06sha256\x12\x1d\n" +
 	"\n" +
 	"size_bytes\x18\x03 \x01(\x03R\tsizeBytes\x12\x12\n" +
-	"\x04data\x18\x04 \x01(\fR\x04data\"'\n" +
+	"\x04data\x18\x04 \x01(\fR\x04data\x12\x19\n" +
+	"\bmay_seal\x18\x05 \x01(\bR\amaySeal\"'\n" +
 	"\x11WriteDiskResponse\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name2\x9b\a\n" +
 	"\x0eBuilderService\x12T\n" +

@@ -353,9 +353,11 @@ type GetKeyEpochResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Epoch int64                  `protobuf:"varint,1,opt,name=epoch,proto3" json:"epoch,omitempty"`
 	// All that has changed after `since`. If this is unset and the epoch is another, anything may have.
-	Changes       *KeyChanges `protobuf:"bytes,2,opt,name=changes,proto3" json:"changes,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Changes *KeyChanges `protobuf:"bytes,2,opt,name=changes,proto3" json:"changes,omitempty"`
+	// The workers that were removed last. Left out if the epoch has not changed.
+	RemovedWorkers []string `protobuf:"bytes,3,rep,name=removed_workers,json=removedWorkers,proto3" json:"removed_workers,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *GetKeyEpochResponse) Reset() {
@@ -398,6 +400,13 @@ func (x *GetKeyEpochResponse) GetEpoch() int64 {
 func (x *GetKeyEpochResponse) GetChanges() *KeyChanges {
 	if x != nil {
 		return x.Changes
+	}
+	return nil
+}
+
+func (x *GetKeyEpochResponse) GetRemovedWorkers() []string {
+	if x != nil {
+		return x.RemovedWorkers
 	}
 	return nil
 }
@@ -1385,10 +1394,11 @@ const file_airlock_fleet_v1_directory_proto_rawDesc = "" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x19\n" +
 	"\x05token\x18\x02 \x01(\tB\x03\x80\x01\x01R\x05token\"*\n" +
 	"\x12GetKeyEpochRequest\x12\x14\n" +
-	"\x05since\x18\x01 \x01(\x03R\x05since\"c\n" +
+	"\x05since\x18\x01 \x01(\x03R\x05since\"\x8c\x01\n" +
 	"\x13GetKeyEpochResponse\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x03R\x05epoch\x126\n" +
-	"\achanges\x18\x02 \x01(\v2\x1c.airlock.fleet.v1.KeyChangesR\achanges\"`\n" +
+	"\achanges\x18\x02 \x01(\v2\x1c.airlock.fleet.v1.KeyChangesR\achanges\x12'\n" +
+	"\x0fremoved_workers\x18\x03 \x03(\tR\x0eremovedWorkers\"`\n" +
 	"\n" +
 	"KeyChanges\x12\x17\n" +
 	"\akey_ids\x18\x01 \x03(\tR\x06keyIds\x12\x18\n" +

@@ -21,6 +21,102 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+type GetTemplateKeyRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Tenant        string                 `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetTemplateKeyRequest) Reset() {
+	*x = GetTemplateKeyRequest{}
+	mi := &file_airlock_fleet_v1_keys_proto_msgTypes[0]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetTemplateKeyRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetTemplateKeyRequest) ProtoMessage() {}
+
+func (x *GetTemplateKeyRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_keys_proto_msgTypes[0]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetTemplateKeyRequest.ProtoReflect.Descriptor instead.
+func (*GetTemplateKeyRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_keys_proto_rawDescGZIP(), []int{0}
+}
+
+func (x *GetTemplateKeyRequest) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+type GetTemplateKeyResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	KeyId         string                 `protobuf:"bytes,1,opt,name=key_id,json=keyId,proto3" json:"key_id,omitempty"`
+	Key           []byte                 `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetTemplateKeyResponse) Reset() {
+	*x = GetTemplateKeyResponse{}
+	mi := &file_airlock_fleet_v1_keys_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetTemplateKeyResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetTemplateKeyResponse) ProtoMessage() {}
+
+func (x *GetTemplateKeyResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_fleet_v1_keys_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetTemplateKeyResponse.ProtoReflect.Descriptor instead.
+func (*GetTemplateKeyResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_fleet_v1_keys_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *GetTemplateKeyResponse) GetKeyId() string {
+	if x != nil {
+		return x.KeyId
+	}
+	return ""
+}
+
+func (x *GetTemplateKeyResponse) GetKey() []byte {
+	if x != nil {
+		return x.Key
+	}
+	return nil
+}
+
 type GetSnapshotKeyRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	SandboxId     string                 `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
@@ -31,7 +127,7 @@ type GetSnapshotKeyRequest struct {
 
 func (x *GetSnapshotKeyRequest) Reset() {
 	*x = GetSnapshotKeyRequest{}
-	mi := &file_airlock_fleet_v1_keys_proto_msgTypes[0]
+	mi := &file_airlock_fleet_v1_keys_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -43,7 +139,7 @@ func (x *GetSnapshotKeyRequest) String() string {
 func (*GetSnapshotKeyRequest) ProtoMessage() {}
 
 func (x *GetSnapshotKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_keys_proto_msgTypes[0]
+	mi := &file_airlock_fleet_v1_keys_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -56,7 +152,7 @@ func (x *GetSnapshotKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSnapshotKeyRequest.ProtoReflect.Descriptor instead.
 func (*GetSnapshotKeyRequest) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_keys_proto_rawDescGZIP(), []int{0}
+	return file_airlock_fleet_v1_keys_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *GetSnapshotKeyRequest) GetSandboxId() string {
@@ -85,7 +181,7 @@ type GetSnapshotKeyResponse struct {
 
 func (x *GetSnapshotKeyResponse) Reset() {
 	*x = GetSnapshotKeyResponse{}
-	mi := &file_airlock_fleet_v1_keys_proto_msgTypes[1]
+	mi := &file_airlock_fleet_v1_keys_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -97,7 +193,7 @@ func (x *GetSnapshotKeyResponse) String() string {
 func (*GetSnapshotKeyResponse) ProtoMessage() {}
 
 func (x *GetSnapshotKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_fleet_v1_keys_proto_msgTypes[1]
+	mi := &file_airlock_fleet_v1_keys_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -110,7 +206,7 @@ func (x *GetSnapshotKeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSnapshotKeyResponse.ProtoReflect.Descriptor instead.
 func (*GetSnapshotKeyResponse) Descriptor() ([]byte, []int) {
-	return file_airlock_fleet_v1_keys_proto_rawDescGZIP(), []int{1}
+	return file_airlock_fleet_v1_keys_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *GetSnapshotKeyResponse) GetStoreId() string {
@@ -138,7 +234,12 @@ var File_airlock_fleet_v1_keys_proto protoreflect.FileDescriptor
 
 const file_airlock_fleet_v1_keys_proto_rawDesc = "" +
 	"\n" +
-	"\x1bairlock/fleet/v1/keys.proto\x12\x10airlock.fleet.v1\"V\n" +
+	"\x1bairlock/fleet/v1/keys.proto\x12\x10airlock.fleet.v1\"/\n" +
+	"\x15GetTemplateKeyRequest\x12\x16\n" +
+	"\x06tenant\x18\x01 \x01(\tR\x06tenant\"A\n" +
+	"\x16GetTemplateKeyResponse\x12\x15\n" +
+	"\x06key_id\x18\x01 \x01(\tR\x05keyId\x12\x10\n" +
+	"\x03key\x18\x02 \x01(\fR\x03key\"V\n" +
 	"\x15GetSnapshotKeyRequest\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1e\n" +
@@ -151,7 +252,9 @@ const file_airlock_fleet_v1_keys_proto_rawDesc = "" +
 	"\x03key\x18\x03 \x01(\fR\x03key2q\n" +
 	"\n" +
 	"KeyService\x12c\n" +
-	"\x0eGetSnapshotKey\x12'.airlock.fleet.v1.GetSnapshotKeyRequest\x1a(.airlock.fleet.v1.GetSnapshotKeyResponseB2Z0github.com/airlock/airlock/pkg/api/fleetv1b\x06proto3"
+	"\x0eGetSnapshotKey\x12'.airlock.fleet.v1.GetSnapshotKeyRequest\x1a(.airlock.fleet.v1.GetSnapshotKeyResponse2y\n" +
+	"\x12TemplateKeyService\x12c\n" +
+	"\x0eGetTemplateKey\x12'.airlock.fleet.v1.GetTemplateKeyRequest\x1a(.airlock.fleet.v1.GetTemplateKeyResponseB2Z0github.com/airlock/airlock/pkg/api/fleetv1b\x06proto3"
 
 var (
 	file_airlock_fleet_v1_keys_proto_rawDescOnce sync.Once
@@ -165,16 +268,20 @@ func file_airlock_fleet_v1_keys_proto_rawDescGZIP() []byte {
 	return file_airlock_fleet_v1_keys_proto_rawDescData
 }
 
-var file_airlock_fleet_v1_keys_proto_msgTypes = make([]protoimpl.MessageInfo, 2)
+var file_airlock_fleet_v1_keys_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
 var file_airlock_fleet_v1_keys_proto_goTypes = []any{
-	(*GetSnapshotKeyRequest)(nil),  // 0: airlock.fleet.v1.GetSnapshotKeyRequest
-	(*GetSnapshotKeyResponse)(nil), // 1: airlock.fleet.v1.GetSnapshotKeyResponse
+	(*GetTemplateKeyRequest)(nil),  // 0: airlock.fleet.v1.GetTemplateKeyRequest
+	(*GetTemplateKeyResponse)(nil), // 1: airlock.fleet.v1.GetTemplateKeyResponse
+	(*GetSnapshotKeyRequest)(nil),  // 2: airlock.fleet.v1.GetSnapshotKeyRequest
+	(*GetSnapshotKeyResponse)(nil), // 3: airlock.fleet.v1.GetSnapshotKeyResponse
 }
 var file_airlock_fleet_v1_keys_proto_depIdxs = []int32{
-	0, // 0: airlock.fleet.v1.KeyService.GetSnapshotKey:input_type -> airlock.fleet.v1.GetSnapshotKeyRequest
-	1, // 1: airlock.fleet.v1.KeyService.GetSnapshotKey:output_type -> airlock.fleet.v1.GetSnapshotKeyResponse
-	1, // [1:2] is the sub-list for method output_type
-	0, // [0:1] is the sub-list for method input_type
+	2, // 0: airlock.fleet.v1.KeyService.GetSnapshotKey:input_type -> airlock.fleet.v1.GetSnapshotKeyRequest
+	0, // 1: airlock.fleet.v1.TemplateKeyService.GetTemplateKey:input_type -> airlock.fleet.v1.GetTemplateKeyRequest
+	3, // 2: airlock.fleet.v1.KeyService.GetSnapshotKey:output_type -> airlock.fleet.v1.GetSnapshotKeyResponse
+	1, // 3: airlock.fleet.v1.TemplateKeyService.GetTemplateKey:output_type -> airlock.fleet.v1.GetTemplateKeyResponse
+	2, // [2:4] is the sub-list for method output_type
+	0, // [0:2] is the sub-list for method input_type
 	0, // [0:0] is the sub-list for extension type_name
 	0, // [0:0] is the sub-list for extension extendee
 	0, // [0:0] is the sub-list for field type_name
@@ -191,9 +298,9 @@ func file_airlock_fleet_v1_keys_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_fleet_v1_keys_proto_rawDesc), len(file_airlock_fleet_v1_keys_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   2,
+			NumMessages:   4,
 			NumExtensions: 0,
-			NumServices:   1,
+			NumServices:   2,
 		},
 		GoTypes:           file_airlock_fleet_v1_keys_proto_goTypes,
 		DependencyIndexes: file_airlock_fleet_v1_keys_proto_depIdxs,

@@ -125,3 +125,113 @@ var KeyService_ServiceDesc = grpc.ServiceDesc{
 	Streams:  []grpc.StreamDesc{},
 	Metadata: "airlock/fleet/v1/keys.proto",
 }
+
+const (
+	TemplateKeyService_GetTemplateKey_FullMethodName = "/airlock.fleet.v1.TemplateKeyService/GetTemplateKey"
+)
+
+// TemplateKeyServiceClient is the client API for TemplateKeyService service.
+//
+// For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
+//
+// What the broker gives workers and schedulers.
+type TemplateKeyServiceClient interface {
+	// Gives the key of a tenant's templates and uploads, which opens none of its snapshots.
+	// A worker gets it while the tenant has a sandbox there, a pool or a build.
+	GetTemplateKey(ctx context.Context, in *GetTemplateKeyRequest, opts ...grpc.CallOption) (*GetTemplateKeyResponse, error)
+}
+
+type templateKeyServiceClient struct {
+	cc grpc.ClientConnInterface
+}
+
+func NewTemplateKeyServiceClient(cc grpc.ClientConnInterface) TemplateKeyServiceClient {
+	return &templateKeyServiceClient{cc}
+}
+
+func (c *templateKeyServiceClient) GetTemplateKey(ctx context.Context, in *GetTemplateKeyRequest, opts ...grpc.CallOption) (*GetTemplateKeyResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetTemplateKeyResponse)
+	err := c.cc.Invoke(ctx, TemplateKeyService_GetTemplateKey_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+// TemplateKeyServiceServer is the server API for TemplateKeyService service.
+// All implementations must embed UnimplementedTemplateKeyServiceServer
+// for forward compatibility.
+//
+// What the broker gives workers and schedulers.
+type TemplateKeyServiceServer interface {
+	// Gives the key of a tenant's templates and uploads, which opens none of its snapshots.
+	// A worker gets it while the tenant has a sandbox there, a pool or a build.
+	GetTemplateKey(context.Context, *GetTemplateKeyRequest) (*GetTemplateKeyResponse, error)
+	mustEmbedUnimplementedTemplateKeyServiceServer()
+}
+
+// UnimplementedTemplateKeyServiceServer must be embedded to have
+// forward compatible implementations.
+//
+// NOTE: this should be embedded by value instead of pointer to avoid a nil
+// pointer dereference when methods are called.
+type UnimplementedTemplateKeyServiceServer struct{}
+
+func (UnimplementedTemplateKeyServiceServer) GetTemplateKey(context.Context, *GetTemplateKeyRequest) (*GetTemplateKeyResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetTemplateKey not implemented")
+}
+func (UnimplementedTemplateKeyServiceServer) mustEmbedUnimplementedTemplateKeyServiceServer() {}
+func (UnimplementedTemplateKeyServiceServer) testEmbeddedByValue()                            {}
+
+// UnsafeTemplateKeyServiceServer may be embedded to opt out of forward compatibility for this service.
+// Use of this interface is not recommended, as added methods to TemplateKeyServiceServer will
+// result in compilation errors.
+type UnsafeTemplateKeyServiceServer interface {
+	mustEmbedUnimplementedTemplateKeyServiceServer()
+}
+
+func RegisterTemplateKeyServiceServer(s grpc.ServiceRegistrar, srv TemplateKeyServiceServer) {
+	// If the following call panics, it indicates UnimplementedTemplateKeyServiceServer was
+	// embedded by pointer and is nil.  This will cause panics if an
+	// unimplemented method is ever invoked, so we test this at initialization
+	// time to prevent it from happening at runtime later due to I/O.
+	if t, ok := srv.(interface{ testEmbeddedByValue() }); ok {
+		t.testEmbeddedByValue()
+	}
+	s.RegisterService(&TemplateKeyService_ServiceDesc, srv)
+}
+
+func _TemplateKeyService_GetTemplateKey_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetTemplateKeyRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(TemplateKeyServiceServer).GetTemplateKey(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: TemplateKeyService_GetTemplateKey_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(TemplateKeyServiceServer).GetTemplateKey(ctx, req.(*GetTemplateKeyRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+// TemplateKeyService_ServiceDesc is the grpc.ServiceDesc for TemplateKeyService service.
+// It's only intended for direct use with grpc.RegisterService,
+// and not to be introspected or modified (even as a copy)
+var TemplateKeyService_ServiceDesc = grpc.ServiceDesc{
+	ServiceName: "airlock.fleet.v1.TemplateKeyService",
+	HandlerType: (*TemplateKeyServiceServer)(nil),
+	Methods: []grpc.MethodDesc{
+		{
+			MethodName: "GetTemplateKey",
+			Handler:    _TemplateKeyService_GetTemplateKey_Handler,
+		},
+	},
+	Streams:  []grpc.StreamDesc{},
+	Metadata: "airlock/fleet/v1/keys.proto",
+}

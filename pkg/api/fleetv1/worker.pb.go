@@ -870,9 +870,11 @@ type Report struct {
 	// Differs each time that the worker's process starts.
 	Incarnation string `protobuf:"bytes,17,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
 	// Whether it is of a release that has volumes.
-	HasVolumes    bool `protobuf:"varint,18,opt,name=has_volumes,json=hasVolumes,proto3" json:"has_volumes,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	HasVolumes bool `protobuf:"varint,18,opt,name=has_volumes,json=hasVolumes,proto3" json:"has_volumes,omitempty"`
+	// Other versions of its VMM, on which it restores what they saved.
+	OtherVmmVersions []string `protobuf:"bytes,19,rep,name=other_vmm_versions,json=otherVmmVersions,proto3" json:"other_vmm_versions,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *Report) Reset() {
@@ -1029,6 +1031,13 @@ func (x *Report) GetHasVolumes() bool {
 		return x.HasVolumes
 	}
 	return false
+}
+
+func (x *Report) GetOtherVmmVersions() []string {
+	if x != nil {
+		return x.OtherVmmVersions
+	}
+	return nil
 }
 
 type ReportReply struct {
@@ -2468,7 +2477,7 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\vQUARANTINED\x10\x06\x12\f\n" +
 	"\bSTOPPING\x10\a\x12\n" +
 	"\n" +
-	"\x06PAUSED\x10\b\"\xd0\a\n" +
+	"\x06PAUSED\x10\b\"\xfe\a\n" +
 	"\x06Report\x12\x16\n" +
 	"\x06worker\x18\x01 \x01(\tR\x06worker\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x10\n" +
@@ -2489,7 +2498,8 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\x05unfit\x18\x10 \x01(\tR\x05unfit\x12 \n" +
 	"\vincarnation\x18\x11 \x01(\tR\vincarnation\x12\x1f\n" +
 	"\vhas_volumes\x18\x12 \x01(\bR\n" +
-	"hasVolumes\x1a\xbe\x01\n" +
+	"hasVolumes\x12,\n" +
+	"\x12other_vmm_versions\x18\x13 \x03(\tR\x10otherVmmVersions\x1a\xbe\x01\n" +
 	"\bCapacity\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\x05R\x04cpus\x12\x1d\n" +
 	"\n" +

@@ -29,7 +29,7 @@ type Manifest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The origin that a snapshot's files differ from. Empty in an origin.
 	Origin string `protobuf:"bytes,1,opt,name=origin,proto3" json:"origin,omitempty"`
-	// The key that its chunks are sealed with. Empty in an origin.
+	// The key that its chunks are sealed with. Empty if they are public.
 	KeyId    string    `protobuf:"bytes,2,opt,name=key_id,json=keyId,proto3" json:"key_id,omitempty"`
 	Platform *Platform `protobuf:"bytes,3,opt,name=platform,proto3" json:"platform,omitempty"`
 	// The sandbox that it was taken of.
@@ -46,9 +46,12 @@ type Manifest struct {
 	TemplateWorkdir string               `protobuf:"bytes,10,opt,name=template_workdir,json=templateWorkdir,proto3" json:"template_workdir,omitempty"`
 	TemplateStart   *airlockv1.WarmStart `protobuf:"bytes,11,opt,name=template_start,json=templateStart,proto3" json:"template_start,omitempty"`
 	// A snapshot's volumes, by their slots.
-	Volumes       []*Volume `protobuf:"bytes,12,rep,name=volumes,proto3" json:"volumes,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Volumes []*Volume `protobuf:"bytes,12,rep,name=volumes,proto3" json:"volumes,omitempty"`
+	// With a key, an origin has here what it would in the fields 8 to 11: a Manifest of those, sealed as a chunk is.
+	SealedTemplate   []byte `protobuf:"bytes,13,opt,name=sealed_template,json=sealedTemplate,proto3" json:"sealed_template,omitempty"`
+	SealedTemplateId []byte `protobuf:"bytes,14,opt,name=sealed_template_id,json=sealedTemplateId,proto3" json:"sealed_template_id,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *Manifest) Reset() {
@@ -161,6 +164,20 @@ func (x *Manifest) GetTemplateStart() *airlockv1.WarmStart {
 func (x *Manifest) GetVolumes() []*Volume {
 	if x != nil {
 		return x.Volumes
+	}
+	return nil
+}
+
+func (x *Manifest) GetSealedTemplate() []byte {
+	if x != nil {
+		return x.SealedTemplate
+	}
+	return nil
+}
+
+func (x *Manifest) GetSealedTemplateId() []byte {
+	if x != nil {
+		return x.SealedTemplateId
 	}
 	return nil
 }
@@ -525,7 +542,7 @@ var File_airlock_snapshot_v1_manifest_proto protoreflect.FileDescriptor
 
 const file_airlock_snapshot_v1_manifest_proto_rawDesc = "" +
 	"\n" +
-	"\"airlock/snapshot/v1/manifest.proto\x12\x13airlock.snapshot.v1\x1a\x19airlock/v1/template.proto\"\xa3\x06\n" +
+	"\"airlock/snapshot/v1/manifest.proto\x12\x13airlock.snapshot.v1\x1a\x19airlock/v1/template.proto\"\xfa\x06\n" +
 	"\bManifest\x12\x16\n" +
 	"\x06origin\x18\x01 \x01(\tR\x06origin\x12\x15\n" +
 	"\x06key_id\x18\x02 \x01(\tR\x05keyId\x129\n" +
@@ -540,7 +557,9 @@ const file_airlock_snapshot_v1_manifest_proto_rawDesc = "" +
 	"\x10template_workdir\x18\n" +
 	" \x01(\tR\x0ftemplateWorkdir\x12<\n" +
 	"\x0etemplate_start\x18\v \x01(\v2\x15.airlock.v1.WarmStartR\rtemplateStart\x125\n" +
-	"\avolumes\x18\f \x03(\v2\x1b.airlock.snapshot.v1.VolumeR\avolumes\x1aS\n" +
+	"\avolumes\x18\f \x03(\v2\x1b.airlock.snapshot.v1.VolumeR\avolumes\x12'\n" +
+	"\x0fsealed_template\x18\r \x01(\fR\x0esealedTemplate\x12,\n" +
+	"\x12sealed_template_id\x18\x0e \x01(\fR\x10sealedTemplateId\x1aS\n" +
 	"\n" +
 	"FilesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12/\n" +

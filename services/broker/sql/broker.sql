@@ -39,6 +39,7 @@ FROM sandboxes b,
     LATERAL (SELECT DISTINCT jsonb_array_elements_text(secret_names(b.secrets)) AS name) wanted,
     LATERAL (SELECT * FROM secrets WHERE secrets.tenant_id = b.tenant_id AND secrets.name = wanted.name LIMIT 1) secrets
 WHERE b.id = @id AND b.worker = @worker AND b.generation = @generation AND placed(b.state) AND b.state <> 'deleting'
+    AND NOT EXISTS (SELECT FROM workers w WHERE w.name = b.worker AND w.removed)
 ORDER BY secrets.name;
 
 -- name: ProfileListNamed :many
@@ -71,6 +72,17 @@ WHERE b.id = @id AND (b.worker = @worker AND b.generation = @generation AND plac
         -- One that is being deleted may still have volumes to commit.
         AND (b.state <> 'deleting' OR b.capture_id IS NOT NULL)
     OR b.disk_generation > 0 AND b.disk_worker = @worker AND b.disk_generation = @generation);
+
+-- name: SnapshotKeyOfTemplates :one
+-- An empty worker stands for a scheduler.
+SELECT k.id, k.sealed FROM tenants t LEFT JOIN snapshot_keys k ON k.tenant_id = t.id
+WHERE t.id = @tenant_id AND t.delete_time IS NULL AND (sqlc.arg(worker)::text = ''
+    OR EXISTS (SELECT FROM sandboxes s WHERE s.tenant_id = t.id AND s.worker = sqlc.arg(worker)::text AND placed(s.state))
+    OR EXISTS (SELECT FROM template_pools p WHERE p.tenant_id = t.id)
+    OR EXISTS (SELECT FROM builds b WHERE b.tenant_id = t.id AND b.end_time IS NULL));
+
+-- name: WorkerIsRemoved :one
+SELECT EXISTS (SELECT FROM workers WHERE name = @name AND removed);
 
 -- name: SnapshotKeyAdd :exec
 INSERT INTO snapshot_keys (id, tenant_id, sealed) VALUES (@id, @tenant_id, @sealed) ON CONFLICT DO NOTHING;

@@ -53,7 +53,7 @@ func New(t *testing.T) *Rig {
 	defer conn.Close()
 	migrations := Must(goose.NewProvider(goose.DialectPostgres, conn, os.DirFS("../../../scheduler/sql/migrations")))(t)
 	Must(migrations.Up(t.Context()))(t)
-	r.Vault = Must(vault.Open(filepath.Join(t.TempDir(), "keys.json"), true))(t)
+	r.Vault = Must(vault.Open(vault.File(filepath.Join(t.TempDir(), "keys.json")), true))(t)
 
 	server := httptest.NewTLSServer(r.Hosts)
 	t.Cleanup(server.Close)

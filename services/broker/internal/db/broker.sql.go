@@ -393,6 +393,7 @@ FROM sandboxes b,
     LATERAL (SELECT DISTINCT jsonb_array_elements_text(secret_names(b.secrets)) AS name) wanted,
     LATERAL (SELECT tenant_id, name, hosts, header, replace_in, sealed, update_time, transient, kind, query, unchecked_ranges, token_url, grant_time, token, token_ask_time, token_problem, token_due_time, token_lease_time, value_from, labels, version, create_time FROM secrets WHERE secrets.tenant_id = b.tenant_id AND secrets.name = wanted.name LIMIT 1) secrets
 WHERE b.id = $1 AND b.worker = $2 AND b.generation = $3 AND placed(b.state) AND b.state <> 'deleting'
+    AND NOT EXISTS (SELECT FROM workers w WHERE w.name = b.worker AND w.removed)
 ORDER BY secrets.name
 `
 
@@ -531,6 +532,32 @@ func (q *Queries) SnapshotKeyOfPlacement(ctx context.Context, arg SnapshotKeyOfP
 	return i, err
 }
 
+const snapshotKeyOfTemplates = `-- name: SnapshotKeyOfTemplates :one
+SELECT k.id, k.sealed FROM tenants t LEFT JOIN snapshot_keys k ON k.tenant_id = t.id
+WHERE t.id = $1 AND t.delete_time IS NULL AND ($2::text = ''
+    OR EXISTS (SELECT FROM sandboxes s WHERE s.tenant_id = t.id AND s.worker = $2::text AND placed(s.state))
+    OR EXISTS (SELECT FROM template_pools p WHERE p.tenant_id = t.id)
+    OR EXISTS (SELECT FROM builds b WHERE b.tenant_id = t.id AND b.end_time IS NULL))
+`
+
+type SnapshotKeyOfTemplatesParams struct {
+	TenantID string
+	Worker   string
+}
+
+type SnapshotKeyOfTemplatesRow struct {
+	ID     *string
+	Sealed []byte
+}
+
+// An empty worker stands for a scheduler.
+func (q *Queries) SnapshotKeyOfTemplates(ctx context.Context, arg SnapshotKeyOfTemplatesParams) (SnapshotKeyOfTemplatesRow, error) {
+	row := q.db.QueryRow(ctx, snapshotKeyOfTemplates, arg.TenantID, arg.Worker)
+	var i SnapshotKeyOfTemplatesRow
+	err := row.Scan(&i.ID, &i.Sealed)
+	return i, err
+}
+
 const snapshotKeyReseal = `-- name: SnapshotKeyReseal :exec
 UPDATE snapshot_keys SET sealed = $1 WHERE id = $2
 `
@@ -543,4 +570,15 @@ type SnapshotKeyResealParams struct {
 func (q *Queries) SnapshotKeyReseal(ctx context.Context, arg SnapshotKeyResealParams) error {
 	_, err := q.db.Exec(ctx, snapshotKeyReseal, arg.Sealed, arg.ID)
 	return err
+}
+
+const workerIsRemoved = `-- name: WorkerIsRemoved :one
+SELECT EXISTS (SELECT FROM workers WHERE name = $1 AND removed)
+`
+
+func (q *Queries) WorkerIsRemoved(ctx context.Context, name string) (bool, error) {
+	row := q.db.QueryRow(ctx, workerIsRemoved, name)
+	var exists bool
+	err := row.Scan(&exists)
+	return exists, err
 }

@@ -1,5 +1,5 @@
 // Package vault seals values by envelope encryption: each under a key of its own,
-// and that key under a master key from a file that only the broker can read.
+// and that key under a master key from a file, or a Secret of Kubernetes, that only the broker can read.
 //
 // A sealed value is a format byte, the master key's number in four bytes, the
 // wrapped key, and the value. Both are AES-256-GCM with the nonce first, and are
@@ -13,13 +13,13 @@ import (
 	"crypto/rand"
 	"crypto/sha256"
 	"encoding/binary"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
 	"slices"
 	"sync"
-
-	"github.com/airlock/airlock/pkg/atomicfile"
+	"sync/atomic"
 )
 
 const (
@@ -31,9 +31,10 @@ const (
 
 // Vault holds the master keys. Old ones stay, so that old backups open.
 type Vault struct {
-	path string
-	mu   sync.Mutex
-	file keyFile
+	place Place
+	// loading is held for each trip to the place, which those who have the key that they need do not wait for.
+	loading sync.Mutex
+	held    atomic.Pointer[[][]byte]
 }
 
 type keyFile struct {
@@ -42,9 +43,10 @@ type keyFile struct {
 	Keys [][]byte `json:"keys"`
 }
 
-// Open reads the keys at path. If there are none and mayCreate is set, it makes the first.
-func Open(path string, mayCreate bool) (*Vault, error) {
-	v := &Vault{path: path}
+// Open reads the keys in a place. If there are none and mayCreate is set, it makes the first.
+func Open(place Place, mayCreate bool) (*Vault, error) {
+	v := &Vault{place: place}
+	v.held.Store(new([][]byte))
 	err := v.reload()
 	if errors.Is(err, fs.ErrNotExist) && mayCreate {
 		err = v.add()
@@ -52,23 +54,31 @@ func Open(path string, mayCreate bool) (*Vault, error) {
 	return v, err
 }
 
-// reload takes in the keys that other brokers have added to the file.
+// reload takes in the keys that other brokers have added.
 func (v *Vault) reload() error {
-	v.mu.Lock()
-	defer v.mu.Unlock()
-	var file keyFile
-	if err := atomicfile.ReadJSON(v.path, format, &file); err != nil {
+	v.loading.Lock()
+	defer v.loading.Unlock()
+	data, err := v.place.Read()
+	if err != nil {
 		return err
 	}
-	if len(file.Keys) < max(1, len(v.file.Keys)) || slices.ContainsFunc(file.Keys, func(k []byte) bool { return len(k) != keyBytes }) {
-		return fmt.Errorf("%s is damaged, or has lost keys", v.path)
+	var file keyFile
+	if err := json.Unmarshal(data, &file); err != nil {
+		return fmt.Errorf("%s is damaged: %w", v.place, err)
 	}
-	v.file = file
+	if file.Format != format {
+		return fmt.Errorf("%s has format %d, and this release reads format %d", v.place, file.Format, format)
+	}
+	misshapen := func(key []byte) bool { return len(key) != keyBytes }
+	if len(file.Keys) < max(1, len(v.keys())) || slices.ContainsFunc(file.Keys, misshapen) {
+		return fmt.Errorf("%s is damaged, or has lost keys", v.place)
+	}
+	v.held.Store(&file.Keys)
 	return nil
 }
 
-// Rotate makes a new master key the one in use, once it is safely on disk. Those
-// that share the file must take turns.
+// Rotate makes a new master key the one in use, once it is safely stored. Those
+// that share the place must take turns.
 func (v *Vault) Rotate() error {
 	if err := v.reload(); err != nil {
 		return err
@@ -77,21 +87,21 @@ func (v *Vault) Rotate() error {
 }
 
 func (v *Vault) add() error {
-	v.mu.Lock()
-	defer v.mu.Unlock()
-	next := keyFile{Format: format, Keys: append(slices.Clip(v.file.Keys), newKey())}
-	if err := atomicfile.WriteJSON(v.path, next, 0o600); err != nil {
+	v.loading.Lock()
+	defer v.loading.Unlock()
+	next := keyFile{Format: format, Keys: append(slices.Clip(v.keys()), newKey())}
+	data, err := json.MarshalIndent(next, "", "  ")
+	if err != nil {
 		return err
 	}
-	v.file = next
+	if err := v.place.Write(append(data, '\n')); err != nil {
+		return err
+	}
+	v.held.Store(&next.Keys)
 	return nil
 }
 
-func (v *Vault) keys() [][]byte {
-	v.mu.Lock()
-	defer v.mu.Unlock()
-	return v.file.Keys
-}
+func (v *Vault) keys() [][]byte { return *v.held.Load() }
 
 func newKey() []byte {
 	key := make([]byte, keyBytes)
@@ -106,7 +116,6 @@ func aead(key []byte) cipher.AEAD {
 }
 
 func (v *Vault) wrap(key []byte, label string) []byte {
-	_ = v.reload() // Failing that, an older key serves.
 	keys := v.keys()
 	head := binary.BigEndian.AppendUint32([]byte{format}, uint32(len(keys)-1))
 	return aead(keys[len(keys)-1]).Seal(head, nil, key, []byte(label))
@@ -129,6 +138,7 @@ func (v *Vault) unwrap(sealed []byte, label string) (key, rest []byte, err error
 
 // Seal encrypts a value.
 func (v *Vault) Seal(value []byte, label string) []byte {
+	_ = v.reload() // Failing that, an older key serves.
 	key := newKey()
 	return aead(key).Seal(v.wrap(key, label), nil, value, []byte(label))
 }
@@ -142,7 +152,7 @@ func (v *Vault) Unseal(sealed []byte, label string) ([]byte, error) {
 	return aead(key).Open(nil, nil, rest, []byte(label))
 }
 
-// Reseal moves a value under the master key in use, without opening it.
+// Reseal moves a value under the master key that Rotate has just made, without opening it.
 func (v *Vault) Reseal(sealed []byte, label string) ([]byte, error) {
 	key, rest, err := v.unwrap(sealed, label)
 	if err != nil {

@@ -8,10 +8,10 @@ import (
 
 func FuzzUnseal(f *testing.F) {
 	path := f.TempDir() + "/keys"
-	if _, err := Open(path, false); err == nil {
+	if _, err := Open(File(path), false); err == nil {
 		f.Fatal("a key was made although the database has sealed values")
 	}
-	before, err := Open(path, true)
+	before, err := Open(File(path), true)
 	if err != nil {
 		f.Fatal(err)
 	}
@@ -19,12 +19,12 @@ func FuzzUnseal(f *testing.F) {
 	if err := os.Link(path, backup); err != nil {
 		f.Fatal(err)
 	}
-	v, _ := Open(path, false)
+	v, _ := Open(File(path), false)
 	if err := v.Rotate(); err != nil {
 		f.Fatal(err)
 	}
 	moved, _ := v.Reseal(old, "row")
-	v, _ = Open(path, false)
+	v, _ = Open(File(path), false)
 	for _, sealed := range [][]byte{old, moved} {
 		if value, err := v.Unseal(sealed, "row"); string(value) != "the value" || bytes.Contains(sealed, value) {
 			f.Errorf("got %q, %v", value, err)
@@ -34,7 +34,7 @@ func FuzzUnseal(f *testing.F) {
 		}
 		f.Add(sealed)
 	}
-	oldKeys, _ := Open(backup, false)
+	oldKeys, _ := Open(File(backup), false)
 	if _, err := oldKeys.Unseal(moved, "row"); err == nil {
 		f.Error("the old master key still opens it")
 	}

@@ -8,17 +8,22 @@ import (
 	"github.com/docker/go-units"
 	"github.com/jackc/pgx/v5"
 
+	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/objects"
 	"github.com/airlock/airlock/pkg/snapshot"
 	"github.com/airlock/airlock/services/scheduler/internal/database"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
+	"github.com/airlock/airlock/services/scheduler/internal/fleet"
 )
 
 // blobs keeps tenants' uploads, disks and cached steps in the object store, by checksum.
 type blobs struct {
-	db         *database.DB
-	store      objects.Store
+	db    *database.DB
+	store objects.Store
+	// broker is nil if the scheduler has no address for one.
+	broker     fleetv1.TemplateKeyServiceClient
+	view       *fleet.View
 	cacheBytes int64
 }
 
@@ -27,79 +32,113 @@ func errNoUpload(sum string) error {
 }
 
 // useBlob checks that a blob is the tenant's, and keeps it for longer.
-func useBlob(ctx context.Context, q *db.Queries, tenant, sum string) (size int64, err error) {
-	size, err = q.BlobUse(ctx, db.BlobUseParams{TenantID: tenant, Sha256: sum})
+func useBlob(ctx context.Context, q *db.Queries, tenant, sum string) (db.BlobUseRow, error) {
+	blob, err := q.BlobUse(ctx, db.BlobUseParams{TenantID: tenant, Sha256: sum})
 	if errors.Is(err, pgx.ErrNoRows) {
-		return 0, errNoUpload(sum)
+		return blob, errNoUpload(sum)
 	}
-	return size, err
+	return blob, err
 }
 
-func (b *blobs) space(ctx context.Context) (*snapshot.Space, error) {
+// space is that of the tenant's templates, or unless sealed is set the public one.
+func (b *blobs) space(ctx context.Context, tenant string, sealed bool) (*snapshot.Space, error) {
 	storeID, err := b.db.StoreID(ctx)
 	if err != nil {
 		return nil, err
 	}
-	return snapshot.Public(b.store, storeID), nil
+	public := snapshot.Public(b.store, storeID)
+	if !sealed {
+		return public, nil
+	}
+	if b.broker == nil {
+		return nil, apierr.WrongState.New("that is encrypted; ask the operator to give the scheduler AIRLOCK_BROKER_ADDRESS")
+	}
+	return public.AskForTemplates(ctx, b.broker, tenant)
+}
+
+// upgraded reports whether every worker, and so every other service, reads what this release writes.
+func (b *blobs) upgraded() bool { return b.view.AllReadFormat(snapshot.ManifestFormat) }
+
+// spaceToWrite is the tenant's own wherever that can be.
+func (b *blobs) spaceToWrite(ctx context.Context, tenant string, maySeal bool) (*snapshot.Space, error) {
+	return b.space(ctx, tenant, maySeal && b.broker != nil && b.upgraded())
 }
 
 // find asks the store too, which after a restore may lack what the record has.
 func (b *blobs) find(ctx context.Context, tenant, sum string) (size int64, err error) {
-	size, err = useBlob(ctx, b.db.Queries, tenant, sum)
+	blob, err := useBlob(ctx, b.db.Queries, tenant, sum)
 	if err != nil {
 		return 0, err
 	}
-	space, err := b.space(ctx)
+	public, err := b.space(ctx, tenant, false)
 	if err != nil {
 		return 0, err
 	}
-	stored, err := space.HasDisk(ctx, sum)
+	var stored bool
+	if blob.Object == "" {
+		stored, err = public.HasDisk(ctx, sum)
+	} else {
+		stored, err = public.HasKey(ctx, blob.Object)
+	}
 	if err != nil {
 		return 0, err
 	}
 	if !stored {
 		return 0, errNoUpload(sum)
 	}
-	return size, nil
+	return blob.SizeBytes, nil
 }
 
-// put stores a blob whole, under its checksum.
-func (b *blobs) put(ctx context.Context, tenant, sum string, size int64, r io.Reader) error {
-	_, err := b.write(ctx, tenant, sum, size, func(space *snapshot.Space) (string, error) {
-		return sum, space.WriteDisk(ctx, sum, size, r)
-	})
+// open reads a blob that put has stored.
+func (b *blobs) open(ctx context.Context, tenant, sum string) (io.ReadCloser, error) {
+	blob, err := useBlob(ctx, b.db.Queries, tenant, sum)
+	if err != nil {
+		return nil, err
+	}
+	space, err := b.space(ctx, tenant, blob.Object != "")
+	if err != nil {
+		return nil, err
+	}
+	return space.OpenBlob(ctx, sum)
+}
+
+// put stores a blob whole, under its checksum. maySeal says that no worker need read it.
+func (b *blobs) put(ctx context.Context, tenant, sum string, size int64, r io.Reader, maySeal bool) error {
+	space, err := b.spaceToWrite(ctx, tenant, maySeal)
+	if err != nil {
+		return err
+	}
+	p := db.BlobPutParams{TenantID: tenant, Sha256: sum, SizeBytes: size, Object: space.SealedBlobKey(sum)}
+	_, err = b.write(ctx, p, func() (string, error) { return sum, space.WriteBlob(ctx, sum, size, r) })
 	return err
 }
 
 // cut stores a disk as chunks, and returns its name.
 func (b *blobs) cut(ctx context.Context, tenant, sum string, size int64, r io.Reader) (string, error) {
-	return b.write(ctx, tenant, sum, size, func(space *snapshot.Space) (string, error) {
-		return space.CutDisk(ctx, sum, size, r)
-	})
-}
-
-// write reserves room for a blob, has store store it, and records it under the name that store gives.
-func (b *blobs) write(
-	ctx context.Context, tenant, sum string, size int64, store func(*snapshot.Space) (string, error),
-) (name string, err error) {
-	if !snapshot.IsDigest(sum) || size < 0 {
-		return "", apierr.Invalid.New("give the SHA-256 of the bytes in 64 lower-case hex digits, and their size")
-	}
-	space, err := b.space(ctx)
+	space, err := b.spaceToWrite(ctx, tenant, true)
 	if err != nil {
 		return "", err
 	}
 	p := db.BlobPutParams{TenantID: tenant, Sha256: sum, SizeBytes: size}
+	return b.write(ctx, p, func() (string, error) { return space.CutDisk(ctx, sum, size, r) })
+}
+
+// write reserves room for a blob, has store store it, and records it under the name that store gives.
+func (b *blobs) write(ctx context.Context, p db.BlobPutParams, store func() (string, error)) (name string, err error) {
+	if !snapshot.IsDigest(p.Sha256) || p.SizeBytes < 0 {
+		return "", apierr.Invalid.New("give the SHA-256 of the bytes in 64 lower-case hex digits, and their size")
+	}
 	if err := b.db.Transact(ctx, func(q *db.Queries) error { return b.reserve(ctx, q, p) }); err != nil {
 		return "", err
 	}
+	reservation := db.BlobAbandonParams{TenantID: p.TenantID, Sha256: p.Sha256}
 	defer func() {
 		// A reservation that has not become the blob would otherwise take room until it is pruned.
 		tidy, cancel := context.WithTimeout(context.WithoutCancel(ctx), database.QueryDeadline)
 		defer cancel()
-		_ = b.db.BlobAbandon(tidy, db.BlobAbandonParams{TenantID: tenant, Sha256: sum})
+		_ = b.db.BlobAbandon(tidy, reservation)
 	}()
-	if p.Sha256, err = store(space); err != nil {
+	if p.Sha256, err = store(); err != nil {
 		return "", err
 	}
 	p.Stored = true

@@ -17,8 +17,10 @@ import (
 
 // Config is what builds need of the scheduler.
 type Config struct {
-	DB        *database.DB
-	Store     objects.Store
+	DB    *database.DB
+	Store objects.Store
+	// Broker may be nil, and then nothing is encrypted.
+	Broker    fleetv1.TemplateKeyServiceClient
 	Authority *authority.Authority
 	View      *fleet.View
 	Orders    *fleet.Orders
@@ -59,7 +61,7 @@ type builderService struct {
 // New connects the parts.
 func New(c Config) *Builds {
 	queued := daemon.NewNudge()
-	stored := &blobs{db: c.DB, store: c.Store, cacheBytes: c.CacheBytes}
+	stored := &blobs{db: c.DB, store: c.Store, broker: c.Broker, view: c.View, cacheBytes: c.CacheBytes}
 	forSteps := &Sandboxes{
 		db:          c.DB,
 		creator:     c.Sandboxes.Creator,
@@ -80,8 +82,8 @@ func New(c Config) *Builds {
 				perTenant: c.PerTenant,
 				tagsMoved: c.TagsMoved,
 			},
-			cache:     &cache{blobs: stored, view: c.View},
-			sources:   &sources{db: c.DB, store: c.Store, view: c.View, orders: c.Orders},
+			cache:     &cache{blobs: stored},
+			sources:   &sources{db: c.DB, store: c.Store, blobs: stored, view: c.View, orders: c.Orders},
 			Sandboxes: forSteps,
 		},
 		Sandboxes: forSteps,

@@ -11,15 +11,12 @@ import (
 	"github.com/airlock/airlock/pkg/api/fleetv1"
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/chunks"
-	"github.com/airlock/airlock/pkg/snapshot"
 	"github.com/airlock/airlock/services/scheduler/internal/db"
-	"github.com/airlock/airlock/services/scheduler/internal/fleet"
 )
 
 // cache lets a builder read and write the blobs of the tenant whose build it holds.
 type cache struct {
 	blobs *blobs
-	view  *fleet.View
 }
 
 func (c *cache) WriteBlob(stream grpc.ClientStreamingServer[fleetv1.WriteBlobRequest, emptypb.Empty]) error {
@@ -33,7 +30,7 @@ func (c *cache) WriteBlob(stream grpc.ClientStreamingServer[fleetv1.WriteBlobReq
 		return err
 	}
 	if err := c.blobs.put(ctx, b.TenantID, first.Sha256, first.SizeBytes,
-		chunks.NewReader(first, stream.Recv)); err != nil {
+		chunks.NewReader(first, stream.Recv), first.MaySeal); err != nil {
 		return err
 	}
 	return stream.SendAndClose(&emptypb.Empty{})
@@ -51,10 +48,10 @@ func (c *cache) WriteDisk(stream grpc.ClientStreamingServer[fleetv1.WriteBlobReq
 	}
 	name, r := first.Sha256, chunks.NewReader(first, stream.Recv)
 	// During an upgrade it is stored whole, so that every worker can start it.
-	if c.view.AllReadFormat(snapshot.ManifestFormat) {
+	if c.blobs.upgraded() {
 		name, err = c.blobs.cut(ctx, b.TenantID, first.Sha256, first.SizeBytes, r)
 	} else {
-		err = c.blobs.put(ctx, b.TenantID, first.Sha256, first.SizeBytes, r)
+		err = c.blobs.put(ctx, b.TenantID, first.Sha256, first.SizeBytes, r, false)
 	}
 	if err != nil {
 		return err
@@ -70,14 +67,7 @@ func (c *cache) ReadBlob(
 	if err != nil {
 		return err
 	}
-	if _, err := useBlob(ctx, c.blobs.db.Queries, b.TenantID, req.Sha256); err != nil {
-		return err
-	}
-	space, err := c.blobs.space(ctx)
-	if err != nil {
-		return err
-	}
-	r, err := space.OpenDisk(ctx, req.Sha256)
+	r, err := c.blobs.open(ctx, b.TenantID, req.Sha256)
 	if err != nil {
 		return err
 	}

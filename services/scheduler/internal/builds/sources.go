@@ -23,6 +23,7 @@ import (
 type sources struct {
 	db     *database.DB
 	store  objects.Store
+	blobs  *blobs
 	view   *fleet.View
 	orders *fleet.Orders
 }
@@ -86,6 +87,13 @@ func (s *sources) fromCapture(ctx context.Context, id int64, env map[string]stri
 	}
 	base, err := snapshot.Public(s.store, storeID).GetManifest(ctx, manifest.Origin)
 	if err != nil {
+		return nil, err
+	}
+	space, err := s.blobs.space(ctx, capture.TenantID, base.KeyId != "")
+	if err != nil {
+		return nil, err
+	}
+	if err := space.OpenTemplate(base); err != nil {
 		return nil, err
 	}
 	t := &snapshotv1.Template{

@@ -81,7 +81,8 @@ func (u *uploads) WriteUpload(stream grpc.ClientStreamingServer[airlockv1.WriteU
 			"uploads in progress may be %d, and no larger together than the operator's AIRLOCK_BUILD_CACHE; let one finish",
 			maxUploads)
 	}
-	if err := u.blobs.put(ctx, tenant, first.Sha256, first.SizeBytes, chunks.NewReader(first, stream.Recv)); err != nil {
+	body := chunks.NewReader(first, stream.Recv)
+	if err := u.blobs.put(ctx, tenant, first.Sha256, first.SizeBytes, body, true); err != nil {
 		return err
 	}
 	if first.Alias != "" {

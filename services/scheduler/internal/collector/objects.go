@@ -70,22 +70,33 @@ func (o *Objects) pruneReferences(ctx context.Context, q *db.Queries) error {
 	return q.BlobPrune(ctx, o.BuildCacheLife.Seconds())
 }
 
-// ledger implements snapshot.Ledger and snapshot.DiskLedger.
+// ledger implements snapshot.Ledger.
 type ledger struct {
 	q     *db.Queries
 	view  *fleet.View
 	grace time.Duration
 }
 
-func (l ledger) Ripe(ctx context.Context) ([]string, error) {
+func (l ledger) RipeBefore(ctx context.Context) (time.Time, error) {
 	// No one knows what a VM that the record lacks has yet to fetch, and it finds that in the trash.
 	if l.view.HasQuarantined() {
-		return nil, nil
+		return time.Time{}, nil
 	}
-	return l.q.TrashListRipe(ctx, l.grace.Seconds())
+	return l.q.TrashRipeBefore(ctx, l.grace.Seconds())
 }
 
-func (l ledger) Live(ctx context.Context) ([]*snapshotv1.Ref, error) {
+func (l ledger) Live(ctx context.Context) (live snapshot.Live, err error) {
+	if live.Snapshots, err = l.liveSnapshots(ctx); err != nil {
+		return live, err
+	}
+	if live.Disks, err = l.q.BlobListLive(ctx); err != nil {
+		return live, err
+	}
+	live.Blobs, err = l.q.BlobListSealed(ctx)
+	return live, err
+}
+
+func (l ledger) liveSnapshots(ctx context.Context) ([]*snapshotv1.Ref, error) {
 	rows, err := l.q.CaptureListLive(ctx)
 	if err != nil {
 		return nil, err
@@ -104,6 +115,13 @@ func (l ledger) Live(ctx context.Context) ([]*snapshotv1.Ref, error) {
 	return live, nil
 }
 
-func (l ledger) LiveDisks(ctx context.Context) ([]string, error) { return l.q.BlobListLive(ctx) }
 func (l ledger) Note(ctx context.Context, keys []string) error   { return l.q.TrashNote(ctx, keys) }
 func (l ledger) Forget(ctx context.Context, keys []string) error { return l.q.TrashForget(ctx, keys) }
+
+func (l ledger) NotedBefore(ctx context.Context, keys []string, t time.Time) ([]string, error) {
+	return l.q.TrashListBefore(ctx, db.TrashListBeforeParams{Keys: keys, Before: t})
+}
+
+func (l ledger) ForgetBefore(ctx context.Context, t time.Time) error {
+	return l.q.TrashForgetBefore(ctx, t)
+}

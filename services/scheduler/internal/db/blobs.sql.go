@@ -24,7 +24,7 @@ func (q *Queries) BlobAbandon(ctx context.Context, arg BlobAbandonParams) error 
 }
 
 const blobListLive = `-- name: BlobListLive :many
-SELECT sha256 FROM blobs UNION SELECT unnest(disks)::text FROM templates
+SELECT sha256 FROM blobs WHERE object = '' UNION SELECT unnest(disks)::text FROM templates
 `
 
 func (q *Queries) BlobListLive(ctx context.Context) ([]string, error) {
@@ -47,6 +47,30 @@ func (q *Queries) BlobListLive(ctx context.Context) ([]string, error) {
 	return items, nil
 }
 
+const blobListSealed = `-- name: BlobListSealed :many
+SELECT object FROM blobs WHERE object <> ''
+`
+
+func (q *Queries) BlobListSealed(ctx context.Context) ([]string, error) {
+	rows, err := q.db.Query(ctx, blobListSealed)
+	if err != nil {
+		return nil, err
+	}
+	defer rows.Close()
+	var items []string
+	for rows.Next() {
+		var object string
+		if err := rows.Scan(&object); err != nil {
+			return nil, err
+		}
+		items = append(items, object)
+	}
+	if err := rows.Err(); err != nil {
+		return nil, err
+	}
+	return items, nil
+}
+
 const blobPrune = `-- name: BlobPrune :exec
 DELETE FROM blobs b
 WHERE b.use_time < now() - make_interval(secs => $1::float8)
@@ -60,8 +84,9 @@ func (q *Queries) BlobPrune(ctx context.Context, lifeSeconds float64) error {
 }
 
 const blobPut = `-- name: BlobPut :exec
-INSERT INTO blobs (tenant_id, sha256, size_bytes, stored) VALUES ($1, $2, $3, $4)
+INSERT INTO blobs (tenant_id, sha256, size_bytes, stored, object) VALUES ($1, $2, $3, $4, $5)
 ON CONFLICT (tenant_id, sha256) DO UPDATE SET use_time = now(), stored = blobs.stored OR excluded.stored,
+    object = CASE WHEN excluded.stored OR NOT blobs.stored THEN excluded.object ELSE blobs.object END,
     size_bytes = CASE WHEN blobs.stored THEN blobs.size_bytes ELSE excluded.size_bytes END
 `
 
@@ -70,6 +95,7 @@ type BlobPutParams struct {
 	Sha256    string
 	SizeBytes int64
 	Stored    bool
+	Object    string
 }
 
 // A size is only believed with the bytes, and "base" counts for no one.
@@ -79,6 +105,7 @@ func (q *Queries) BlobPut(ctx context.Context, arg BlobPutParams) error {
 		arg.Sha256,
 		arg.SizeBytes,
 		arg.Stored,
+		arg.Object,
 	)
 	return err
 }
@@ -111,7 +138,7 @@ func (q *Queries) BlobTrim(ctx context.Context, arg BlobTrimParams) (int64, erro
 }
 
 const blobUse = `-- name: BlobUse :one
-UPDATE blobs SET use_time = now() WHERE tenant_id = $1 AND sha256 = $2 AND stored RETURNING size_bytes
+UPDATE blobs SET use_time = now() WHERE tenant_id = $1 AND sha256 = $2 AND stored RETURNING size_bytes, object
 `
 
 type BlobUseParams struct {
@@ -119,11 +146,16 @@ type BlobUseParams struct {
 	Sha256   string
 }
 
-func (q *Queries) BlobUse(ctx context.Context, arg BlobUseParams) (int64, error) {
+type BlobUseRow struct {
+	SizeBytes int64
+	Object    string
+}
+
+func (q *Queries) BlobUse(ctx context.Context, arg BlobUseParams) (BlobUseRow, error) {
 	row := q.db.QueryRow(ctx, blobUse, arg.TenantID, arg.Sha256)
-	var size_bytes int64
-	err := row.Scan(&size_bytes)
-	return size_bytes, err
+	var i BlobUseRow
+	err := row.Scan(&i.SizeBytes, &i.Object)
+	return i, err
 }
 
 const cacheGet = `-- name: CacheGet :one

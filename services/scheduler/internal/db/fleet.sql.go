@@ -105,6 +105,28 @@ func (q *Queries) WorkerGet(ctx context.Context, name string) (Worker, error) {
 	return i, err
 }
 
+const workerIsOverdue = `-- name: WorkerIsOverdue :one
+SELECT (due_time < now())::boolean FROM workers WHERE name = $1
+`
+
+func (q *Queries) WorkerIsOverdue(ctx context.Context, name string) (bool, error) {
+	row := q.db.QueryRow(ctx, workerIsOverdue, name)
+	var column_1 bool
+	err := row.Scan(&column_1)
+	return column_1, err
+}
+
+const workerIsRemoved = `-- name: WorkerIsRemoved :one
+SELECT EXISTS (SELECT FROM workers WHERE name = $1 AND removed)
+`
+
+func (q *Queries) WorkerIsRemoved(ctx context.Context, name string) (bool, error) {
+	row := q.db.QueryRow(ctx, workerIsRemoved, name)
+	var exists bool
+	err := row.Scan(&exists)
+	return exists, err
+}
+
 const workerList = `-- name: WorkerList :many
 SELECT name, address, cpus, memory_mib, sandboxes, used_cpus, used_memory_mib, used_sandboxes, machine, draining, report_time, due_time, lost, removed FROM workers WHERE NOT removed AND name > $1 ORDER BY name LIMIT $2
 `
@@ -150,8 +172,8 @@ func (q *Queries) WorkerList(ctx context.Context, arg WorkerListParams) ([]Worke
 }
 
 const workerListLoads = `-- name: WorkerListLoads :many
-SELECT name, used_cpus, used_memory_mib, used_sandboxes, (draining OR lost OR removed)::boolean AS closed, lost, (due_time < now())::boolean AS overdue
-FROM workers WHERE NOT removed OR used_sandboxes > 0 OR due_time > now()
+SELECT name, used_cpus, used_memory_mib, used_sandboxes, (draining OR lost OR removed)::boolean AS closed, lost, removed, (due_time < now())::boolean AS overdue
+FROM workers WHERE NOT removed OR used_sandboxes > 0 OR due_time > now() OR name = ANY ($1::text[])
 `
 
 type WorkerListLoadsRow struct {
@@ -161,11 +183,12 @@ type WorkerListLoadsRow struct {
 	UsedSandboxes int32
 	Closed        bool
 	Lost          bool
+	Removed       bool
 	Overdue       bool
 }
 
-func (q *Queries) WorkerListLoads(ctx context.Context) ([]WorkerListLoadsRow, error) {
-	rows, err := q.db.Query(ctx, workerListLoads)
+func (q *Queries) WorkerListLoads(ctx context.Context, heard []string) ([]WorkerListLoadsRow, error) {
+	rows, err := q.db.Query(ctx, workerListLoads, heard)
 	if err != nil {
 		return nil, err
 	}
@@ -180,11 +203,36 @@ func (q *Queries) WorkerListLoads(ctx context.Context) ([]WorkerListLoadsRow, er
 			&i.UsedSandboxes,
 			&i.Closed,
 			&i.Lost,
+			&i.Removed,
 			&i.Overdue,
 		); err != nil {
 			return nil, err
 		}
 		items = append(items, i)
+	}
+	if err := rows.Err(); err != nil {
+		return nil, err
+	}
+	return items, nil
+}
+
+const workerListRemoved = `-- name: WorkerListRemoved :many
+SELECT name FROM workers WHERE removed ORDER BY due_time DESC LIMIT 1000
+`
+
+func (q *Queries) WorkerListRemoved(ctx context.Context) ([]string, error) {
+	rows, err := q.db.Query(ctx, workerListRemoved)
+	if err != nil {
+		return nil, err
+	}
+	defer rows.Close()
+	var items []string
+	for rows.Next() {
+		var name string
+		if err := rows.Scan(&name); err != nil {
+			return nil, err
+		}
+		items = append(items, name)
 	}
 	if err := rows.Err(); err != nil {
 		return nil, err
@@ -235,7 +283,8 @@ INSERT INTO workers (name, machine, address, cpus, memory_mib, sandboxes, due_ti
 VALUES ($1, $2, $3, $4, $5, $6, now() + make_interval(secs => $7::float8))
 ON CONFLICT (name) DO UPDATE SET
     machine = excluded.machine, address = excluded.address, cpus = excluded.cpus, memory_mib = excluded.memory_mib, sandboxes = excluded.sandboxes,
-    report_time = now(), due_time = greatest(workers.due_time, excluded.due_time), lost = workers.removed
+    report_time = now(), lost = workers.removed,
+    due_time = CASE WHEN workers.removed THEN workers.due_time ELSE greatest(workers.due_time, excluded.due_time) END
 WHERE workers.machine = excluded.machine OR workers.due_time < now()
 RETURNING name, address, cpus, memory_mib, sandboxes, used_cpus, used_memory_mib, used_sandboxes, machine, draining, report_time, due_time, lost, removed
 `

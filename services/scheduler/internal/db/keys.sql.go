@@ -59,7 +59,7 @@ func (q *Queries) APIKeyFind(ctx context.Context, sha256 []byte) (ApiKey, error)
 const aPIKeyGet = `-- name: APIKeyGet :one
 SELECT k.id, k.tenant_id, k.operator, k.sandbox_id, k.maker_id, k.port, k.expire_time, t.max_requests_per_second
 FROM api_keys k JOIN tenants t ON t.id = k.tenant_id LEFT JOIN api_keys maker ON maker.id = k.maker_id
-WHERE k.sha256 = $1 AND k.revoke_time IS NULL AND maker.revoke_time IS NULL
+WHERE k.sha256 = $1 AND k.revoke_time IS NULL AND maker.revoke_time IS NULL AND t.delete_time IS NULL
 `
 
 type APIKeyGetRow struct {

@@ -400,6 +400,8 @@ type Tenant struct {
 	MaxStoredBytes       *int64
 	MaxRequestsPerSecond *int32
 	EgressCap            []byte
+	DeleteTime           *time.Time
+	EraseTime            *time.Time
 }
 
 type Volume struct {

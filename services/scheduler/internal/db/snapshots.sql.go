@@ -446,17 +446,26 @@ func (q *Queries) TrashForget(ctx context.Context, keys []string) error {
 	return err
 }
 
-const trashListRipe = `-- name: TrashListRipe :many
-SELECT t.key FROM trash t WHERE t.trash_time < least(
-    clock_timestamp() - make_interval(secs => $1::float8),
-    (SELECT min(i.create_time) FROM sandboxes s JOIN images i ON i.id = s.capture_id),
-    (SELECT min(b.create_time) FROM builds b WHERE b.end_time IS NULL)
-) AND NOT EXISTS (SELECT FROM sandboxes vm WHERE (placed(vm.state) OR vm.disk_generation > 0) AND 0 = ANY (array_append(vm.kept_ids, vm.loaded_id)))
+const trashForgetBefore = `-- name: TrashForgetBefore :exec
+DELETE FROM trash WHERE trash_time < $1
 `
 
-// A capture that began before an object was trashed may be counting on it, and so may a build.
-func (q *Queries) TrashListRipe(ctx context.Context, graceSeconds float64) ([]string, error) {
-	rows, err := q.db.Query(ctx, trashListRipe, graceSeconds)
+func (q *Queries) TrashForgetBefore(ctx context.Context, before time.Time) error {
+	_, err := q.db.Exec(ctx, trashForgetBefore, before)
+	return err
+}
+
+const trashListBefore = `-- name: TrashListBefore :many
+SELECT key FROM trash WHERE key = ANY ($1::text[]) AND trash_time < $2
+`
+
+type TrashListBeforeParams struct {
+	Keys   []string
+	Before time.Time
+}
+
+func (q *Queries) TrashListBefore(ctx context.Context, arg TrashListBeforeParams) ([]string, error) {
+	rows, err := q.db.Query(ctx, trashListBefore, arg.Keys, arg.Before)
 	if err != nil {
 		return nil, err
 	}
@@ -493,4 +502,22 @@ INSERT INTO trash (key) SELECT unnest($1::text[]) ON CONFLICT DO NOTHING
 func (q *Queries) TrashNote(ctx context.Context, keys []string) error {
 	_, err := q.db.Exec(ctx, trashNote, keys)
 	return err
+}
+
+const trashRipeBefore = `-- name: TrashRipeBefore :one
+SELECT least(
+    clock_timestamp() - make_interval(secs => $1::float8),
+    (SELECT min(i.create_time) FROM sandboxes s JOIN images i ON i.id = s.capture_id),
+    (SELECT min(b.create_time) FROM builds b WHERE b.end_time IS NULL),
+    (SELECT 'epoch'::timestamptz FROM sandboxes vm
+        WHERE (placed(vm.state) OR vm.disk_generation > 0) AND 0 = ANY (array_append(vm.kept_ids, vm.loaded_id)) LIMIT 1)
+)::timestamptz
+`
+
+// A capture that began before an object was trashed may be counting on it, and so may a build.
+func (q *Queries) TrashRipeBefore(ctx context.Context, graceSeconds float64) (time.Time, error) {
+	row := q.db.QueryRow(ctx, trashRipeBefore, graceSeconds)
+	var column_1 time.Time
+	err := row.Scan(&column_1)
+	return column_1, err
 }

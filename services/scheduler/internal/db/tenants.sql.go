@@ -118,7 +118,7 @@ func (q *Queries) AuditPrune(ctx context.Context, before int64) (int64, error) {
 }
 
 const tenantGet = `-- name: TenantGet :one
-SELECT id, create_time, max_sandboxes, max_cpus, max_memory_mib, max_stored_bytes, max_requests_per_second, egress_cap FROM tenants WHERE id = $1
+SELECT id, create_time, max_sandboxes, max_cpus, max_memory_mib, max_stored_bytes, max_requests_per_second, egress_cap, delete_time, erase_time FROM tenants WHERE id = $1 AND delete_time IS NULL
 `
 
 func (q *Queries) TenantGet(ctx context.Context, id string) (Tenant, error) {
@@ -133,6 +133,8 @@ func (q *Queries) TenantGet(ctx context.Context, id string) (Tenant, error) {
 		&i.MaxStoredBytes,
 		&i.MaxRequestsPerSecond,
 		&i.EgressCap,
+		&i.DeleteTime,
+		&i.EraseTime,
 	)
 	return i, err
 }
@@ -157,7 +159,7 @@ func (q *Queries) TenantInsert(ctx context.Context, id string) error {
 }
 
 const tenantList = `-- name: TenantList :many
-SELECT id, create_time, max_sandboxes, max_cpus, max_memory_mib, max_stored_bytes, max_requests_per_second, egress_cap FROM tenants WHERE id > $1 ORDER BY id LIMIT $2
+SELECT id, create_time, max_sandboxes, max_cpus, max_memory_mib, max_stored_bytes, max_requests_per_second, egress_cap, delete_time, erase_time FROM tenants WHERE id > $1 AND delete_time IS NULL ORDER BY id LIMIT $2
 `
 
 type TenantListParams struct {
@@ -183,6 +185,8 @@ func (q *Queries) TenantList(ctx context.Context, arg TenantListParams) ([]Tenan
 			&i.MaxStoredBytes,
 			&i.MaxRequestsPerSecond,
 			&i.EgressCap,
+			&i.DeleteTime,
+			&i.EraseTime,
 		); err != nil {
 			return nil, err
 		}
@@ -195,7 +199,7 @@ func (q *Queries) TenantList(ctx context.Context, arg TenantListParams) ([]Tenan
 }
 
 const tenantLock = `-- name: TenantLock :one
-SELECT id, create_time, max_sandboxes, max_cpus, max_memory_mib, max_stored_bytes, max_requests_per_second, egress_cap FROM tenants WHERE id = $1 FOR NO KEY UPDATE
+SELECT id, create_time, max_sandboxes, max_cpus, max_memory_mib, max_stored_bytes, max_requests_per_second, egress_cap, delete_time, erase_time FROM tenants WHERE id = $1 AND delete_time IS NULL FOR NO KEY UPDATE
 `
 
 func (q *Queries) TenantLock(ctx context.Context, id string) (Tenant, error) {
@@ -210,6 +214,8 @@ func (q *Queries) TenantLock(ctx context.Context, id string) (Tenant, error) {
 		&i.MaxStoredBytes,
 		&i.MaxRequestsPerSecond,
 		&i.EgressCap,
+		&i.DeleteTime,
+		&i.EraseTime,
 	)
 	return i, err
 }
@@ -218,7 +224,7 @@ const tenantSave = `-- name: TenantSave :one
 UPDATE tenants SET max_sandboxes = $1, max_cpus = $2, max_memory_mib = $3,
     max_stored_bytes = $4, max_requests_per_second = $5, egress_cap = $6
 WHERE id = $7
-RETURNING id, create_time, max_sandboxes, max_cpus, max_memory_mib, max_stored_bytes, max_requests_per_second, egress_cap
+RETURNING id, create_time, max_sandboxes, max_cpus, max_memory_mib, max_stored_bytes, max_requests_per_second, egress_cap, delete_time, erase_time
 `
 
 type TenantSaveParams struct {
@@ -251,6 +257,8 @@ func (q *Queries) TenantSave(ctx context.Context, arg TenantSaveParams) (Tenant,
 		&i.MaxStoredBytes,
 		&i.MaxRequestsPerSecond,
 		&i.EgressCap,
+		&i.DeleteTime,
+		&i.EraseTime,
 	)
 	return i, err
 }

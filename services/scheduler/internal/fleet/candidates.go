@@ -191,7 +191,7 @@ func (n Need) rank(members []*member) (ranked []Candidate, incompatible error) {
 			w.HasWarmVM = m.warm[n.Shape] > 0
 		} else if err := snapshot.CheckFormat(saved, m.beat.Platform); err != nil {
 			incompatible = err
-		} else if err := snapshot.CheckPlatform(saved, m.beat.Platform); err != nil && !n.FromDisk && n.SharedOn == "" {
+		} else if err := n.checkMemory(saved, m.beat); err != nil {
 			incompatible = err
 		} else {
 			w.CanStart = true
@@ -205,6 +205,17 @@ func (n Need) rank(members []*member) (ranked []Candidate, incompatible error) {
 		ranked = append(ranked, Candidate{Name: w.Name, VMM: beat.Vmm, Emulated: beat.Emulated, HasRoom: w.HasRoom(n.Shape)})
 	}
 	return ranked, incompatible
+}
+
+// checkMemory fails if the sandbox needs saved memory that a worker cannot run.
+func (n Need) checkMemory(saved *snapshotv1.Platform, beat *fleetv1.Report) error {
+	if n.FromDisk {
+		return nil
+	}
+	if n.SharedOn != "" {
+		return nil // The parent runs there.
+	}
+	return snapshot.CheckPlatform(saved, beat.Platform, beat.OtherVmmVersions...)
 }
 
 // AllReadFormat reports whether every worker that is heard reads manifests of a format.

@@ -36,6 +36,8 @@ type View struct {
 	workers map[string]*member
 	// all has the same members, for sampling.
 	all []*member
+	// removed has the workers whose heartbeats are no longer believed.
+	removed map[string]bool
 	// changed is closed, and replaced, when a worker may have become available.
 	changed chan struct{}
 }
@@ -68,7 +70,7 @@ func (m *member) capacity() placement.Resources {
 
 // NewView makes a view of no workers.
 func NewView() *View {
-	return &View{workers: map[string]*member{}, changed: make(chan struct{})}
+	return &View{workers: map[string]*member{}, removed: map[string]bool{}, changed: make(chan struct{})}
 }
 
 // with calls visit on a worker's member, if there is one.
@@ -80,12 +82,12 @@ func (v *View) with(worker string, visit func(*member)) {
 	}
 }
 
-// eachLive calls visit for every worker that is heard.
+// eachLive calls visit for every worker that is heard, and has not been removed.
 func (v *View) eachLive(visit func(*member)) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	for _, m := range v.all {
-		if m.live() {
+		if m.live() && !v.removed[m.name] {
 			visit(m)
 		}
 	}
@@ -131,6 +133,9 @@ func (v *View) NoteLoads(rows ...db.WorkerListLoadsRow) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	for _, row := range rows {
+		if row.Removed {
+			v.removed[row.Name] = true
+		}
 		m := v.workers[row.Name]
 		if m == nil {
 			continue
@@ -152,6 +157,7 @@ func (v *View) NoteWorker(w db.Worker) {
 		UsedMemoryMib: w.UsedMemoryMib,
 		UsedSandboxes: w.UsedSandboxes,
 		Closed:        w.Draining || w.Lost || w.Removed,
+		Removed:       w.Removed,
 	})
 }
 
@@ -175,7 +181,7 @@ func (v *View) NoteCached(worker, digest string) {
 
 // NoteRemoved closes a worker at once.
 func (v *View) NoteRemoved(worker string) {
-	v.with(worker, func(m *member) { m.closed = true })
+	v.NoteLoads(db.WorkerListLoadsRow{Name: worker, Closed: true, Removed: true})
 }
 
 // Forget drops the workers that have been silent for so long.
@@ -215,6 +221,16 @@ func (v *View) LastBeat(worker string) (beat *fleetv1.Report, snapshots int) {
 func (v *View) Incarnation(worker string) string {
 	beat, _ := v.LastBeat(worker)
 	return cmp.Or(beat.GetIncarnation(), "unknown")
+}
+
+// Unrecorded lists the workers that are heard, and of which the record has said nothing.
+func (v *View) Unrecorded() (names []string) {
+	v.eachLive(func(m *member) {
+		if !m.recorded {
+			names = append(names, m.name)
+		}
+	})
+	return names
 }
 
 // Size is the number of workers in the view.

@@ -77,6 +77,9 @@ func (c *Creator) placeOnce(ctx context.Context, p db.SandboxInsertParams, n fle
 		if workerIsFull(err) {
 			continue
 		}
+		if database.Violates(err, "tenant_deleted") {
+			return row, apierr.NoTenant.New("tenant %s has been deleted", p.TenantID)
+		}
 		if err == nil {
 			c.view.NotePlaced(w.Name, n)
 		}

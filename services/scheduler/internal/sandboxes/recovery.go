@@ -38,7 +38,17 @@ func (r *Recovery) recoverOne(ctx context.Context, c *change) error {
 	if err != nil || !w.Lost {
 		return err
 	}
-	why := apierr.SandboxEnded.New("worker %s, which had sandbox %s, is lost", c.Worker, c.ID)
+	// One that was removed by force may still have a lease, and its sandboxes are only lost until that has ended.
+	if w.Removed {
+		over, err := c.q.WorkerIsOverdue(ctx, c.Worker)
+		if err != nil {
+			return err
+		}
+		if !over {
+			return c.loseIfAtRest(ctx)
+		}
+	}
+	why := c.errWorkerLost()
 	loading := c.LoadingCaptureID != nil
 	switch {
 	case c.State == lifecycle.Deleting && c.PendingCaptureID != nil && !w.Removed:
@@ -72,6 +82,17 @@ func (r *Recovery) recoverOne(ctx context.Context, c *change) error {
 	}
 	c.FailureReason = fmt.Sprintf("its worker %s was lost, and has been removed", c.Worker)
 	return c.apply(ctx, lifecycle.Die, nil)
+}
+
+func (c *change) errWorkerLost() error {
+	return apierr.SandboxEnded.New("worker %s, which had sandbox %s, is lost", c.Worker, c.ID)
+}
+
+func (c *change) loseIfAtRest(ctx context.Context) error {
+	if c.State != lifecycle.Running && c.State != lifecycle.Paused {
+		return nil
+	}
+	return c.apply(ctx, lifecycle.Lose, c.errWorkerLost())
 }
 
 // recoverFromCheckpoint suspends a sandbox whose VM is gone at its last checkpoint,

@@ -26,7 +26,9 @@ func (a *Authenticator) GetKeyEpoch(
 	if err != nil {
 		return nil, err
 	}
-	return &fleetv1.GetKeyEpochResponse{Epoch: epoch, Changes: changesBetween(req.Since, epoch, steps)}, nil
+	resp := &fleetv1.GetKeyEpochResponse{Epoch: epoch, Changes: changesBetween(req.Since, epoch, steps)}
+	resp.RemovedWorkers, err = a.DB.WorkerListRemoved(ctx)
+	return resp, err
 }
 
 // changesBetween gives nil unless the steps lead from one epoch to the other without a gap.

@@ -30,6 +30,7 @@ const Own = "me"
 // Service is the API's TenantService.
 type Service struct {
 	airlockv1.UnsafeTenantServiceServer
+	*Eraser
 	DB       *database.DB
 	Enforcer *sandboxes.Enforcer
 }
@@ -53,9 +54,13 @@ func find(ctx context.Context, id string, query func(context.Context, string) (d
 	}
 	row, err := query(ctx, id)
 	if errors.Is(err, pgx.ErrNoRows) {
-		return row, apierr.NoTenant.New("there is no tenant %q; `airlock tenant ls` lists them", id)
+		return row, errNoTenant(id)
 	}
 	return row, err
+}
+
+func errNoTenant(id string) error {
+	return apierr.NoTenant.New("there is no tenant %q; `airlock tenant ls` lists them", id)
 }
 
 // CreateTenant implements the API's call.
@@ -72,9 +77,16 @@ func (s *Service) CreateTenant(ctx context.Context, req *airlockv1.CreateTenantR
 		return save(ctx, q, req.Tenant)
 	})
 	if database.Violates(err, "tenants_pkey") {
-		return nil, apierr.TenantExists.New("there is a tenant %q already", id)
+		return nil, s.errTaken(ctx, id)
 	}
 	return resp, err
+}
+
+func (s *Service) errTaken(ctx context.Context, id string) error {
+	if _, err := s.DB.TenantGet(ctx, id); errors.Is(err, pgx.ErrNoRows) {
+		return apierr.TenantExists.New("tenant %q has been deleted, and its name is not used again; choose another", id)
+	}
+	return apierr.TenantExists.New("there is a tenant %q already", id)
 }
 
 // GetTenant implements the API's call.

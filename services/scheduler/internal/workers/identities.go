@@ -3,10 +3,8 @@ package workers
 import (
 	"cmp"
 	"context"
-	"errors"
 	"time"
 
-	"github.com/jackc/pgx/v5"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
@@ -40,11 +38,6 @@ func (i *Identities) Renew(ctx context.Context, req *fleetv1.RenewRequest) (*fle
 	if expired || !entitled {
 		return nil, apierr.Forbidden.New("that identity is not the caller's to renew")
 	}
-	if own == mtls.Worker || own == mtls.Egress {
-		if err := i.checkNotRemoved(ctx, name); err != nil {
-			return nil, err
-		}
-	}
 	file, err := i.Authority.Certify(wanted, name, req.PublicKey, i.Life)
 	return &fleetv1.RenewResponse{Pem: file}, err
 }
@@ -53,21 +46,17 @@ func (i *Identities) Renew(ctx context.Context, req *fleetv1.RenewRequest) (*fle
 func (i *Identities) CreateJoinToken(
 	ctx context.Context, req *airlockv1.CreateJoinTokenRequest,
 ) (*airlockv1.JoinToken, error) {
-	if err := i.checkNotRemoved(ctx, req.Name); err != nil {
-		return nil, err
-	}
 	life := cmp.Or(req.Ttl.AsDuration(), defaultJoinLife)
-	token, err := i.Authority.Token(mtls.Worker, req.Name, life)
+	token, err := i.Token(ctx, mtls.Worker, req.Name, life)
 	return &airlockv1.JoinToken{Token: token, ExpireTime: timestamppb.New(time.Now().Add(life))}, err
 }
 
-func (i *Identities) checkNotRemoved(ctx context.Context, worker string) error {
-	w, err := i.DB.WorkerGet(ctx, worker)
-	if errors.Is(err, pgx.ErrNoRows) {
-		return nil
+// Token makes a join token, but none for a worker that has been removed.
+func (i *Identities) Token(ctx context.Context, role mtls.Role, name string, life time.Duration) (string, error) {
+	if role == mtls.Worker {
+		if err := mtls.Removed(i.DB.WorkerIsRemoved).Check(ctx, name); err != nil {
+			return "", err
+		}
 	}
-	if w.Removed {
-		return apierr.Forbidden.New("worker %s has been removed, and its name is not used again; choose another", worker)
-	}
-	return err
+	return i.Authority.Token(role, name, life)
 }

@@ -30,7 +30,7 @@ type Losses struct {
 func (l *Losses) Check(ctx context.Context) error {
 	reading, cancel := context.WithTimeout(ctx, fleet.MaxListeningGap)
 	defer cancel()
-	rows, err := l.DB.WorkerListLoads(reading)
+	rows, err := l.DB.WorkerListLoads(reading, l.View.Unrecorded())
 	l.View.NoteLoads(rows...)
 	busErr := l.Bus.Ping(fleet.MaxListeningGap)
 	if err != nil || busErr != nil || time.Since(l.lastCheck) > fleet.MaxListeningGap {
@@ -44,7 +44,7 @@ func (l *Losses) Check(ctx context.Context) error {
 	l.View.Forget(l.LostAfter)
 	for _, row := range rows {
 		silent := row.Overdue && l.View.SilentFor(row.Name) >= l.LostAfter
-		if silent && (!row.Lost || row.UsedSandboxes > 0) {
+		if (silent || row.Removed) && (!row.Lost || row.UsedSandboxes > 0) {
 			l.startGivingUp(ctx, row.Name)
 		}
 	}

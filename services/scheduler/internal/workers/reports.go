@@ -93,6 +93,10 @@ func (r *Reports) answer(ctx context.Context, report *fleetv1.Report) (*fleetv1.
 		return nil, err
 	}
 	r.view.NoteWorker(w)
+	// Its word must not bring back the sandboxes that are being given up.
+	if w.Removed && w.UsedSandboxes > 0 {
+		return &fleetv1.ReportReply{Removed: true, NextMillis: bus.BeatInterval.Milliseconds()}, nil
+	}
 	found, err := r.reconciler.Reconcile(ctx, report)
 	if err != nil {
 		return nil, err

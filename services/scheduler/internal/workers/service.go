@@ -142,6 +142,8 @@ func (s *Service) DeleteWorker(ctx context.Context, req *airlockv1.DeleteWorkerR
 			return nil, errNoSuchWorker(req.Name)
 		case err != nil:
 			return nil, err
+		case req.Force:
+			return &emptypb.Empty{}, remove(ctx, q, req.Name)
 		case w.UsedSandboxes > 0 && !w.Lost:
 			return nil, apierr.WrongState.New(
 				"worker %s has %d sandboxes; drain it first, or wait until it shows as lost", w.Name, w.UsedSandboxes)
@@ -157,7 +159,7 @@ func (s *Service) DeleteWorker(ctx context.Context, req *airlockv1.DeleteWorkerR
 			return nil, apierr.WrongState.New(
 				"worker %s has the disks of %d failed sandboxes; drain it first", w.Name, len(disks))
 		}
-		return &emptypb.Empty{}, q.WorkerRemove(ctx, req.Name)
+		return &emptypb.Empty{}, remove(ctx, q, req.Name)
 	})
 	if err != nil {
 		return nil, err
@@ -165,4 +167,12 @@ func (s *Service) DeleteWorker(ctx context.Context, req *airlockv1.DeleteWorkerR
 	s.View.NoteRemoved(req.Name)
 	s.Bus.RollCall()
 	return resp, s.Losses.giveUp(ctx, req.Name)
+}
+
+// remove also has gateways ask, and so drop their routes to the worker.
+func remove(ctx context.Context, q *db.Queries, worker string) error {
+	if err := q.WorkerRemove(ctx, worker); err != nil {
+		return err
+	}
+	return q.KeyEpochAdvance(ctx, db.KeyEpochAdvanceParams{})
 }

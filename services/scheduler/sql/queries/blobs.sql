@@ -1,14 +1,15 @@
 -- name: BlobPut :exec
 -- A size is only believed with the bytes, and "base" counts for no one.
-INSERT INTO blobs (tenant_id, sha256, size_bytes, stored) VALUES (@tenant_id, @sha256, @size_bytes, @stored)
+INSERT INTO blobs (tenant_id, sha256, size_bytes, stored, object) VALUES (@tenant_id, @sha256, @size_bytes, @stored, @object)
 ON CONFLICT (tenant_id, sha256) DO UPDATE SET use_time = now(), stored = blobs.stored OR excluded.stored,
+    object = CASE WHEN excluded.stored OR NOT blobs.stored THEN excluded.object ELSE blobs.object END,
     size_bytes = CASE WHEN blobs.stored THEN blobs.size_bytes ELSE excluded.size_bytes END;
 
 -- name: BlobAbandon :exec
 DELETE FROM blobs WHERE tenant_id = @tenant_id AND sha256 = @sha256 AND NOT stored;
 
 -- name: BlobUse :one
-UPDATE blobs SET use_time = now() WHERE tenant_id = @tenant_id AND sha256 = @sha256 AND stored RETURNING size_bytes;
+UPDATE blobs SET use_time = now() WHERE tenant_id = @tenant_id AND sha256 = @sha256 AND stored RETURNING size_bytes, object;
 
 -- name: BlobTrim :one
 -- Drops what was used longest ago from a tenant's build cache until the rest fits, and
@@ -31,7 +32,10 @@ WHERE b.use_time < now() - make_interval(secs => sqlc.arg(life_seconds)::float8)
     AND NOT EXISTS (SELECT FROM builds u WHERE u.end_time IS NULL AND u.tenant_id = b.tenant_id AND u.create_time < b.use_time + interval '5 minutes');
 
 -- name: BlobListLive :many
-SELECT sha256 FROM blobs UNION SELECT unnest(disks)::text FROM templates;
+SELECT sha256 FROM blobs WHERE object = '' UNION SELECT unnest(disks)::text FROM templates;
+
+-- name: BlobListSealed :many
+SELECT object FROM blobs WHERE object <> '';
 
 -- name: CacheGet :one
 SELECT sha256 FROM build_cache WHERE tenant_id = @tenant_id AND key = @key;

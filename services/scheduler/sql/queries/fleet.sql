@@ -5,12 +5,22 @@ INSERT INTO workers (name, machine, address, cpus, memory_mib, sandboxes, due_ti
 VALUES (@name, @machine, @address, @cpus, @memory_mib, @sandboxes, now() + make_interval(secs => sqlc.arg(patience_seconds)::float8))
 ON CONFLICT (name) DO UPDATE SET
     machine = excluded.machine, address = excluded.address, cpus = excluded.cpus, memory_mib = excluded.memory_mib, sandboxes = excluded.sandboxes,
-    report_time = now(), due_time = greatest(workers.due_time, excluded.due_time), lost = workers.removed
+    report_time = now(), lost = workers.removed,
+    due_time = CASE WHEN workers.removed THEN workers.due_time ELSE greatest(workers.due_time, excluded.due_time) END
 WHERE workers.machine = excluded.machine OR workers.due_time < now()
 RETURNING *;
 
 -- name: WorkerGet :one
 SELECT * FROM workers WHERE name = @name;
+
+-- name: WorkerIsRemoved :one
+SELECT EXISTS (SELECT FROM workers WHERE name = @name AND removed);
+
+-- name: WorkerListRemoved :many
+SELECT name FROM workers WHERE removed ORDER BY due_time DESC LIMIT 1000;
+
+-- name: WorkerIsOverdue :one
+SELECT (due_time < now())::boolean FROM workers WHERE name = @name;
 
 -- name: WorkerLock :one
 SELECT * FROM workers WHERE name = @name FOR NO KEY UPDATE;
@@ -19,8 +29,8 @@ SELECT * FROM workers WHERE name = @name FOR NO KEY UPDATE;
 SELECT * FROM workers WHERE NOT removed AND name > @after ORDER BY name LIMIT @page_size;
 
 -- name: WorkerListLoads :many
-SELECT name, used_cpus, used_memory_mib, used_sandboxes, (draining OR lost OR removed)::boolean AS closed, lost, (due_time < now())::boolean AS overdue
-FROM workers WHERE NOT removed OR used_sandboxes > 0 OR due_time > now();
+SELECT name, used_cpus, used_memory_mib, used_sandboxes, (draining OR lost OR removed)::boolean AS closed, lost, removed, (due_time < now())::boolean AS overdue
+FROM workers WHERE NOT removed OR used_sandboxes > 0 OR due_time > now() OR name = ANY (sqlc.arg(heard)::text[]);
 
 -- name: WorkerSetDraining :execrows
 UPDATE workers SET draining = @draining WHERE name = @name AND NOT removed;

@@ -2,7 +2,7 @@
 -- A token lasts no longer than the key that made it.
 SELECT k.id, k.tenant_id, k.operator, k.sandbox_id, k.maker_id, k.port, k.expire_time, t.max_requests_per_second
 FROM api_keys k JOIN tenants t ON t.id = k.tenant_id LEFT JOIN api_keys maker ON maker.id = k.maker_id
-WHERE k.sha256 = @sha256 AND k.revoke_time IS NULL AND maker.revoke_time IS NULL;
+WHERE k.sha256 = @sha256 AND k.revoke_time IS NULL AND maker.revoke_time IS NULL AND t.delete_time IS NULL;
 
 -- name: APIKeyInsert :one
 INSERT INTO api_keys (id, sha256, tenant_id, operator, name, sandbox_id, maker_id, port, sealed, expire_time)

@@ -80,13 +80,21 @@ SELECT id FROM store;
 -- name: TrashLock :one
 SELECT pg_try_advisory_lock(7700002);
 
--- name: TrashListRipe :many
+-- name: TrashRipeBefore :one
 -- A capture that began before an object was trashed may be counting on it, and so may a build.
-SELECT t.key FROM trash t WHERE t.trash_time < least(
+SELECT least(
     clock_timestamp() - make_interval(secs => sqlc.arg(grace_seconds)::float8),
     (SELECT min(i.create_time) FROM sandboxes s JOIN images i ON i.id = s.capture_id),
-    (SELECT min(b.create_time) FROM builds b WHERE b.end_time IS NULL)
-) AND NOT EXISTS (SELECT FROM sandboxes vm WHERE (placed(vm.state) OR vm.disk_generation > 0) AND 0 = ANY (array_append(vm.kept_ids, vm.loaded_id)));
+    (SELECT min(b.create_time) FROM builds b WHERE b.end_time IS NULL),
+    (SELECT 'epoch'::timestamptz FROM sandboxes vm
+        WHERE (placed(vm.state) OR vm.disk_generation > 0) AND 0 = ANY (array_append(vm.kept_ids, vm.loaded_id)) LIMIT 1)
+)::timestamptz;
+
+-- name: TrashListBefore :many
+SELECT key FROM trash WHERE key = ANY (sqlc.arg(keys)::text[]) AND trash_time < @before;
+
+-- name: TrashForgetBefore :exec
+DELETE FROM trash WHERE trash_time < @before;
 
 -- name: TrashNote :exec
 INSERT INTO trash (key) SELECT unnest(sqlc.arg(keys)::text[]) ON CONFLICT DO NOTHING;

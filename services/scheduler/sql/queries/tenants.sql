@@ -2,10 +2,10 @@
 INSERT INTO tenants (id) VALUES (@id);
 
 -- name: TenantGet :one
-SELECT * FROM tenants WHERE id = @id;
+SELECT * FROM tenants WHERE id = @id AND delete_time IS NULL;
 
 -- name: TenantLock :one
-SELECT * FROM tenants WHERE id = @id FOR NO KEY UPDATE;
+SELECT * FROM tenants WHERE id = @id AND delete_time IS NULL FOR NO KEY UPDATE;
 
 -- name: TenantHoldSandboxes :exec
 -- Keeps new sandboxes waiting in admit_sandbox.
@@ -16,7 +16,7 @@ SELECT pg_advisory_xact_lock(7700005, hashtext(@id));
 SELECT pg_advisory_xact_lock_shared(7700005, hashtext(@id));
 
 -- name: TenantList :many
-SELECT * FROM tenants WHERE id > @after ORDER BY id LIMIT @page_size;
+SELECT * FROM tenants WHERE id > @after AND delete_time IS NULL ORDER BY id LIMIT @page_size;
 
 -- name: TenantSave :one
 UPDATE tenants SET max_sandboxes = @max_sandboxes, max_cpus = @max_cpus, max_memory_mib = @max_memory_mib,

@@ -120,7 +120,7 @@ func (s *Store) download(ctx context.Context, space *snapshot.Space, digest, dir
 		return err
 	}
 	group, going := errgroup.WithContext(ctx)
-	group.Go(func() error { return s.linkOrigin(going, space.Public(), m.Origin, origin.In(dir)) })
+	group.Go(func() error { return s.linkOrigin(going, space, m.Origin, origin.In(dir)) })
 	group.Go(func() error { return s.linkVolumes(going, space, m, dir) })
 	for name, file := range m.Files {
 		if _, large := layerPins[name]; !large {
@@ -139,7 +139,7 @@ func (s *Store) download(ctx context.Context, space *snapshot.Space, digest, dir
 			continue // It is a failed sandbox's disk.
 		}
 		err := s.host.Layers().FromChunks(filepath.Join(dir, pin),
-			&layerv1.Part{KeyId: snapshot.PublicKeyID, File: base.Files[name]},
+			&layerv1.Part{KeyId: base.ChunkKeyID(), File: base.Files[name]},
 			&layerv1.Part{KeyId: space.KeyID(), File: m.Files[name]})
 		if err != nil {
 			return err
@@ -163,11 +163,11 @@ func downloadSmall(ctx context.Context, space *snapshot.Space, described *snapsh
 	return errors.Join(file.Chmod(0o444), file.Close())
 }
 
-func (s *Store) linkOrigin(ctx context.Context, public *snapshot.Space, digest string, to origin.Folder) error {
+func (s *Store) linkOrigin(ctx context.Context, space *snapshot.Space, digest string, to origin.Folder) error {
 	if own, ok := s.origins.Find(digest); ok && own.LinkTo(to) == nil {
 		return nil
 	}
-	entry, err := s.cache.Get(ctx, "origin-"+digest, func(dir string) error { return s.origins.Fetch(ctx, public, digest, origin.Folder(dir)) })
+	entry, err := s.cache.Get(ctx, "origin-"+digest, func(dir string) error { return s.origins.Fetch(ctx, space, digest, origin.Folder(dir)) })
 	if err != nil {
 		return err
 	}
@@ -202,10 +202,12 @@ func (l *Local) Start(ctx context.Context, sh shape.Shape, fromDisk bool) (m *ma
 }
 
 func (l *Local) restore(ctx context.Context, sh shape.Shape) (*machine.Machine, error) {
-	if err := snapshot.CheckPlatform(l.Origin.Platform, l.store.origins.Platform()); err != nil {
+	hw := origin.In(l.Dir).Hardware(sh, l.source)
+	var err error
+	if hw.Driver, err = l.store.origins.DriverFor(l.Origin.Platform); err != nil {
 		return nil, err
 	}
-	m, err := l.store.host.Restore(ctx, origin.In(l.Dir).Hardware(sh, l.source), l.Dir, false)
+	m, err := l.store.host.Restore(ctx, hw, l.Dir, false)
 	if err != nil {
 		return nil, err
 	}

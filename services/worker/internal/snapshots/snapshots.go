@@ -6,17 +6,14 @@
 package snapshots
 
 import (
-	"context"
 	"runtime"
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"syscall"
 	"time"
 
 	"golang.org/x/sync/semaphore"
-	"golang.org/x/sync/singleflight"
 
 	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/layer"
@@ -106,24 +103,8 @@ func (s *Store) Cached() []string {
 // Drop removes the copy of a snapshot that nothing needs.
 func (s *Store) Drop(digest string) { s.cache.Drop(digest, freshFor) }
 
-// Keys gets a tenant's space. It is only called if the store is needed.
-type Keys func(context.Context) (*snapshot.Space, error)
-
-// Source asks for the tenant's key when a chunk is first needed, and keeps it for as long as it is itself kept.
-func (k Keys) Source() layer.Source {
-	var known atomic.Pointer[snapshot.Space]
-	var asking singleflight.Group
-	return func(ctx context.Context, keyID string) (*snapshot.Space, error) {
-		if known.Load() == nil {
-			space, err, _ := asking.Do("", func() (any, error) { return k(context.WithoutCancel(ctx)) })
-			if err != nil {
-				return nil, err
-			}
-			known.Store(space.(*snapshot.Space))
-		}
-		return layer.From(known.Load())(ctx, keyID)
-	}
-}
+// Keys gets a tenant's space.
+type Keys = layer.Keys
 
 // explain gives a kind to the failures that a caller can do something about.
 func explain(err error) error {

@@ -93,7 +93,7 @@ func (u *upload) storeParts(ctx context.Context) (map[string]*snapshotv1.File, e
 	}
 	group, ctx := errgroup.WithContext(ctx)
 	if !originKept {
-		group.Go(func() error { return origin.In(u.dir).Publish(ctx, u.layers, u.space.Public()) })
+		group.Go(func() error { return origin.In(u.dir).Publish(ctx, u.layers, u.space) })
 	}
 	var mu sync.Mutex
 	files := map[string]*snapshotv1.File{}
@@ -141,7 +141,7 @@ func (u *upload) storeLayer(ctx context.Context, name string) (*snapshotv1.File,
 	}
 	own := table.Parts[len(table.Parts)-1]
 	// A restore lays the manifest's chunks over the origin's, and over nothing else.
-	if own.KeyId != u.space.KeyID() || len(table.Parts) > 1 && table.Parts[len(table.Parts)-2].KeyId != snapshot.PublicKeyID {
+	if own.KeyId != u.space.KeyID() || len(table.Parts) > 1 && table.Parts[len(table.Parts)-2].KeyId != u.base.ChunkKeyID() {
 		return nil, fmt.Errorf("the sandbox's %s has chunks under another key", name)
 	}
 	own.File.FirstReads = u.likelyReads(name, own.File)

@@ -1748,6 +1748,10 @@ class ListTenantsResponse(TypedDict, total=False):
     """Empty on the last page."""
 
 
+class DeleteTenantRequest(TypedDict, total=False):
+    id: str
+
+
 class UpdateTenantRequest(TypedDict, total=False):
     id: str
     tenant: Tenant | None
@@ -1886,3 +1890,5 @@ class DiscardSandboxRequest(TypedDict, total=False):
 
 class DeleteWorkerRequest(TypedDict, total=False):
     name: str
+    force: bool
+    """Gives it up as lost, whatever it reports. This is for one that is no longer trusted."""

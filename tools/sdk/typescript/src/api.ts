@@ -118,6 +118,12 @@ export class Api {
     await this.#transport.call("DELETE", "/v1/templates/{name}", "", request, options);
   }
 
+  /** Revokes a tenant's keys, ends its sandboxes and builds, and destroys all that it
+   * has stored. Its audit log stays, and so its id is not used again. */
+  async deleteTenant(request: Input<models.DeleteTenantRequest> = {}, options?: CallOptions): Promise<void> {
+    await this.#transport.call("DELETE", "/v1/tenants/{id}", "", request, options);
+  }
+
   /** Deletes a volume that no sandbox has attached. Snapshots and forks keep their copies. */
   async deleteVolume(request: Input<models.DeleteVolumeRequest> = {}, options?: CallOptions): Promise<void> {
     await this.#transport.call("DELETE", "/v1/volumes/{id}", "", request, options);

@@ -1739,6 +1739,10 @@ export interface ListTenantsResponse {
   next_page_token: string;
 }
 
+export interface DeleteTenantRequest {
+  id: string;
+}
+
 export interface UpdateTenantRequest {
   id: string;
   tenant: Tenant | null;
@@ -1877,4 +1881,6 @@ export interface DiscardSandboxRequest {
 
 export interface DeleteWorkerRequest {
   name: string;
+  /** Gives it up as lost, whatever it reports. This is for one that is no longer trusted. */
+  force: boolean;
 }

@@ -152,6 +152,13 @@ class AsyncApi:
         pools. Sandboxes, snapshots and templates that were made from it are not affected."""
         await self._transport.call("DELETE", "/v1/templates/{name}", "", request)
 
+    async def delete_tenant(
+        self, **request: Unpack[models.DeleteTenantRequest]
+    ) -> None:
+        """Revokes a tenant's keys, ends its sandboxes and builds, and destroys all that it
+        has stored. Its audit log stays, and so its id is not used again."""
+        await self._transport.call("DELETE", "/v1/tenants/{id}", "", request)
+
     async def delete_volume(
         self, **request: Unpack[models.DeleteVolumeRequest]
     ) -> None:

@@ -152,6 +152,13 @@ class Api:
         pools. Sandboxes, snapshots and templates that were made from it are not affected."""
         self._transport.call("DELETE", "/v1/templates/{name}", "", request)
 
+    def delete_tenant(
+        self, **request: Unpack[models.DeleteTenantRequest]
+    ) -> None:
+        """Revokes a tenant's keys, ends its sandboxes and builds, and destroys all that it
+        has stored. Its audit log stays, and so its id is not used again."""
+        self._transport.call("DELETE", "/v1/tenants/{id}", "", request)
+
     def delete_volume(
         self, **request: Unpack[models.DeleteVolumeRequest]
     ) -> None:
