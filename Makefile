@@ -16,7 +16,8 @@ GO_BUILD := go build -ldflags='-s -w'
 # their dependencies out of ours.
 tool = go tool -modfile=tools/pins/$(1)/go.mod
 
-.PHONY: build dist run setup clients test-setup releases test test-full fuzz test-compose lab bench simulate
+.PHONY: build dist run setup clients test-setup releases test test-full fuzz lab bench simulate
+.PHONY: test-compose test-hosts test-kubernetes
 .PHONY: pinned-tools generate lint compat clean
 .NOTPARALLEL:
 
@@ -40,6 +41,7 @@ run: setup build
 test-setup: setup clients
 	@$(MAKE) --no-print-directory build BIN='$(TEST_BIN)'
 	@tools/setup/test-programs '$(TEST_BIN)'
+	@tools/setup/test-kubernetes '$(TEST_BIN)'
 	$(GO_BUILD) -o '$(TEST_BIN)/example' ./docs/examples/go
 	@rm -rf '$(TEST_BIN)/sdk' && tools/dist/sdks '$(TEST_BIN)' '$(TEST_BIN)/sdk' >/dev/null
 	@command -v chromium >/dev/null || tools/setup/install chromium fonts-dejavu-core
@@ -62,10 +64,22 @@ test-full: test-setup releases
 	AIRLOCK_TEST_FULL=1 $(GO_TEST) -timeout 4h $(TEST_FLAGS)
 	@$(MAKE) --no-print-directory fuzz
 
-test-compose: test-setup
-	go build -o '$(TEST_BIN)/' ./tools/compose/debian-root
+# Each of these runs the end-to-end tests that match, among containers.
+define in_containers
+	go build -o '$(TEST_BIN)/' ./tools/containers/debian-root
 	go test -c -o '$(TEST_BIN)/e2e.test' ./e2e
-	AIRLOCK_TEST_BIN='$(TEST_BIN)' $(AS_ROOT) tools/compose/test '$(TEST_BIN)/e2e.test' -test.timeout 40m $(TEST_FLAGS:-%=-test.%)
+	AIRLOCK_TEST_BIN='$(TEST_BIN)' $(AS_ROOT) tools/containers/test $(1) '$(TEST_BIN)/e2e.test' \
+		-test.timeout 40m -test.run '$(2)' $(TEST_FLAGS:-%=-test.%)
+endef
+
+test-compose: test-setup
+	$(call in_containers,compose,.)
+
+test-hosts: test-setup releases
+	$(call in_containers,hosts,^TestSeparateHosts)
+
+test-kubernetes: test-setup
+	$(call in_containers,kubernetes,^TestKubernetes)
 
 # A count, since Go's fuzzer sometimes reports the end of its time as a failure.
 FUZZ_TIME ?= 10000x
@@ -78,9 +92,10 @@ lab: setup
 	@tools/setup/test-programs .build/lab/bin
 	go build -o .build/lab/lab ./tools/lab
 	go test -c -o .build/lab/driver.test ./pkg/vmm/firecracker
+	go test -c -o .build/lab/cgroup.test ./pkg/cgroup
 	go test -c -o .build/lab/e2e.test ./e2e
-	$(AS_ROOT) .build/lab/lab -firecracker '$(FIRECRACKER_DIR)' -run '$(value RUN)' \
-		-bin .build/lab/bin .build/lab/driver.test .build/lab/e2e.test
+	$(AS_ROOT) .build/lab/lab -firecracker '$(FIRECRACKER_DIR)' -older '$(OLDER_FIRECRACKER_DIR)' -run '$(value RUN)' \
+		-bin .build/lab/bin .build/lab/cgroup.test .build/lab/driver.test .build/lab/e2e.test
 
 bench: test-setup
 	@tools/setup/test-debs '$(TEST_BIN)'

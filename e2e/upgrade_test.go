@@ -3,7 +3,6 @@ package e2e
 import (
 	"context"
 	"fmt"
-	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
@@ -19,11 +18,7 @@ func TestUpgrade(t *testing.T) {
 	if inLab {
 		t.Skip("the lab's host has only today's programs, kernel and base template")
 	}
-	startHosts(t).HandleFunc("/private", func(w http.ResponseWriter, r *http.Request) {
-		if r.Header.Get("Authorization") != value {
-			w.WriteHeader(http.StatusUnauthorized)
-		}
-	})
+	serveTheWitness(t)
 	today := must(testenv.Bin())(t)
 	for _, commit := range releasedCommits(t) {
 		release := must(filepath.Abs(filepath.Join("../.build/releases", commit, "bin")))(t)
