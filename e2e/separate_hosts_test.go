@@ -277,3 +277,29 @@ func TestSeparateHostsUpgrade(t *testing.T) {
 	s.move(w)
 	s.workers[w.worker()].wantVMsUnder(delegated)
 }
+
+func TestSeparateHostsEachCanRunAWholeStack(t *testing.T) {
+	inSuite(t, "hosts")
+	packages := t.TempDir()
+	pack(t, "..", os.Getenv("AIRLOCK_TEST_BIN"), packages+"/today.deb")
+	c := bootHost(t, "alone", 10, packages)
+	c.write("/etc/default/airlock", "AIRLOCK_FIRECRACKER_DOWNLOAD=false\n")
+	c.sh("apt-get install -y --no-install-recommends /packages/today.deb; systemctl enable --now airlock")
+	eventually(t, "it runs a sandbox", func() bool {
+		_, err := c.try("airlock create --name box --if-missing")
+		return err == nil
+	})
+	bootID := func() (id string) {
+		eventually(t, "the sandbox answers", func() bool {
+			id, _ = c.try("airlock exec box -- cat /proc/sys/kernel/random/boot_id")
+			return id != ""
+		})
+		return id
+	}
+	before := bootID()
+	c.wantVMsUnder(delegated)
+	for _, blow := range []string{"systemctl kill --kill-whom main --signal KILL airlock", "systemctl restart airlock"} {
+		c.sh(blow)
+		equal(t, "the guest's boot after "+blow, bootID(), before)
+	}
+}
