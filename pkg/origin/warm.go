@@ -30,8 +30,13 @@ func Warm(ctx context.Context, m *machine.Machine) error {
 	if err != nil {
 		return err
 	}
+	return WarmWith(ctx, m, manifest.TemplateEnv)
+}
+
+// WarmWith is Warm for a clone that has no origin's manifest to take its variables from.
+func WarmWith(ctx context.Context, m *machine.Machine, env map[string]string) error {
 	placeholder := placeholder
-	placeholder.Env = manifest.TemplateEnv
+	placeholder.Env = env
 	if err := m.Configure(ctx, placeholder); err != nil {
 		return err
 	}

@@ -10,6 +10,7 @@ import (
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/machine"
 	"github.com/airlock/airlock/pkg/origin"
+	"github.com/airlock/airlock/pkg/template"
 )
 
 // refillDelay is the worker's.
@@ -21,7 +22,7 @@ func (v *bare) warm(ctx context.Context) (*machine.Machine, error) {
 	if err != nil {
 		return nil, err
 	}
-	return m, errors.Join(origin.Warm(ctx, m), m.Foreground())
+	return m, errors.Join(origin.WarmWith(ctx, m, template.BaseEnv()), m.Foreground())
 }
 
 // poolBlock resumes VMs from a pool that refills meanwhile, and gives them no identity, network or record.
