@@ -10,8 +10,8 @@ import (
 )
 
 const (
-	inBurst, wholeBurst = "create in a burst", "the whole burst"
-	bareBurst           = "as many resumed at once until each answers, bare"
+	inBurst, wholeBurst = "create and first true in a burst", "the whole burst"
+	bareBurst           = "as many resumed at once until each has run true, bare"
 	dockerBesidePool    = dockerRun + ", beside that pool"
 )
 
@@ -45,14 +45,16 @@ func (b *bench) burst(ctx context.Context) error {
 	}
 	of := b.report.addAll(got, inBurst, wholeBurst, bareBurst, dockerBesidePool)
 	b.report.atMost("burst: failures and pool misses", float64(misses), 0)
-	b.report.atMost("burst: until all are answered / docker run", of[wholeBurst].P50/of[dockerBesidePool].P50, 2)
+	b.report.atMost("burst: until all have run true / bare", of[wholeBurst].P50/of[bareBurst].P50, 1.3)
 	return nil
 }
 
 func (b *bench) ourBurst(ctx context.Context, n int, into *samples) (hits int, err error) {
 	made, start := make([]*airlockv1.Sandbox, n), time.Now()
 	into.note(wholeBurst, start, atOnce(n, func(i int) (err error) {
-		made[i], err = b.create(ctx)
+		if made[i], err = b.create(ctx); err == nil {
+			err = runTrue(ctx, b.stack.Client, made[i].Id)
+		}
 		into.note(inBurst, start, err)
 		return err
 	}))
@@ -61,12 +63,10 @@ func (b *bench) ourBurst(ctx context.Context, n int, into *samples) (hits int, e
 			hits++
 		}
 	}
-	return hits, each(made, func(sb *airlockv1.Sandbox) error {
-		return errors.Join(runTrue(ctx, b.stack.Client, sb.Id), b.remove(ctx, sb))
-	})
+	return hits, each(made, func(sb *airlockv1.Sandbox) error { return b.remove(ctx, sb) })
 }
 
-// burst makes the emptiest call that shows a guest to be ready, and refills nothing.
+// burst gives its guests no identity, network or record, and refills nothing.
 func (v *bare) burst(ctx context.Context, n int, into *samples) (err error) {
 	pool := make([]*machine.Machine, n)
 	for i := range pool {
@@ -75,6 +75,11 @@ func (v *bare) burst(ctx context.Context, n int, into *samples) (err error) {
 		}
 	}
 	start := time.Now()
-	into.note(bareBurst, start, atOnce(n, func(i int) error { return errors.Join(pool[i].VM().Resume(ctx), pool[i].AwaitAgent(ctx)) }))
+	into.note(bareBurst, start, atOnce(n, func(i int) error {
+		if err := pool[i].VM().Resume(ctx); err != nil {
+			return err
+		}
+		return runTrue(ctx, airlockv1.NewProcessServiceClient(pool[i].Agent()), "bare")
+	}))
 	return atOnce(n, func(i int) error { return pool[i].Destroy() })
 }
