@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"regexp"
+	"slices"
 	"syscall"
 	"time"
 
@@ -30,8 +31,8 @@ func (b *bench) peer(name string, run func() error, err error) func() error {
 
 // dockerRun's daemon lasts as long as ctx.
 func (b *bench) dockerRun(ctx context.Context) func() error {
-	run, err := b.startDocker(ctx, b.dir+"/docker")
-	return b.peer("Docker", run, err)
+	docker, err := b.startDocker(ctx, "/bin/true")
+	return b.peer("Docker", func() error { return docker("run", "--rm", "bench", "true") }, err)
 }
 
 // runscDo has no network, which is gVisor at its quickest.
@@ -51,13 +52,15 @@ func (b *bench) runscDo(ctx context.Context) func() error {
 }
 
 // startDocker runs a Docker daemon of its own, in namespaces of its own, so that
-// the host's daemon, mounts and firewall are left alone.
-func (b *bench) startDocker(ctx context.Context, dir string) (run func() error, err error) {
+// the host's daemon, mounts and firewall are left alone. Its image "bench" has those programs.
+func (b *bench) startDocker(ctx context.Context, programs ...string) (run func(args ...string) error, err error) {
+	dir := b.dir + "/docker"
 	dockerd, err := image.FindProgram("dockerd")
 	if err != nil {
 		return nil, errors.New("dockerd is not installed; it is in the package docker.io")
 	}
-	if err := errors.Join(os.MkdirAll(dir, 0o700), os.WriteFile(dir+"/daemon.json", []byte("{}"), 0o600)); err != nil {
+	config := []byte(`{"runtimes": {"runsc": {"path": "runsc", "runtimeArgs": ["--network=none"]}}}`)
+	if err := errors.Join(os.MkdirAll(dir, 0o700), os.WriteFile(dir+"/daemon.json", config, 0o600)); err != nil {
 		return nil, err
 	}
 	host := "--host=unix://" + dir + "/sock"
@@ -78,22 +81,24 @@ func (b *bench) startDocker(ctx context.Context, dir string) (run func() error, 
 		return nil
 	}
 
-	root, err := rootWithTrue(ctx)
+	root, err := rootWith(ctx, programs)
 	if err != nil {
 		return nil, err
 	}
 	for deadline := time.Now().Add(30 * time.Second); docker(nil, "info") != nil && time.Now().Before(deadline); {
 		daemon.Sleep(ctx, 100*time.Millisecond)
 	}
-	return func() error { return docker(nil, "run", "--rm", "bench", "true") }, docker(root, "import", "-", "bench")
+	return func(args ...string) error { return docker(nil, args...) }, docker(root, "import", "-", "bench")
 }
 
-// rootWithTrue is the smallest image that can run true: the host's, with its libraries.
-func rootWithTrue(ctx context.Context) ([]byte, error) {
-	libraries, _ := exec.CommandContext(ctx, "ldd", "/bin/true").Output() // It may be static.
+// rootWith is the smallest image that can run some programs: the host's, with their libraries.
+func rootWith(ctx context.Context, programs []string) ([]byte, error) {
+	libraries, _ := exec.CommandContext(ctx, "ldd", programs...).Output() // They may be static.
+	paths := append(regexp.MustCompile(`/[^\s:]+`).FindAllString(string(libraries), -1), programs...)
+	slices.Sort(paths)
 	var root bytes.Buffer
 	archive := tar.NewWriter(&root)
-	for _, path := range append(regexp.MustCompile(`/\S+`).FindAllString(string(libraries), -1), "/bin/true") {
+	for _, path := range slices.Compact(paths) {
 		data, err := os.ReadFile(path)
 		if err != nil {
 			return nil, err
