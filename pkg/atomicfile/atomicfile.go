@@ -34,11 +34,17 @@ func Write(path string, data []byte, mode fs.FileMode) error {
 
 // WriteJSON replaces the file at path with v as JSON.
 func WriteJSON(path string, v any, mode fs.FileMode) error {
-	data, err := json.MarshalIndent(v, "", "  ")
+	data, err := EncodeJSON(v)
 	if err != nil {
 		return err
 	}
-	return Write(path, append(data, '\n'), mode)
+	return Write(path, data, mode)
+}
+
+// EncodeJSON gives what WriteJSON writes.
+func EncodeJSON(v any) ([]byte, error) {
+	data, err := json.MarshalIndent(v, "", "  ")
+	return append(data, '\n'), err
 }
 
 // ReadJSON decodes the file at path into v. The file's "format" field must be
@@ -48,6 +54,11 @@ func ReadJSON(path string, format int, v any) error {
 	if err != nil {
 		return err
 	}
+	return DecodeJSON(path, data, format, v)
+}
+
+// DecodeJSON is ReadJSON for what has been read already. Its errors name path.
+func DecodeJSON(path string, data []byte, format int, v any) error {
 	var head struct{ Format int }
 	if err := json.Unmarshal(data, &head); err != nil {
 		return fmt.Errorf("%s is damaged: %w", path, err)
@@ -55,7 +66,10 @@ func ReadJSON(path string, format int, v any) error {
 	if head.Format != format {
 		return fmt.Errorf("%s has format %d, and this release reads format %d", path, head.Format, format)
 	}
-	return json.Unmarshal(data, v)
+	if err := json.Unmarshal(data, v); err != nil {
+		return fmt.Errorf("%s is damaged: %w", path, err)
+	}
+	return nil
 }
 
 // MakeDir has fill write files into a scratch folder, which then becomes path.

@@ -13,13 +13,14 @@ import (
 	"crypto/rand"
 	"crypto/sha256"
 	"encoding/binary"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
 	"slices"
 	"sync"
 	"sync/atomic"
+
+	"github.com/airlock/airlock/pkg/atomicfile"
 )
 
 const (
@@ -63,11 +64,8 @@ func (v *Vault) reload() error {
 		return err
 	}
 	var file keyFile
-	if err := json.Unmarshal(data, &file); err != nil {
-		return fmt.Errorf("%s is damaged: %w", v.place, err)
-	}
-	if file.Format != format {
-		return fmt.Errorf("%s has format %d, and this release reads format %d", v.place, file.Format, format)
+	if err := atomicfile.DecodeJSON(v.place.String(), data, format, &file); err != nil {
+		return err
 	}
 	misshapen := func(key []byte) bool { return len(key) != keyBytes }
 	if len(file.Keys) < max(1, len(v.keys())) || slices.ContainsFunc(file.Keys, misshapen) {
@@ -90,11 +88,11 @@ func (v *Vault) add() error {
 	v.loading.Lock()
 	defer v.loading.Unlock()
 	next := keyFile{Format: format, Keys: append(slices.Clip(v.keys()), newKey())}
-	data, err := json.MarshalIndent(next, "", "  ")
+	data, err := atomicfile.EncodeJSON(next)
 	if err != nil {
 		return err
 	}
-	if err := v.place.Write(append(data, '\n')); err != nil {
+	if err := v.place.Write(data); err != nil {
 		return err
 	}
 	v.held.Store(&next.Keys)
