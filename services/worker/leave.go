@@ -2,7 +2,6 @@ package worker
 
 import (
 	"log/slog"
-	"maps"
 	"slices"
 	"time"
 
@@ -32,6 +31,5 @@ func (w *Worker) leave(scheduler fleetv1.HostServiceClient) {
 func (w *Worker) holdsAny() bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	all := slices.AppendSeq(slices.Collect(maps.Values(w.sandboxes)), maps.Values(w.ended))
-	return slices.ContainsFunc(all, func(s *sandbox) bool { return !s.inQuarantine() })
+	return slices.ContainsFunc(w.liveAndEnded(), func(s *sandbox) bool { return !s.inQuarantine() })
 }

@@ -103,7 +103,7 @@ func (w *Worker) describe(whole bool) *fleetv1.Report {
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	for _, s := range slices.AppendSeq(slices.Collect(maps.Values(w.sandboxes)), maps.Values(w.ended)) {
+	for _, s := range w.liveAndEnded() {
 		quarantined := s.inQuarantine()
 		if !whole && !quarantined {
 			continue
@@ -124,4 +124,9 @@ func (w *Worker) describe(whole bool) *fleetv1.Report {
 		}
 	}
 	return r
+}
+
+// liveAndEnded lists every sandbox that is held here. The caller holds w.mu.
+func (w *Worker) liveAndEnded() []*sandbox {
+	return slices.AppendSeq(slices.Collect(maps.Values(w.sandboxes)), maps.Values(w.ended))
 }
