@@ -37,23 +37,13 @@ type Issuer interface {
 	Token(ctx context.Context, role mtls.Role, name string, life time.Duration) (string, error)
 }
 
-// Door answers pods.
-type Door struct {
+// door lets in the service accounts of the cluster's namespace that are named by a prefix and a role.
+type door struct {
 	cluster *kube.Client
 	issuer  Issuer
 	// accounts starts the name of each role's service account, with its namespace.
 	accounts  string
 	reviewing chan struct{}
-}
-
-// NewDoor lets in the service accounts of the cluster's namespace that are named by a prefix and a role.
-func NewDoor(cluster *kube.Client, issuer Issuer, prefix string) *Door {
-	return &Door{
-		cluster:   cluster,
-		issuer:    issuer,
-		accounts:  cluster.Namespace + ":" + prefix,
-		reviewing: make(chan struct{}, maxReviews),
-	}
 }
 
 // Start serves until ctx ends.
@@ -68,7 +58,12 @@ func Start(ctx context.Context, address string, identity *mtls.Identity, issuer 
 		return err
 	}
 	server := &http.Server{
-		Handler:        NewDoor(cluster, issuer, prefix),
+		Handler: &door{
+			cluster:   cluster,
+			issuer:    issuer,
+			accounts:  cluster.Namespace + ":" + prefix,
+			reviewing: make(chan struct{}, maxReviews),
+		},
 		ReadTimeout:    callDeadline,
 		WriteTimeout:   callDeadline,
 		MaxHeaderBytes: maxTokenBytes,
@@ -82,7 +77,7 @@ func Start(ctx context.Context, address string, identity *mtls.Identity, issuer 
 	return nil
 }
 
-func (d *Door) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+func (d *door) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	select {
 	case d.reviewing <- struct{}{}:
 		defer func() { <-d.reviewing }()
@@ -102,7 +97,7 @@ func (d *Door) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-func (d *Door) admit(ctx context.Context, token string) (string, error) {
+func (d *door) admit(ctx context.Context, token string) (string, error) {
 	if token == "" {
 		return "", apierr.Forbidden.New("send the pod's token")
 	}
