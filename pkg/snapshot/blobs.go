@@ -21,7 +21,7 @@ func (s *Space) SealedBlobKey(sum string) string {
 	return s.path(disks, hex.EncodeToString(s.ChunkID([]byte("blob "+sum))))
 }
 
-// HasKey looks for what SealedBlobKey has named, which takes no key. It does not count one in the trash.
+// HasKey looks for the object at exactly this key of the store, such as SealedBlobKey gives. Any space can ask.
 func (s *Space) HasKey(ctx context.Context, key string) (bool, error) {
 	has, err := s.store.Has(ctx, key)
 	return has, storeFailed(err)

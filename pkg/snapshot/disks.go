@@ -88,8 +88,8 @@ func (v *verifier) Read(p []byte) (int, error) {
 // HasDisk looks for a disk that is stored whole, or cut. It does not count one in the trash.
 func (s *Space) HasDisk(ctx context.Context, name string) (bool, error) {
 	for _, kind := range []string{disks, manifests} {
-		if has, err := s.store.Has(ctx, s.path(kind, name)); has || err != nil {
-			return has, storeFailed(err)
+		if has, err := s.HasKey(ctx, s.path(kind, name)); has || err != nil {
+			return has, err
 		}
 	}
 	return false, nil

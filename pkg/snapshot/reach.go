@@ -79,9 +79,9 @@ func (r *reach) disk(ctx context.Context, name string) error {
 	r.needed.add(r.public.path(hints, name))
 	key := r.public.path(manifests, name)
 	for _, at := range []string{key, trashed(key)} {
-		isCut, err := r.public.store.Has(ctx, at)
+		isCut, err := r.public.HasKey(ctx, at)
 		if err != nil {
-			return storeFailed(err)
+			return err
 		}
 		if isCut {
 			return r.manifest(ctx, r.public, name)
