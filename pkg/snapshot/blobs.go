@@ -60,10 +60,11 @@ func (s *Space) OpenBlob(ctx context.Context, sum string) (io.ReadCloser, error)
 	}
 	plain, err := sio.DecryptReader(blamed{sealed}, s.blobCipher(sum))
 	blob := sealedBlob{plain: plain, Closer: sealed, key: key}
-	for _, r := range []io.Reader{blamed{sealed}, blob} {
-		if err == nil {
-			err = readFormat(r, key)
-		}
+	if err == nil {
+		err = readFormat(blamed{sealed}, key)
+	}
+	if err == nil {
+		err = readFormat(blob, key)
 	}
 	if err != nil {
 		sealed.Close()
