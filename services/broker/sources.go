@@ -76,5 +76,5 @@ func (b *broker) openReference(ctx context.Context, reference db.Secret) (string
 	if err != nil {
 		return "", errUnread(err)
 	}
-	return secret.OpenSource(b.vault, source)
+	return secret.OpenValue(b.vault, source, secret.Source)
 }

@@ -71,7 +71,7 @@ func (b *broker) open(g *grant, t policy.Target, r *http.Request, needed []polic
 				return nil, err
 			}
 		default:
-			if v.text, err = secret.OpenValue(b.vault, row); err != nil {
+			if v.text, err = secret.OpenValue(b.vault, row, secret.Value); err != nil {
 				return nil, err
 			}
 		}

@@ -35,9 +35,9 @@ func Label(tenant, name, kind string) string {
 // TokenLabel is what an OAuth 2 secret's tokens are sealed under.
 func TokenLabel(tenant, name string) string { return Label(tenant, name, "tokens") }
 
-// OpenValue is for the kind Value.
-func OpenValue(v *vault.Vault, s db.Secret) (string, error) {
-	value, err := v.Unseal(s.Sealed, Label(s.TenantID, s.Name, Value))
+// OpenValue is for the kinds Value and Source. It fails unless the secret was sealed as the given kind.
+func OpenValue(v *vault.Vault, s db.Secret, kind string) (string, error) {
+	value, err := v.Unseal(s.Sealed, Label(s.TenantID, s.Name, kind))
 	return string(value), err
 }
 

@@ -6,8 +6,6 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
 	"github.com/airlock/airlock/pkg/apierr"
-	"github.com/airlock/airlock/services/broker/internal/db"
-	"github.com/airlock/airlock/services/broker/internal/vault"
 )
 
 const maxLabelBytes = 8192
@@ -36,10 +34,4 @@ func CheckSource(req *airlockv1.SetSourceSecretRequest) (labels []byte, err erro
 		return []byte("{}"), nil
 	}
 	return nil, nil
-}
-
-// OpenSource is for the kind Source.
-func OpenSource(v *vault.Vault, s db.Secret) (string, error) {
-	value, err := v.Unseal(s.Sealed, Label(s.TenantID, s.Name, Source))
-	return string(value), err
 }
