@@ -1,7 +1,9 @@
 package egress
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"io"
 	"sync"
 
@@ -97,18 +99,56 @@ func (b *batched) leave() {
 	}
 }
 
+// ready reports whether Read would return at once.
+func (b *batched) ready() bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.start < b.end || b.err != nil
+}
+
+// corkedBody keeps the guest's connection corked while more of the body is at hand, so
+// that several pieces and their framing leave in one system call.
+type corkedBody struct {
+	*batched
+	out *cork
+}
+
+func (b corkedBody) Read(p []byte) (int, error) {
+	if !b.ready() {
+		if err := b.out.release(); err != nil {
+			return 0, err
+		}
+	}
+	n, err := b.batched.Read(p)
+	if err != nil {
+		return n, cmp.Or(b.out.release(), err)
+	}
+	b.out.hold()
+	return n, nil
+}
+
+func (b corkedBody) Close() error { return errors.Join(b.out.release(), b.batched.Close()) }
+
 // bulkAware turns into a batched body once it has proved large.
 type bulkAware struct {
 	io.ReadCloser
+	// out is nil unless the answer has a TLS connection to itself.
+	out  *cork
 	read int
 }
 
 func (b *bulkAware) Read(p []byte) (int, error) {
 	n, err := b.ReadCloser.Read(p)
-	if b.read < bulkBytes && err == nil {
-		if b.read += n; b.read >= bulkBytes {
-			b.ReadCloser = newBatched(b.ReadCloser)
-		}
+	if b.read >= bulkBytes || err != nil {
+		return n, err
 	}
-	return n, err
+	b.read += n
+	switch {
+	case b.read < bulkBytes:
+	case b.out == nil:
+		b.ReadCloser = newBatched(b.ReadCloser)
+	default:
+		b.ReadCloser = corkedBody{newBatched(b.ReadCloser), b.out}
+	}
+	return n, nil
 }

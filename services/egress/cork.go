@@ -15,44 +15,65 @@ type corkedTLS struct {
 }
 
 func (c corkedTLS) Write(p []byte) (int, error) {
-	const record = 16 << 10
-	if len(p) <= record || len(p) > batchBytes/2 {
+	if len(p) <= recordBytes || !c.raw.hold() {
 		return c.Conn.Write(p)
 	}
-	buf := batches.Get().(*[batchBytes]byte)
-	defer batches.Put(buf)
-	c.raw.hold(buf[:0])
 	n, err := c.Conn.Write(p)
 	return n, cmp.Or(c.raw.release(), err)
 }
 
-// cork gathers writes between hold and release. TLS also writes as it reads.
+// cork gathers writes between hold and release, and sends them a batch at a time. TLS also writes as it reads.
 type cork struct {
 	net.Conn
-	mu   sync.Mutex
+	mu sync.Mutex
+	// held is nil unless it is gathering.
 	held []byte
 }
 
-func (c *cork) hold(buf []byte) {
+// hold reports false if it was gathering already.
+func (c *cork) hold() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.held = buf
+	if c.held != nil {
+		return false
+	}
+	c.held = batches.Get().(*[batchBytes]byte)[:0]
+	return true
 }
 
 func (c *cork) Write(p []byte) (int, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.held == nil {
+	if len(c.held)+len(p) > cap(c.held) {
+		if err := c.send(); err != nil {
+			return 0, err
+		}
+	}
+	if len(p) > cap(c.held) {
 		return c.Conn.Write(p)
 	}
 	c.held = append(c.held, p...)
 	return len(p), nil
 }
 
+// send needs c.mu.
+func (c *cork) send() error {
+	if len(c.held) == 0 {
+		return nil
+	}
+	_, err := c.Conn.Write(c.held)
+	c.held = c.held[:0]
+	return err
+}
+
 func (c *cork) release() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	_, err := c.Conn.Write(c.held)
+	if c.held == nil {
+		return nil
+	}
+	err := c.send()
+	batches.Put((*[batchBytes]byte)(c.held[:batchBytes]))
 	c.held = nil
 	return err
 }

@@ -20,6 +20,8 @@ type exchange struct {
 	viaBroker      bool
 	sent, received atomic.Int64
 	cached         atomic.Bool
+	// out is nil unless the answer has a TLS connection to itself.
+	out *cork
 	// err is why the answer was Airlock's own.
 	err error
 }
@@ -43,7 +45,7 @@ func (x *exchange) answered(resp *http.Response) error {
 	if upgraded, ok := resp.Body.(io.Writer); ok {
 		resp.Body = &countedBothWays{body, upgraded, &x.sent}
 	} else {
-		resp.Body = &bulkAware{ReadCloser: cuttable{body, resp.Request.Context()}}
+		resp.Body = &bulkAware{ReadCloser: cuttable{body, resp.Request.Context()}, out: x.out}
 	}
 	return nil
 }

@@ -93,7 +93,11 @@ func (g *gateway) open(req *fleetv1.ControlRequest, p *policy.Policy, files []*o
 
 	s.upstream = outbound.NewTransports(g.dialer.TLS(""), func(ctx context.Context, _, address string) (net.Conn, error) {
 		t, _ := outbound.ParseTarget(address)
-		return s.dial(ctx, t)
+		conn, err := s.dial(ctx, t)
+		if err != nil {
+			return nil, err
+		}
+		return &readAhead{Conn: conn}, nil
 	})
 	s.upstream.ProxyPlainHTTP(g.dialer, s.policy.Load, func(ctx context.Context, network, address string) (net.Conn, error) {
 		t, _ := outbound.ParseTarget(address)

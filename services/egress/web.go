@@ -96,7 +96,11 @@ func (s *sandbox) serveRequest(w http.ResponseWriter, r *http.Request, conn *out
 		s.refuseRequest(w, r, l, d.Reason)
 		return
 	}
-	s.forward(&exchange{w: w, entry: entry}, r, l, d)
+	x := &exchange{w: w, entry: entry}
+	if inner, secure := l.Conn.Conn.(*corkedTLS); secure && r.ProtoMajor == 1 {
+		x.out = inner.raw
+	}
+	s.forward(x, r, l, d)
 }
 
 var tooManyRequests = fmt.Sprint("the sandbox has ", maxRequests, " requests in progress")
