@@ -30,6 +30,16 @@ type DB struct {
 
 func newDB(pool *pgxpool.Pool) *DB { return &DB{Queries: db.New(pool), pool: pool} }
 
+// Replanned runs queries that are planned each time. A plan that Postgres keeps for a list of ids
+// goes on reading the whole table, once that has outgrown the size that it was planned for.
+func (d *DB) Replanned() *db.Queries { return db.New(replanning{d.pool}) }
+
+type replanning struct{ *pgxpool.Pool }
+
+func (r replanning) Query(ctx context.Context, sql string, args ...any) (pgx.Rows, error) {
+	return r.Pool.Query(ctx, sql, append([]any{pgx.QueryExecModeCacheDescribe}, args...)...)
+}
+
 // Transact runs change in a transaction. It must use q alone, and wait for nothing else.
 func (d *DB) Transact(ctx context.Context, change func(q *db.Queries) error) error {
 	return pgx.BeginFunc(ctx, d.pool, func(tx pgx.Tx) error { return change(d.WithTx(tx)) })
@@ -65,6 +75,12 @@ func (d *DB) InSession(ctx context.Context, work func(q *db.Queries) error) erro
 func Violates(err error, constraint string) bool {
 	refusal, ok := errors.AsType[*pgconn.PgError](err)
 	return ok && refusal.ConstraintName == constraint
+}
+
+// IsRefusal reports whether Postgres has refused a statement, which then has had no effect.
+func IsRefusal(err error) bool {
+	refusal, ok := errors.AsType[*pgconn.PgError](err)
+	return ok && refusal.SeverityUnlocalized == "ERROR"
 }
 
 // IsBadData reports whether Postgres has refused the values themselves, and always will.

@@ -436,6 +436,131 @@ func (q *Queries) SandboxFinish(ctx context.Context, arg SandboxFinishParams) (S
 	return i, err
 }
 
+const sandboxFinishCreates = `-- name: SandboxFinishCreates :many
+WITH started AS (
+    SELECT unnest($1::text[]) AS id, unnest($2::bigint[]) AS step, unnest($3::bigint[]) AS generation,
+        unnest($4::boolean[]) AS pool_hit, unnest($5::text[]) AS template_digest
+), free AS MATERIALIZED (
+    SELECT f.id, f.state FROM sandboxes f WHERE f.id = ANY ($1::text[]) FOR NO KEY UPDATE SKIP LOCKED
+)
+UPDATE sandboxes s SET state = 'running', if_idle_millis = 0, pool_hit = t.pool_hit, template_digest = t.template_digest
+FROM started t JOIN free f ON f.id = t.id
+WHERE s.id = t.id AND f.state = 'creating' AND s.step = t.step AND s.generation = t.generation
+    AND set_config('synchronous_commit', 'off', true) = 'off'
+RETURNING s.id, s.seq, s.tenant_id, s.state, s.template, s.template_digest, s.cpus, s.memory_mib, s.disk_mib, s.env, s.labels, s.worker, s.generation, s.vmm, s.emulated, s.pool_hit, s.wake_on_use, s.create_time, s.expire_time, s.delete_time, s.failure_reason, s.failure_console, s.allow_rules, s.deny_rules, s.secrets, s.policy_version, s.step, s.prior_state, s.failed_steps, s.problem, s.problem_step, s.problem_time, s.if_idle_millis, s.epoch, s.image_id, s.load_id, s.capture_id, s.from_disk, s.recovered_from, s.checkpoint_time, s.checkpoint_step, s.checkpoint_millis, s.checkpoints_kept, s.idle_pause_millis, s.idle_suspend_millis, s.expire_suspends, s.from_snapshot, s.parent_id, s.wants_resume, s.enforced_version, s.past_generations, s.events, s.egress_cap, s.public_ports, s.held_expire_time, s.min_ttl_millis, s.disk_only, s.expire_disk_only, s.loaded_id, s.kept_ids, s.name, s.disk_worker, s.disk_generation, s.disk_stored, s.auto_restart, s.restarts, s.restarted_time, s.restart_due_time, s.wanted_cpus, s.wanted_memory_mib, s.wanted_disk_mib, s.mounts, s.helper, s.ask, s.ancestors
+`
+
+type SandboxFinishCreatesParams struct {
+	Ids             []string
+	Steps           []int64
+	Generations     []int64
+	PoolHits        []bool
+	TemplateDigests []string
+}
+
+// SandboxFinish for several creates. It waits for no row's lock.
+func (q *Queries) SandboxFinishCreates(ctx context.Context, arg SandboxFinishCreatesParams) ([]Sandbox, error) {
+	rows, err := q.db.Query(ctx, sandboxFinishCreates,
+		arg.Ids,
+		arg.Steps,
+		arg.Generations,
+		arg.PoolHits,
+		arg.TemplateDigests,
+	)
+	if err != nil {
+		return nil, err
+	}
+	defer rows.Close()
+	var items []Sandbox
+	for rows.Next() {
+		var i Sandbox
+		if err := rows.Scan(
+			&i.ID,
+			&i.Seq,
+			&i.TenantID,
+			&i.State,
+			&i.Template,
+			&i.TemplateDigest,
+			&i.Cpus,
+			&i.MemoryMib,
+			&i.DiskMib,
+			&i.Env,
+			&i.Labels,
+			&i.Worker,
+			&i.Generation,
+			&i.Vmm,
+			&i.Emulated,
+			&i.PoolHit,
+			&i.WakeOnUse,
+			&i.CreateTime,
+			&i.ExpireTime,
+			&i.DeleteTime,
+			&i.FailureReason,
+			&i.FailureConsole,
+			&i.AllowRules,
+			&i.DenyRules,
+			&i.Secrets,
+			&i.PolicyVersion,
+			&i.Step,
+			&i.PriorState,
+			&i.FailedSteps,
+			&i.Problem,
+			&i.ProblemStep,
+			&i.ProblemTime,
+			&i.IfIdleMillis,
+			&i.Epoch,
+			&i.StoredCaptureID,
+			&i.LoadingCaptureID,
+			&i.PendingCaptureID,
+			&i.FromDisk,
+			&i.RecoveredFrom,
+			&i.CheckpointTime,
+			&i.CheckpointStep,
+			&i.CheckpointMillis,
+			&i.CheckpointsKept,
+			&i.IdlePauseMillis,
+			&i.IdleSuspendMillis,
+			&i.ExpireSuspends,
+			&i.FromSnapshot,
+			&i.ParentID,
+			&i.WantsResume,
+			&i.EnforcedVersion,
+			&i.PastGenerations,
+			&i.Events,
+			&i.EgressCap,
+			&i.PublicPorts,
+			&i.HeldExpireTime,
+			&i.MinTtlMillis,
+			&i.DiskOnly,
+			&i.ExpireDiskOnly,
+			&i.LoadedCaptureID,
+			&i.KeptCaptureIDs,
+			&i.Name,
+			&i.DiskWorker,
+			&i.DiskGeneration,
+			&i.DiskStored,
+			&i.AutoRestart,
+			&i.Restarts,
+			&i.RestartedTime,
+			&i.RestartDueTime,
+			&i.WantedCpus,
+			&i.WantedMemoryMib,
+			&i.WantedDiskMib,
+			&i.Mounts,
+			&i.Helper,
+			&i.Ask,
+			&i.Ancestors,
+		); err != nil {
+			return nil, err
+		}
+		items = append(items, i)
+	}
+	if err := rows.Err(); err != nil {
+		return nil, err
+	}
+	return items, nil
+}
+
 const sandboxGet = `-- name: SandboxGet :one
 SELECT id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask, ancestors FROM sandboxes WHERE id = $1 AND tenant_id = $2
 `
@@ -697,6 +822,7 @@ type SandboxInsertParams struct {
 	Fingerprint       []byte
 }
 
+// A new column goes into SandboxInsertAlike too.
 func (q *Queries) SandboxInsert(ctx context.Context, arg SandboxInsertParams) (Sandbox, error) {
 	row := q.db.QueryRow(ctx, sandboxInsert,
 		arg.ID,
@@ -854,6 +980,202 @@ func (q *Queries) SandboxInsertAdopted(ctx context.Context, arg SandboxInsertAdo
 		arg.Mounts,
 	)
 	return err
+}
+
+const sandboxInsertAlike = `-- name: SandboxInsertAlike :many
+WITH asked AS (
+    SELECT unnest($29::text[]) AS id, unnest($30::text[]) AS name, unnest($31::text[]) AS worker,
+        unnest($32::bytea[]) AS env, unnest($33::jsonb[]) AS labels,
+        unnest($34::timestamptz[]) AS expire_time,
+        unnest($35::text[]) AS key, unnest($36::bytea[]) AS fingerprint
+), remembered AS (
+    INSERT INTO idempotency_keys (tenant_id, key, fingerprint, sandbox_id)
+    SELECT $1, a.key, a.fingerprint, a.id FROM asked a WHERE a.key <> ''
+)
+INSERT INTO sandboxes (id, name, worker, env, labels, expire_time,
+    tenant_id, template, cpus, memory_mib, disk_mib, vmm, emulated, wake_on_use, allow_rules, deny_rules, secrets, load_id, from_disk,
+    checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, template_digest,
+    public_ports, expire_disk_only, kept_ids, auto_restart, helper, ask, ancestors)
+SELECT a.id, a.name, a.worker, a.env, a.labels, nullif(a.expire_time, '0001-01-01 00:00:00+00'),
+    $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13,
+    $14, $15, $16, $17, $18, $19, $20, $21,
+    coalesce($22::text[], '{}'), $23, coalesce($24::bigint[], '{}'), $25, $26, $27,
+    coalesce($28::text[], '{}')
+FROM asked a
+RETURNING id, seq, tenant_id, state, template, template_digest, cpus, memory_mib, disk_mib, env, labels, worker, generation, vmm, emulated, pool_hit, wake_on_use, create_time, expire_time, delete_time, failure_reason, failure_console, allow_rules, deny_rules, secrets, policy_version, step, prior_state, failed_steps, problem, problem_step, problem_time, if_idle_millis, epoch, image_id, load_id, capture_id, from_disk, recovered_from, checkpoint_time, checkpoint_step, checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, wants_resume, enforced_version, past_generations, events, egress_cap, public_ports, held_expire_time, min_ttl_millis, disk_only, expire_disk_only, loaded_id, kept_ids, name, disk_worker, disk_generation, disk_stored, auto_restart, restarts, restarted_time, restart_due_time, wanted_cpus, wanted_memory_mib, wanted_disk_mib, mounts, helper, ask, ancestors
+`
+
+type SandboxInsertAlikeParams struct {
+	TenantID          string
+	Template          string
+	Cpus              int32
+	MemoryMib         int32
+	DiskMib           int32
+	Vmm               string
+	Emulated          bool
+	WakeOnUse         bool
+	AllowRules        []string
+	DenyRules         []string
+	Secrets           []byte
+	LoadingCaptureID  *int64
+	FromDisk          bool
+	CheckpointMillis  int64
+	CheckpointsKept   int32
+	IdlePauseMillis   int64
+	IdleSuspendMillis int64
+	ExpireSuspends    bool
+	FromSnapshot      string
+	ParentID          string
+	TemplateDigest    string
+	PublicPorts       []string
+	ExpireDiskOnly    bool
+	KeptCaptureIDs    []int64
+	AutoRestart       bool
+	Helper            bool
+	Ask               bool
+	Ancestors         []string
+	Ids               []string
+	Names             []string
+	Workers           []string
+	Envs              [][]byte
+	Labels            [][]byte
+	ExpireTimes       []time.Time
+	IdempotencyKeys   []string
+	Fingerprints      [][]byte
+}
+
+// SandboxInsert for sandboxes with no volumes and the same settings. Go's zero time stands for no deadline.
+func (q *Queries) SandboxInsertAlike(ctx context.Context, arg SandboxInsertAlikeParams) ([]Sandbox, error) {
+	rows, err := q.db.Query(ctx, sandboxInsertAlike,
+		arg.TenantID,
+		arg.Template,
+		arg.Cpus,
+		arg.MemoryMib,
+		arg.DiskMib,
+		arg.Vmm,
+		arg.Emulated,
+		arg.WakeOnUse,
+		arg.AllowRules,
+		arg.DenyRules,
+		arg.Secrets,
+		arg.LoadingCaptureID,
+		arg.FromDisk,
+		arg.CheckpointMillis,
+		arg.CheckpointsKept,
+		arg.IdlePauseMillis,
+		arg.IdleSuspendMillis,
+		arg.ExpireSuspends,
+		arg.FromSnapshot,
+		arg.ParentID,
+		arg.TemplateDigest,
+		arg.PublicPorts,
+		arg.ExpireDiskOnly,
+		arg.KeptCaptureIDs,
+		arg.AutoRestart,
+		arg.Helper,
+		arg.Ask,
+		arg.Ancestors,
+		arg.Ids,
+		arg.Names,
+		arg.Workers,
+		arg.Envs,
+		arg.Labels,
+		arg.ExpireTimes,
+		arg.IdempotencyKeys,
+		arg.Fingerprints,
+	)
+	if err != nil {
+		return nil, err
+	}
+	defer rows.Close()
+	var items []Sandbox
+	for rows.Next() {
+		var i Sandbox
+		if err := rows.Scan(
+			&i.ID,
+			&i.Seq,
+			&i.TenantID,
+			&i.State,
+			&i.Template,
+			&i.TemplateDigest,
+			&i.Cpus,
+			&i.MemoryMib,
+			&i.DiskMib,
+			&i.Env,
+			&i.Labels,
+			&i.Worker,
+			&i.Generation,
+			&i.Vmm,
+			&i.Emulated,
+			&i.PoolHit,
+			&i.WakeOnUse,
+			&i.CreateTime,
+			&i.ExpireTime,
+			&i.DeleteTime,
+			&i.FailureReason,
+			&i.FailureConsole,
+			&i.AllowRules,
+			&i.DenyRules,
+			&i.Secrets,
+			&i.PolicyVersion,
+			&i.Step,
+			&i.PriorState,
+			&i.FailedSteps,
+			&i.Problem,
+			&i.ProblemStep,
+			&i.ProblemTime,
+			&i.IfIdleMillis,
+			&i.Epoch,
+			&i.StoredCaptureID,
+			&i.LoadingCaptureID,
+			&i.PendingCaptureID,
+			&i.FromDisk,
+			&i.RecoveredFrom,
+			&i.CheckpointTime,
+			&i.CheckpointStep,
+			&i.CheckpointMillis,
+			&i.CheckpointsKept,
+			&i.IdlePauseMillis,
+			&i.IdleSuspendMillis,
+			&i.ExpireSuspends,
+			&i.FromSnapshot,
+			&i.ParentID,
+			&i.WantsResume,
+			&i.EnforcedVersion,
+			&i.PastGenerations,
+			&i.Events,
+			&i.EgressCap,
+			&i.PublicPorts,
+			&i.HeldExpireTime,
+			&i.MinTtlMillis,
+			&i.DiskOnly,
+			&i.ExpireDiskOnly,
+			&i.LoadedCaptureID,
+			&i.KeptCaptureIDs,
+			&i.Name,
+			&i.DiskWorker,
+			&i.DiskGeneration,
+			&i.DiskStored,
+			&i.AutoRestart,
+			&i.Restarts,
+			&i.RestartedTime,
+			&i.RestartDueTime,
+			&i.WantedCpus,
+			&i.WantedMemoryMib,
+			&i.WantedDiskMib,
+			&i.Mounts,
+			&i.Helper,
+			&i.Ask,
+			&i.Ancestors,
+		); err != nil {
+			return nil, err
+		}
+		items = append(items, i)
+	}
+	if err := rows.Err(); err != nil {
+		return nil, err
+	}
+	return items, nil
 }
 
 const sandboxList = `-- name: SandboxList :many

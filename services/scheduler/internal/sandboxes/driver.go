@@ -22,6 +22,7 @@ type Driver struct {
 	view   *fleet.View
 	orders *fleet.Orders
 	jobs   *jobs.Runner
+	bursts *bursts
 }
 
 // job is work in the background, which gives the sandbox as it then is.

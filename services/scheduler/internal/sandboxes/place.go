@@ -91,7 +91,7 @@ func (c *Creator) placeOnce(ctx context.Context, p db.SandboxInsertParams, n fle
 // insert takes a transaction only for a sandbox with volumes.
 func (c *Creator) insert(ctx context.Context, p db.SandboxInsertParams) (row db.Sandbox, _ error) {
 	if p.Mounts == nil {
-		return c.db.SandboxInsert(ctx, p)
+		return c.driver.bursts.insert(ctx, p)
 	}
 	err := c.db.Transact(ctx, func(q *db.Queries) (err error) {
 		row, err = volumes.InsertAttached(ctx, q, p)

@@ -61,7 +61,7 @@ type service struct {
 
 // New connects the parts. A deadline that passed in an outage is held over for lostAfter.
 func New(d *database.DB, view *fleet.View, orders *fleet.Orders, runner *jobs.Runner, lostAfter time.Duration) *Core {
-	driver := &Driver{records: records{d}, view: view, orders: orders, jobs: runner}
+	driver := &Driver{records: records{d}, view: view, orders: orders, jobs: runner, bursts: newBursts(records{d})}
 	enforcer := &Enforcer{db: d, driver: driver}
 	transitions := &Transitions{db: d, view: view, driver: driver, enforcer: enforcer}
 	creator := &Creator{db: d, view: view, driver: driver}

@@ -90,7 +90,7 @@ func (d *Driver) startAnswered(
 		countCreate(status.PoolHit)
 		row.PoolHit = status.PoolHit
 		row.TemplateDigest = status.TemplateDigest
-		return d.finish(ctx, row)
+		return d.bursts.finish(ctx, row)
 	case status.Phase == fleetv1.SandboxStatus_RUNNING, status.Phase == fleetv1.SandboxStatus_PAUSED:
 		return d.finishLoad(ctx, row, capture, status)
 	case status.Phase == fleetv1.SandboxStatus_FAILED && row.State == lifecycle.Creating:

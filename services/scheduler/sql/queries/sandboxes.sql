@@ -1,4 +1,5 @@
 -- name: SandboxInsert :one
+-- A new column goes into SandboxInsertAlike too.
 WITH remembered AS (
     INSERT INTO idempotency_keys (tenant_id, key, fingerprint, sandbox_id)
     SELECT @tenant_id, @idempotency_key::text, @fingerprint::bytea, @id
@@ -13,6 +14,29 @@ VALUES (@id, @tenant_id, @template, @cpus, @memory_mib, @disk_mib, @env, @labels
     @expire_suspends, @from_snapshot, @parent_id, @template_digest, coalesce(sqlc.arg(public_ports)::text[], '{}'),
     @expire_disk_only, coalesce(sqlc.arg(kept_ids)::bigint[], '{}'), @name, @auto_restart, @mounts, @helper, @ask,
     coalesce(sqlc.arg(ancestors)::text[], '{}'))
+RETURNING *;
+
+-- name: SandboxInsertAlike :many
+-- SandboxInsert for sandboxes with no volumes and the same settings. Go's zero time stands for no deadline.
+WITH asked AS (
+    SELECT unnest(sqlc.arg(ids)::text[]) AS id, unnest(sqlc.arg(names)::text[]) AS name, unnest(sqlc.arg(workers)::text[]) AS worker,
+        unnest(sqlc.arg(envs)::bytea[]) AS env, unnest(sqlc.arg(labels)::jsonb[]) AS labels,
+        unnest(sqlc.arg(expire_times)::timestamptz[]) AS expire_time,
+        unnest(sqlc.arg(idempotency_keys)::text[]) AS key, unnest(sqlc.arg(fingerprints)::bytea[]) AS fingerprint
+), remembered AS (
+    INSERT INTO idempotency_keys (tenant_id, key, fingerprint, sandbox_id)
+    SELECT @tenant_id, a.key, a.fingerprint, a.id FROM asked a WHERE a.key <> ''
+)
+INSERT INTO sandboxes (id, name, worker, env, labels, expire_time,
+    tenant_id, template, cpus, memory_mib, disk_mib, vmm, emulated, wake_on_use, allow_rules, deny_rules, secrets, load_id, from_disk,
+    checkpoint_millis, checkpoints_kept, idle_pause_millis, idle_suspend_millis, expire_suspends, from_snapshot, parent_id, template_digest,
+    public_ports, expire_disk_only, kept_ids, auto_restart, helper, ask, ancestors)
+SELECT a.id, a.name, a.worker, a.env, a.labels, nullif(a.expire_time, '0001-01-01 00:00:00+00'),
+    @tenant_id, @template, @cpus, @memory_mib, @disk_mib, @vmm, @emulated, @wake_on_use, @allow_rules, @deny_rules, @secrets, @load_id, @from_disk,
+    @checkpoint_millis, @checkpoints_kept, @idle_pause_millis, @idle_suspend_millis, @expire_suspends, @from_snapshot, @parent_id, @template_digest,
+    coalesce(sqlc.arg(public_ports)::text[], '{}'), @expire_disk_only, coalesce(sqlc.arg(kept_ids)::bigint[], '{}'), @auto_restart, @helper, @ask,
+    coalesce(sqlc.arg(ancestors)::text[], '{}')
+FROM asked a
 RETURNING *;
 
 -- name: SandboxInsertAdopted :exec
@@ -184,6 +208,20 @@ SELECT * FROM begun;
 UPDATE sandboxes SET state = @state, if_idle_millis = 0, pool_hit = @pool_hit, template_digest = @template_digest
 WHERE id = @id AND state = @was AND step = @step AND generation = @generation AND set_config('synchronous_commit', 'off', true) = 'off'
 RETURNING *;
+
+-- name: SandboxFinishCreates :many
+-- SandboxFinish for several creates. It waits for no row's lock.
+WITH started AS (
+    SELECT unnest(sqlc.arg(ids)::text[]) AS id, unnest(sqlc.arg(steps)::bigint[]) AS step, unnest(sqlc.arg(generations)::bigint[]) AS generation,
+        unnest(sqlc.arg(pool_hits)::boolean[]) AS pool_hit, unnest(sqlc.arg(template_digests)::text[]) AS template_digest
+), free AS MATERIALIZED (
+    SELECT f.id, f.state FROM sandboxes f WHERE f.id = ANY (sqlc.arg(ids)::text[]) FOR NO KEY UPDATE SKIP LOCKED
+)
+UPDATE sandboxes s SET state = 'running', if_idle_millis = 0, pool_hit = t.pool_hit, template_digest = t.template_digest
+FROM started t JOIN free f ON f.id = t.id
+WHERE s.id = t.id AND f.state = 'creating' AND s.step = t.step AND s.generation = t.generation
+    AND set_config('synchronous_commit', 'off', true) = 'off'
+RETURNING s.*;
 
 -- name: SandboxPrune :execrows
 WITH old AS (
