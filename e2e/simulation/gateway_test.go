@@ -45,7 +45,7 @@ func (f *fleet) writeAlong(ctx context.Context, route *fleetv1.LocateResponse, s
 	if p == nil {
 		return apierr.StaleRoute.New("worker %s is not running", route.Worker)
 	}
-	admitted, err := p.worker.Admit(worker.Placement{ID: s.id, Generation: route.Generation}, s.tenant, confirmed)
+	admitted, err := p.worker.Admit(ctx, worker.Placement{ID: s.id, Generation: route.Generation}, s.tenant, confirmed)
 	if err != nil {
 		return err
 	}
@@ -56,6 +56,9 @@ func (f *fleet) writeAlong(ctx context.Context, route *fleetv1.LocateResponse, s
 		written := false
 		err := v.control(func() {
 			if written = !v.paused; written {
+				if v.epoch == 0 {
+					f.fail("%s took a call before it was configured", v.vm)
+				}
 				f.model.act(v.vm)
 				text := fmt.Sprint(f.model.next(), " ")
 				v.writes += text

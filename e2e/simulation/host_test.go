@@ -36,6 +36,8 @@ type host struct {
 
 	// These count the faults in force.
 	fullDisks, brokenVMMs, storeOutages int
+	// onConfigure, if set, is called before a guest is configured, and may fail that.
+	onConfigure func(context.Context) error
 	// onStart, if set, is called as each VM starts, and may fail the start.
 	onStart func(sh shape.Shape) error
 }

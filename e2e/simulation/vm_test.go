@@ -114,6 +114,11 @@ func (h *vmHandle) Resume(ctx context.Context) error {
 }
 
 func (h *vmHandle) Configure(ctx context.Context, id machine.Identity) error {
+	if before := locked(h.host.fleet, func() func(context.Context) error { return h.host.onConfigure }); before != nil {
+		if err := before(ctx); err != nil {
+			return err
+		}
+	}
 	return h.slowly(ctx, func() { h.epoch = id.Epoch })
 }
 
@@ -143,7 +148,8 @@ func (h *vmHandle) Destroy() error {
 	})
 }
 
-func (h *vmHandle) Kill() { _ = h.control(h.end) }
+func (h *vmHandle) Kill()      { _ = h.control(h.end) }
+func (h *vmHandle) Fail(error) { h.Kill() }
 
 // Retire leaves the VM on its host, as the disk.
 func (h *vmHandle) Retire() (worker.KeptDisk, error) {

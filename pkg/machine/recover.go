@@ -161,7 +161,7 @@ func findVMM(pids []int, uid int) *confine.Process {
 func (m *Machine) reconnect(driver vmm.Driver, process *confine.Process) (err error) {
 	if server, err := os.ReadFile(m.path(serverFile)); err == nil {
 		if m.server = m.host.views.Find(string(server)); m.server == nil {
-			m.fail(errServerEnded)
+			m.Fail(errServerEnded)
 		}
 	} else if !errors.Is(err, fs.ErrNotExist) {
 		return err

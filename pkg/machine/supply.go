@@ -131,16 +131,16 @@ func (m *Machine) fetchFailed(since time.Time, why error) {
 	m.stalls.note(since, why)
 	switch {
 	case apierr.Damaged.Has(why) && !m.kept.Load():
-		m.fail(why) // Nothing is lost yet, and the caller learns the cause at once.
+		m.Fail(why) // Nothing is lost yet, and the caller learns the cause at once.
 	case m.stalls.failingFor() > m.host.StallLimit:
-		m.fail(apierr.StoreFailed.New("it waited %s for its disk or memory: %s", m.host.StallLimit, apierr.Message(why)))
+		m.Fail(apierr.StoreFailed.New("it waited %s for its disk or memory: %s", m.host.StallLimit, apierr.Message(why)))
 	}
 }
 
-// fail ends the machine for a fault of the host's.
-func (m *Machine) fail(why error) { m.end(&fault{why}) }
+// Fail ends the machine for a fault of the host's.
+func (m *Machine) Fail(why error) { m.end(&fault{why}) }
 
-// fault tells what fail was given from the other causes of a machine's end.
+// fault tells what Fail was given from the other causes of a machine's end.
 type fault struct{ error }
 
 // Fault is why the host ended the machine, or nil if it has not.

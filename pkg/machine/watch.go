@@ -31,7 +31,7 @@ func (m *Machine) watch() {
 		select {
 		case <-serverEnded:
 			serverEnded = nil
-			m.fail(errServerEnded)
+			m.Fail(errServerEnded)
 		case <-ended:
 			if ended = nil; m.Fault() != nil {
 				m.Kill()
@@ -64,7 +64,7 @@ func (m *Machine) blameServer(exit error) {
 	}
 	select {
 	case <-m.server.Done():
-		m.fail(errServerEnded)
+		m.Fail(errServerEnded)
 	case <-time.After(250 * time.Millisecond):
 	}
 }

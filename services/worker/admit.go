@@ -27,9 +27,13 @@ func (a Admission) VM() VM { return a.sandbox.vm }
 
 // Admit lets a call in, if this worker runs that very placement. confirmed says that the
 // gateway has just found the placement in the record.
-func (w *Worker) Admit(p Placement, tenant string, confirmed bool) (Admission, error) {
+func (w *Worker) Admit(ctx context.Context, p Placement, tenant string, confirmed bool) (Admission, error) {
 	a, err := w.beginCall(p, tenant)
 	if err != nil {
+		return Admission{}, err
+	}
+	if err := w.awaitConfigured(ctx, a.sandbox); err != nil {
+		a.End()
 		return Admission{}, err
 	}
 	// Without a lease, only the record can say that no other copy has taken the sandbox's place.

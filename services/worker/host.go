@@ -69,6 +69,7 @@ type VM interface {
 	Keep(owner any) error
 	Destroy() error
 	Kill()
+	Fail(why error)
 	Retire() (KeptDisk, error)
 	DiskMiB() int
 	Grow(ctx context.Context, mib int) error

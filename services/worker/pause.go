@@ -80,6 +80,9 @@ func (w *Worker) control(s *sandbox) (phase fleetv1.SandboxStatus_Phase, alive b
 	<-s.started
 	s.control.Lock()
 	phase = w.phaseOf(s)
+	if s.OwedEpoch != 0 {
+		return phase, false // It is ending, or is left to the next worker.
+	}
 	return phase, phase == fleetv1.SandboxStatus_RUNNING || phase == fleetv1.SandboxStatus_PAUSED || phase == fleetv1.SandboxStatus_QUARANTINED
 }
 

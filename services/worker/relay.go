@@ -40,7 +40,7 @@ func relayCallers() mtls.Callers {
 func (w *Worker) relay(ctx context.Context, call *relay.Call) error {
 	generation, _ := strconv.ParseInt(rpcmeta.Get(ctx, rpcmeta.Generation), 10, 64)
 	confirmed := rpcmeta.Get(ctx, rpcmeta.Confirmed) != ""
-	admitted, err := w.Admit(Placement{call.SandboxID(), generation}, rpcmeta.Get(ctx, rpcmeta.Tenant), confirmed)
+	admitted, err := w.Admit(ctx, Placement{call.SandboxID(), generation}, rpcmeta.Get(ctx, rpcmeta.Tenant), confirmed)
 	if err != nil {
 		return err
 	}

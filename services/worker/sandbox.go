@@ -52,6 +52,8 @@ type sandboxRecord struct {
 	// Step is that of the last order to run or pause.
 	Step   int64 `json:"step"`
 	Paused bool  `json:"paused"`
+	// OwedEpoch is set while a pooled guest has yet to be configured, to the epoch that it is to get.
+	OwedEpoch int32 `json:"owed_epoch"`
 	// Held is as in the order to start, until one to run.
 	Held        bool `json:"held"`
 	Quarantined bool `json:"quarantined"`
@@ -70,6 +72,8 @@ type sandbox struct {
 	sandboxRecord
 	vm      VM
 	started chan struct{}
+	// configured is closed once its guest may take calls.
+	configured chan struct{}
 	// life ends when it is destroyed, or the worker stops.
 	life   context.Context
 	cancel context.CancelFunc
@@ -141,6 +145,7 @@ const (
 
 func (w *Worker) newSandbox(phase fleetv1.SandboxStatus_Phase) *sandbox {
 	s := &sandbox{started: make(chan struct{}), control: make(stepLock, 1), retiring: make(stepLock, 1), phase: phase}
+	s.configured = make(chan struct{})
 	s.policyWaits = make(daemon.Nudge, 1)
 	s.life, s.cancel = context.WithCancel(w.life)
 	s.activity.touch()
@@ -256,11 +261,7 @@ func (w *Worker) adopt() error {
 		w.egress.want(s.Placement, s.vm, s.Policy.load(), s.Held)
 		s.inForce.Store(s.Policy.load())
 		s.held.Store(s.Held)
-		s.control.Lock() // Before any order.
-		go func() {
-			defer s.control.Unlock()
-			w.alignWithRecord(s)
-		}()
+		w.settle(s.life, s, w.alignWithRecord)
 		go w.watch(s)
 	}
 	return nil

@@ -38,6 +38,8 @@ func (w *Worker) launch(ctx context.Context, s *sandbox, record sandboxRecord, s
 	s.TemplateEnv = record.TemplateEnv
 	s.Variables = record.Variables
 	s.WarmStart = record.WarmStart
+	s.OwedEpoch = record.OwedEpoch
+	w.settle(ctx, s, func(*sandbox) {})
 	if s.phase == fleetv1.SandboxStatus_STARTING {
 		s.phase = fleetv1.SandboxStatus_RUNNING
 	}
@@ -116,7 +118,12 @@ func (w *Worker) fromTemplate(
 			if err := telemetry.Timed(ctx, "vmm.claim", resume); err != nil {
 				return err
 			}
-			return setUp(ctx, vm)
+			// Mounting can fail, which the caller must hear.
+			if len(start.Volumes) > 0 {
+				return setUp(ctx, vm)
+			}
+			record.OwedEpoch = identity.Epoch
+			return nil
 		})
 		if err == nil || ctx.Err() != nil || w.egress.hung.Load() {
 			return vm, err
@@ -124,6 +131,7 @@ func (w *Worker) fromTemplate(
 		s.logFailure(ctx, slog.LevelWarn, "a pooled VM was unfit", err)
 	}
 	record.PoolHit = false
+	record.OwedEpoch = 0
 	vm, err := w.origins.Start(ctx, sh, stored)
 	if err != nil {
 		return nil, err
