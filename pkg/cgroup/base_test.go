@@ -72,6 +72,12 @@ func TestADelegatedGroupTakesLimitedChildrenBesideItsProcess(t *testing.T) {
 		check(errors.Join(err, base.Child("ours").CreateParent()))
 	}
 	check(ours.Child("vm").Create(Limits{MilliCPUs: 1000, MemoryBytes: 64 << 20, Threads: 10}))
+	for bytes, want := range map[int64]string{64 << 20: "67108864\n", 0: "max\n"} {
+		check(ours.SetHigh(bytes))
+		if got, _ := os.ReadFile(ours.dir("memory") + "/memory.high"); ours.v2 && string(got) != want {
+			t.Errorf("memory.high is %q, want %q", got, want)
+		}
+	}
 	if !slices.Contains(unit.Children(), "ours") {
 		t.Errorf("the unit has %q", unit.Children())
 	}

@@ -170,6 +170,18 @@ func (g Group) SetBackground(background bool) error {
 	return g.write(file, weight)
 }
 
+// SetHigh has the kernel take back the group's cache above a size, and slow its processes if that is not enough.
+// Zero means no limit. Version 1 has no such limit, and is left as it is.
+func (g Group) SetHigh(bytes int64) error {
+	switch {
+	case !g.v2:
+		return nil
+	case bytes == 0:
+		return g.write("memory.high", "max")
+	}
+	return g.write("memory.high", bytes)
+}
+
 // Admit arranges that the next child of the calling thread is born in g, which
 // spares the RCU grace period that moving a process costs. Under v1 the thread
 // itself moves, so it must be locked and discarded afterwards. Call release
@@ -216,6 +228,22 @@ func (g Group) OOMKilled() bool {
 	data, _ := os.ReadFile(g.dir("memory") + file)
 	_, count, found := strings.Cut(string(data), "oom_kill ")
 	return found && !strings.HasPrefix(count, "0")
+}
+
+// PrivateBytes is the memory of g and the groups below it that the kernel cannot take back. A missing group has none.
+func (g Group) PrivateBytes() (total int64) {
+	counted := []string{"total_rss", "total_shmem"}
+	if g.v2 {
+		counted = []string{"anon", "shmem", "pagetables", "sec_pagetables"}
+	}
+	stat, _ := os.ReadFile(g.dir("memory") + "/memory.stat")
+	for line := range strings.Lines(string(stat)) {
+		if name, value, _ := strings.Cut(strings.TrimSpace(line), " "); slices.Contains(counted, name) {
+			bytes, _ := strconv.ParseInt(value, 10, 64) // The kernel wrote it.
+			total += bytes
+		}
+	}
+	return total
 }
 
 // Children lists the names of the groups below g.

@@ -61,7 +61,7 @@ func (k *Kit) Probe(ctx context.Context, driver vmm.Driver, dir string, patience
 func saveAndRestore(
 	ctx context.Context, host *machine.Host, m *machine.Machine, hw machine.Hardware, saved string,
 ) error {
-	err := m.VM().Pause(ctx)
+	err := m.Pause(ctx)
 	if err == nil {
 		_, err = m.Save(ctx, saved)
 	}

@@ -7,7 +7,6 @@ import (
 	"crypto/rand"
 	"crypto/sha256"
 	"encoding/hex"
-	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -90,8 +89,8 @@ func (m *Machine) untilDone(ctx context.Context) (context.Context, context.Cance
 	ctx, cancel := context.WithCancelCause(ctx)
 	go func() {
 		select {
-		case <-m.vm.Process().Done():
-			cancel(errors.New("the VM ended"))
+		case <-m.exited:
+			cancel(errEnded)
 		case <-ctx.Done():
 		}
 	}()
@@ -196,6 +195,14 @@ func (m *Machine) SyncOwnDisk(ctx context.Context) error {
 	ctx, cancel := m.untilDone(ctx)
 	defer cancel()
 	_, err := agentv1.NewAgentServiceClient(m.Agent()).Sync(ctx, &agentv1.SyncRequest{OwnDiskOnly: true})
+	return err
+}
+
+// DropCaches has the guest free its clean file cache, if the host would get that memory back.
+func (m *Machine) DropCaches(ctx context.Context) error {
+	ctx, cancel := m.untilDone(ctx)
+	defer cancel()
+	_, err := agentv1.NewAgentServiceClient(m.Agent()).DropCaches(ctx, &agentv1.DropCachesRequest{})
 	return err
 }
 

@@ -32,11 +32,20 @@ func (h *Host) findCgroups() (err error) {
 	return err
 }
 
-func (m *Machine) noteCgroup() error {
-	if m.host.cgroups == m.host.top {
-		return nil
+func (m *Machine) makeCgroup() error {
+	_ = os.Remove(m.path(cgroupFile)) // Only a machine that is adopted between two VMMs has one.
+	if m.host.cgroups != m.host.top {
+		if err := os.WriteFile(m.path(cgroupFile), []byte(m.spec.Cgroup.String()), 0o600); err != nil {
+			return err
+		}
 	}
-	return os.WriteFile(m.path(cgroupFile), []byte(m.spec.Cgroup.String()), 0o600)
+	// Page tables and the VMM's bookkeeping grow with the guest.
+	memoryMiB := m.spec.MemoryMiB + m.spec.MemoryMiB/64 + m.host.driver.Info().OverheadMiB
+	return m.spec.Cgroup.Create(cgroup.Limits{
+		MilliCPUs:   m.spec.CPUs*1000 + 500, // The extra half serves the devices.
+		MemoryBytes: int64(memoryMiB) << 20,
+		Threads:     256 + m.spec.CPUs,
+	})
 }
 
 // cgroupOf finds a machine's group, whichever process has started it.
@@ -50,3 +59,15 @@ func (h *Host) cgroupOf(name string) cgroup.Group {
 	}
 	return h.top.Child(name)
 }
+
+// PrivateBytes is the memory that the host's VMs hold and share with no one, their VMMs' own included.
+func (h *Host) PrivateBytes() int64 {
+	if h.cgroups == h.top {
+		return h.top.PrivateBytes()
+	}
+	return h.cgroups.PrivateBytes() + h.top.PrivateBytes()
+}
+
+// SlowAbove has the kernel slow the host's VMs, where it can, once they hold so much. Zero lifts that.
+// Unlike GuardMemory, it holds while no worker runs.
+func (h *Host) SlowAbove(bytes int64) error { return h.cgroups.SetHigh(bytes) }

@@ -34,12 +34,31 @@ func newConsole(dir string) (*console, *os.File, error) {
 	if err := unix.Mkfifo(path, 0o600); err != nil {
 		return nil, nil, err
 	}
-	vmmEnd, err := os.OpenFile(path, os.O_RDWR|unix.O_NONBLOCK, 0)
+	vmmEnd, err := openVMMEnd(dir)
 	if err != nil {
 		return nil, nil, err
 	}
 	c, err := openConsole(dir)
 	return c, vmmEnd, err
+}
+
+func openVMMEnd(dir string) (*os.File, error) {
+	return os.OpenFile(filepath.Join(dir, "console"), os.O_RDWR|unix.O_NONBLOCK, 0)
+}
+
+// holdConsole keeps the pipe from ending with its VMM. Like releaseConsole, it needs the turn.
+func (m *Machine) holdConsole() (err error) {
+	if m.heldConsole == nil {
+		m.heldConsole, err = openVMMEnd(m.spec.Dir)
+	}
+	return err
+}
+
+func (m *Machine) releaseConsole() {
+	if m.heldConsole != nil {
+		m.heldConsole.Close()
+		m.heldConsole = nil
+	}
 }
 
 func openConsole(dir string) (*console, error) {

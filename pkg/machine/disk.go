@@ -91,7 +91,7 @@ func (m *Machine) Grow(ctx context.Context, mib int) error {
 	if err := m.growTop(ctx, size); err != nil {
 		return err
 	}
-	if err := m.vm.GrowDisk(ctx, writableDisk, size); err != nil {
+	if err := m.growDevice(ctx, size); err != nil {
 		return err
 	}
 	return m.growFilesystem(ctx, size)
@@ -106,6 +106,18 @@ func (m *Machine) growTop(ctx context.Context, size int64) error {
 		}
 	}
 	return m.showLayers(ctx)
+}
+
+func (m *Machine) growDevice(ctx context.Context, size int64) error {
+	end, err := m.takeTurn(ctx)
+	if err != nil {
+		return err
+	}
+	defer end()
+	if err := m.ensureVMM(ctx); err != nil {
+		return err
+	}
+	return m.VM().GrowDisk(ctx, writableDisk, size)
 }
 
 func (m *Machine) growFilesystem(ctx context.Context, size int64) error {

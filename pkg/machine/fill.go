@@ -48,7 +48,7 @@ func (m *Machine) shownPins() []string {
 
 // fill fetches all that the machine lacks, so that it soon stops depending on the object store.
 func (m *Machine) fill() {
-	if m.server == nil {
+	if m.server() == nil {
 		return
 	}
 	for pause := fillDelay; daemon.Sleep(m.life, pause); pause = fillPause {

@@ -36,6 +36,8 @@ type Host struct {
 	FillLimit int64
 	// StallLimit is how long a read may wait for the object store before its machine fails.
 	StallLimit time.Duration
+	// HardwareOf gives the read-only disks and the driver of the machine in a folder. PageOut needs it.
+	HardwareOf func(dir string) (Hardware, error)
 
 	driver vmm.Driver
 	dir    string
@@ -47,6 +49,7 @@ type Host struct {
 	views        *view.Pool
 	stopSweeping func()
 	held         atomic.Int64
+	throttle     atomic.Pointer[throttle]
 	// filling has a place for each machine that may fetch in the background at once.
 	filling chan struct{}
 

@@ -7,10 +7,12 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"google.golang.org/grpc"
 
 	"github.com/airlock/airlock/pkg/layer"
+	"github.com/airlock/airlock/pkg/snapshot"
 	"github.com/airlock/airlock/pkg/view"
 	"github.com/airlock/airlock/pkg/vmm"
 )
@@ -23,11 +25,24 @@ type Machine struct {
 	// baseMemory is the plain file that it was restored from, if it was.
 	baseMemory string
 	console    *console
-	vm         vmm.VM
 	agent      *agentLine
+	current    atomic.Pointer[vmmRun]
+	// attached is set once it has an agent's line, and is watched.
+	attached atomic.Bool
 
-	// server is nil for a machine with a plain disk.
-	server      *view.Server
+	// turn is held while its VMM is asked for something, or replaced. It guards heldConsole and unmerged.
+	turn chan struct{}
+	// resumed is what its owner wants of its CPUs, and running what they may be doing. unsure is set if the host failed to change that.
+	resumed, running, unsure atomic.Bool
+	// pagedOut is set from a page-out until the guest next runs.
+	pagedOut      atomic.Bool
+	pageOutFailed atomic.Pointer[time.Time]
+	// heldConsole keeps the console open between two VMMs.
+	heldConsole *os.File
+	// unmerged counts the layers that paging out has left.
+	unmerged int
+	keys     atomic.Pointer[func(context.Context) (*snapshot.Space, error)]
+
 	firstSource layer.Source
 	offered     atomic.Pointer[layer.Source]
 	stalls      stalls
@@ -42,8 +57,13 @@ type Machine struct {
 	// seeded is set once Configure has given it entropy.
 	seeded atomic.Bool
 
-	done   chan struct{}
-	reason string
+	// killed ends when Kill is called.
+	killed     context.Context
+	markKilled context.CancelFunc
+	// exited is closed, with exit set, when its last VMM has ended. done follows once the reason is known.
+	exited, done chan struct{}
+	exit         error
+	reason       string
 
 	// layering is held while the top of the disk is told from the layers below it, or replaced unpaused.
 	layering sync.Mutex
@@ -53,12 +73,35 @@ type Machine struct {
 	userFreed bool
 }
 
+// vmmRun is one of the VMMs that a machine has in turn, or the time between two.
+type vmmRun struct {
+	// vm is nil before the first, and between two.
+	vm vmm.VM
+	// server is nil for a machine with a plain disk.
+	server *view.Server
+	// earlierCPU is what those before it have used.
+	earlierCPU time.Duration
+	// replaced is closed once another is current.
+	replaced chan struct{}
+}
+
+func (m *Machine) replace(next *vmmRun) {
+	next.replaced = make(chan struct{})
+	if last := m.current.Swap(next); last != nil {
+		close(last.replaced)
+	}
+}
+
+func (m *Machine) server() *view.Server { return m.current.Load().server }
+
 func (h *Host) newMachine(name string, uid int) *Machine {
 	m := &Machine{
-		host: h, name: name, done: make(chan struct{}),
+		host: h, name: name, turn: make(chan struct{}, 1), exited: make(chan struct{}), done: make(chan struct{}),
 		spec: vmm.Spec{Dir: filepath.Join(h.dir, name), UID: uid, Cgroup: h.cgroups.Child(name)},
 	}
 	m.life, m.end = context.WithCancelCause(context.Background())
+	m.killed, m.markKilled = context.WithCancel(context.Background())
+	m.replace(new(vmmRun))
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.machines[name] = m
@@ -67,22 +110,35 @@ func (h *Host) newMachine(name string, uid int) *Machine {
 
 // Kill ends the VM and waits for that. A VMM that waits for a view only dies once that is taken away.
 func (m *Machine) Kill() {
-	m.vm.Process().Signal(syscall.SIGKILL)
+	m.markKilled()
+	vm := m.VM()
+	if vm != nil {
+		vm.Process().Signal(syscall.SIGKILL)
+	}
 	_ = m.host.detach(m.name) // Destroy tries again, and reports.
-	m.vm.Kill()
+	if vm != nil {
+		vm.Kill()
+	}
 }
 
+// attach takes a nil vm for a guest that is paged out.
 func (m *Machine) attach(vm vmm.VM) (err error) {
-	m.vm = vm
+	m.replace(&vmmRun{vm: vm, server: m.server()})
 	if m.agent, err = newAgentLine(m.spec.Net); err != nil {
+		m.agent = nil
 		return err
 	}
+	go m.awaitExit()
 	go m.watch()
+	m.attached.Store(true)
 	return nil
 }
 
-// VM is the machine's VM.
-func (m *Machine) VM() vmm.VM { return m.vm }
+// VM is the machine's present VM. It is nil between two, after a PageOut.
+func (m *Machine) VM() vmm.VM { return m.current.Load().vm }
+
+// Exited is closed when the VM has ended, a moment before Done.
+func (m *Machine) Exited() <-chan struct{} { return m.exited }
 
 // Spec says what the machine holds on the host.
 func (m *Machine) Spec() vmm.Spec { return m.spec }
@@ -162,9 +218,11 @@ func (m *Machine) freeUser() {
 
 // stop ends the VM, and closes our handles on it.
 func (m *Machine) stop() {
-	if m.vm != nil {
-		m.Kill()
-	}
+	m.Kill()
+	// A page-out must not write into the folder while that is removed.
+	m.turn <- struct{}{}
+	m.releaseConsole()
+	m.endTurn()
 	if m.spec.Console != nil {
 		m.spec.Console.Close()
 	}
@@ -183,8 +241,8 @@ func (m *Machine) Release() {
 	m.host.mu.Lock()
 	delete(m.host.machines, m.name)
 	m.host.mu.Unlock()
-	if m.vm != nil {
-		m.vm.Release()
+	if vm := m.VM(); vm != nil {
+		vm.Release()
 	}
 	if m.agent != nil {
 		m.agent.conn.Close()

@@ -76,6 +76,8 @@ type Recovered struct {
 	// Machine is nil if the VM has ended meanwhile. Disk is then set.
 	Machine *Machine
 	Disk    *Disk
+	// NewNetwork is set if the machine's network namespace has been made anew, and its connections are gone.
+	NewNetwork bool
 }
 
 // Recover adopts the machines that were kept, or their disks, and destroys all others. It fails
@@ -103,7 +105,12 @@ func (h *Host) Recover() ([]Recovered, error) {
 			continue
 		}
 		one := Recovered{Owner: r.Owner}
-		if one.Machine, err = h.adopt(name, r, pids); err != nil {
+		if h.isPaged(name) {
+			one.Machine, one.NewNetwork, err = h.adoptPaged(name, r, pids)
+		} else {
+			one.Machine, err = h.adopt(name, r, pids)
+		}
+		if err != nil {
 			return nil, fmt.Errorf("adopt the VM in %s: %w", filepath.Join(h.dir, name), err)
 		}
 		if one.Machine == nil {
@@ -127,10 +134,7 @@ func (h *Host) adopt(name string, r record, pids []int) (*Machine, error) {
 	if !known {
 		return nil, fmt.Errorf("it runs on %q, which this release does not know", r.VMM)
 	}
-	m := h.newMachine(name, r.UID)
-	m.spec.Cgroup = h.cgroupOf(name)
-	m.spec.CPUs, m.spec.MemoryMiB, m.baseMemory = r.CPUs, r.MemoryMiB, r.BaseMemory
-	m.kept.Store(true)
+	m := h.keptMachine(name, r)
 	err := m.reconnect(driver, process)
 	if err == nil {
 		h.setUserTaken(r.UID, true)
@@ -144,6 +148,56 @@ func (h *Host) adopt(name string, r record, pids []int) (*Machine, error) {
 	case <-time.After(time.Second):
 		return nil, err
 	}
+}
+
+func (h *Host) keptMachine(name string, r record) *Machine {
+	m := h.newMachine(name, r.UID)
+	m.spec.Cgroup = h.cgroupOf(name)
+	m.spec.CPUs, m.spec.MemoryMiB, m.baseMemory = r.CPUs, r.MemoryMiB, r.BaseMemory
+	m.kept.Store(true)
+	return m
+}
+
+// adoptPaged takes over a machine that was left between two VMMs. Either may be there, in any state, and is ended.
+func (h *Host) adoptPaged(name string, r record, pids []int) (_ *Machine, newNetwork bool, err error) {
+	m := h.keptMachine(name, r)
+	if process := findVMM(pids, r.UID); process != nil {
+		m.spec.Net, _ = vmnet.Of(process.PID()) // It may be on its way out.
+	}
+	newNetwork = m.spec.Net == nil
+	if err := m.furnishAgain(); err != nil {
+		m.Release()
+		return nil, false, err
+	}
+	h.setUserTaken(r.UID, true)
+	go m.fill()
+	return m, newNetwork, nil
+}
+
+func (m *Machine) furnishAgain() (err error) {
+	if err := m.host.endProcesses(m.name); err != nil {
+		return err
+	}
+	m.spec.Cgroup = m.host.cgroups.Child(m.name)
+	if err := m.makeCgroup(); err != nil {
+		return err
+	}
+	if m.spec.Net == nil {
+		if m.spec.Net, err = vmnet.New(m.spec.UID); err != nil {
+			return err
+		}
+	}
+	if err := m.joinServer(); err != nil {
+		return err
+	}
+	if err := m.holdConsole(); err != nil {
+		return err
+	}
+	if m.console, err = openConsole(m.spec.Dir); err != nil {
+		return err
+	}
+	m.pagedOut.Store(true)
+	return m.attach(nil)
 }
 
 // findVMM passes over the kernel threads that KVM puts in a VM's cgroup.
@@ -160,7 +214,8 @@ func findVMM(pids []int, uid int) *confine.Process {
 
 func (m *Machine) reconnect(driver vmm.Driver, process *confine.Process) (err error) {
 	if server, err := os.ReadFile(m.path(serverFile)); err == nil {
-		if m.server = m.host.views.Find(string(server)); m.server == nil {
+		m.replace(&vmmRun{server: m.host.views.Find(string(server))})
+		if m.server() == nil {
 			m.Fail(errServerEnded)
 		}
 	} else if !errors.Is(err, fs.ErrNotExist) {

@@ -58,7 +58,7 @@ func (m *Machine) Settle(ctx context.Context, space *snapshot.Space) error {
 		return err
 	}
 	merge := m.host.layers.MergeBelow
-	if m.server == nil {
+	if m.server() == nil {
 		merge = m.host.layers.Merge
 	}
 	if err := merge(ctx, m.path(DiskPin), space); err != nil {
@@ -86,34 +86,42 @@ func (m *Machine) existing(name string) string {
 // Save writes a paused machine into an empty folder, and returns the parts of memory that it
 // had to copy. Its disk is sealed rather than copied, so the time does not depend on that.
 func (m *Machine) Save(ctx context.Context, dir string) (copied []sparse.Extent, err error) {
+	end, err := m.takeTurn(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer end()
 	if copied, err = m.saveMemory(ctx, dir); err != nil {
 		return nil, err
 	}
 	seal := m.sealDisk
-	if m.server == nil {
+	if m.server() == nil {
 		seal = m.copyPlainDisk
 	}
 	if err := seal(ctx, filepath.Join(dir, DiskPin)); err != nil {
 		return nil, err
 	}
-	if err := m.SaveVolumes(ctx, dir); err != nil {
+	if err := m.saveVolumes(ctx, dir); err != nil {
 		return nil, err
 	}
 	return copied, copyNotes(dir, m.spec.Dir)
 }
 
 func (m *Machine) saveMemory(ctx context.Context, dir string) (copied []sparse.Extent, err error) {
+	if m.VM() == nil {
+		return nil, m.linkPaged(dir)
+	}
 	state := filepath.Join(dir, StateFile)
 	err = m.host.layers.Write(m.path(MemoryPin), m.existing(MemoryPin), m.spec.MemoryBytes(),
 		func(memory *os.File) ([]sparse.Extent, error) {
-			copied, err = m.vm.Snapshot(ctx, state, memory)
+			copied, err = m.VM().Snapshot(ctx, state, memory)
 			return copied, err
 		})
 	if err != nil {
 		return nil, fmt.Errorf("snapshot the VM: %w", err)
 	}
 	// Only now, since a crash before this must leave those pages to the next save.
-	if err := m.vm.MarkSaved(); err != nil {
+	if err := m.VM().MarkSaved(); err != nil {
 		return nil, err
 	}
 	// Each clone's VMM is another user. It is the folders above that keep others out.

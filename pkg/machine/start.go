@@ -11,7 +11,6 @@ import (
 	"slices"
 
 	"github.com/airlock/airlock/pkg/apierr"
-	"github.com/airlock/airlock/pkg/cgroup"
 	"github.com/airlock/airlock/pkg/guest"
 	"github.com/airlock/airlock/pkg/image"
 	"github.com/airlock/airlock/pkg/layer"
@@ -163,11 +162,8 @@ func (e *StartError) Error() string {
 
 func (e *StartError) Unwrap() error { return e.Cause }
 
-// addDisks puts them in the order that the guest expects.
-func (m *Machine) addDisks(hw Hardware) error {
-	if err := m.joinServer(); err != nil {
-		return err
-	}
+// disks lists them in the order that the guest expects.
+func (m *Machine) disks(hw Hardware) (disks []vmm.Disk, _ error) {
 	readOnly := []string{hw.Root, hw.Modules}
 	if hw.Layer != "" {
 		readOnly = append(readOnly, hw.Layer)
@@ -175,31 +171,24 @@ func (m *Machine) addDisks(hw Hardware) error {
 	for _, disk := range readOnly {
 		path, err := m.share(disk)
 		if err != nil {
-			return err
+			return nil, err
 		}
-		m.spec.Disks = append(m.spec.Disks, vmm.Disk{Path: path})
+		disks = append(disks, vmm.Disk{Path: path})
 	}
-	m.spec.Disks = slices.Insert(m.spec.Disks, writableDisk, vmm.Disk{Path: m.server.Path(m.name), Writable: true})
-	return nil
+	return slices.Insert(disks, writableDisk, vmm.Disk{Path: m.server().Path(m.name), Writable: true}), nil
 }
 
 func (m *Machine) furnish(hw Hardware) (err error) {
 	if err := os.Mkdir(m.spec.Dir, 0o700); err != nil {
 		return err
 	}
-	if err := m.noteCgroup(); err != nil {
+	if err := m.joinServer(); err != nil {
 		return err
 	}
-	if err := m.addDisks(hw); err != nil {
+	if m.spec.Disks, err = m.disks(hw); err != nil {
 		return err
 	}
-	// Page tables and the VMM's bookkeeping grow with the guest.
-	memoryMiB := m.spec.MemoryMiB + m.spec.MemoryMiB/64 + m.host.driver.Info().OverheadMiB
-	if err := m.spec.Cgroup.Create(cgroup.Limits{
-		MilliCPUs:   m.spec.CPUs*1000 + 500, // The extra half serves the devices.
-		MemoryBytes: int64(memoryMiB) << 20,
-		Threads:     256 + m.spec.CPUs,
-	}); err != nil {
+	if err := m.makeCgroup(); err != nil {
 		return err
 	}
 	if m.spec.Net, err = vmnet.New(m.spec.UID); err != nil {
@@ -210,7 +199,7 @@ func (m *Machine) furnish(hw Hardware) (err error) {
 }
 
 func (m *Machine) run(ctx context.Context, phase string, launch func() (vmm.VM, error)) error {
-	m.addDrives()
+	m.spec.Disks = append(m.spec.Disks, m.spareDrives()...)
 	if err := m.showLayers(ctx); err != nil {
 		return err
 	}
@@ -231,7 +220,7 @@ func (m *Machine) run(ctx context.Context, phase string, launch func() (vmm.VM, 
 	if err := m.attach(vm); err != nil {
 		return err
 	}
-	if err := telemetry.Timed(ctx, "vmm.resume", vm.Resume); err != nil {
+	if err := telemetry.Timed(ctx, "vmm.resume", m.Resume); err != nil {
 		return err
 	}
 	return telemetry.Timed(ctx, "agent.await", m.AwaitAgent)

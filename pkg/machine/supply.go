@@ -62,8 +62,11 @@ func (s *stalls) failingFor() time.Duration {
 	return time.Since(s.failing)
 }
 
-// Stall is nil unless the guest has been waiting for a chunk, or for room on the host's disk.
+// Stall is nil unless the guest has been waiting for a chunk, or for room on the host's disk or in its memory.
 func (m *Machine) Stall() *Stall {
+	if t := m.host.throttle.Load(); t != nil && m.resumed.Load() && time.Since(t.since) >= stallAfter {
+		return &Stall{Since: t.since, Why: "the worker's memory is full"}
+	}
 	m.stalls.mu.Lock()
 	defer m.stalls.mu.Unlock()
 	if time.Since(m.stalls.seen) > stallLife {

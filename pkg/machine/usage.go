@@ -22,26 +22,35 @@ type Usage struct {
 
 // Usage fails once the VM has ended.
 func (m *Machine) Usage() (Usage, error) {
-	process, err := procfs.NewProc(m.vm.Process().PID())
-	if err != nil {
-		return Usage{}, err
-	}
-	stat, err := process.Stat()
-	if err != nil {
-		return Usage{}, err
-	}
-	status, err := process.NewStatus()
-	if err != nil {
-		return Usage{}, err
+	run, disk := m.current.Load(), m.diskSize()
+	usage := Usage{CPU: run.earlierCPU, DiskBytes: disk.Total(), UnsavedBytes: disk.Written}
+	if run.vm != nil {
+		if err := usage.addProcess(run.vm.Process().PID()); err != nil {
+			return Usage{}, err
+		}
 	}
 	if m.Ended() {
 		return Usage{}, errors.New("the VM has ended") // Its number may be another's by now.
 	}
-	disk := m.diskSize()
-	return Usage{
-		CPU: time.Duration(stat.CPUTime() * float64(time.Second)), MemoryBytes: int64(status.RssAnon),
-		DiskBytes: disk.Total(), UnsavedBytes: disk.Written,
-	}, nil
+	return usage, nil
+}
+
+func (u *Usage) addProcess(pid int) error {
+	process, err := procfs.NewProc(pid)
+	if err != nil {
+		return err
+	}
+	stat, err := process.Stat()
+	if err != nil {
+		return err
+	}
+	status, err := process.NewStatus()
+	if err != nil {
+		return err
+	}
+	u.CPU += time.Duration(stat.CPUTime() * float64(time.Second))
+	u.MemoryBytes = int64(status.RssAnon)
+	return nil
 }
 
 func (m *Machine) diskSize() layer.Size {

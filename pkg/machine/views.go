@@ -20,12 +20,20 @@ const (
 func (m *Machine) path(name string) string { return filepath.Join(m.spec.Dir, name) }
 
 // joinServer comes before any view, so that whoever removes the machine knows where its views are.
-func (m *Machine) joinServer() (err error) {
-	if m.server, err = m.host.views.Own(); err != nil {
+func (m *Machine) joinServer() error {
+	server, err := m.host.views.Own()
+	if err != nil {
 		return err
 	}
-	return os.WriteFile(m.path(serverFile), []byte(m.server.Name()), 0o600)
+	m.replace(&vmmRun{server: server})
+	return m.noteServer()
 }
+
+func (m *Machine) noteServer() error {
+	return os.WriteFile(m.path(serverFile), []byte(m.server().Name()), 0o600)
+}
+
+func (m *Machine) sharedPin(id string) string { return m.path(sharedPrefix + id + layer.PinSuffix) }
 
 // share gives the file that a VMM is to open for a read-only disk or memory: a plain
 // file as it is, or for a pin the view that the next showLayers provides.
@@ -37,15 +45,15 @@ func (m *Machine) share(path string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	if err := layer.Repin(m.path(sharedPrefix+id+layer.PinSuffix), path); err != nil {
+	if err := layer.Repin(m.sharedPin(id), path); err != nil {
 		return "", err
 	}
-	return m.server.Path(id), nil
+	return m.server().Path(id), nil
 }
 
 // showLayers makes the machine's views agree with its pins.
 func (m *Machine) showLayers(ctx context.Context) error {
-	if m.server == nil {
+	if m.server() == nil {
 		return nil
 	}
 	if m.life.Err() != nil {
@@ -65,16 +73,16 @@ func (m *Machine) showLayers(ctx context.Context) error {
 			req.Shared = append(req.Shared, strings.TrimSuffix(name, layer.PinSuffix))
 		}
 	}
-	return m.server.Attach(ctx, req)
+	return m.server().Attach(ctx, req)
 }
 
 // FirstReads lists the windows that were read first of a read-only disk or of memory, given its pin.
 func (m *Machine) FirstReads(ctx context.Context, pin string) []int64 {
 	id, err := layer.ID(pin)
-	if err != nil || m.server == nil {
+	if err != nil || m.server() == nil {
 		return nil
 	}
-	return m.server.FirstReads(ctx, id)
+	return m.server().FirstReads(ctx, id)
 }
 
 // FirstReadsOf is FirstReads for DiskPin or MemoryPin. Memory that is a plain file has none.
@@ -82,8 +90,8 @@ func (m *Machine) FirstReadsOf(ctx context.Context, name string) []int64 {
 	if name == MemoryPin {
 		return m.FirstReads(ctx, m.path(mappedPin))
 	}
-	if m.server == nil {
+	if m.server() == nil {
 		return nil
 	}
-	return m.server.FirstReads(ctx, m.name)
+	return m.server().FirstReads(ctx, m.name)
 }

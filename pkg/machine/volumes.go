@@ -58,16 +58,17 @@ func (m *Machine) hasDrives() bool { return m.existing(drivesFile) != "" }
 
 func (m *Machine) driveView(slot int) string { return fmt.Sprint(m.name, "-volume-", slot) }
 
-// addDrives comes after the other disks, so that those keep their numbers.
-func (m *Machine) addDrives() {
+// spareDrives come after the other disks, so that those keep their numbers.
+func (m *Machine) spareDrives() (drives []vmm.Disk) {
 	if !m.hasDrives() {
-		return
+		return nil
 	}
 	for slot := range guest.VolumeSlots {
 		// Without flushes, a host's loss of power would leave a broken filesystem to commit over the last version.
-		drive := vmm.Disk{Path: m.server.Path(m.driveView(slot)), Writable: true, Flushes: true}
-		m.spec.Disks = append(m.spec.Disks, drive)
+		drive := vmm.Disk{Path: m.server().Path(m.driveView(slot)), Writable: true, Flushes: true}
+		drives = append(drives, drive)
 	}
+	return drives
 }
 
 // drives describes the spare drives to the view server.
@@ -192,6 +193,15 @@ func (m *Machine) SyncVolumes(ctx context.Context) error {
 
 // SaveVolumes is Save for the volumes alone.
 func (m *Machine) SaveVolumes(ctx context.Context, dir string) error {
+	end, err := m.takeTurn(ctx)
+	if err != nil {
+		return err
+	}
+	defer end()
+	return m.saveVolumes(ctx, dir)
+}
+
+func (m *Machine) saveVolumes(ctx context.Context, dir string) error {
 	volumes := VolumesIn(m.spec.Dir)
 	if len(volumes) == 0 {
 		return nil

@@ -18,20 +18,45 @@ const rebooted = "the guest rebooted"
 
 var errServerEnded = errors.New("the view server, which serves its disk, has died")
 
+// awaitExit waits for the end of a VMM that no other replaces.
+func (m *Machine) awaitExit() {
+	defer close(m.exited)
+	for {
+		run := m.current.Load()
+		ended := m.killed.Done()
+		if run.vm != nil {
+			ended = run.vm.Process().Done()
+		}
+		select {
+		case <-run.replaced:
+		case <-ended:
+		}
+		if run != m.current.Load() {
+			continue
+		}
+		if run.vm != nil {
+			m.exit = run.vm.Process().Wait()
+		}
+		return
+	}
+}
+
 // watch waits for the VM's end, and works out why it came.
 func (m *Machine) watch() {
 	defer close(m.done)
-	process := m.vm.Process()
 	ended := m.life.Done()
-	var serverEnded <-chan struct{}
-	if m.server != nil {
-		serverEnded = m.server.Done()
-	}
 	for {
+		run := m.current.Load()
+		var serverEnded <-chan struct{}
+		if run.server != nil && m.life.Err() == nil {
+			serverEnded = run.server.Done()
+		}
 		select {
+		case <-run.replaced:
 		case <-serverEnded:
-			serverEnded = nil
-			m.Fail(errServerEnded)
+			if run == m.current.Load() {
+				m.Fail(errServerEnded)
+			}
 		case <-ended:
 			if ended = nil; m.Fault() != nil {
 				m.Kill()
@@ -45,10 +70,10 @@ func (m *Machine) watch() {
 			if err != nil && !m.agent.closed() {
 				m.Kill()
 			}
-		case <-process.Done():
+		case <-m.exited:
 			m.console.drain()
-			m.blameServer(process.Wait())
-			m.reason = explainEnd(m.console.text(), m.spec.Cgroup.OOMKilled(), process.Wait())
+			m.blameServer(m.exit)
+			m.reason = explainEnd(m.console.text(), m.spec.Cgroup.OOMKilled(), m.exit)
 			if why := m.Fault(); why != nil {
 				m.reason = apierr.Message(why)
 			}
@@ -59,11 +84,11 @@ func (m *Machine) watch() {
 
 // blameServer is for a VMM that has met the death of its view server before we have heard of it.
 func (m *Machine) blameServer(exit error) {
-	if m.server == nil || exit == nil || strings.Contains(exit.Error(), "SIGKILL") {
+	if m.server() == nil || exit == nil || strings.Contains(exit.Error(), "SIGKILL") {
 		return
 	}
 	select {
-	case <-m.server.Done():
+	case <-m.server().Done():
 		m.Fail(errServerEnded)
 	case <-time.After(250 * time.Millisecond):
 	}

@@ -71,7 +71,7 @@ func (s *Store) make(ctx context.Context, dir string, sh shape.Shape, t *Stored)
 		ctx, cancel := context.WithTimeout(ctx, bootDeadline)
 		defer cancel()
 		// With nothing left to write back, clones do not all write the same blocks.
-		if err := cmp.Or(m.Sync(ctx), m.VM().Pause(ctx)); err != nil {
+		if err := cmp.Or(m.Sync(ctx), m.Pause(ctx)); err != nil {
 			return err
 		}
 		if _, err := m.Save(ctx, dir); err != nil {
@@ -102,7 +102,7 @@ func (s *Store) boot(ctx context.Context, hw machine.Hardware, manifest *snapsho
 			return nil, cmp.Or(m.Destroy(), why)
 		}
 		select {
-		case <-m.VM().Process().Done():
+		case <-m.Exited():
 			<-m.Done()
 			return nil, errors.Join(fmt.Errorf("it ended at once: %s", m.Reason()), m.Destroy())
 		default:

@@ -9,6 +9,8 @@ import (
 
 	"github.com/airlock/airlock/pkg/api/snapshotv1"
 	"github.com/airlock/airlock/pkg/guest"
+	"github.com/airlock/airlock/pkg/machine"
+	"github.com/airlock/airlock/pkg/shape"
 	"github.com/airlock/airlock/pkg/snapshot"
 	"github.com/airlock/airlock/pkg/vmm"
 )
@@ -46,6 +48,18 @@ func (s *Store) DriverFor(saved *snapshotv1.Platform) (vmm.Driver, error) {
 		}
 	}
 	return s.host.Driver(), nil
+}
+
+// HardwareOf is for machine.Host: it reads what a machine needs from the origin in its folder.
+func (s *Store) HardwareOf(machineDir string) (machine.Hardware, error) {
+	own := In(machineDir)
+	manifest, err := own.Manifest()
+	if err != nil {
+		return machine.Hardware{}, err
+	}
+	hw := own.Hardware(shape.Shape{}, nil)
+	hw.Driver, err = s.DriverFor(manifest.Platform)
+	return hw, err
 }
 
 // instructionSet leaves out the flags that come and go with the host's kernel.

@@ -49,5 +49,5 @@ func WarmWith(ctx context.Context, m *machine.Machine, env map[string]string) er
 	if err := m.Configure(ctx, placeholder); err != nil {
 		return err
 	}
-	return m.VM().Pause(ctx)
+	return m.Pause(ctx)
 }

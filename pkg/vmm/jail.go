@@ -45,13 +45,14 @@ func (i Image) Binds() []confine.Bind {
 // the host's, so it cannot plant a link for root to follow.
 func (s Spec) PrepareJail() (*confine.View, error) {
 	view := &confine.View{At: filepath.Join(s.Dir, "jail")}
-	if err := os.Mkdir(view.At, 0o755); err != nil {
+	if err := os.MkdirAll(view.At, 0o755); err != nil {
 		return nil, err
 	}
 	for i, d := range s.Disks {
 		view.Binds = append(view.Binds, confine.Bind{Source: d.Path, Target: JailDisk(i), Writable: d.Writable})
 	}
 	for name, size := range map[string]int64{JailCaptureState: 0, JailCaptureMemory: s.MemoryBytes()} {
+		_ = os.Remove(filepath.Join(s.Dir, name)) // An earlier VMM of the machine may have left it.
 		f, err := sparse.Create(filepath.Join(s.Dir, name), size)
 		if err != nil {
 			return nil, err

@@ -65,12 +65,12 @@ func (b *bench) withBare(ctx context.Context, measure func(*bare, *machine.Machi
 func (v *bare) save(ctx context.Context, m *machine.Machine) (string, error) {
 	dir, err := os.MkdirTemp(v.dir, "saved")
 	if err == nil {
-		err = m.VM().Pause(ctx)
+		err = m.Pause(ctx)
 	}
 	if err == nil {
 		_, err = m.Save(ctx, dir)
 	}
-	return dir, errors.Join(err, m.VM().Resume(ctx))
+	return dir, errors.Join(err, m.Resume(ctx))
 }
 
 func (v *bare) restoreAndRun(ctx context.Context, saved string) (*machine.Machine, error) {

@@ -52,7 +52,7 @@ func (v *bare) poolBlock(ctx context.Context, into *samples) error {
 		if taken <- time.Now(); m == nil {
 			return
 		}
-		err := m.VM().Resume(ctx)
+		err := m.Resume(ctx)
 		if err == nil {
 			err = runTrue(ctx, airlockv1.NewProcessServiceClient(m.Agent()), "bare")
 		}

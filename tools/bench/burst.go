@@ -19,7 +19,7 @@ const (
 func (b *bench) burst(ctx context.Context) error {
 	n, got, docker, misses := b.scaled(100), new(samples), b.dockerRun(ctx), 0
 	err := b.withBare(ctx, func(v *bare, m *machine.Machine) error {
-		if err := m.VM().Pause(ctx); err != nil {
+		if err := m.Pause(ctx); err != nil {
 			return err
 		}
 		for range 3 {
@@ -76,7 +76,7 @@ func (v *bare) burst(ctx context.Context, n int, into *samples) (err error) {
 	}
 	start := time.Now()
 	into.note(bareBurst, start, atOnce(n, func(i int) error {
-		if err := pool[i].VM().Resume(ctx); err != nil {
+		if err := pool[i].Resume(ctx); err != nil {
 			return err
 		}
 		return runTrue(ctx, airlockv1.NewProcessServiceClient(pool[i].Agent()), "bare")

@@ -57,7 +57,7 @@ func (b *bench) creates(ctx context.Context) error {
 	got := new(samples)
 	peers := map[string]func() error{dockerRun: b.dockerRun(ctx), runscDo: b.runscDo(ctx)}
 	err := b.withBare(ctx, func(v *bare, m *machine.Machine) error {
-		if err := m.VM().Pause(ctx); err != nil {
+		if err := m.Pause(ctx); err != nil {
 			return err
 		}
 		for round := range max(1, b.samples/3) {

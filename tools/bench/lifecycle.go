@@ -64,7 +64,7 @@ func (b *bench) pauses(ctx context.Context, id string, m *machine.Machine) error
 		step{ours, func() error {
 			return errors.Join(failure(c.PauseSandbox(ctx, &airlockv1.PauseSandboxRequest{Id: id})), failure(c.ResumeSandbox(ctx, &airlockv1.ResumeSandboxRequest{Id: id})))
 		}},
-		step{theirs, func() error { return errors.Join(m.VM().Pause(ctx), m.VM().Resume(ctx), m.SetClock(ctx)) }})
+		step{theirs, func() error { return errors.Join(m.Pause(ctx), m.Resume(ctx), m.SetClock(ctx)) }})
 	if err == nil {
 		b.report.atMost("pause and resume - bare, ms", got[ours]-got[theirs], 10)
 	}

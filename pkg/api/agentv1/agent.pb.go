@@ -1182,6 +1182,78 @@ func (*SyncVolumesResponse) Descriptor() ([]byte, []int) {
 	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{25}
 }
 
+type DropCachesRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DropCachesRequest) Reset() {
+	*x = DropCachesRequest{}
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[26]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DropCachesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DropCachesRequest) ProtoMessage() {}
+
+func (x *DropCachesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[26]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DropCachesRequest.ProtoReflect.Descriptor instead.
+func (*DropCachesRequest) Descriptor() ([]byte, []int) {
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{26}
+}
+
+type DropCachesResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DropCachesResponse) Reset() {
+	*x = DropCachesResponse{}
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[27]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DropCachesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DropCachesResponse) ProtoMessage() {}
+
+func (x *DropCachesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[27]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DropCachesResponse.ProtoReflect.Descriptor instead.
+func (*DropCachesResponse) Descriptor() ([]byte, []int) {
+	return file_airlock_agent_v1_agent_proto_rawDescGZIP(), []int{27}
+}
+
 // For a guest that is now in another VM.
 type ResumeRequest_Moved struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -1198,7 +1270,7 @@ type ResumeRequest_Moved struct {
 
 func (x *ResumeRequest_Moved) Reset() {
 	*x = ResumeRequest_Moved{}
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[29]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1210,7 +1282,7 @@ func (x *ResumeRequest_Moved) String() string {
 func (*ResumeRequest_Moved) ProtoMessage() {}
 
 func (x *ResumeRequest_Moved) ProtoReflect() protoreflect.Message {
-	mi := &file_airlock_agent_v1_agent_proto_msgTypes[29]
+	mi := &file_airlock_agent_v1_agent_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1350,7 +1422,9 @@ const file_airlock_agent_v1_agent_proto_rawDesc = "" +
 	"\bsize_mib\x18\x04 \x01(\x05R\asizeMib\"\x16\n" +
 	"\x14MountVolumesResponse\"\x14\n" +
 	"\x12SyncVolumesRequest\"\x15\n" +
-	"\x13SyncVolumesResponse2\xfb\a\n" +
+	"\x13SyncVolumesResponse\"\x13\n" +
+	"\x11DropCachesRequest\"\x14\n" +
+	"\x12DropCachesResponse2\xd4\b\n" +
 	"\fAgentService\x12E\n" +
 	"\x04Ping\x12\x1d.airlock.agent.v1.PingRequest\x1a\x1e.airlock.agent.v1.PingResponse\x12T\n" +
 	"\tConfigure\x12\".airlock.agent.v1.ConfigureRequest\x1a#.airlock.agent.v1.ConfigureResponse\x12H\n" +
@@ -1363,7 +1437,9 @@ const file_airlock_agent_v1_agent_proto_rawDesc = "" +
 	"\bShutDown\x12!.airlock.agent.v1.ShutDownRequest\x1a\".airlock.agent.v1.ShutDownResponse\x12Q\n" +
 	"\bGrowDisk\x12!.airlock.agent.v1.GrowDiskRequest\x1a\".airlock.agent.v1.GrowDiskResponse\x12]\n" +
 	"\fMountVolumes\x12%.airlock.agent.v1.MountVolumesRequest\x1a&.airlock.agent.v1.MountVolumesResponse\x12Z\n" +
-	"\vSyncVolumes\x12$.airlock.agent.v1.SyncVolumesRequest\x1a%.airlock.agent.v1.SyncVolumesResponseB2Z0github.com/airlock/airlock/pkg/api/agentv1b\x06proto3"
+	"\vSyncVolumes\x12$.airlock.agent.v1.SyncVolumesRequest\x1a%.airlock.agent.v1.SyncVolumesResponse\x12W\n" +
+	"\n" +
+	"DropCaches\x12#.airlock.agent.v1.DropCachesRequest\x1a$.airlock.agent.v1.DropCachesResponseB2Z0github.com/airlock/airlock/pkg/api/agentv1b\x06proto3"
 
 var (
 	file_airlock_agent_v1_agent_proto_rawDescOnce sync.Once
@@ -1377,7 +1453,7 @@ func file_airlock_agent_v1_agent_proto_rawDescGZIP() []byte {
 	return file_airlock_agent_v1_agent_proto_rawDescData
 }
 
-var file_airlock_agent_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 31)
+var file_airlock_agent_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 33)
 var file_airlock_agent_v1_agent_proto_goTypes = []any{
 	(*PingRequest)(nil),          // 0: airlock.agent.v1.PingRequest
 	(*PingResponse)(nil),         // 1: airlock.agent.v1.PingResponse
@@ -1405,20 +1481,22 @@ var file_airlock_agent_v1_agent_proto_goTypes = []any{
 	(*MountVolumesResponse)(nil), // 23: airlock.agent.v1.MountVolumesResponse
 	(*SyncVolumesRequest)(nil),   // 24: airlock.agent.v1.SyncVolumesRequest
 	(*SyncVolumesResponse)(nil),  // 25: airlock.agent.v1.SyncVolumesResponse
-	nil,                          // 26: airlock.agent.v1.ConfigureRequest.EnvEntry
-	nil,                          // 27: airlock.agent.v1.ChangeEnvRequest.SetEntry
-	nil,                          // 28: airlock.agent.v1.ChangeEnvRequest.SetEncodedEntry
-	(*ResumeRequest_Moved)(nil),  // 29: airlock.agent.v1.ResumeRequest.Moved
-	nil,                          // 30: airlock.agent.v1.ResumeRequest.Moved.EnvEntry
+	(*DropCachesRequest)(nil),    // 26: airlock.agent.v1.DropCachesRequest
+	(*DropCachesResponse)(nil),   // 27: airlock.agent.v1.DropCachesResponse
+	nil,                          // 28: airlock.agent.v1.ConfigureRequest.EnvEntry
+	nil,                          // 29: airlock.agent.v1.ChangeEnvRequest.SetEntry
+	nil,                          // 30: airlock.agent.v1.ChangeEnvRequest.SetEncodedEntry
+	(*ResumeRequest_Moved)(nil),  // 31: airlock.agent.v1.ResumeRequest.Moved
+	nil,                          // 32: airlock.agent.v1.ResumeRequest.Moved.EnvEntry
 }
 var file_airlock_agent_v1_agent_proto_depIdxs = []int32{
-	26, // 0: airlock.agent.v1.ConfigureRequest.env:type_name -> airlock.agent.v1.ConfigureRequest.EnvEntry
+	28, // 0: airlock.agent.v1.ConfigureRequest.env:type_name -> airlock.agent.v1.ConfigureRequest.EnvEntry
 	3,  // 1: airlock.agent.v1.ConfigureRequest.defaults:type_name -> airlock.agent.v1.Defaults
-	27, // 2: airlock.agent.v1.ChangeEnvRequest.set:type_name -> airlock.agent.v1.ChangeEnvRequest.SetEntry
-	28, // 3: airlock.agent.v1.ChangeEnvRequest.set_encoded:type_name -> airlock.agent.v1.ChangeEnvRequest.SetEncodedEntry
-	29, // 4: airlock.agent.v1.ResumeRequest.moved:type_name -> airlock.agent.v1.ResumeRequest.Moved
+	29, // 2: airlock.agent.v1.ChangeEnvRequest.set:type_name -> airlock.agent.v1.ChangeEnvRequest.SetEntry
+	30, // 3: airlock.agent.v1.ChangeEnvRequest.set_encoded:type_name -> airlock.agent.v1.ChangeEnvRequest.SetEncodedEntry
+	31, // 4: airlock.agent.v1.ResumeRequest.moved:type_name -> airlock.agent.v1.ResumeRequest.Moved
 	22, // 5: airlock.agent.v1.MountVolumesRequest.mounts:type_name -> airlock.agent.v1.Mount
-	30, // 6: airlock.agent.v1.ResumeRequest.Moved.env:type_name -> airlock.agent.v1.ResumeRequest.Moved.EnvEntry
+	32, // 6: airlock.agent.v1.ResumeRequest.Moved.env:type_name -> airlock.agent.v1.ResumeRequest.Moved.EnvEntry
 	3,  // 7: airlock.agent.v1.ResumeRequest.Moved.defaults:type_name -> airlock.agent.v1.Defaults
 	0,  // 8: airlock.agent.v1.AgentService.Ping:input_type -> airlock.agent.v1.PingRequest
 	2,  // 9: airlock.agent.v1.AgentService.Configure:input_type -> airlock.agent.v1.ConfigureRequest
@@ -1432,20 +1510,22 @@ var file_airlock_agent_v1_agent_proto_depIdxs = []int32{
 	19, // 17: airlock.agent.v1.AgentService.GrowDisk:input_type -> airlock.agent.v1.GrowDiskRequest
 	21, // 18: airlock.agent.v1.AgentService.MountVolumes:input_type -> airlock.agent.v1.MountVolumesRequest
 	24, // 19: airlock.agent.v1.AgentService.SyncVolumes:input_type -> airlock.agent.v1.SyncVolumesRequest
-	1,  // 20: airlock.agent.v1.AgentService.Ping:output_type -> airlock.agent.v1.PingResponse
-	4,  // 21: airlock.agent.v1.AgentService.Configure:output_type -> airlock.agent.v1.ConfigureResponse
-	6,  // 22: airlock.agent.v1.AgentService.Trust:output_type -> airlock.agent.v1.TrustResponse
-	8,  // 23: airlock.agent.v1.AgentService.ChangeEnv:output_type -> airlock.agent.v1.ChangeEnvResponse
-	10, // 24: airlock.agent.v1.AgentService.Sync:output_type -> airlock.agent.v1.SyncResponse
-	12, // 25: airlock.agent.v1.AgentService.Resume:output_type -> airlock.agent.v1.ResumeResponse
-	14, // 26: airlock.agent.v1.AgentService.GetActivity:output_type -> airlock.agent.v1.GetActivityResponse
-	16, // 27: airlock.agent.v1.AgentService.StartSystemd:output_type -> airlock.agent.v1.StartSystemdResponse
-	18, // 28: airlock.agent.v1.AgentService.ShutDown:output_type -> airlock.agent.v1.ShutDownResponse
-	20, // 29: airlock.agent.v1.AgentService.GrowDisk:output_type -> airlock.agent.v1.GrowDiskResponse
-	23, // 30: airlock.agent.v1.AgentService.MountVolumes:output_type -> airlock.agent.v1.MountVolumesResponse
-	25, // 31: airlock.agent.v1.AgentService.SyncVolumes:output_type -> airlock.agent.v1.SyncVolumesResponse
-	20, // [20:32] is the sub-list for method output_type
-	8,  // [8:20] is the sub-list for method input_type
+	26, // 20: airlock.agent.v1.AgentService.DropCaches:input_type -> airlock.agent.v1.DropCachesRequest
+	1,  // 21: airlock.agent.v1.AgentService.Ping:output_type -> airlock.agent.v1.PingResponse
+	4,  // 22: airlock.agent.v1.AgentService.Configure:output_type -> airlock.agent.v1.ConfigureResponse
+	6,  // 23: airlock.agent.v1.AgentService.Trust:output_type -> airlock.agent.v1.TrustResponse
+	8,  // 24: airlock.agent.v1.AgentService.ChangeEnv:output_type -> airlock.agent.v1.ChangeEnvResponse
+	10, // 25: airlock.agent.v1.AgentService.Sync:output_type -> airlock.agent.v1.SyncResponse
+	12, // 26: airlock.agent.v1.AgentService.Resume:output_type -> airlock.agent.v1.ResumeResponse
+	14, // 27: airlock.agent.v1.AgentService.GetActivity:output_type -> airlock.agent.v1.GetActivityResponse
+	16, // 28: airlock.agent.v1.AgentService.StartSystemd:output_type -> airlock.agent.v1.StartSystemdResponse
+	18, // 29: airlock.agent.v1.AgentService.ShutDown:output_type -> airlock.agent.v1.ShutDownResponse
+	20, // 30: airlock.agent.v1.AgentService.GrowDisk:output_type -> airlock.agent.v1.GrowDiskResponse
+	23, // 31: airlock.agent.v1.AgentService.MountVolumes:output_type -> airlock.agent.v1.MountVolumesResponse
+	25, // 32: airlock.agent.v1.AgentService.SyncVolumes:output_type -> airlock.agent.v1.SyncVolumesResponse
+	27, // 33: airlock.agent.v1.AgentService.DropCaches:output_type -> airlock.agent.v1.DropCachesResponse
+	21, // [21:34] is the sub-list for method output_type
+	8,  // [8:21] is the sub-list for method input_type
 	8,  // [8:8] is the sub-list for extension type_name
 	8,  // [8:8] is the sub-list for extension extendee
 	0,  // [0:8] is the sub-list for field type_name
@@ -1462,7 +1542,7 @@ func file_airlock_agent_v1_agent_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_airlock_agent_v1_agent_proto_rawDesc), len(file_airlock_agent_v1_agent_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   31,
+			NumMessages:   33,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -31,6 +31,7 @@ const (
 	AgentService_GrowDisk_FullMethodName     = "/airlock.agent.v1.AgentService/GrowDisk"
 	AgentService_MountVolumes_FullMethodName = "/airlock.agent.v1.AgentService/MountVolumes"
 	AgentService_SyncVolumes_FullMethodName  = "/airlock.agent.v1.AgentService/SyncVolumes"
+	AgentService_DropCaches_FullMethodName   = "/airlock.agent.v1.AgentService/DropCaches"
 )
 
 // AgentServiceClient is the client API for AgentService service.
@@ -65,6 +66,8 @@ type AgentServiceClient interface {
 	MountVolumes(ctx context.Context, in *MountVolumesRequest, opts ...grpc.CallOption) (*MountVolumesResponse, error)
 	// Writes what is cached of the volumes.
 	SyncVolumes(ctx context.Context, in *SyncVolumesRequest, opts ...grpc.CallOption) (*SyncVolumesResponse, error)
+	// Frees the clean file cache, if freed memory goes back to the host.
+	DropCaches(ctx context.Context, in *DropCachesRequest, opts ...grpc.CallOption) (*DropCachesResponse, error)
 }
 
 type agentServiceClient struct {
@@ -195,6 +198,16 @@ func (c *agentServiceClient) SyncVolumes(ctx context.Context, in *SyncVolumesReq
 	return out, nil
 }
 
+func (c *agentServiceClient) DropCaches(ctx context.Context, in *DropCachesRequest, opts ...grpc.CallOption) (*DropCachesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(DropCachesResponse)
+	err := c.cc.Invoke(ctx, AgentService_DropCaches_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // AgentServiceServer is the server API for AgentService service.
 // All implementations must embed UnimplementedAgentServiceServer
 // for forward compatibility.
@@ -227,6 +240,8 @@ type AgentServiceServer interface {
 	MountVolumes(context.Context, *MountVolumesRequest) (*MountVolumesResponse, error)
 	// Writes what is cached of the volumes.
 	SyncVolumes(context.Context, *SyncVolumesRequest) (*SyncVolumesResponse, error)
+	// Frees the clean file cache, if freed memory goes back to the host.
+	DropCaches(context.Context, *DropCachesRequest) (*DropCachesResponse, error)
 	mustEmbedUnimplementedAgentServiceServer()
 }
 
@@ -272,6 +287,9 @@ func (UnimplementedAgentServiceServer) MountVolumes(context.Context, *MountVolum
 }
 func (UnimplementedAgentServiceServer) SyncVolumes(context.Context, *SyncVolumesRequest) (*SyncVolumesResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method SyncVolumes not implemented")
+}
+func (UnimplementedAgentServiceServer) DropCaches(context.Context, *DropCachesRequest) (*DropCachesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method DropCaches not implemented")
 }
 func (UnimplementedAgentServiceServer) mustEmbedUnimplementedAgentServiceServer() {}
 func (UnimplementedAgentServiceServer) testEmbeddedByValue()                      {}
@@ -510,6 +528,24 @@ func _AgentService_SyncVolumes_Handler(srv interface{}, ctx context.Context, dec
 	return interceptor(ctx, in, info, handler)
 }
 
+func _AgentService_DropCaches_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(DropCachesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AgentServiceServer).DropCaches(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AgentService_DropCaches_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AgentServiceServer).DropCaches(ctx, req.(*DropCachesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // AgentService_ServiceDesc is the grpc.ServiceDesc for AgentService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -564,6 +600,10 @@ var AgentService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "SyncVolumes",
 			Handler:    _AgentService_SyncVolumes_Handler,
+		},
+		{
+			MethodName: "DropCaches",
+			Handler:    _AgentService_DropCaches_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

@@ -88,6 +88,7 @@ func (d *Driver) Restore(ctx context.Context, spec vmm.Spec, image vmm.Image) (v
 func (d *Driver) Adopt(spec vmm.Spec, process *confine.Process) vmm.VM { return newVM(spec, process) }
 
 func (d *Driver) start(ctx context.Context, spec vmm.Spec, l launch, then func(*vm) error) (vmm.VM, error) {
+	_ = os.Remove(filepath.Join(spec.Dir, monitorSocket)) // An earlier VMM of the machine may have left it.
 	// We listen on QEMU's behalf, so there is no socket to wait for.
 	listener, err := unixsock.Listen(filepath.Join(spec.Dir, monitorSocket))
 	if err != nil {

@@ -19,13 +19,24 @@ func (s *suite) freedMemory(t *testing.T) {
 	sh(t, m, "mount -o remount,size=300M /dev/shm; head -c 256M /dev/zero >/dev/shm/big")
 	full := used()
 	sh(t, m, "rm /dev/shm/big")
-	// The guest reports a part every two seconds, and says nothing when it is through.
-	for deadline := time.Now().Add(patience); full-used() < 200 && time.Now().Before(deadline); {
-		time.Sleep(time.Second)
+	// The guest says nothing when it has reported what it freed.
+	awaitFall := func(from, by int64) time.Duration {
+		began := time.Now()
+		for from-used() < by && time.Since(began) < patience {
+			time.Sleep(100 * time.Millisecond)
+		}
+		return time.Since(began)
 	}
-	t.Logf("the VMM had %d MiB, then %d, then %d", idle, full, used())
+	took := awaitFall(full, 230)
+	t.Logf("the VMM had %d MiB, then %d, and %s after the guest freed that, %d", idle, full, took, used())
 	if full-idle < 200 || full-used() < 200 {
 		t.Error("the host did not get most of 256 MiB back")
+	}
+	sh(t, m, "head -c 48M /dev/zero >/root/cached; sync")
+	cached := used()
+	check(t, m.DropCaches(bounded(t)))
+	if awaitFall(cached, 32); cached-used() < 32 {
+		t.Errorf("dropping 48 MiB of cache took the VMM from %d MiB to %d", cached, used())
 	}
 	// Memory that went back is used again, on both sides of a snapshot.
 	again := "head -c 32M /dev/urandom >/tmp/new; cp /tmp/new /dev/shm/new; cmp /tmp/new /dev/shm/new; " + sum

@@ -44,6 +44,8 @@ func Run(t *testing.T, kit *guestkit.Kit) {
 	t.Run("SnapshotsBuildOnEachOther", s.snapshotsAccumulate)
 	t.Run("InterruptedSnapshotSpoilsNothing", s.interruptedSnapshot)
 	t.Run("FreedMemoryGoesBack", s.freedMemory)
+	t.Run("PagingOut", s.pagingOut)
+	t.Run("GuestsThatOutgrowTheHost", s.outgrowing)
 	t.Run("Confinement", s.confinement)
 	t.Run("ControlLinkIsOneWay", s.controlLink)
 	t.Run("Adoption", s.adoption)
@@ -78,6 +80,7 @@ func bounded(t *testing.T) context.Context {
 func (s *suite) openHost(t *testing.T) {
 	t.Helper()
 	s.host = must(machine.OpenHost(t.Context(), s.hostDir, s.kit.Driver))(t)
+	s.host.HardwareOf = func(string) (machine.Hardware, error) { return s.hw, nil }
 }
 
 func (s *suite) restore(t *testing.T, saved string) *machine.Machine {
@@ -108,14 +111,14 @@ func want(t *testing.T, m *machine.Machine, script, output string) {
 func save(t *testing.T, m *machine.Machine, dir string) (changed int64) {
 	t.Helper()
 	check(t, os.MkdirAll(dir, 0o700))
-	check(t, m.VM().Pause(bounded(t)))
+	check(t, m.Pause(bounded(t)))
 	for _, e := range must(m.Save(bounded(t), dir))(t) {
 		if e.Offset%sparse.PageSize != 0 || e.Length%sparse.PageSize != 0 {
 			t.Errorf("the extent %v is not of whole pages", e)
 		}
 		changed += e.Length
 	}
-	check(t, m.VM().Resume(bounded(t)))
+	check(t, m.Resume(bounded(t)))
 	return changed
 }
 
