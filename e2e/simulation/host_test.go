@@ -156,6 +156,8 @@ func (p *workerProcess) Uptime() time.Duration {
 	return locked(p.fleet, func() time.Duration { return time.Since(p.host.booted) })
 }
 
+func (*workerProcess) PrivateBytes() int64 { return 0 }
+
 func (p *workerProcess) Disk() worker.Disk {
 	if locked(p.fleet, func() bool { return p.host.fullDisks > 0 }) {
 		return worker.Disk{}

@@ -198,6 +198,9 @@ func (h *vmHandle) save(into *contents) (err error) {
 	return errors.Join(gone, err)
 }
 
+func (h *vmHandle) PageOut(context.Context) error         { return nil }
+func (h *vmHandle) DropCaches(context.Context) error      { return nil }
+func (h *vmHandle) Throttle() <-chan struct{}             { return nil }
 func (h *vmHandle) Done() <-chan struct{}                 { return h.held.Done() }
 func (h *vmHandle) Ended() bool                           { return h.held.Err() != nil }
 func (h *vmHandle) Fault() error                          { return nil }

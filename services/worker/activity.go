@@ -24,7 +24,7 @@ type activity struct {
 	// calls has when each began, and a channel that is closed at its end.
 	calls              map[chan struct{}]time.Time
 	lastCall, lastBusy time.Time
-	sampled            time.Time
+	sampled, foundIdle time.Time
 	counters           *agentv1.GetActivityResponse
 }
 
@@ -84,6 +84,17 @@ func (a *activity) idle(paused bool) time.Duration {
 	default:
 		return max(0, a.sampled.Sub(a.lastBusy))
 	}
+}
+
+// newlyIdle is true once for each stretch in which the samples have found the guest idle.
+func (a *activity) newlyIdle() bool {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if !a.sampled.After(a.lastBusy) || a.foundIdle.After(a.lastBusy) {
+		return false
+	}
+	a.foundIdle = a.sampled
+	return true
 }
 
 func (a *activity) sampleDue() bool {

@@ -1,6 +1,7 @@
 package worker
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"errors"
 	"fmt"
@@ -10,6 +11,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"strconv"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -23,11 +25,12 @@ import (
 )
 
 const (
-	// Agents mostly wait, so vCPUs are overcommitted. Guests' memory is not, and
+	// Agents mostly wait, so vCPUs are overcommitted. Guests' memory is not unasked, and
 	// what is left of the host's serves the VMMs and services.
 	vCPUsPerCore        = 32
 	memoryPercent       = 85
 	defaultMaxSandboxes = 1000
+	maxOvercommit       = 20
 	defaultCacheMiB     = 10 << 10
 
 	defaultDiskMiBPerSecond = 512
@@ -44,6 +47,8 @@ type Config struct {
 	Capacity *fleetv1.Report_Capacity
 	// CacheBytes bounds the snapshots that it keeps, and apart from those its tenants' origins.
 	CacheBytes int64
+	// MemoryBytes is what its VMs may really hold. It is zero unless Capacity hands out more.
+	MemoryBytes int64
 }
 
 // environment is a Config, and where all else is that a worker uses.
@@ -72,6 +77,20 @@ func Capacity() (*fleetv1.Report_Capacity, error) {
 	return c, errors.Join(errs[:]...)
 }
 
+// overcommit multiplies the memory that is handed out, and notes how much there really is.
+func (c *Config) overcommit() error {
+	text := strings.TrimSpace(os.Getenv("AIRLOCK_WORKER_OVERCOMMIT"))
+	factor, err := strconv.ParseFloat(cmp.Or(text, "1"), 64)
+	if inRange := factor >= 1 && factor <= maxOvercommit; err != nil || !inRange {
+		return fmt.Errorf("AIRLOCK_WORKER_OVERCOMMIT=%s: want a number from 1 to %d, such as 4 or 1.5", text, maxOvercommit)
+	}
+	if factor > 1 && c.Capacity != nil {
+		c.MemoryBytes = int64(c.Capacity.MemoryMib) << 20
+		c.Capacity.MemoryMib = int32(min(factor*float64(c.Capacity.MemoryMib), math.MaxInt32))
+	}
+	return nil
+}
+
 // largestDisk is the free space, or the default size if that is more: most
 // sandboxes write little. Once space is short, no sandbox is taken.
 func largestDisk(freeBytes int64) int32 {
@@ -89,7 +108,7 @@ func readEnvironment() (environment, error) {
 	c.Address = os.Getenv("AIRLOCK_WORKER_ADDRESS")
 	var home string
 	var cacheMiB, diskMiB, diskOps int32
-	var errs [14]error
+	var errs [15]error
 	home, errs[0] = settings.Home()
 	c.listen, errs[1] = settings.Required("AIRLOCK_WORKER_LISTEN")
 	c.natsURL, errs[2] = settings.Required("AIRLOCK_NATS_URL")
@@ -104,6 +123,7 @@ func readEnvironment() (environment, error) {
 	c.stallLimit, errs[11] = settings.Duration("AIRLOCK_STALL_LIMIT", machine.DefaultStallLimit)
 	c.readOnlyKey, errs[12] = settings.Flag("AIRLOCK_BLOB_READ_ONLY", false)
 	c.drainOnStop, errs[13] = settings.Flag("AIRLOCK_WORKER_DRAIN_ON_STOP", false)
+	errs[14] = c.overcommit()
 	c.dir, c.diskRate = Dir(home), vmm.Rate{Bytes: int64(diskMiB) << 20, Operations: int64(diskOps)}
 	c.CacheBytes = int64(cacheMiB) << 20
 	return c, errors.Join(errs[:]...)

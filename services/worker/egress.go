@@ -151,10 +151,10 @@ func (e *egressLine) lend(m VM, policy *fleetv1.Policy) (end func(), err error) 
 }
 
 // want notes an adopted machine for the next connection.
-func (e *egressLine) want(p Placement, m VM, policy *fleetv1.Policy, held bool) {
+func (e *egressLine) want(p Placement, m VM, policy *fleetv1.Policy, held, attached bool) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.wanted[p.ID] = &served{Placement: p, vm: m, policy: policy, held: held, attached: true}
+	e.wanted[p.ID] = &served{Placement: p, vm: m, policy: policy, held: held, attached: attached}
 }
 
 // drop ends a sandbox's network. If the gateway is away, the next connection does.

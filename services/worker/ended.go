@@ -20,7 +20,7 @@ const (
 
 // watch reports a VM that ends by itself, and keeps its disk.
 func (w *Worker) watch(s *sandbox) {
-	s.tendUntilEnd()
+	w.tendUntilEnd(s)
 	if !w.noteEnded(s) {
 		return
 	}
@@ -116,6 +116,7 @@ func (w *Worker) shutDown(s *sandbox, phase fleetv1.SandboxStatus_Phase) error {
 			return err
 		}
 	}
+	s.awaitCPUs()
 	asking, cancel := context.WithTimeout(s.life, answerPatience)
 	defer cancel()
 	if err := s.vm.AwaitAgent(asking); err != nil {

@@ -26,6 +26,8 @@ func (w *Worker) Unfit() string {
 	switch {
 	case w.leaving.Load():
 		return "it is stopping"
+	case w.pressed.Load():
+		return "its memory is nearly full"
 	case w.egress.lost.Load():
 		return "its egress gateway does not answer"
 	case w.host.Disk().Free <= 0:

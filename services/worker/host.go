@@ -28,6 +28,8 @@ type Host interface {
 	Uptime() time.Duration
 	// Disk says what the host's VMs hold of its disk, and what is left for new ones.
 	Disk() Disk
+	// PrivateBytes is the memory that all its VMs really hold.
+	PrivateBytes() int64
 	// Recover adopts the VMs that an earlier process kept, and destroys all others.
 	Recover() ([]Recovered, error)
 	// DialEgress connects to the egress gateway beside the worker.
@@ -48,6 +50,8 @@ type Recovered struct {
 	// VM is nil if it has ended meanwhile. Disk is then set.
 	VM   VM
 	Disk KeptDisk
+	// NewNetwork is set if the egress gateway cannot have the VM's sockets.
+	NewNetwork bool
 }
 
 // KeptDisk is what is left of a VM that has ended.
@@ -66,6 +70,8 @@ type EgressConn interface {
 type VM interface {
 	Pause(ctx context.Context) error
 	Resume(ctx context.Context) error
+	PageOut(ctx context.Context) error
+	Throttle() <-chan struct{}
 	Keep(owner any) error
 	Destroy() error
 	Kill()
@@ -91,6 +97,7 @@ type VM interface {
 	Moved(ctx context.Context, id machine.Identity, another bool) error
 	Trust(ctx context.Context, roots [][]byte) error
 	SetClock(ctx context.Context) error
+	DropCaches(ctx context.Context) error
 	Sync(ctx context.Context) error
 	SyncOwnDisk(ctx context.Context) error
 	ShutDown(ctx context.Context) error

@@ -43,6 +43,8 @@ type linuxHost struct {
 func (h linuxHost) VMM() vmm.Info         { return h.machines.Driver().Info() }
 func (h linuxHost) Uptime() time.Duration { return lease.Now() }
 
+func (h linuxHost) PrivateBytes() int64 { return h.machines.PrivateBytes() }
+
 func (h linuxHost) Disk() Disk {
 	return Disk{Held: h.machines.HeldBytes(), Free: h.machines.FreeBytes()}
 }
@@ -55,6 +57,7 @@ func (h linuxHost) Recover() ([]Recovered, error) {
 	recovered := make([]Recovered, len(found))
 	for i, r := range found {
 		recovered[i].Owner = r.Owner
+		recovered[i].NewNetwork = r.NewNetwork
 		if r.Machine != nil {
 			recovered[i].VM = linuxVM{r.Machine}
 		} else {
@@ -90,9 +93,7 @@ func (s egressSocket) Call(req *fleetv1.ControlRequest, files ...*os.File) (*fle
 // linuxVM is the real VM.
 type linuxVM struct{ *machine.Machine }
 
-func (v linuxVM) Pause(ctx context.Context) error  { return v.VM().Pause(ctx) }
-func (v linuxVM) Resume(ctx context.Context) error { return v.VM().Resume(ctx) }
-func (v linuxVM) Agent() grpc.ClientConnInterface  { return v.Machine.Agent() }
+func (v linuxVM) Agent() grpc.ClientConnInterface { return v.Machine.Agent() }
 
 func (v linuxVM) Retire() (KeptDisk, error) {
 	disk, err := v.Machine.Retire()
@@ -185,7 +186,10 @@ func (s linuxSnapshots) keys(p Placement) snapshots.Keys {
 	}
 }
 
-func (s linuxSnapshots) Serve(p Placement, vm VM) { vm.(linuxVM).OfferSource(s.keys(p).Source()) }
+func (s linuxSnapshots) Serve(p Placement, vm VM) {
+	vm.(linuxVM).OfferSource(s.keys(p).Source())
+	vm.(linuxVM).OfferKeys(s.keys(p))
+}
 
 func (s linuxSnapshots) Capture(
 	ctx context.Context, p Placement, vm VM, req CaptureRequest,

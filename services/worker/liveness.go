@@ -64,7 +64,7 @@ func (l *liveness) giveUp(silentSince time.Time) {
 
 // tendUntilEnd asks after the agent while calls are waiting on it, and otherwise
 // after the guest's activity.
-func (s *sandbox) tendUntilEnd() {
+func (w *Worker) tendUntilEnd(s *sandbox) {
 	for pinged := time.Now(); ; {
 		select {
 		case <-s.vm.Done():
@@ -72,11 +72,8 @@ func (s *sandbox) tendUntilEnd() {
 		case <-time.After(minSampleGap):
 		}
 		switch inCall, moved := s.activity.inCall(), s.liveness.endOfStandstill(); {
-		case moved != nil: // A paused sandbox keeps no timer.
-			select {
-			case <-s.vm.Done():
-			case <-moved:
-			}
+		case moved != nil:
+			w.restUntil(s, moved)
 		case inCall && time.Since(pinged) >= pingInterval:
 			pinged = time.Now()
 			ctx, cancel := context.WithTimeout(context.Background(), silencePatience)
@@ -85,8 +82,9 @@ func (s *sandbox) tendUntilEnd() {
 			}
 			cancel()
 		case !inCall && s.activity.sampleDue() && s.control.TryLock():
-			if s.liveness.endOfStandstill() == nil {
+			if s.liveness.endOfStandstill() == nil && s.vm.Throttle() == nil {
 				s.sampleActivity()
+				w.dropCachesIfShort(s)
 			}
 			s.control.Unlock()
 		}

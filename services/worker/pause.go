@@ -35,6 +35,7 @@ func (s *sandbox) proceed() error {
 		return err
 	}
 	s.liveness.standStill(false)
+	s.awaitCPUs()
 	ctx, cancel = context.WithTimeout(s.life, controlDeadline)
 	defer cancel()
 	if err := s.vm.SetClock(ctx); err != nil && s.life.Err() == nil {
@@ -46,11 +47,13 @@ func (s *sandbox) proceed() error {
 // syncDisk makes it likelier that the disk would boot without the memory.
 // Only a guest that still answers gets the time that patient allows.
 func (s *sandbox) syncDisk(patient bool) {
+	s.awaitCPUs()
 	ctx, cancel := context.WithTimeout(s.life, syncDeadline)
 	defer cancel()
 	if s.vm.Sync(ctx) == nil || !patient {
 		return
 	}
+	s.awaitCPUs()
 	ctx, cancel = context.WithTimeout(s.life, syncDeadline)
 	defer cancel()
 	if s.vm.AwaitAgent(ctx) != nil {

@@ -113,6 +113,7 @@ func (w *Worker) describe(whole bool) *fleetv1.Report {
 			IdleMillis: s.activity.idle(s.phase == fleetv1.SandboxStatus_PAUSED).Milliseconds(),
 			Held:       s.held.Load(), Leased: s.inForce.Load().GetLeased(), HasDisk: s.phase == fleetv1.SandboxStatus_FAILED,
 		}
+		status.Evict = s.evictAsked.Load() != nil
 		// The record does not count it, so its room is not on offer.
 		if r.Sandboxes = append(r.Sandboxes, status); quarantined {
 			status.Phase = fleetv1.SandboxStatus_QUARANTINED

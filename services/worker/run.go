@@ -75,6 +75,9 @@ func run(told context.Context, onlyDrain bool) error {
 		return err
 	}
 	defer host.Close()
+	if env.MemoryBytes > 0 {
+		go host.GuardMemory(ctx, env.MemoryBytes)
+	}
 	nats, err := bus.Connect(env.natsURL, identity)
 	if err != nil {
 		return err
@@ -133,6 +136,10 @@ func openHost(
 	host.StallLimit = env.stallLimit
 	origins, err := origin.Open(filepath.Join(env.dir, "origins"), host, kit)
 	if err != nil {
+		return Parts{}, nil, errors.Join(err, host.Close())
+	}
+	host.HardwareOf = origins.HardwareOf
+	if err := host.SlowAbove(env.MemoryBytes); err != nil {
 		return Parts{}, nil, errors.Join(err, host.Close())
 	}
 	cached, err := snapshots.Open(filepath.Join(env.dir, "cache"), env.CacheBytes, host, origins)

@@ -82,6 +82,8 @@ type sandbox struct {
 	held     atomic.Bool
 	liveness liveness
 	activity activity
+	// evictAsked is when the scheduler was first asked to suspend it, for its memory. It is nil if that is not wanted.
+	evictAsked atomic.Pointer[time.Time]
 
 	// control orders the steps that change a started VM.
 	control stepLock
@@ -258,7 +260,7 @@ func (w *Worker) adopt() error {
 		w.pools.reserve(s.Shape.MemoryMiB)
 		w.snapshots.Serve(s.Placement, s.vm)
 		s.vm.ChargeRepliesTo(w.arriving.Account(s.Tenant, s.ID))
-		w.egress.want(s.Placement, s.vm, s.Policy.load(), s.Held)
+		w.egress.want(s.Placement, s.vm, s.Policy.load(), s.Held, !r.NewNetwork)
 		s.inForce.Store(s.Policy.load())
 		s.held.Store(s.Held)
 		w.settle(s.life, s, w.alignWithRecord)

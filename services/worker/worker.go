@@ -50,7 +50,9 @@ type Worker struct {
 	displaced atomic.Bool
 	// leaving is set once it has begun to give up its sandboxes.
 	leaving atomic.Bool
-	tidying sync.Mutex
+	// short is set while its VMs hold most of the memory that there really is, and pressed while nearly all.
+	short, pressed     atomic.Bool
+	pagingOut, tidying sync.Mutex
 
 	mu        sync.Mutex
 	sandboxes map[string]*sandbox
@@ -93,6 +95,9 @@ func Start(ctx context.Context, config Config, parts Parts) (*Worker, error) {
 	w.loops.Go(func() { w.pools.run(w.life) })
 	w.loops.Go(func() { w.egress.keepUp(w.life) })
 	w.loops.Go(func() { w.fitness.run(w.life) })
+	if config.MemoryBytes > 0 {
+		w.loops.Go(w.watchMemory)
+	}
 	return w, nil
 }
 

@@ -162,7 +162,7 @@ var pathSettings = []string{
 func workerSettings() ([]string, error) {
 	env := passOn("PATH", "AIRLOCK_VMM", "AIRLOCK_KERNEL_ARGS", "AIRLOCK_WORKER_CPUS", "AIRLOCK_WORKER_MEMORY", "AIRLOCK_WORKER_SANDBOXES",
 		"AIRLOCK_WORKER_CACHE", "AIRLOCK_SANDBOX_DISK_RATE", "AIRLOCK_SANDBOX_DISK_IOPS", "AIRLOCK_STALL_LIMIT",
-		"AIRLOCK_CGROUP", "AIRLOCK_FIRECRACKER_DOWNLOAD")
+		"AIRLOCK_WORKER_OVERCOMMIT", "AIRLOCK_CGROUP", "AIRLOCK_FIRECRACKER_DOWNLOAD")
 	for _, name := range pathSettings {
 		if value := os.Getenv(name); value != "" {
 			path, err := filepath.Abs(value)

@@ -619,6 +619,8 @@ type SandboxStatus struct {
 	Leased bool `protobuf:"varint,13,opt,name=leased,proto3" json:"leased,omitempty"`
 	// Whether it FAILED, and its disk is kept until an order to destroy it.
 	HasDisk bool `protobuf:"varint,19,opt,name=has_disk,json=hasDisk,proto3" json:"has_disk,omitempty"`
+	// Set in a report if its worker needs its memory back.
+	Evict bool `protobuf:"varint,24,opt,name=evict,proto3" json:"evict,omitempty"`
 	// Set in quarantine, since the record may not know them.
 	Tenant  string    `protobuf:"bytes,15,opt,name=tenant,proto3" json:"tenant,omitempty"`
 	Shape   *Shape    `protobuf:"bytes,16,opt,name=shape,proto3" json:"shape,omitempty"`
@@ -729,6 +731,13 @@ func (x *SandboxStatus) GetLeased() bool {
 func (x *SandboxStatus) GetHasDisk() bool {
 	if x != nil {
 		return x.HasDisk
+	}
+	return false
+}
+
+func (x *SandboxStatus) GetEvict() bool {
+	if x != nil {
+		return x.Evict
 	}
 	return false
 }
@@ -2419,8 +2428,7 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\aMeasure\x1a(\n" +
 	"\vPublishBase\x12\x19\n" +
 	"\bstore_id\x18\x01 \x01(\tR\astoreIdB\b\n" +
-	"\x06action\"\xf2\n" +
-	"\n" +
+	"\x06action\"\x88\v\n" +
 	"\rSandboxStatus\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1e\n" +
@@ -2433,7 +2441,8 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"idleMillis\x12\x12\n" +
 	"\x04held\x18\f \x01(\bR\x04held\x12\x16\n" +
 	"\x06leased\x18\r \x01(\bR\x06leased\x12\x19\n" +
-	"\bhas_disk\x18\x13 \x01(\bR\ahasDisk\x12\x16\n" +
+	"\bhas_disk\x18\x13 \x01(\bR\ahasDisk\x12\x14\n" +
+	"\x05evict\x18\x18 \x01(\bR\x05evict\x12\x16\n" +
 	"\x06tenant\x18\x0f \x01(\tR\x06tenant\x12-\n" +
 	"\x05shape\x18\x10 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x122\n" +
 	"\avolumes\x18\x17 \x03(\v2\x18.airlock.fleet.v1.VolumeR\avolumes\x12\x19\n" +

@@ -13,7 +13,10 @@ import (
 // suspendRetry spaces the tries at a suspend that no caller asked for.
 const suspendRetry = time.Minute
 
-// idleRules pauses, suspends and checkpoints sandboxes when their settings say so.
+// evictRetry is shorter, since a whole worker may be standing still.
+const evictRetry = 5 * time.Second
+
+// idleRules pauses, suspends and checkpoints sandboxes when their settings, or their workers, say so.
 type idleRules struct{ driver *Driver }
 
 // apply acts on a sandbox at rest. It returns how soon a rule may next be due.
@@ -24,8 +27,11 @@ func (r idleRules) apply(
 	checkpointDue := func(last time.Time) bool { return time.Since(last).Milliseconds() >= row.CheckpointMillis }
 	// One checkpoint serves for the whole of a pause.
 	takesCheckpoints := row.CheckpointMillis > 0 && row.CheckpointStep != row.Step
+	sinceProblem := func(d time.Duration) bool { return row.ProblemTime == nil || time.Since(*row.ProblemTime) > d }
 	switch {
-	case idleFor(row.IdleSuspendMillis) && (row.ProblemTime == nil || time.Since(*row.ProblemTime) > suspendRetry):
+	case status.Evict && sinceProblem(evictRetry):
+		r.begin(ctx, row, func(ctx context.Context, c *change) error { return c.beginSuspend(ctx) })
+	case idleFor(row.IdleSuspendMillis) && sinceProblem(suspendRetry):
 		r.begin(ctx, row, func(ctx context.Context, c *change) error {
 			c.IfIdleMillis = row.IdleSuspendMillis
 			return c.beginSuspend(ctx)
