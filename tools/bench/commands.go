@@ -49,7 +49,7 @@ func (b *bench) withBothWays(ctx context.Context, measure func(sandbox string, w
 
 // commands takes turns between the two ways, so that drift hits both alike.
 func (b *bench) commands(ctx context.Context) error {
-	const warmUp, rounds = 20, 300
+	const warmUp, rounds = 20, 600
 	return b.withBothWays(ctx, func(sandbox string, ways [2]*client.Client) error {
 		var times [2][]float64
 		for range warmUp + rounds {
@@ -63,7 +63,7 @@ func (b *bench) commands(ctx context.Context) error {
 		}
 		through := b.report.add("true, through the gateway", "ms", times[0][warmUp:])
 		direct := b.report.add("true, straight to the agent", "ms", times[1][warmUp:])
-		b.report.atMost("command: gateway - direct, ms", through-direct, 3)
+		b.report.atMost("command: gateway - direct, ms", through-direct, 1.5)
 		return nil
 	})
 }

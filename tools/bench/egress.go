@@ -53,7 +53,7 @@ func (b *bench) egress(ctx context.Context) error {
 	}}
 	ways := []way{{direct, "none", ""}, {through, "none", ""}, {through, credential.Placeholder("BENCH"), ""}}
 	times, err1 := takeTurns(ctx, ways, "/", 2000)
-	bulk, err2 := takeTurns(ctx, ways[:2], "/bulk", 10)
+	bulk, err2 := takeTurns(ctx, ways[:2], "/bulk", 40)
 	if err := errors.Join(err1, err2); err != nil {
 		return err
 	}
@@ -66,7 +66,7 @@ func (b *bench) egress(ctx context.Context) error {
 		}
 	}
 	rate := b.report.add("TLS download, direct", "MiB/s", bulk[0])
-	b.report.atLeast("TLS download: gateway / direct", b.report.add("TLS download, through the egress gateway", "MiB/s", bulk[1])/rate, 0.5)
+	b.report.atLeast("TLS download: gateway / direct", b.report.add("TLS download, through the egress gateway", "MiB/s", bulk[1])/rate, 0.6)
 	return b.remove(ctx, sb)
 }
 

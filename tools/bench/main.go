@@ -35,7 +35,7 @@ func main() {
 	jsonFile := flag.String("save", "", "also write the JSON to this `file`")
 	samples := flag.Int("n", defaultSamples, "scales the counts of sandboxes and rounds; less is quicker, and rougher")
 	only := flag.String("only", "", "run only the parts that match: idle, create, burst, soak, commands, transfers, egress, lifecycle, snapshots, templates, "+
-		"workspace, cold, tree, views, restarts, services, scp, volumes, downloads, sdks, branches")
+		"workspace, cold, tree, views, restarts, services, scp, volumes, downloads, sdks, neighbours, branches")
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	err := run(ctx, *samples, *only, *asJSON, *jsonFile)
@@ -93,7 +93,7 @@ func run(ctx context.Context, samples int, only string, asJSON bool, jsonFile st
 		{"egress", b.egress}, {"lifecycle", b.lifecycle}, {"snapshots", b.snapshots}, {"templates", b.templates},
 		{"workspace", b.workspace}, {"cold", b.cold}, {"tree", b.tree}, {"views", b.views},
 		{"restarts", b.restarts}, {"services", b.services}, {"scp", b.scp}, {"volumes", b.volumes}, {"downloads", b.downloads},
-		{"sdks", b.sdks}, {"branches", b.realWork},
+		{"sdks", b.sdks}, {"neighbours", b.neighbours}, {"branches", b.realWork},
 	} {
 		if wanted.MatchString(part.name) {
 			fmt.Fprintln(os.Stderr, "measuring", part.name)

@@ -1,0 +1,101 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"runtime"
+	"time"
+
+	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/daemon"
+)
+
+// floods are what each of a noisy guest's vCPUs repeats.
+var floods = []struct{ name, script string }{
+	{"spins", ":"},
+	{"floods its disk", "dd if=/dev/zero of=/root/flood$BASHPID bs=1M count=256 oflag=direct conv=notrunc status=none || exit"},
+	{"floods the network", "curl -fsS -o /dev/null http://bench.test/ && head -c 64M /dev/zero | curl -fsS -T - http://bench.test/ || exit"},
+}
+
+// neighbours times a command beside a guest that has a vCPU for each of the host's cores, and uses them all.
+func (b *bench) neighbours(ctx context.Context) error {
+	server, err := b.mocks.Serve(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		_, _ = io.Copy(io.Discard, r.Body)
+		for piece, i := make([]byte, mib), 0; r.Method == http.MethodGet && i < bulkMiB; i++ {
+			_, _ = w.Write(piece)
+		}
+	}), func(string) {})
+	if err != nil {
+		return err
+	}
+	defer server.Close()
+	if err := b.stack.FillPool(ctx, 0); err != nil {
+		return err
+	}
+	quiet, err := b.create(ctx)
+	if err != nil {
+		return err
+	}
+	noisy, err := b.stack.Client.CreateSandbox(ctx, &airlockv1.CreateSandboxRequest{
+		Cpus:   new(int32(min(runtime.NumCPU(), 8))),
+		Egress: &airlockv1.EgressPolicy{Allow: []string{"bench.test"}},
+	})
+	if err != nil {
+		return err
+	}
+	const alone, rounds = "a command beside an idle guest", 3
+	got := new(samples)
+	for range rounds {
+		for _, flood := range floods {
+			b.timeCommands(ctx, quiet.Id, alone, got)
+			err := b.whileRunning(ctx, noisy, flood.script, func() { b.timeCommands(ctx, quiet.Id, "beside one that "+flood.name, got) })
+			if err != nil {
+				return err
+			}
+		}
+	}
+	base := b.report.addAll(got, alone)[alone]
+	for _, flood := range floods {
+		name := "beside one that " + flood.name
+		b.report.atMost("neighbours: "+name+" / idle", b.report.addAll(got, name)[name].P50/base.P50, 2)
+	}
+	b.report.atMost("neighbours: failures", got.failures(), 0)
+	return errors.Join(b.remove(ctx, quiet), b.remove(ctx, noisy))
+}
+
+// timeCommands runs one that needs the CPU and the disk.
+func (b *bench) timeCommands(ctx context.Context, sandbox, name string, into *samples) {
+	for i := 0; i < 20 && daemon.Sleep(ctx, 50*time.Millisecond); i++ {
+		start := time.Now()
+		resp, err := b.stack.Client.Exec(ctx, &airlockv1.ExecRequest{
+			SandboxId: sandbox, Argv: []string{"dd", "if=/etc/passwd", "of=/root/copy", "conv=fsync"},
+		})
+		if err == nil && resp.ExitCode != 0 {
+			err = errors.New(resp.Stderr)
+		}
+		into.note(name, start, err)
+	}
+}
+
+// whileRunning repeats a script on each vCPU, and fails if any of those loops has ended before measure has.
+func (b *bench) whileRunning(ctx context.Context, sb *airlockv1.Sandbox, script string, measure func()) error {
+	c := b.stack.Client
+	loops := fmt.Sprintf("for i in $(seq %d); do while :; do %s; done & done; wait -n", sb.Cpus, script)
+	p, err := c.StartProcess(ctx, &airlockv1.StartProcessRequest{SandboxId: sb.Id, Command: loops})
+	if err != nil {
+		return err
+	}
+	daemon.Sleep(ctx, 3*time.Second) // It is in full flow by then.
+	measure()
+	if p, err = c.GetProcess(ctx, &airlockv1.GetProcessRequest{SandboxId: sb.Id, ProcessId: p.Id}); err != nil {
+		return err
+	}
+	if p.Exit != nil {
+		return fmt.Errorf("%q ended early: %v", script, p.Exit)
+	}
+	_, err = c.SignalProcess(ctx, &airlockv1.SignalProcessRequest{SandboxId: sb.Id, ProcessId: p.Id})
+	return err
+}
