@@ -26,11 +26,14 @@ func TestOvercommittedGuestsAllGrowAndNoneIsKilled(t *testing.T) {
 	// Past this the kernel would kill.
 	check(t, s.Cgroups().Create(cgroup.Limits{MilliCPUs: 1e6, MemoryBytes: int64(realMiB) << 20, Threads: 1e5}))
 
+	_, err := s.Client.CreateSandbox(s.ctx, &airlockv1.CreateSandboxRequest{MemoryMib: new(int32(2 * realMiB))})
+	wantError(t, err, apierr.Invalid, fmt.Sprint(realMiB, " MiB of memory"))
+
 	var all []*box
 	for range 4 * realMiB / guestMiB {
 		all = append(all, s.create(&airlockv1.CreateSandboxRequest{IdlePause: durationpb.New(0)}))
 	}
-	_, err := s.Client.CreateSandbox(s.ctx, &airlockv1.CreateSandboxRequest{})
+	_, err = s.Client.CreateSandbox(s.ctx, &airlockv1.CreateSandboxRequest{})
 	wantError(t, err, apierr.NoCapacity, "no worker has room")
 	// The file is in its memory alone.
 	data := fmt.Sprintf("cat $(yes /run/seed | head -n %d)", grownMiB)

@@ -200,7 +200,7 @@ func (h *vmHandle) save(into *contents) (err error) {
 
 func (h *vmHandle) PageOut(context.Context) error         { return nil }
 func (h *vmHandle) DropCaches(context.Context) error      { return nil }
-func (h *vmHandle) Throttle() <-chan struct{}             { return nil }
+func (h *vmHandle) ThrottledSince() time.Time             { return time.Time{} }
 func (h *vmHandle) Done() <-chan struct{}                 { return h.held.Done() }
 func (h *vmHandle) Ended() bool                           { return h.held.Err() != nil }
 func (h *vmHandle) Fault() error                          { return nil }

@@ -150,12 +150,20 @@ func (g Group) Create(l Limits) error {
 	if err := g.mkdir(); err != nil {
 		return err
 	}
-	quota := l.MilliCPUs * periodMicros / 1000
-	err := g.write("pids.max", l.Threads)
+	memoryFile := "memory.limit_in_bytes"
 	if g.v2 {
-		return errors.Join(err, g.write("memory.max", l.MemoryBytes), g.write("cpu.max", fmt.Sprint(quota, periodMicros)))
+		memoryFile = "memory.max"
 	}
-	return errors.Join(err, g.write("memory.limit_in_bytes", l.MemoryBytes), g.write("cpu.cfs_quota_us", quota))
+	return errors.Join(g.write("pids.max", l.Threads), g.write(memoryFile, l.MemoryBytes), g.SetCPUs(l.MilliCPUs))
+}
+
+// SetCPUs limits the group's CPU time, in thousandths of a core.
+func (g Group) SetCPUs(milliCPUs int) error {
+	quota := milliCPUs * periodMicros / 1000
+	if g.v2 {
+		return g.write("cpu.max", fmt.Sprint(quota, periodMicros))
+	}
+	return g.write("cpu.cfs_quota_us", quota)
 }
 
 // SetBackground makes the group yield the CPU to its siblings, or stop doing so.

@@ -42,11 +42,14 @@ func (m *Machine) makeCgroup() error {
 	// Page tables and the VMM's bookkeeping grow with the guest.
 	memoryMiB := m.spec.MemoryMiB + m.spec.MemoryMiB/64 + m.host.driver.Info().OverheadMiB
 	return m.spec.Cgroup.Create(cgroup.Limits{
-		MilliCPUs:   m.spec.CPUs*1000 + 500, // The extra half serves the devices.
+		MilliCPUs:   m.milliCPUs(),
 		MemoryBytes: int64(memoryMiB) << 20,
 		Threads:     256 + m.spec.CPUs,
 	})
 }
+
+// milliCPUs has half a core for the devices.
+func (m *Machine) milliCPUs() int { return m.spec.CPUs*1000 + 500 }
 
 // cgroupOf finds a machine's group, whichever process has started it.
 func (h *Host) cgroupOf(name string) cgroup.Group {

@@ -2,7 +2,6 @@ package machine
 
 import (
 	"context"
-	"errors"
 	"log/slog"
 	"time"
 )
@@ -10,37 +9,14 @@ import (
 // vmmDeadline bounds a call that the host makes of a VMM unasked.
 const vmmDeadline = 30 * time.Second
 
-var errEnded = errors.New("the VM ended")
-
-// takeTurn orders all that is asked of the machine's VMM. The caller must call end.
-func (m *Machine) takeTurn(ctx context.Context) (end func(), _ error) {
-	select {
-	case m.turn <- struct{}{}:
-		return m.endTurn, nil
-	case <-ctx.Done():
-		return nil, ctx.Err()
-	}
-}
-
-func (m *Machine) tryTurn() bool {
-	select {
-	case m.turn <- struct{}{}:
-		return true
-	default:
-		return false
-	}
-}
-
-func (m *Machine) endTurn() { <-m.turn }
-
 // Pause stops the guest's CPUs until Resume.
 func (m *Machine) Pause(ctx context.Context) error {
+	m.wantsToRun.Store(false) // First, so that the guard never starts it again, even if this fails.
 	end, err := m.takeTurn(ctx)
 	if err != nil {
 		return err
 	}
 	defer end()
-	m.resumed.Store(false)
 	return m.setRunning(ctx, false)
 }
 
@@ -54,7 +30,7 @@ func (m *Machine) Resume(ctx context.Context) error {
 	if err := m.setRunning(ctx, !m.host.throttled()); err != nil {
 		return err
 	}
-	m.resumed.Store(true)
+	m.wantsToRun.Store(true)
 	return nil
 }
 
@@ -65,7 +41,7 @@ func (m *Machine) setRunning(ctx context.Context, run bool) error {
 			return err
 		}
 		// First, since a call that fails may still have had its effect.
-		m.running.Store(true)
+		m.mayBeRunning.Store(true)
 		m.pagedOut.Store(false)
 		return m.VM().Resume(ctx)
 	}
@@ -74,14 +50,14 @@ func (m *Machine) setRunning(ctx context.Context, run bool) error {
 			return err
 		}
 	}
-	m.running.Store(false)
+	m.mayBeRunning.Store(false)
 	return nil
 }
 
 // followThrottle stops or starts the CPUs in the background, if they are not as the owner and the host want them.
 func (m *Machine) followThrottle() {
-	wanted := func() bool { return m.resumed.Load() && !m.host.throttled() }
-	if m.running.Load() == wanted() && !m.unsure.Load() || m.Ended() || !m.tryTurn() {
+	wanted := func() bool { return m.wantsToRun.Load() && !m.host.throttled() }
+	if m.mayBeRunning.Load() == wanted() && !m.retryCPUs.Load() || m.Ended() || !m.tryTurn() {
 		return
 	}
 	go func() {
@@ -89,7 +65,7 @@ func (m *Machine) followThrottle() {
 		defer cancel()
 		run := wanted()
 		err := m.setRunning(ctx, run)
-		m.unsure.Store(err != nil)
+		m.retryCPUs.Store(err != nil)
 		if err != nil && m.life.Err() == nil {
 			slog.Warn("a guest's CPUs did not follow the host's throttle", "machine", m.name, "error", err)
 			time.Sleep(time.Second) // Spaces the tries.
@@ -99,4 +75,19 @@ func (m *Machine) followThrottle() {
 			_ = m.SetClock(ctx) // A guest that does not listen harms only itself.
 		}
 	}()
+}
+
+// squeeze slows the vCPUs of a VMM that is slow to pause, as one is that waits for its disk.
+func (m *Machine) squeeze(squeezed bool) {
+	const squeezedMilliCPUs = 50
+	if m.squeezed == squeezed {
+		return
+	}
+	milliCPUs := m.milliCPUs()
+	if squeezed {
+		milliCPUs = squeezedMilliCPUs
+	}
+	if m.spec.Cgroup.SetCPUs(milliCPUs) == nil { // Otherwise the next round tries again.
+		m.squeezed = squeezed
+	}
 }

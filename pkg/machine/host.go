@@ -49,7 +49,8 @@ type Host struct {
 	views        *view.Pool
 	stopSweeping func()
 	held         atomic.Int64
-	throttle     atomic.Pointer[throttle]
+	// throttledSince is nil unless the guard lets no guest run.
+	throttledSince atomic.Pointer[time.Time]
 	// filling has a place for each machine that may fetch in the background at once.
 	filling chan struct{}
 
@@ -129,7 +130,7 @@ func (h *Host) ClearUnkept() (alive int, err error) {
 	for _, name := range h.names() {
 		if _, missing := os.Stat(filepath.Join(h.dir, name, recordFile)); missing != nil {
 			err = errors.Join(err, h.remove(name))
-		} else if pids, unknown := h.cgroupOf(name).PIDs(); len(pids) > 0 || unknown != nil {
+		} else if pids, unknown := h.cgroupOf(name).PIDs(); len(pids) > 0 || unknown != nil || h.isPaged(name) {
 			alive++
 		}
 	}

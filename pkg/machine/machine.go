@@ -12,7 +12,6 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/airlock/airlock/pkg/layer"
-	"github.com/airlock/airlock/pkg/snapshot"
 	"github.com/airlock/airlock/pkg/view"
 	"github.com/airlock/airlock/pkg/vmm"
 )
@@ -30,18 +29,25 @@ type Machine struct {
 	// attached is set once it has an agent's line, and is watched.
 	attached atomic.Bool
 
-	// turn is held while its VMM is asked for something, or replaced. It guards heldConsole and unmerged.
+	// turn is held while its VMM is asked for something, or replaced. It guards heldConsole.
 	turn chan struct{}
-	// resumed is what its owner wants of its CPUs, and running what they may be doing. unsure is set if the host failed to change that.
-	resumed, running, unsure atomic.Bool
+	// wantsToRun is its owner's last word, from Pause or Resume.
+	wantsToRun atomic.Bool
+	// mayBeRunning is false only if its CPUs are known to be stopped.
+	mayBeRunning atomic.Bool
+	// retryCPUs is set if the guard has failed to stop or start them.
+	retryCPUs atomic.Bool
+	// squeezed is the guard's alone. It is set while the VMM has next to no CPU time.
+	squeezed bool
+
 	// pagedOut is set from a page-out until the guest next runs.
 	pagedOut      atomic.Bool
 	pageOutFailed atomic.Pointer[time.Time]
 	// heldConsole keeps the console open between two VMMs.
 	heldConsole *os.File
-	// unmerged counts the layers that paging out has left.
-	unmerged int
-	keys     atomic.Pointer[func(context.Context) (*snapshot.Space, error)]
+	// memoryReads are the first reads of its first VMM, once that has been replaced.
+	memoryReads atomic.Pointer[[]int64]
+	keys        atomic.Pointer[layer.Keys]
 
 	firstSource layer.Source
 	offered     atomic.Pointer[layer.Source]

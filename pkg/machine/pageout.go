@@ -5,18 +5,18 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"time"
 
 	"github.com/airlock/airlock/pkg/atomicfile"
 	"github.com/airlock/airlock/pkg/layer"
-	"github.com/airlock/airlock/pkg/snapshot"
 	"github.com/airlock/airlock/pkg/vmm"
 )
 
 // Paging out needs no swap. It saves the guest's memory into a layer, and replaces the VMM by one
-// that maps that layer, in the same network namespace. The guest and its connections notice nothing.
+// that maps that layer, in the same network namespace. So the guest's connections last.
 
 const (
 	// pagedDir has the device state and MemoryPin while the machine is between two VMMs.
@@ -26,8 +26,9 @@ const (
 	pagedFormat = 1
 
 	pageOutDeadline = 10 * time.Minute
-	// mostUnmerged is how many times memory is paged out before those layers are merged.
-	mostUnmerged = 4
+	// Memory's layers are merged from mergeAtDepth on. If that keeps failing, only the guard goes beyond mostDepth.
+	mergeAtDepth = 4
+	mostDepth    = 16
 )
 
 type pagedRecord struct {
@@ -62,7 +63,7 @@ func (h *Host) isPaged(name string) bool {
 }
 
 // OfferKeys says which keys the layers that PageOut leaves are merged under.
-func (m *Machine) OfferKeys(keys func(context.Context) (*snapshot.Space, error)) { m.keys.Store(&keys) }
+func (m *Machine) OfferKeys(keys layer.Keys) { m.keys.Store(&keys) }
 
 // PageOut gives a paused guest's private memory back to the host. The guest reads it in again as it
 // needs it. Whatever fails, nothing is lost: either the old VMM is still there, or Resume starts a new one.
@@ -72,12 +73,16 @@ func (m *Machine) PageOut(ctx context.Context) error {
 		return err
 	}
 	defer end()
+	if m.host.layers.Depth(m.path(MemoryPin)) >= mostDepth {
+		go m.mergeMemory()
+		return errors.New("its memory has too many layers that are not merged yet")
+	}
 	return m.pageOut(ctx)
 }
 
 // pageOut needs the turn.
 func (m *Machine) pageOut(ctx context.Context) (err error) {
-	if m.running.Load() {
+	if m.mayBeRunning.Load() {
 		return vmm.ErrNotPaused
 	}
 	if m.pagedOut.Load() {
@@ -93,9 +98,7 @@ func (m *Machine) pageOut(ctx context.Context) (err error) {
 	if err := m.checkPageOut(); err != nil {
 		return err
 	}
-	if err := m.mergePagedMemory(ctx); err != nil {
-		return err
-	}
+	defer func() { go m.mergeMemory() }()
 	// Not under ctx, since a save that is cut short makes Firecracker's next one copy everything.
 	if err := m.savePaged(work); err != nil {
 		return err
@@ -132,26 +135,19 @@ func (m *Machine) checkPageOut() error {
 	return nil
 }
 
-// mergePagedMemory keeps layers from piling up under a guest that is never saved.
-func (m *Machine) mergePagedMemory(ctx context.Context) error {
+// mergeMemory keeps layers from piling up under a guest that is paged out again and again, and never saved.
+func (m *Machine) mergeMemory() {
 	keys := m.keys.Load()
-	if m.unmerged < mostUnmerged || keys == nil {
-		return nil
+	if keys == nil || m.host.layers.Depth(m.path(MemoryPin)) < mergeAtDepth {
+		return
 	}
-	ctx, cancel := m.untilDone(ctx)
-	defer cancel()
-	space, err := (*keys)(ctx)
+	space, err := (*keys)(m.life)
 	if err == nil {
-		err = m.host.layers.Merge(ctx, m.path(MemoryPin), space)
+		err = m.host.layers.Merge(m.life, m.path(MemoryPin), space)
 	}
-	if err == nil {
-		m.unmerged = 0
+	if err != nil && m.killed.Err() == nil {
+		slog.Warn("the layers of a guest's memory were not merged", "machine", m.name, "error", err)
 	}
-	// Memory is wanted back even while there is no key to be had, up to a point.
-	if err != nil && m.unmerged >= 4*mostUnmerged {
-		return fmt.Errorf("merge its memory's layers: %w", err)
-	}
-	return nil
 }
 
 func (m *Machine) savePaged(ctx context.Context) error {
@@ -162,7 +158,6 @@ func (m *Machine) savePaged(ctx context.Context) error {
 	if err := os.Mkdir(dir, 0o700); err != nil {
 		return err
 	}
-	m.unmerged++
 	_, err := m.saveMemory(ctx, dir)
 	return err
 }
@@ -186,6 +181,8 @@ func (m *Machine) dropVMM() error {
 		// It may be there all the same, and must not be once the guest has run on.
 		return errors.Join(err, os.RemoveAll(m.path(pagedDir)))
 	}
+	// The next VMM reads first what it needs to load, which says nothing of what the guest needs.
+	m.memoryReads.CompareAndSwap(nil, new(m.FirstReadsOf(m.killed, MemoryPin)))
 	m.layering.Lock()
 	defer m.layering.Unlock()
 	m.pagedOut.Store(true)
@@ -193,6 +190,7 @@ func (m *Machine) dropVMM() error {
 	old.vm.Kill()
 	if old.server != server {
 		_ = old.server.Detach(m.name) // No VMM is left to use those views.
+		_ = m.noteServer()            // showPaged does it again, and reports.
 	}
 	return nil
 }

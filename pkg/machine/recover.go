@@ -2,6 +2,7 @@ package machine
 
 import (
 	"bytes"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -137,6 +138,7 @@ func (h *Host) adopt(name string, r record, pids []int) (*Machine, error) {
 	m := h.keptMachine(name, r)
 	err := m.reconnect(driver, process)
 	if err == nil {
+		_ = m.spec.Cgroup.SetCPUs(m.milliCPUs()) // An earlier guard may have left it squeezed.
 		h.setUserTaken(r.UID, true)
 		go m.fill()
 		return m, nil
@@ -170,7 +172,15 @@ func (h *Host) adoptPaged(name string, r record, pids []int) (_ *Machine, newNet
 		return nil, false, err
 	}
 	h.setUserTaken(r.UID, true)
-	go m.fill()
+	// Only a VMM keeps its network through the next restart. If this fails, Resume tries again.
+	m.turn <- struct{}{}
+	go func() {
+		ctx, cancel := context.WithTimeout(m.killed, pageOutDeadline)
+		defer cancel()
+		_ = m.ensureVMM(ctx)
+		m.endTurn()
+		m.fill()
+	}()
 	return m, newNetwork, nil
 }
 

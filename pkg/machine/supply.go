@@ -64,8 +64,8 @@ func (s *stalls) failingFor() time.Duration {
 
 // Stall is nil unless the guest has been waiting for a chunk, or for room on the host's disk or in its memory.
 func (m *Machine) Stall() *Stall {
-	if t := m.host.throttle.Load(); t != nil && m.resumed.Load() && time.Since(t.since) >= stallAfter {
-		return &Stall{Since: t.since, Why: "the worker's memory is full"}
+	if since := m.ThrottledSince(); !since.IsZero() && m.wantsToRun.Load() && time.Since(since) >= stallAfter {
+		return &Stall{Since: since, Why: "the worker's memory is full"}
 	}
 	m.stalls.mu.Lock()
 	defer m.stalls.mu.Unlock()

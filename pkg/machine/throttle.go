@@ -9,7 +9,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/airlock/airlock/pkg/apierr"
 	"github.com/airlock/airlock/pkg/daemon"
+	"github.com/airlock/airlock/pkg/vmm"
 )
 
 // These are percentages of the memory that a host's VMs may hold.
@@ -26,24 +28,24 @@ const (
 	calmInterval  = 100 * time.Millisecond
 	// pageOutsAtOnce keeps one slow machine from holding up the relief.
 	pageOutsAtOnce = 2
-	// pageOutRetry is how long a machine that could not be paged out is passed over.
-	pageOutRetry = 10 * time.Second
+	// passOverFor is how long a machine that could not be paged out is left alone.
+	passOverFor = 10 * time.Second
+	// squeezeAfter is how long a VMM may take to pause.
+	squeezeAfter = 200 * time.Millisecond
+	// sacrificeAfter is how long the throttle lasts before it ends a VM that is nobody's yet.
+	sacrificeAfter = 2 * time.Second
 )
 
-// throttle is a time in which the host lets no guest run.
-type throttle struct {
-	since time.Time
-	over  chan struct{}
-}
+var errMemoryFull = apierr.NoCapacity.New("the worker's memory filled up while the VM started; try again, or use less of it")
 
-func (h *Host) throttled() bool { return h.throttle.Load() != nil }
+func (h *Host) throttled() bool { return h.throttledSince.Load() != nil }
 
-// Throttle is nil unless the host holds the guest's CPUs for want of memory. It is closed when that is over.
-func (m *Machine) Throttle() <-chan struct{} {
-	if t := m.host.throttle.Load(); t != nil {
-		return t.over
+// ThrottledSince is when the host stopped every guest for want of memory. It is zero while they may run.
+func (m *Machine) ThrottledSince() time.Time {
+	if since := m.host.throttledSince.Load(); since != nil {
+		return *since
 	}
-	return nil
+	return time.Time{}
 }
 
 // GuardMemory keeps the private memory of the host's VMs within limit, until ctx ends.
@@ -51,14 +53,21 @@ func (m *Machine) Throttle() <-chan struct{} {
 func (h *Host) GuardMemory(ctx context.Context, limit int64) {
 	var pagingOut atomic.Int32
 	for wait := guardInterval; daemon.Sleep(ctx, wait); {
-		used := 100 * h.PrivateBytes() / limit
-		h.setThrottled(used > throttleAt || h.throttled() && used > unthrottleAt)
-		machines := h.started()
+		bytes, machines := h.PrivateBytes(), h.started()
+		if bytes == 0 && h.throttled() && len(machines) > 0 {
+			continue // The kernel's count could not be read.
+		}
+		used := 100 * bytes / limit
+		lasted := h.setThrottled(used > throttleAt || h.throttled() && used > unthrottleAt)
 		for _, m := range machines {
+			m.squeeze(lasted > squeezeAfter && m.mayBeRunning.Load())
 			m.followThrottle()
 		}
 		if h.throttled() && pagingOut.Load() < pageOutsAtOnce {
-			h.pageOutLargest(machines, &pagingOut)
+			began := pageOutLargest(machines, &pagingOut)
+			if !began && pagingOut.Load() == 0 && lasted > sacrificeAfter {
+				endLargestUnkept(machines)
+			}
 		}
 		wait = guardInterval
 		if used < calmBelow {
@@ -67,17 +76,20 @@ func (h *Host) GuardMemory(ctx context.Context, limit int64) {
 	}
 }
 
-func (h *Host) setThrottled(throttled bool) {
-	present := h.throttle.Load()
+// setThrottled says how long the throttle has lasted.
+func (h *Host) setThrottled(throttled bool) time.Duration {
+	since := h.throttledSince.Load()
 	switch {
-	case throttled && present == nil:
+	case throttled && since != nil:
+		return time.Since(*since)
+	case throttled:
 		slog.Warn("guests stand still until some of their memory is on disk")
-		h.throttle.Store(&throttle{since: time.Now(), over: make(chan struct{})})
-	case !throttled && present != nil:
-		slog.Info("guests run again", "after", time.Since(present.since))
-		h.throttle.Store(nil)
-		close(present.over)
+		h.throttledSince.Store(new(time.Now()))
+	case since != nil:
+		slog.Info("guests run again", "after", time.Since(*since))
+		h.throttledSince.Store(nil)
 	}
+	return 0
 }
 
 // started lists the machines that have had a VMM.
@@ -87,36 +99,49 @@ func (h *Host) started() []*Machine {
 	return slices.DeleteFunc(slices.Collect(maps.Values(h.machines)), func(m *Machine) bool { return !m.attached.Load() })
 }
 
-// pageOutLargest does not wait.
-func (h *Host) pageOutLargest(machines []*Machine, underWay *atomic.Int32) {
-	var largest *Machine
+// largest gives the machine with the most private memory, of those that qualify, or nil.
+func largest(machines []*Machine, qualifies func(*Machine) bool) (found *Machine) {
 	var most int64
 	for _, m := range machines {
-		busy := m.running.Load() || len(m.turn) > 0
-		if busy || !m.kept.Load() || m.pagedOut.Load() || time.Now().Before(m.retryPageOut()) {
+		if !qualifies(m) {
 			continue
 		}
 		if bytes := m.spec.Cgroup.PrivateBytes(); bytes > most {
-			largest, most = m, bytes
+			found, most = m, bytes
 		}
 	}
-	if largest == nil || !largest.tryTurn() {
-		return
+	return found
+}
+
+// pageOutLargest does not wait. It reports whether there was a machine to page out.
+func pageOutLargest(machines []*Machine, underWay *atomic.Int32) bool {
+	m := largest(machines, func(m *Machine) bool {
+		failed := m.pageOutFailed.Load()
+		free := !m.mayBeRunning.Load() && len(m.turn) == 0
+		return free && m.kept.Load() && !m.pagedOut.Load() && (failed == nil || time.Since(*failed) > passOverFor)
+	})
+	if m == nil || !m.tryTurn() {
+		return m != nil
 	}
 	underWay.Add(1)
 	go func() {
 		defer underWay.Add(-1)
-		defer largest.endTurn()
-		if err := largest.pageOut(context.Background()); err != nil && !errors.Is(err, errEnded) {
-			slog.Error("a guest was not paged out", "machine", largest.name, "error", err)
-			largest.pageOutFailed.Store(new(time.Now()))
+		defer m.endTurn()
+		switch err := m.pageOut(context.Background()); {
+		case errors.Is(err, vmm.ErrNotPaused):
+			m.mayBeRunning.Store(true) // It has just been adopted.
+		case err != nil && !errors.Is(err, errEnded):
+			slog.Error("a guest was not paged out", "machine", m.name, "error", err)
+			m.pageOutFailed.Store(new(time.Now()))
 		}
 	}()
+	return true
 }
 
-func (m *Machine) retryPageOut() time.Time {
-	if failed := m.pageOutFailed.Load(); failed != nil {
-		return failed.Add(pageOutRetry)
+// endLargestUnkept is for a VM that is starting, or in a pool. Such a one cannot be paged out, and has nobody's work yet.
+func endLargestUnkept(machines []*Machine) {
+	ending := func(m *Machine) bool { return m.life.Err() != nil && !m.Ended() }
+	if m := largest(machines, func(m *Machine) bool { return !m.kept.Load() }); m != nil && !slices.ContainsFunc(machines, ending) {
+		m.Fail(errMemoryFull)
 	}
-	return time.Time{}
 }

@@ -87,6 +87,9 @@ func (m *Machine) FirstReads(ctx context.Context, pin string) []int64 {
 
 // FirstReadsOf is FirstReads for DiskPin or MemoryPin. Memory that is a plain file has none.
 func (m *Machine) FirstReadsOf(ctx context.Context, name string) []int64 {
+	if earlier := m.memoryReads.Load(); name == MemoryPin && earlier != nil {
+		return *earlier
+	}
 	if name == MemoryPin {
 		return m.FirstReads(ctx, m.path(mappedPin))
 	}

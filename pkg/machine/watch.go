@@ -16,7 +16,10 @@ const haltPatience = 3 * time.Second
 
 const rebooted = "the guest rebooted"
 
-var errServerEnded = errors.New("the view server, which serves its disk, has died")
+var (
+	errEnded       = errors.New("the VM ended")
+	errServerEnded = errors.New("the view server, which serves its disk, has died")
+)
 
 // awaitExit waits for the end of a VMM that no other replaces.
 func (m *Machine) awaitExit() {

@@ -101,7 +101,7 @@ func (w *Worker) grow(s *sandbox, mib int32) (int32, error) {
 		return 0, nil
 	}
 	s.activity.touch()
-	ctx, cancel := context.WithTimeout(s.life, growDeadline)
+	ctx, cancel := s.withPatience(s.life, growDeadline)
 	defer cancel()
 	if err := s.vm.Grow(ctx, int(mib)); err != nil {
 		return 0, err

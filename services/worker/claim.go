@@ -33,7 +33,7 @@ func (w *Worker) finishClaim(ctx context.Context, s *sandbox) {
 	if s.OwedEpoch == 0 {
 		return
 	}
-	ctx, cancel := context.WithTimeout(ctx, startDeadline)
+	ctx, cancel := s.withPatience(ctx, startDeadline)
 	defer cancel()
 	err := w.configure(ctx, s.vm, machine.Identity{Hostname: s.ID, Epoch: s.OwedEpoch, Env: s.Variables})
 	if err == nil {

@@ -85,6 +85,7 @@ func (c *Config) overcommit() error {
 		return fmt.Errorf("AIRLOCK_WORKER_OVERCOMMIT=%s: want a number from 1 to %d, such as 4 or 1.5", text, maxOvercommit)
 	}
 	if factor > 1 && c.Capacity != nil {
+		c.Capacity.RealMemoryMib = c.Capacity.MemoryMib
 		c.MemoryBytes = int64(c.Capacity.MemoryMib) << 20
 		c.Capacity.MemoryMib = int32(min(factor*float64(c.Capacity.MemoryMib), math.MaxInt32))
 	}

@@ -1,7 +1,6 @@
 package worker
 
 import (
-	"context"
 	"log/slog"
 	"time"
 
@@ -116,13 +115,12 @@ func (w *Worker) shutDown(s *sandbox, phase fleetv1.SandboxStatus_Phase) error {
 			return err
 		}
 	}
-	s.awaitCPUs()
-	asking, cancel := context.WithTimeout(s.life, answerPatience)
+	asking, cancel := s.withPatience(s.life, answerPatience)
 	defer cancel()
 	if err := s.vm.AwaitAgent(asking); err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(s.life, shutDownDeadline)
+	ctx, cancel := s.withPatience(s.life, shutDownDeadline)
 	defer cancel()
 	return s.vm.ShutDown(ctx)
 }

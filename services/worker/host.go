@@ -71,7 +71,7 @@ type VM interface {
 	Pause(ctx context.Context) error
 	Resume(ctx context.Context) error
 	PageOut(ctx context.Context) error
-	Throttle() <-chan struct{}
+	ThrottledSince() time.Time
 	Keep(owner any) error
 	Destroy() error
 	Kill()

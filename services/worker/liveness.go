@@ -76,13 +76,13 @@ func (w *Worker) tendUntilEnd(s *sandbox) {
 			w.restUntil(s, moved)
 		case inCall && time.Since(pinged) >= pingInterval:
 			pinged = time.Now()
-			ctx, cancel := context.WithTimeout(context.Background(), silencePatience)
+			ctx, cancel := s.withPatience(context.Background(), silencePatience)
 			if s.vm.AwaitAgent(ctx) != nil && ctx.Err() != nil {
 				s.liveness.giveUp(pinged)
 			}
 			cancel()
 		case !inCall && s.activity.sampleDue() && s.control.TryLock():
-			if s.liveness.endOfStandstill() == nil && s.vm.Throttle() == nil {
+			if s.liveness.endOfStandstill() == nil && s.vm.ThrottledSince().IsZero() {
 				s.sampleActivity()
 				w.dropCachesIfShort(s)
 			}

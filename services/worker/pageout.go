@@ -1,6 +1,8 @@
 package worker
 
 import (
+	"context"
+	"errors"
 	"log/slog"
 	"time"
 
@@ -49,7 +51,14 @@ func (w *Worker) pageOut(s *sandbox, moved <-chan struct{}) time.Duration {
 	if s.liveness.endOfStandstill() != moved || w.phaseOf(s) == fleetv1.SandboxStatus_RUNNING {
 		return 0
 	}
-	if err := s.vm.PageOut(s.life); err != nil && !s.vm.Ended() {
+	ctx, cancel := context.WithCancel(s.life)
+	defer cancel()
+	s.cancelPageOut.Store(&cancel)
+	defer s.cancelPageOut.Store(nil)
+	switch err := s.vm.PageOut(ctx); {
+	case errors.Is(err, context.Canceled):
+		return pageOutDelay // An order came, which may leave it paused.
+	case err != nil && !s.vm.Ended():
 		s.logFailure(s.life, slog.LevelWarn, "a paused guest was not paged out", err)
 		return pageOutRetry
 	}

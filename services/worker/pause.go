@@ -22,21 +22,20 @@ const (
 // halt and proceed stop and start the CPUs. Neither is cut short by our own
 // stopping. They need s.control.
 func (s *sandbox) halt() error {
-	ctx, cancel := context.WithTimeout(context.Background(), controlDeadline)
+	ctx, cancel := s.withPatience(context.Background(), controlDeadline)
 	defer cancel()
 	s.liveness.standStill(true)
 	return s.vm.Pause(ctx)
 }
 
 func (s *sandbox) proceed() error {
-	ctx, cancel := context.WithTimeout(context.Background(), controlDeadline)
+	ctx, cancel := s.withPatience(context.Background(), controlDeadline)
 	defer cancel()
 	if err := s.vm.Resume(ctx); err != nil {
 		return err
 	}
 	s.liveness.standStill(false)
-	s.awaitCPUs()
-	ctx, cancel = context.WithTimeout(s.life, controlDeadline)
+	ctx, cancel = s.withPatience(s.life, controlDeadline)
 	defer cancel()
 	if err := s.vm.SetClock(ctx); err != nil && s.life.Err() == nil {
 		slog.Warn("a guest's clock was not set", "sandbox", s.ID, "error", err)
@@ -47,19 +46,17 @@ func (s *sandbox) proceed() error {
 // syncDisk makes it likelier that the disk would boot without the memory.
 // Only a guest that still answers gets the time that patient allows.
 func (s *sandbox) syncDisk(patient bool) {
-	s.awaitCPUs()
-	ctx, cancel := context.WithTimeout(s.life, syncDeadline)
+	ctx, cancel := s.withPatience(s.life, syncDeadline)
 	defer cancel()
 	if s.vm.Sync(ctx) == nil || !patient {
 		return
 	}
-	s.awaitCPUs()
-	ctx, cancel = context.WithTimeout(s.life, syncDeadline)
+	ctx, cancel = s.withPatience(s.life, syncDeadline)
 	defer cancel()
 	if s.vm.AwaitAgent(ctx) != nil {
 		return
 	}
-	ctx, cancel = context.WithTimeout(s.life, patientSyncDeadline)
+	ctx, cancel = s.withPatience(s.life, patientSyncDeadline)
 	defer cancel()
 	_ = s.vm.SyncOwnDisk(ctx)
 }
@@ -72,6 +69,8 @@ func (w *Worker) alignWithRecord(s *sandbox) {
 	}
 	if err := act(); err != nil {
 		s.logFailure(s.life, slog.LevelError, "an adopted VM did not obey", err)
+		// The scheduler then keeps ordering it to run.
+		w.shift(s, fleetv1.SandboxStatus_RUNNING, fleetv1.SandboxStatus_PAUSED)
 	}
 	if !s.Paused && !s.Quarantined {
 		w.beginStartup(s)
@@ -81,6 +80,9 @@ func (w *Worker) alignWithRecord(s *sandbox) {
 // control takes s.control, and reports whether there is a VM to act on.
 func (w *Worker) control(s *sandbox) (phase fleetv1.SandboxStatus_Phase, alive bool) {
 	<-s.started
+	if cancel := s.cancelPageOut.Load(); cancel != nil {
+		(*cancel)()
+	}
 	s.control.Lock()
 	phase = w.phaseOf(s)
 	if s.OwedEpoch != 0 {

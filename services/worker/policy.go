@@ -112,8 +112,7 @@ func (w *Worker) release(s *sandbox) error {
 // updateGuest gives a running guest the variables and roots that it lacks. One
 // that does not listen harms only itself. It needs s.control.
 func (w *Worker) updateGuest(s *sandbox) {
-	s.awaitCPUs()
-	ctx, cancel := context.WithTimeout(s.life, controlDeadline)
+	ctx, cancel := s.withPatience(s.life, controlDeadline)
 	defer cancel()
 	w.giveRoots(ctx, s, s.vm)
 	wanted := s.wantedEnv()

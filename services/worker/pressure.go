@@ -28,8 +28,10 @@ const (
 	pressureInterval = 500 * time.Millisecond
 	// evictPatience is how long a sandbox that is not being suspended keeps others from being asked for.
 	evictPatience = 30 * time.Second
-	// throttlePatience is how long a step that needs its guest waits for that to run again.
+	// throttlePatience is how long a suspend that is to free memory waits for its guest to run again and sync.
 	throttlePatience = 2 * time.Minute
+	// Those that hold less than leastEvictedBytes, as one that is paged out may, come last.
+	leastEvictedBytes = 4 << 20
 )
 
 // watchMemory runs on a worker that overcommits.
@@ -43,7 +45,7 @@ func (w *Worker) watchMemory() {
 		if pressed != was {
 			w.setPressed(pressed)
 		}
-		if was {
+		if was && pressed {
 			w.chooseEvictions(above(relievedAt))
 			w.reportNow.Send()
 		}
@@ -59,14 +61,19 @@ func (w *Worker) setPressed(pressed bool) {
 		w.pools.reserve(w.config.Capacity.MemoryMib)
 	} else {
 		w.pools.giveBack(w.config.Capacity.MemoryMib)
+		for _, s := range w.liveSandboxes() {
+			s.evictAsked.Store(nil)
+		}
 	}
 }
 
 // evictable is a sandbox whose memory could be had back.
 type evictable struct {
 	*sandbox
-	idle  time.Duration
-	bytes int64
+	// leaving is set if its suspend is under way.
+	leaving bool
+	idle    time.Duration
+	bytes   int64
 }
 
 // chooseEvictions marks those that have been idle longest, and of the busy ones the largest, until they hold so much.
@@ -82,30 +89,38 @@ func (w *Worker) chooseEvictions(bytes int64) {
 		}
 		e.evictAsked.CompareAndSwap(nil, new(time.Now()))
 		// It may be one that cannot be suspended.
-		if time.Since(*e.evictAsked.Load()) < evictPatience {
+		if e.leaving || time.Since(*e.evictAsked.Load()) < evictPatience {
 			bytes -= e.bytes
 		}
 	}
 }
 
+func (w *Worker) liveSandboxes() []*sandbox {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return slices.Collect(maps.Values(w.sandboxes))
+}
+
 // evictables leaves out builds, which a suspend would fail.
 func (w *Worker) evictables() (all []evictable) {
-	w.mu.Lock()
-	sandboxes := slices.Collect(maps.Values(w.sandboxes))
-	w.mu.Unlock()
-	for _, s := range sandboxes {
+	for _, s := range w.liveSandboxes() {
 		phase := w.phaseOf(s)
 		paused := phase == fleetv1.SandboxStatus_PAUSED
 		if !paused && phase != fleetv1.SandboxStatus_RUNNING || s.ForBuild {
 			continue
 		}
 		idle := s.activity.idle(paused)
-		if paused && s.evictAsked.Load() != nil {
+		usage, err := s.vm.Usage()
+		leaving := s.evictAsked.Load() != nil && paused && (s.control.held() || w.isBeingCaptured(s))
+		switch {
+		case err != nil:
+			continue
+		case leaving:
 			idle = math.MaxInt64 // The pause of its suspend has counted as use.
+		case usage.MemoryBytes < leastEvictedBytes:
+			idle = -1
 		}
-		if usage, err := s.vm.Usage(); err == nil {
-			all = append(all, evictable{s, idle, usage.MemoryBytes})
-		}
+		all = append(all, evictable{s, leaving, idle, usage.MemoryBytes})
 	}
 	return all
 }
@@ -119,14 +134,24 @@ func (w *Worker) dropCachesIfShort(s *sandbox) {
 	}
 }
 
-// awaitCPUs comes before a wait for the guest that is too short to outlast the host's throttle.
-func (s *sandbox) awaitCPUs() {
-	if over := s.vm.Throttle(); over != nil {
-		select {
-		case <-over:
-		case <-s.life.Done():
-		case <-s.vm.Done():
-		case <-time.After(throttlePatience):
-		}
+// withPatience is context.WithTimeout for a wait on the VM. Time in which the host has stopped
+// all guests does not count, or a guest would lose unwritten data for its neighbours' sake.
+func (s *sandbox) withPatience(parent context.Context, patience time.Duration) (context.Context, context.CancelFunc) {
+	const step = 250 * time.Millisecond
+	if !s.overcommitted {
+		return context.WithTimeout(parent, patience)
 	}
+	ctx, cancel := context.WithCancelCause(parent)
+	go func() {
+		for patience > 0 && daemon.Sleep(ctx, step) {
+			since := s.vm.ThrottledSince()
+			// Its own suspend may be all that can end the throttle, and that keeps its memory.
+			awaited := s.evictAsked.Load() != nil && time.Since(since) > throttlePatience
+			if since.IsZero() || awaited {
+				patience -= step
+			}
+		}
+		cancel(context.DeadlineExceeded)
+	}()
+	return ctx, func() { cancel(nil) }
 }

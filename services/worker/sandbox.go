@@ -82,6 +82,10 @@ type sandbox struct {
 	held     atomic.Bool
 	liveness liveness
 	activity activity
+	// overcommitted is as its worker is.
+	overcommitted bool
+	// cancelPageOut is set during one.
+	cancelPageOut atomic.Pointer[context.CancelFunc]
 	// evictAsked is when the scheduler was first asked to suspend it, for its memory. It is nil if that is not wanted.
 	evictAsked atomic.Pointer[time.Time]
 
@@ -118,6 +122,8 @@ type stepLock chan struct{}
 func (l stepLock) Lock()   { l <- struct{}{} }
 func (l stepLock) Unlock() { <-l }
 
+func (l stepLock) held() bool { return len(l) > 0 }
+
 func (l stepLock) TryLock() bool {
 	select {
 	case l <- struct{}{}:
@@ -147,6 +153,7 @@ const (
 
 func (w *Worker) newSandbox(phase fleetv1.SandboxStatus_Phase) *sandbox {
 	s := &sandbox{started: make(chan struct{}), control: make(stepLock, 1), retiring: make(stepLock, 1), phase: phase}
+	s.overcommitted = w.config.MemoryBytes > 0
 	s.configured = make(chan struct{})
 	s.policyWaits = make(daemon.Nudge, 1)
 	s.life, s.cancel = context.WithCancel(w.life)

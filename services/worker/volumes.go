@@ -93,7 +93,7 @@ func (w *Worker) growVolumes(s *sandbox, volumes []*fleetv1.Volume) error {
 
 // finishGrowth needs s.control, and a guest that runs.
 func (w *Worker) finishGrowth(s *sandbox) error {
-	ctx, cancel := context.WithTimeout(s.life, growDeadline)
+	ctx, cancel := s.withPatience(s.life, growDeadline)
 	defer cancel()
 	for i, v := range s.Volumes {
 		if v.WantedMiB == 0 {
@@ -121,11 +121,11 @@ func (w *Worker) syncVolumes(s *sandbox) error {
 	if !slices.ContainsFunc(s.Volumes, func(v volumeRecord) bool { return !v.ReadOnly }) {
 		return nil
 	}
-	asking, cancel := context.WithTimeout(s.life, answerPatience)
+	asking, cancel := s.withPatience(s.life, answerPatience)
 	defer cancel()
 	err := s.vm.AwaitAgent(asking)
 	if err == nil {
-		ctx, cancel := context.WithTimeout(s.life, volumeSyncDeadline)
+		ctx, cancel := s.withPatience(s.life, volumeSyncDeadline)
 		defer cancel()
 		err = w.servingPolicies(s, func() error { return s.vm.SyncVolumes(ctx) })
 	}

@@ -2113,8 +2113,10 @@ type Report_Capacity struct {
 	// are not added up.
 	DiskMib int32 `protobuf:"varint,4,opt,name=disk_mib,json=diskMib,proto3" json:"disk_mib,omitempty"`
 	// What its VMs hold of its disk, and what is free there beyond the reserve.
-	DiskHeldMib   int64 `protobuf:"varint,5,opt,name=disk_held_mib,json=diskHeldMib,proto3" json:"disk_held_mib,omitempty"`
-	DiskFreeMib   int64 `protobuf:"varint,6,opt,name=disk_free_mib,json=diskFreeMib,proto3" json:"disk_free_mib,omitempty"`
+	DiskHeldMib int64 `protobuf:"varint,5,opt,name=disk_held_mib,json=diskHeldMib,proto3" json:"disk_held_mib,omitempty"`
+	DiskFreeMib int64 `protobuf:"varint,6,opt,name=disk_free_mib,json=diskFreeMib,proto3" json:"disk_free_mib,omitempty"`
+	// The most that one sandbox may have, if memory_mib is more than there is. Otherwise zero.
+	RealMemoryMib int32 `protobuf:"varint,7,opt,name=real_memory_mib,json=realMemoryMib,proto3" json:"real_memory_mib,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2187,6 +2189,13 @@ func (x *Report_Capacity) GetDiskHeldMib() int64 {
 func (x *Report_Capacity) GetDiskFreeMib() int64 {
 	if x != nil {
 		return x.DiskFreeMib
+	}
+	return 0
+}
+
+func (x *Report_Capacity) GetRealMemoryMib() int32 {
+	if x != nil {
+		return x.RealMemoryMib
 	}
 	return 0
 }
@@ -2486,7 +2495,7 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\vQUARANTINED\x10\x06\x12\f\n" +
 	"\bSTOPPING\x10\a\x12\n" +
 	"\n" +
-	"\x06PAUSED\x10\b\"\xfe\a\n" +
+	"\x06PAUSED\x10\b\"\xa6\b\n" +
 	"\x06Report\x12\x16\n" +
 	"\x06worker\x18\x01 \x01(\tR\x06worker\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x10\n" +
@@ -2508,7 +2517,7 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\vincarnation\x18\x11 \x01(\tR\vincarnation\x12\x1f\n" +
 	"\vhas_volumes\x18\x12 \x01(\bR\n" +
 	"hasVolumes\x12,\n" +
-	"\x12other_vmm_versions\x18\x13 \x03(\tR\x10otherVmmVersions\x1a\xbe\x01\n" +
+	"\x12other_vmm_versions\x18\x13 \x03(\tR\x10otherVmmVersions\x1a\xe6\x01\n" +
 	"\bCapacity\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\x05R\x04cpus\x12\x1d\n" +
 	"\n" +
@@ -2516,7 +2525,8 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\tsandboxes\x18\x03 \x01(\x05R\tsandboxes\x12\x19\n" +
 	"\bdisk_mib\x18\x04 \x01(\x05R\adiskMib\x12\"\n" +
 	"\rdisk_held_mib\x18\x05 \x01(\x03R\vdiskHeldMib\x12\"\n" +
-	"\rdisk_free_mib\x18\x06 \x01(\x03R\vdiskFreeMib\x1ae\n" +
+	"\rdisk_free_mib\x18\x06 \x01(\x03R\vdiskFreeMib\x12&\n" +
+	"\x0freal_memory_mib\x18\a \x01(\x05R\rrealMemoryMib\x1ae\n" +
 	"\x04Pool\x12-\n" +
 	"\x05shape\x18\x01 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x12\x14\n" +
 	"\x05ready\x18\x02 \x01(\x05R\x05ready\x12\x18\n" +

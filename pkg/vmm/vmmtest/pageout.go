@@ -4,13 +4,18 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"path/filepath"
 	"sync"
 	"testing"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/airlock/airlock/pkg/api/airlockv1"
+	"github.com/airlock/airlock/pkg/apierr"
+	"github.com/airlock/airlock/pkg/daemon"
 	"github.com/airlock/airlock/pkg/machine"
+	"github.com/airlock/airlock/pkg/snapshot"
 	"github.com/airlock/airlock/pkg/vmm"
 )
 
@@ -73,6 +78,23 @@ func (s *suite) pagingOut(t *testing.T) {
 	check(t, m.PageOut(bounded(t)))
 	check(t, m.Resume(bounded(t)))
 	want(t, m, dropCaches+"cat /root/late; "+sums, "late\n"+expected)
+
+	// Its layers do not pile up.
+	space := snapshot.Private(nil, "store", "key", make([]byte, 32))
+	m.OfferKeys(func(context.Context) (*snapshot.Space, error) { return space, nil })
+	for i := range 3 {
+		sh(t, m, fmt.Sprint("echo ", i, " >>/dev/shm/rounds"))
+		check(t, m.Pause(bounded(t)))
+		check(t, m.PageOut(bounded(t)))
+		check(t, m.Resume(bounded(t)))
+	}
+	depth := func() int { return s.host.Layers().Depth(filepath.Join(m.Spec().Dir, machine.MemoryPin)) }
+	for ctx := bounded(t); depth() > 4; {
+		if !daemon.Sleep(ctx, 100*time.Millisecond) {
+			t.Fatalf("its memory has %d layers", depth())
+		}
+	}
+	want(t, m, "cat /dev/shm/rounds; "+sums, "0\n1\n2\n"+expected)
 }
 
 // adoptAnew opens the host again, and resumes the one machine that was kept.
@@ -128,4 +150,19 @@ func (s *suite) outgrowing(t *testing.T) {
 	if held := s.host.PrivateBytes(); held > limit {
 		t.Errorf("the guests hold %d MiB, and the limit is %d", held>>20, limit>>20)
 	}
+
+	// One that is nobody's yet cannot be paged out, and must not keep the others standing still.
+	for _, m := range all[1:] {
+		check(t, m.Destroy())
+	}
+	// It may outgrow the limit as it boots.
+	starting, err := s.host.Boot(bounded(t), s.kit.Hardware(1, 512, 128), must(s.kit.Boot(t.TempDir()))(t))
+	if err == nil {
+		_, _ = starting.Try(bounded(t), &airlockv1.ExecRequest{Command: "tail /dev/zero"}) // Its end is the point.
+		err = errors.Join(starting.Fault(), starting.Destroy())
+	}
+	if !apierr.NoCapacity.Has(err) {
+		t.Errorf("the VM that was starting ended with %v", err)
+	}
+	want(t, all[0], "echo runs", "runs")
 }

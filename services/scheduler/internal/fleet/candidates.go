@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"math/rand/v2"
@@ -176,6 +177,7 @@ func (n Need) rank(members []*member) (ranked []Candidate, incompatible error) {
 			Capacity:       m.capacity(),
 			Used:           m.used,
 			LargestDiskMiB: m.beat.Capacity.GetDiskMib(),
+			RealMemoryMiB:  m.beat.Capacity.GetRealMemoryMib(),
 			DiskHeldMiB:    m.beat.Capacity.GetDiskHeldMib(),
 			DiskFreeMiB:    m.beat.Capacity.GetDiskFreeMib(),
 			Holds:          m.name == n.StaysOn,
@@ -265,7 +267,7 @@ func (v *View) whyNone(n Need) error {
 		open = true
 		able = able || m.canStart(n.Shape.Template)
 		cpus = max(cpus, m.beat.Capacity.GetCpus())
-		memory = max(memory, m.beat.Capacity.GetMemoryMib())
+		memory = max(memory, cmp.Or(m.beat.Capacity.GetRealMemoryMib(), m.beat.Capacity.GetMemoryMib()))
 		disk = max(disk, m.beat.Capacity.GetDiskMib())
 	}
 	switch {

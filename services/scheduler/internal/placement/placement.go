@@ -33,6 +33,8 @@ type Worker struct {
 	Capacity, Used Resources
 	// LargestDiskMiB is the most that one more sandbox may have.
 	LargestDiskMiB int32
+	// RealMemoryMiB, if set, is likewise the most memory. The worker hands out more than it has.
+	RealMemoryMiB int32
 	// DiskHeldMiB is what its sandboxes really hold of its disk, and DiskFreeMiB what is left for them.
 	DiskHeldMiB, DiskFreeMiB int64
 	// CanStart says that it has the template, or can run the snapshot.
@@ -47,7 +49,8 @@ type Worker struct {
 
 // CouldHold reports whether the worker could run the shape if it were empty.
 func (w Worker) CouldHold(s shape.Shape) bool {
-	return w.CanStart && s.DiskMiB <= w.LargestDiskMiB && Resources{}.With(s).within(w.Capacity)
+	fits := w.RealMemoryMiB == 0 || s.MemoryMiB <= w.RealMemoryMiB
+	return w.CanStart && fits && s.DiskMiB <= w.LargestDiskMiB && Resources{}.With(s).within(w.Capacity)
 }
 
 // HasRoom reports whether the worker seems able to take the shape now.
