@@ -59,6 +59,26 @@ func TestTheNextWorkerConfiguresAGuestWhoseCreateWasAnswered(t *testing.T) {
 	}
 }
 
+func TestAStoppingWorkerConfirmsNoPauseOfAGuestThatItLeavesUnconfigured(t *testing.T) {
+	simulate(t, 1, func(f *fleet) {
+		s := f.createFromPool(func(ctx context.Context) error {
+			<-ctx.Done()
+			return ctx.Err()
+		})
+		h := f.hostOf(s)
+		paused := make(chan error)
+		go func() { paused <- f.pause(s, 0) }()
+		time.Sleep(500 * time.Millisecond) // The order waits at the worker.
+		locked(f, func() *workerProcess { return h.process }).stop()
+		time.Sleep(500 * time.Millisecond) // It can still answer.
+		equal(f.t, "its state", f.row(s.id).State, "pausing")
+		h.stopWorker()
+		f.with(func() { h.onConfigure = nil })
+		h.startWorker()
+		check(f.t, <-paused)
+	})
+}
+
 func TestAGuestThatCannotBeConfiguredFailsAndRestarts(t *testing.T) {
 	simulate(t, 1, func(f *fleet) {
 		refuse := make(chan struct{})

@@ -37,6 +37,9 @@ func (w *Worker) obey(order *fleetv1.Order) *fleetv1.SandboxStatus {
 	ctx, end := telemetry.Phase(telemetry.WithSandbox(telemetry.Continue(w.life, order.Traceparent), order.SandboxId), "worker."+bus.ActionOf(order))
 	status := w.carryOut(ctx, order)
 	end(apierr.FromProblem(status.Problem))
+	if w.leftUnconfigured(order.SandboxId) {
+		return nil // No step was taken on it, so the next worker must get the order.
+	}
 	return status
 }
 

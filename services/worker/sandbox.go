@@ -161,6 +161,18 @@ func (w *Worker) newSandbox(phase fleetv1.SandboxStatus_Phase) *sandbox {
 	return s
 }
 
+// beforeAnyOrder runs a new or adopted sandbox's first step in the background, under s.control.
+func (s *sandbox) beforeAnyOrder(step func()) {
+	if s.OwedEpoch == 0 {
+		close(s.configured)
+	}
+	s.control.Lock()
+	go func() {
+		defer s.control.Unlock()
+		step()
+	}()
+}
+
 // destroy removes a sandbox. One in quarantine can only be discarded, and no other can.
 func (w *Worker) destroy(s *sandbox, why ending) {
 	w.mu.Lock()
@@ -270,7 +282,10 @@ func (w *Worker) adopt() error {
 		w.egress.want(s.Placement, s.vm, s.Policy.load(), s.Held, !r.NewNetwork)
 		s.inForce.Store(s.Policy.load())
 		s.held.Store(s.Held)
-		w.settle(s.life, s, w.alignWithRecord)
+		s.beforeAnyOrder(func() {
+			w.alignWithRecord(s)
+			w.finishClaim(s.life, s)
+		})
 		go w.watch(s)
 	}
 	return nil

@@ -21,7 +21,7 @@ import (
 func (w *Worker) launch(ctx context.Context, s *sandbox, record sandboxRecord, start *fleetv1.Order_Start) {
 	defer close(s.started)
 	vm, err := w.obtainVM(ctx, s, &record, start)
-	if s.life.Err() == nil {
+	if s.life.Err() == nil && (err != nil || record.OwedEpoch == 0) {
 		w.fitness.noteStart(err)
 	}
 
@@ -39,7 +39,7 @@ func (w *Worker) launch(ctx context.Context, s *sandbox, record sandboxRecord, s
 	s.Variables = record.Variables
 	s.WarmStart = record.WarmStart
 	s.OwedEpoch = record.OwedEpoch
-	w.settle(ctx, s, func(*sandbox) {})
+	s.beforeAnyOrder(func() { w.finishClaim(ctx, s) })
 	if s.phase == fleetv1.SandboxStatus_STARTING {
 		s.phase = fleetv1.SandboxStatus_RUNNING
 	}
@@ -82,7 +82,7 @@ func (w *Worker) obtainVM(
 func (r *sandboxRecord) giveIdentity(start *fleetv1.Order_Start, templateEnv map[string]string) machine.Identity {
 	r.TemplateEnv = templateEnv
 	r.Variables = r.wantedEnv()
-	return machine.Identity{Hostname: r.ID, Epoch: max(1, start.Epoch), Env: r.Variables}
+	return r.identity(max(1, start.Epoch))
 }
 
 // fromTemplate claims a warm VM, or failing that restores one.
