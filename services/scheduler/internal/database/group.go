@@ -31,15 +31,17 @@ type Grouper[In, Out any] struct {
 
 // write has its results set once done is closed.
 type write[In, Out any] struct {
-	in   In
-	done chan struct{}
-	out  *Out
-	err  error
+	in In
+	// caller ends when its caller has left.
+	caller context.Context
+	done   chan struct{}
+	out    *Out
+	err    error
 }
 
 // Do makes a write, perhaps with others of the same key.
 func (g *Grouper[In, Out]) Do(ctx context.Context, key string, in In) (out Out, _ error) {
-	w := g.enqueue(key, in)
+	w := g.enqueue(ctx, key, in)
 	if w == nil {
 		defer func() { go g.drain(key) }()
 		return g.One(ctx, in)
@@ -68,7 +70,7 @@ func (g *Grouper[In, Out]) Do(ctx context.Context, key string, in In) (out Out, 
 }
 
 // enqueue gives nil if the caller is the first, and is to write by itself.
-func (g *Grouper[In, Out]) enqueue(key string, in In) *write[In, Out] {
+func (g *Grouper[In, Out]) enqueue(ctx context.Context, key string, in In) *write[In, Out] {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.queues == nil {
@@ -79,7 +81,7 @@ func (g *Grouper[In, Out]) enqueue(key string, in In) *write[In, Out] {
 		g.queues[key] = nil
 		return nil
 	}
-	w := &write[In, Out]{in: in, done: make(chan struct{})}
+	w := &write[In, Out]{in: in, caller: ctx, done: make(chan struct{})}
 	g.queues[key] = append(queue, w)
 	return w
 }
@@ -97,13 +99,7 @@ func (g *Grouper[In, Out]) withdraw(key string, w *write[In, Out]) bool {
 
 func (g *Grouper[In, Out]) drain(key string) {
 	for group := g.take(key); len(group) > 0; group = g.take(key) {
-		ins := make([]In, len(group))
-		for i, w := range group {
-			ins[i] = w.in
-		}
-		ctx, cancel := context.WithTimeout(context.Background(), QueryDeadline)
-		outs, err := g.write(ctx, ins)
-		cancel()
+		outs, err := g.run(group)
 		for i, w := range group {
 			if i < len(outs) {
 				w.out = outs[i]
@@ -114,13 +110,19 @@ func (g *Grouper[In, Out]) drain(key string) {
 	}
 }
 
-func (g *Grouper[In, Out]) write(ctx context.Context, ins []In) (_ []*Out, err error) {
-	defer daemon.Recover(ctx, "write a group of rows", &err)
-	if len(ins) > 1 {
-		return g.Many(ctx, ins)
+func (g *Grouper[In, Out]) run(group []*write[In, Out]) (_ []*Out, err error) {
+	defer daemon.Recover(context.Background(), "write a group of rows", &err)
+	if len(group) == 1 {
+		out, err := g.One(group[0].caller, group[0].in)
+		return []*Out{&out}, err
 	}
-	out, err := g.One(ctx, ins[0])
-	return []*Out{&out}, err
+	ins := make([]In, len(group))
+	for i, w := range group {
+		ins[i] = w.in
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), QueryDeadline)
+	defer cancel()
+	return g.Many(ctx, ins)
 }
 
 // take forgets a key for which nothing waits.

@@ -42,13 +42,13 @@ func (b *bursts) insert(ctx context.Context, p db.SandboxInsertParams) (db.Sandb
 
 // finish records that a sandbox has started from its template.
 func (b *bursts) finish(ctx context.Context, row db.Sandbox) (db.Sandbox, error) {
-	return b.finishes.Do(ctx, "", row)
+	return b.finishes.Do(ctx, row.TenantID, row)
 }
 
 // insertAlike inserts all or none. After a refusal each tries alone, and so gets its own error.
 func (r records) insertAlike(ctx context.Context, all []db.SandboxInsertParams) ([]*db.Sandbox, error) {
 	p := paramsOfAlike(all[0])
-	// Each row locks its worker's. Taking those in one order keeps two statements from deadlocking.
+	// Each row locks its worker's. Taking those in one order keeps two statements from deadlocking on them.
 	byWorker := func(a, b db.SandboxInsertParams) int { return strings.Compare(a.Worker, b.Worker) }
 	for _, one := range slices.SortedFunc(slices.Values(all), byWorker) {
 		p.Ids = append(p.Ids, one.ID)
