@@ -7,6 +7,8 @@ import (
 	"net"
 	"testing"
 	"time"
+
+	"golang.org/x/sync/semaphore"
 )
 
 // A host sends bursts, and after each waits until the guest has all of it. So a byte that is held back hangs the test.
@@ -17,7 +19,8 @@ func TestBulkPathsKeepEveryByteAndHoldNoneBack(t *testing.T) {
 		toGuest, guest := net.Pipe()
 		_ = guest.SetDeadline(time.Now().Add(time.Minute))
 		out := &cork{Conn: toGuest}
-		body := &bulkAware{ReadCloser: &readAhead{Conn: fromHost}, out: out}
+		buffers := semaphore.NewWeighted(1)
+		body := &bulkAware{ReadCloser: &readAhead{Conn: fromHost, buffers: buffers}, out: out}
 		go func() {
 			defer toGuest.Close()
 			defer body.Close()
@@ -41,6 +44,9 @@ func TestBulkPathsKeepEveryByteAndHoldNoneBack(t *testing.T) {
 		}
 		if rest, err := io.ReadAll(guest); len(rest) > 0 || err != nil {
 			t.Fatalf("seed %d: %d more bytes came, and %v", seed, len(rest), err)
+		}
+		if !buffers.TryAcquire(1) {
+			t.Errorf("seed %d: a buffer was not given back", seed)
 		}
 	}
 }

@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/time/rate"
 
 	"github.com/airlock/airlock/pkg/api/fleetv1"
@@ -91,13 +92,14 @@ func (g *gateway) open(req *fleetv1.ControlRequest, p *policy.Policy, files []*o
 	}
 	egressctl.Close(files[:2])
 
+	readAheads := semaphore.NewWeighted(maxReadAheads)
 	s.upstream = outbound.NewTransports(g.dialer.TLS(""), func(ctx context.Context, _, address string) (net.Conn, error) {
 		t, _ := outbound.ParseTarget(address)
 		conn, err := s.dial(ctx, t)
 		if err != nil {
 			return nil, err
 		}
-		return &readAhead{Conn: conn}, nil
+		return &readAhead{Conn: conn, buffers: readAheads}, nil
 	})
 	s.upstream.ProxyPlainHTTP(g.dialer, s.policy.Load, func(ctx context.Context, network, address string) (net.Conn, error) {
 		t, _ := outbound.ParseTarget(address)
