@@ -13,6 +13,9 @@ func FitBuffersToChunks() {
 	experimental.SetDefaultBufferPool(mem.NewTieredBufferPool(sizes...))
 }
 
+// ReadyGoroutines spares a quiet server's calls the growth of a new stack. Further calls still get a goroutine each.
+var ReadyGoroutines = grpc.NumStreamWorkers(2)
+
 // ServerOptions apply the limits to a gRPC server.
 func ServerOptions() []grpc.ServerOption {
 	return []grpc.ServerOption{

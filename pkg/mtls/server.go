@@ -90,7 +90,7 @@ func (id *Identity) NewServer(callers Callers, options ...grpc.ServerOption) *gr
 	roles := append(slices.Concat(slices.Collect(maps.Values(callers))...), Gateway)
 	common := slices.Concat(recovery.ServerOptions(), limits.ServerOptions(), telemetry.ServerOptions())
 	return grpc.NewServer(slices.Concat(common, []grpc.ServerOption{
-		grpc.NumStreamWorkers(2),
+		limits.ReadyGoroutines,
 		grpc.Creds(credentials.NewTLS(id.ServerTLS(roles...))),
 		grpc.ChainUnaryInterceptor(callers.checkUnary),
 		grpc.ChainStreamInterceptor(callers.checkStream),

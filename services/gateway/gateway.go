@@ -137,7 +137,7 @@ func (g *gateway) serve(ctx context.Context, listener net.Listener) error {
 func (g *gateway) newGRPCServer() *grpc.Server {
 	server := grpc.NewServer(append(limits.ServerOptions(),
 		relay.ServerOption,
-		grpc.NumStreamWorkers(2),
+		limits.ReadyGoroutines,
 		grpc.ChainStreamInterceptor(recovery.Stream, g.guard),
 		grpc.ConnectionTimeout(greetingDeadline),
 		// A reader that has vanished must not hold its process back for ever.
