@@ -51,17 +51,17 @@ func compare(ctx context.Context, large options) error {
 	small.workers, small.sandboxes = large.workers/10, large.sandboxes/10
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 	fmt.Fprintf(table, "WORKERS\tSANDBOXES\tOFFERED/S\tPLACED/S\tP50\tP90\tP99\tFAILED\tMOST/S\n")
-	var medians []time.Duration
+	var tails []time.Duration
 	for _, o := range []options{small, large} {
 		paced, flat, err := simulate(ctx, o)
 		if err != nil {
 			return err
 		}
-		medians = append(medians, paced.quantile(0.5))
+		tails = append(tails, paced.quantile(0.99))
 		fmt.Fprintf(table, "%d\t%d\t%d\t%.0f\t%s\t%s\t%s\t%d\t%.0f\n", o.workers, o.sandboxes, o.rate, paced.perSecond(),
 			paced.quantile(0.5), paced.quantile(0.9), paced.quantile(0.99), paced.failed+flat.failed, flat.perSecond())
 	}
-	fmt.Fprintf(table, "\nOn %d cores, the large fleet's median is %.2f times the small one's.\n", runtime.NumCPU(), float64(medians[1])/float64(medians[0]))
+	fmt.Fprintf(table, "\nOn %d cores, the large fleet's p99 is %.2f times the small one's.\n", runtime.NumCPU(), float64(tails[1])/float64(tails[0]))
 	return table.Flush()
 }
 
