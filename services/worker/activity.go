@@ -97,10 +97,22 @@ func (a *activity) newlyIdle() bool {
 	return true
 }
 
-func (a *activity) sampleDue() bool {
+// sampleDue leaves a guest alone for so long after a call or a sample.
+func (a *activity) sampleDue(rest time.Duration) bool {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	return time.Since(a.sampled) >= min(max(time.Since(a.lastCall)/4, minSampleGap), maxSampleGap)
+	gap := min(max(time.Since(a.lastCall)/4, minSampleGap, rest), maxSampleGap)
+	return time.Since(a.lastCall) >= rest && time.Since(a.sampled) >= gap
+}
+
+// sampleRest is long where no rule is near. A sample wakes its guest, and those of
+// a burst's first sandboxes would take the CPU from its last.
+func (w *Worker) sampleRest() time.Duration {
+	const restsPerRule = 20
+	if w.short.Load() {
+		return 0 // Who has been idle longest may matter at any moment.
+	}
+	return min(time.Duration(w.shortestIdle.Load())*time.Millisecond/restsPerRule, maxSampleGap)
 }
 
 // note takes a guest that gave no counters for busy.

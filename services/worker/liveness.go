@@ -81,7 +81,7 @@ func (w *Worker) tendUntilEnd(s *sandbox) {
 				s.liveness.giveUp(pinged)
 			}
 			cancel()
-		case !inCall && s.activity.sampleDue() && s.control.TryLock():
+		case !inCall && s.activity.sampleDue(w.sampleRest()) && s.control.TryLock():
 			if s.liveness.endOfStandstill() == nil && s.vm.ThrottledSince().IsZero() {
 				s.sampleActivity()
 				w.dropCachesIfShort(s)

@@ -36,6 +36,7 @@ func (w *Worker) heed(reply *fleetv1.ReportReply, made time.Time) {
 	for _, digest := range reply.Unwanted {
 		w.snapshots.Drop(digest)
 	}
+	w.shortestIdle.Store(reply.ShortestIdleMillis)
 	w.setRoots(reply.Roots)
 	w.pools.setSizes(sizes)
 	w.forgetOldTombstones()

@@ -50,6 +50,8 @@ type Worker struct {
 	displaced atomic.Bool
 	// leaving is set once it has begun to give up its sandboxes.
 	leaving atomic.Bool
+	// shortestIdle is the shortest idle rule of its sandboxes, in milliseconds. Zero means unknown.
+	shortestIdle atomic.Int64
 	// short is set while its VMs hold most of the memory that there really is, and pressed while nearly all.
 	short, pressed     atomic.Bool
 	pagingOut, tidying sync.Mutex

@@ -1067,8 +1067,10 @@ type ReportReply struct {
 	Displaced bool `protobuf:"varint,7,opt,name=displaced,proto3" json:"displaced,omitempty"`
 	// The digests of the reported origins' templates that are gone.
 	UnwantedTemplates []string `protobuf:"bytes,8,rep,name=unwanted_templates,json=unwantedTemplates,proto3" json:"unwanted_templates,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// The shortest idle rule of its sandboxes, or an hour. It says how closely they must be watched.
+	ShortestIdleMillis int64 `protobuf:"varint,9,opt,name=shortest_idle_millis,json=shortestIdleMillis,proto3" json:"shortest_idle_millis,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
 }
 
 func (x *ReportReply) Reset() {
@@ -1155,6 +1157,13 @@ func (x *ReportReply) GetUnwantedTemplates() []string {
 		return x.UnwantedTemplates
 	}
 	return nil
+}
+
+func (x *ReportReply) GetShortestIdleMillis() int64 {
+	if x != nil {
+		return x.ShortestIdleMillis
+	}
+	return 0
 }
 
 // Starts the sandbox, and answers when it runs or has failed. An earlier
@@ -2530,7 +2539,7 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"\x04Pool\x12-\n" +
 	"\x05shape\x18\x01 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x12\x14\n" +
 	"\x05ready\x18\x02 \x01(\x05R\x05ready\x12\x18\n" +
-	"\aproblem\x18\x03 \x01(\tR\aproblem\"\xc9\x03\n" +
+	"\aproblem\x18\x03 \x01(\tR\aproblem\"\xfb\x03\n" +
 	"\vReportReply\x128\n" +
 	"\x05pools\x18\x01 \x03(\v2\".airlock.fleet.v1.ReportReply.PoolR\x05pools\x12\x14\n" +
 	"\x05roots\x18\x02 \x03(\fR\x05roots\x12\x1a\n" +
@@ -2540,7 +2549,8 @@ const file_airlock_fleet_v1_worker_proto_rawDesc = "" +
 	"nextMillis\x12\x18\n" +
 	"\aremoved\x18\x06 \x01(\bR\aremoved\x12\x1c\n" +
 	"\tdisplaced\x18\a \x01(\bR\tdisplaced\x12-\n" +
-	"\x12unwanted_templates\x18\b \x03(\tR\x11unwantedTemplates\x1a\xa2\x01\n" +
+	"\x12unwanted_templates\x18\b \x03(\tR\x11unwantedTemplates\x120\n" +
+	"\x14shortest_idle_millis\x18\t \x01(\x03R\x12shortestIdleMillis\x1a\xa2\x01\n" +
 	"\x04Pool\x12-\n" +
 	"\x05shape\x18\x01 \x01(\v2\x17.airlock.fleet.v1.ShapeR\x05shape\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\x05R\x04size\x12\x19\n" +

@@ -98,3 +98,15 @@ func (c *change) beginCheckpoint(ctx context.Context) error {
 	_, err := c.beginSnapshot(ctx, db.SnapshotKindCheckpoint, nil)
 	return err
 }
+
+func shortestIdleRule(rows []db.SandboxListForWorkerRow) time.Duration {
+	shortest := time.Hour.Milliseconds()
+	for _, row := range rows {
+		for _, millis := range []int64{row.IdlePauseMillis, row.IdleSuspendMillis} {
+			if millis > 0 {
+				shortest = min(shortest, millis)
+			}
+		}
+	}
+	return time.Duration(shortest) * time.Millisecond
+}

@@ -35,6 +35,8 @@ type Reconciler struct {
 type Findings struct {
 	// Next is how soon another is wanted.
 	Next time.Duration
+	// ShortestIdle is the shortest idle rule of the worker's sandboxes, or an hour.
+	ShortestIdle time.Duration
 	// StaleCopy is set if a lease would let a VM act that another may have replaced.
 	StaleCopy bool
 }
@@ -65,7 +67,7 @@ func (r *Reconciler) Reconcile(ctx context.Context, report *fleetv1.Report) (Fin
 	if err != nil || staleCopy {
 		return Findings{StaleCopy: staleCopy}, err
 	}
-	return Findings{Next: soonest}, nil
+	return Findings{Next: soonest, ShortestIdle: shortestIdleRule(rows)}, nil
 }
 
 // clearStrays destroys the VMs that the record is done with, and quarantines those that

@@ -106,6 +106,8 @@ func (r *Reports) answer(ctx context.Context, report *fleetv1.Report) (*fleetv1.
 	reply := &fleetv1.ReportReply{
 		Removed:    w.Removed,
 		NextMillis: max(bus.BeatInterval, min(usualGap, found.Next)).Milliseconds(),
+
+		ShortestIdleMillis: found.ShortestIdle.Milliseconds(),
 	}
 	if !found.StaleCopy && !w.Removed {
 		// The last quarter allows for clocks and timers that are late.
