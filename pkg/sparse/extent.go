@@ -39,23 +39,3 @@ func Pages(extents []Extent) (pages []Extent) {
 	}
 	return pages
 }
-
-// Without returns the parts of extents that are not in others. Both are in order.
-func Without(extents, others []Extent) (rest []Extent) {
-	for _, e := range extents {
-		for len(others) > 0 && others[0].End() <= e.Offset {
-			others = others[1:]
-		}
-		at := e.Offset
-		for i := 0; i < len(others) && others[i].Offset < e.End(); i++ {
-			if others[i].Offset > at {
-				rest = append(rest, Extent{at, others[i].Offset - at})
-			}
-			at = others[i].End()
-		}
-		if at < e.End() {
-			rest = append(rest, Extent{at, e.End() - at})
-		}
-	}
-	return rest
-}
