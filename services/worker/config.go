@@ -47,9 +47,10 @@ type Config struct {
 	Capacity *fleetv1.Report_Capacity
 	// CacheBytes bounds the snapshots that it keeps, and apart from those its tenants' origins.
 	CacheBytes int64
-	// MemoryBytes is what its VMs may really hold. It is zero unless Capacity hands out more.
-	MemoryBytes int64
 }
+
+// realMemoryBytes is what the worker's VMs may really hold. It is zero unless Capacity hands out more.
+func (c *Config) realMemoryBytes() int64 { return int64(c.Capacity.GetRealMemoryMib()) << 20 }
 
 // environment is a Config, and where all else is that a worker uses.
 type environment struct {
@@ -86,7 +87,6 @@ func (c *Config) overcommit() error {
 	}
 	if factor > 1 && c.Capacity != nil {
 		c.Capacity.RealMemoryMib = c.Capacity.MemoryMib
-		c.MemoryBytes = int64(c.Capacity.MemoryMib) << 20
 		c.Capacity.MemoryMib = int32(min(factor*float64(c.Capacity.MemoryMib), math.MaxInt32))
 	}
 	return nil

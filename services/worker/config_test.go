@@ -13,8 +13,8 @@ func TestOvercommit(t *testing.T) {
 		t.Setenv("AIRLOCK_WORKER_OVERCOMMIT", text)
 		c := Config{Capacity: &fleetv1.Report_Capacity{MemoryMib: 1000}}
 		err := c.overcommit()
-		if (err != nil) != (want == 0) || err == nil && (c.Capacity.MemoryMib != want || (c.MemoryBytes > 0) != (want > 1000)) {
-			t.Errorf("%q gave %d MiB of %d bytes, and %v", text, c.Capacity.MemoryMib, c.MemoryBytes, err)
+		if (err != nil) != (want == 0) || err == nil && (c.Capacity.MemoryMib != want || (c.realMemoryBytes() > 0) != (want > 1000)) {
+			t.Errorf("%q gave %d MiB of %d bytes, and %v", text, c.Capacity.MemoryMib, c.realMemoryBytes(), err)
 		}
 	}
 }

@@ -38,7 +38,7 @@ const (
 func (w *Worker) watchMemory() {
 	for daemon.Sleep(w.life, pressureInterval) {
 		used := w.host.PrivateBytes()
-		above := func(percent int64) int64 { return used - w.config.MemoryBytes*percent/100 }
+		above := func(percent int64) int64 { return used - w.config.realMemoryBytes()*percent/100 }
 		w.short.Store(above(shortAt) > 0)
 		was := w.pressed.Load()
 		pressed := above(pressedAt) > 0 || was && above(relievedAt) > 0

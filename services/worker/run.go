@@ -75,8 +75,8 @@ func run(told context.Context, onlyDrain bool) error {
 		return err
 	}
 	defer host.Close()
-	if env.MemoryBytes > 0 {
-		go host.GuardMemory(ctx, env.MemoryBytes)
+	if env.realMemoryBytes() > 0 {
+		go host.GuardMemory(ctx, env.realMemoryBytes())
 	}
 	nats, err := bus.Connect(env.natsURL, identity)
 	if err != nil {
@@ -139,7 +139,7 @@ func openHost(
 		return Parts{}, nil, errors.Join(err, host.Close())
 	}
 	host.HardwareOf = origins.HardwareOf
-	if err := host.SlowAbove(env.MemoryBytes); err != nil {
+	if err := host.SlowAbove(env.realMemoryBytes()); err != nil {
 		return Parts{}, nil, errors.Join(err, host.Close())
 	}
 	cached, err := snapshots.Open(filepath.Join(env.dir, "cache"), env.CacheBytes, host, origins)

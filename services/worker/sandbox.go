@@ -153,7 +153,7 @@ const (
 
 func (w *Worker) newSandbox(phase fleetv1.SandboxStatus_Phase) *sandbox {
 	s := &sandbox{started: make(chan struct{}), control: make(stepLock, 1), retiring: make(stepLock, 1), phase: phase}
-	s.overcommitted = w.config.MemoryBytes > 0
+	s.overcommitted = w.config.realMemoryBytes() > 0
 	s.configured = make(chan struct{})
 	s.policyWaits = make(daemon.Nudge, 1)
 	s.life, s.cancel = context.WithCancel(w.life)

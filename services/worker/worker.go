@@ -97,7 +97,7 @@ func Start(ctx context.Context, config Config, parts Parts) (*Worker, error) {
 	w.loops.Go(func() { w.pools.run(w.life) })
 	w.loops.Go(func() { w.egress.keepUp(w.life) })
 	w.loops.Go(func() { w.fitness.run(w.life) })
-	if config.MemoryBytes > 0 {
+	if config.realMemoryBytes() > 0 {
 		w.loops.Go(w.watchMemory)
 	}
 	return w, nil
