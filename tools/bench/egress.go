@@ -16,6 +16,14 @@ import (
 
 const bulkMiB = 128
 
+// writeBulk is a mock host's large answer.
+func writeBulk(w io.Writer) {
+	piece := make([]byte, mib)
+	for range bulkMiB {
+		_, _ = w.Write(piece) // The client notices a short body.
+	}
+}
+
 // egress calls a mock host from inside a sandbox's namespace, with a native
 // client, so that emulation hides nothing.
 func (b *bench) egress(ctx context.Context) error {
@@ -24,9 +32,7 @@ func (b *bench) egress(ctx context.Context) error {
 			_, _ = io.WriteString(w, "ok")
 			return
 		}
-		for piece, i := make([]byte, mib), 0; i < bulkMiB; i++ {
-			_, _ = w.Write(piece)
-		}
+		writeBulk(w)
 	}), func(string) {})
 	if err != nil {
 		return err

@@ -28,8 +28,8 @@ var floods = []struct{ name, script string }{
 func (b *bench) neighbours(ctx context.Context) error {
 	server, err := b.mocks.Serve(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		_, _ = io.Copy(io.Discard, r.Body)
-		for piece, i := make([]byte, mib), 0; r.Method == http.MethodGet && i < bulkMiB; i++ {
-			_, _ = w.Write(piece)
+		if r.Method == http.MethodGet {
+			writeBulk(w)
 		}
 	}), func(string) {})
 	if err != nil {
